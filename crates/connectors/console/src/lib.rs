@@ -1,0 +1,1 @@
+//! The stdout and blackhole sinks.

@@ -1,0 +1,1 @@
+//! Files as a source, local or on S3.

@@ -1,0 +1,1 @@
+//! The entry function and the life of a pipeline.

@@ -1,0 +1,56 @@
+//! A connector is a kind of system, a connection is one such system, and a table says what is
+//! wanted from it. All calls here may block, so none is made on an async task.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use schemars::Schema;
+
+use crate::options::Options;
+use crate::sink::Sink;
+use crate::source::Source;
+use crate::{Result, Secrets};
+
+/// What a connector may know of the process around it.
+#[derive(Clone, Debug)]
+pub struct Surroundings {
+    /// What relative paths start from.
+    pub working_dir: PathBuf,
+    pub secrets: Secrets,
+    /// Where I/O runs.
+    pub runtime: tokio::runtime::Handle,
+}
+
+pub trait Connector: Send + Sync {
+    /// The word after `TYPE`.
+    fn kind(&self) -> &'static str;
+
+    /// The JSON Schema of a connection's options.
+    fn connection_options(&self) -> Schema;
+
+    /// The JSON Schema of a table's options.
+    fn table_options(&self) -> Schema;
+
+    /// Checks the options. It reaches no system, and resolves no secret until one is needed.
+    fn connect(&self, options: &Options, around: &Surroundings) -> Result<Arc<dyn Connection>>;
+}
+
+/// A table, as its declaration describes it to a connection.
+#[derive(Clone, Debug, Default)]
+pub struct TableRequest {
+    /// The stored columns; without them, they are inferred.
+    pub columns: Option<SchemaRef>,
+    /// The keys of its `METADATA FROM 'key'` columns.
+    pub metadata: Vec<String>,
+    /// Its `WITH` options, less those that every table has.
+    pub options: Options,
+}
+
+pub trait Connection: Send + Sync {
+    /// The table as something to read, or an error that says why it can't be read.
+    fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>>;
+
+    /// The table as something to write, or an error that says why it can't be written.
+    fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
+}

@@ -1,0 +1,145 @@
+//! A sink takes rows in two phases. Writers, one for each worker, *prepare* work that readers can't
+//! see yet. Once a checkpoint holds that work, the sink *commits* it, and does so again after a
+//! crash. Each commit leaves a [`Stamp`] on the target, which is what makes repeating it harmless.
+//!
+//! A sink that delivers at least once sends as it goes, prepares nothing, and is never committed.
+
+use std::fmt;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Error, Result};
+
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// The columns that writers must be given: these types exactly, and no NULL where not nullable.
+    fn schema(&self) -> SchemaRef;
+
+    /// What is written and with what guarantee, in a line that holds no secret.
+    fn describe(&self) -> String;
+
+    /// What the target knows of `pipeline`; `None` for a sink that keeps no stamps. Changes nothing.
+    async fn inspect(&self, pipeline: &str) -> Result<Option<Target>>;
+
+    /// Creates the target if it is ours to create and is missing, and gives a writer per worker.
+    async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>>;
+
+    /// Makes prepared work visible in one atomic step, as [`Commit::is_due`] decides.
+    async fn commit(&self, commit: &Commit) -> Result<()>;
+}
+
+/// A sink's target, as one pipeline finds it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub exists: bool,
+    /// A pipeline of this name created it.
+    pub created_here: bool,
+    pub has_rows: bool,
+    pub stamp: Option<Stamp>,
+}
+
+#[derive(Clone, Debug)]
+pub struct WriteRequest {
+    /// Who writes. A batch statement has no name, and leaves no lasting mark as a creator.
+    pub pipeline: Option<String>,
+    /// The first commit will replace what this pipeline wrote before, so the shape may change.
+    pub replace: bool,
+    pub writers: usize,
+    /// What all the writers together may hold in memory.
+    pub memory: usize,
+}
+
+/// Called on a worker's own thread, where it does its encoding. It blocks only to hold back a
+/// worker that is outrunning the target.
+pub trait SinkWriter: Send {
+    fn write(&mut self, rows: &RecordBatch) -> Result<()>;
+
+    /// No more rows are ready for now. A sink that sends at once must have sent them on return.
+    fn end_tick(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Hands over all rows written since the last call, if any. The future resolves once they are
+    /// durable, and the writer goes on meanwhile.
+    fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
+        Ok(None)
+    }
+}
+
+/// One writer's durable, uncommitted work, in its sink's own words. Checkpoints store it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Prepared(pub serde_json::Value);
+
+/// The last checkpoint of a pipeline that a target has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// The pipeline's identity, renewed by a reset.
+    pub uuid: Uuid,
+    pub checkpoint: u64,
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "checkpoint {} of {}", self.checkpoint, self.uuid)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    /// As in [`WriteRequest`]. Without a name, the stamp is left on the commit alone.
+    pub pipeline: Option<String>,
+    pub stamp: Stamp,
+    /// The stamp that the target must bear. Commits thus form a chain, with no gap and no repeat.
+    pub previous: Option<Stamp>,
+    /// Remove what this pipeline wrote before, in the same step. There may then be no work.
+    pub replace: bool,
+    pub work: Vec<Prepared>,
+}
+
+impl Commit {
+    /// Whether a target that bears `found` has yet to take this commit.
+    pub fn is_due(&self, found: Option<Stamp>) -> Result<bool> {
+        let taken = found.is_some_and(|found| {
+            found.uuid == self.stamp.uuid && found.checkpoint >= self.stamp.checkpoint
+        });
+        if taken || found == self.previous {
+            return Ok(!taken);
+        }
+        let name = |stamp: Option<Stamp>| stamp.map_or("no checkpoint".into(), |it| it.to_string());
+        Err(Error::failed(format!(
+            "the target is at {}, but this commit follows {}",
+            name(found),
+            name(self.previous)
+        ))
+        .with_help("the pipeline was reset elsewhere, or the target was dropped or restored"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_commit_lands_once_and_only_after_its_predecessor() {
+        let stamp = |uuid, checkpoint| Stamp { uuid: Uuid::from_u128(uuid), checkpoint };
+        let commit = Commit {
+            pipeline: None,
+            stamp: stamp(1, 7),
+            previous: Some(stamp(1, 4)),
+            replace: false,
+            work: vec![],
+        };
+        assert!(commit.is_due(Some(stamp(1, 4))).unwrap());
+        assert!(!commit.is_due(Some(stamp(1, 7))).unwrap());
+        assert!(!commit.is_due(Some(stamp(1, 9))).unwrap());
+        for found in [None, Some(stamp(1, 2)), Some(stamp(2, 9))] {
+            assert!(commit.is_due(found).is_err());
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A source is a set of partitions, each an ordered sequence of records. A file is one partition.
+//!
+//! Reading has two halves. [`PartitionReader::next`] cuts the next block of whole records, in
+//! order, one caller at a time. [`Block::decode`] does the costly part, on any thread, so one
+//! partition can keep every worker busy. Scheduling, event time, rejects and saving positions
+//! belong to the caller. All calls may block, so none is made on an async task.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+
+use crate::Result;
+use crate::time::Micros;
+
+pub trait Source: Send + Sync {
+    /// The stored columns, followed by one column for each metadata key that was asked for.
+    fn schema(&self) -> SchemaRef;
+
+    /// What is read, in a line that holds no secret: `json files at bids/*.json`.
+    fn describe(&self) -> String;
+
+    /// Whether the input ends. If not, [`Self::watch`] tells of more.
+    fn is_bounded(&self) -> bool;
+
+    /// The partitions that exist now, in the order in which to read them.
+    fn list(&self) -> Result<Vec<Partition>>;
+
+    /// Tells `changed`, from another thread, of each partition that is new or differs from `known`,
+    /// until the returned guard is dropped. An error ends the watch.
+    fn watch(&self, known: &[Partition], changed: Watcher) -> Result<Box<dyn Send>>;
+
+    /// A reader for what `partition` holds past `request.from`. This call is quick: it may start a
+    /// fetch in the background, but all waiting and checking is left to the reader.
+    fn open(&self, partition: &Partition, request: &ReadRequest) -> Box<dyn PartitionReader>;
+
+    /// How many partitions are worth opening before their turn, to hide a store's latency.
+    fn read_ahead(&self) -> usize {
+        0
+    }
+
+    /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.
+    fn still_has(&self, key: &str) -> Result<bool>;
+}
+
+pub type Watcher = Box<dyn Fn(Result<Partition>) + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partition {
+    /// Its name in checkpoints and messages: a file's path.
+    pub key: Arc<str>,
+    /// Differs whenever the contents may differ.
+    pub version: Arc<str>,
+    pub bytes: u64,
+    pub modified: Micros,
+}
+
+/// How far a partition has been read. Only its source knows what the bytes mean. Checkpoints store
+/// them, so a source must go on reading every form that it has ever written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position(pub Box<[u8]>);
+
+#[derive(Clone, Debug)]
+pub struct ReadRequest {
+    /// The wanted columns of [`Source::schema`], ascending. There may be none.
+    pub columns: Arc<[usize]>,
+    pub from: Option<Position>,
+    /// Only the first few records are wanted, and their position won't be kept.
+    pub peek: bool,
+}
+
+pub trait PartitionReader: Send {
+    /// The next block, or `None` once the reader has caught up. Errors name the partition.
+    fn next(&mut self) -> Result<Option<Block>>;
+
+    /// How many of [`Partition::bytes`] lie behind the reader, for showing progress.
+    fn bytes_done(&self) -> u64;
+}
+
+/// Whole records, not yet decoded. There may be none, if only the position moved.
+pub struct Block {
+    /// Where to resume once these records count.
+    pub end: Position,
+    pub decode: Box<dyn FnOnce() -> Result<Decoded> + Send>,
+}
+
+pub struct Decoded {
+    /// The good records, in order, with the wanted columns.
+    pub rows: RecordBatch,
+    /// The others, in order.
+    pub bad: Vec<BadRecord>,
+    pub records: Box<dyn Records>,
+}
+
+/// Leads from a decoded row back to its record, for the rare row that is rejected later.
+pub trait Records: Send {
+    fn record(&self, row: usize) -> Record;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Where it is, as people would look for it: `bids/a.json:17`.
+    pub position: String,
+    /// The record as it was written.
+    pub payload: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadRecord {
+    pub record: Record,
+    /// The column and the cause and, if there is one, the fix.
+    pub error: String,
+}

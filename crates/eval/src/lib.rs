@@ -1,0 +1,1 @@
+//! Row-wise evaluation and the reject path, for both modes.

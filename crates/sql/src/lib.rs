@@ -1,0 +1,1 @@
+//! Parsing, binding and planning, for both modes.

@@ -1,0 +1,1 @@
+//! Object stores that keep what they acknowledge.
