@@ -1,1 +1,92 @@
-//! Layered settings.
+//! Settings, and where each came from.
+//!
+//! Every layer (a file, the environment, `--set`, a flag, a script's `SET`) is a list of
+//! assignments to dotted keys, and the last assignment to a key holds. What was written is kept
+//! beside what it resolves to, so that a setting can be shown, or blamed, without its secrets.
+//!
+//! This crate reads nothing of the process but what [`Layers`] hands it and the machine's size. It
+//! knows no connector: a connection's options pass through unchecked.
+
+mod files;
+mod keys;
+mod layers;
+mod resolve;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use freshet_core::{Result, Secrets};
+use schemars::Schema;
+
+use crate::layers::Assignment;
+pub use crate::layers::Layers;
+pub use crate::settings::{
+    LakeSettings, LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings,
+    Settings,
+};
+
+/// The settings in force.
+#[derive(Clone)]
+pub struct Config {
+    written: BTreeMap<String, Assignment>,
+    working_dir: PathBuf,
+    environment: Secrets,
+    settings: Settings,
+}
+
+/// One setting, fit to be shown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub value: String,
+    pub origin: String,
+}
+
+impl Config {
+    pub fn load(layers: &Layers) -> Result<Self> {
+        let written = layers.assignments()?.into_iter().map(|it| (it.key.clone(), it)).collect();
+        let variables: BTreeMap<_, _> = layers.environment.iter().cloned().collect();
+        let environment = Secrets::new(move |name| variables.get(name).cloned());
+        let settings = resolve::settings(&written, &layers.working_dir, &environment)?;
+        Ok(Self { written, working_dir: layers.working_dir.clone(), environment, settings })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Every setting in force, by key.
+    pub fn entries(&self) -> Vec<Entry> {
+        resolve::entries(&self.written, &self.settings)
+    }
+
+    /// The JSON Schema of a settings file. It is the same on every machine.
+    pub fn schema() -> Schema {
+        keys::schema().clone()
+    }
+
+    /// Adds a script's `SET key = value`, which beats every layer but the flags.
+    pub fn with(&self, key: &str, value: &str, origin: &str) -> Result<Self> {
+        let mut config = self.clone();
+        for key in keys::in_script(key)? {
+            let mut written = config.written.clone();
+            let earlier = written.insert(key.into(), Assignment::new(key, value, origin));
+            // Even a value that a flag overrides is checked, since the next run may lack the flag.
+            let settings = resolve::settings(&written, &self.working_dir, &self.environment)?;
+            if !earlier.is_some_and(|it| it.by_flag) {
+                (config.written, config.settings) = (written, settings);
+            }
+        }
+        Ok(config)
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.entries().iter().map(|it| (&it.key, &it.value))).finish()
+    }
+}

@@ -1,0 +1,181 @@
+//! Each setting, declared once. The known keys, their checks and the JSON Schema come from here.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use freshet_core::options::{Options, Period, Size};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sysinfo::{MemoryRefreshKind, System};
+
+const MAX_PARALLELISM: usize = 256;
+
+/// Freshet's settings.
+// Not `Debug`, since a connection may hold a literal secret.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct Settings {
+    /// The folder that holds the catalog, stored definitions and, by default, tables and
+    /// checkpoints.
+    pub data_dir: PathBuf,
+    /// Where checkpoints are kept: a folder, or `s3://bucket/prefix`. By default
+    /// `<data-dir>/checkpoints`.
+    pub checkpoint_url: String,
+    /// How often a pipeline takes a checkpoint and commits its output.
+    pub default_checkpoint_interval: Period,
+    pub lake: LakeSettings,
+    pub pipeline: PipelineSettings,
+    pub query: QuerySettings,
+    pub logging: LoggingSettings,
+    /// Connections by name, each with its `type` and that type's options.
+    pub connections: BTreeMap<String, Options>,
+}
+
+/// The built-in Iceberg catalog.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct LakeSettings {
+    /// Where new tables keep their files: a folder, or `s3://bucket/prefix`. By default
+    /// `<data-dir>/lake`.
+    pub warehouse: String,
+}
+
+/// Streaming pipelines.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct PipelineSettings {
+    /// The number of workers. By default, the number of cores.
+    #[schemars(range(min = 1, max = MAX_PARALLELISM))]
+    pub parallelism: usize,
+    /// The memory that a pipeline's state and buffers may take. By default, half of the machine's.
+    pub max_memory: Size,
+    /// What happens to a bad record, unless its source says otherwise. By default `quarantine` if
+    /// the script writes somewhere, and `fail` if not.
+    pub on_error: Option<OnError>,
+    /// How many times in a row a pipeline restarts from its last checkpoint after a failure that
+    /// may pass; -1 for no limit.
+    #[schemars(range(min = -1))]
+    pub allowed_restarts: i32,
+    /// How long a pipeline must run for its restarts to be forgotten.
+    pub healthy_duration: Period,
+}
+
+/// Batch queries.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct QuerySettings {
+    /// The memory that a query may take before it spills. By default, half of the machine's.
+    pub max_memory: Size,
+}
+
+/// Logs, which go to standard error.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct LoggingSettings {
+    /// How a line is written.
+    pub format: LogFormat,
+    /// The least severe kind of line that is written.
+    pub level: LogLevel,
+    /// Drop lines rather than wait, when standard error is read too slowly.
+    pub nonblocking: bool,
+    /// How many lines may wait under `nonblocking`.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub buffered_lines_limit: usize,
+    /// Name the source file that wrote each line.
+    pub enable_file_name: bool,
+    /// Give the line number in that source file.
+    pub enable_file_line: bool,
+}
+
+/// What happens to a record that can't be decoded, or on which an expression fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnError {
+    Quarantine,
+    Skip,
+    Fail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(extend("enum" = ["plaintext", "text", "json", "logfmt"]))]
+pub enum LogFormat {
+    #[serde(alias = "text")]
+    Plaintext,
+    Json,
+    Logfmt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Off,
+    Error,
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+impl fmt::Display for OnError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for LogLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The defaults that are the same everywhere.
+pub(crate) fn fixed_defaults() -> [(&'static str, Value); 10] {
+    [
+        ("data-dir", json!(".freshet")),
+        ("default-checkpoint-interval", json!("10s")),
+        ("pipeline.allowed-restarts", json!(20)),
+        ("pipeline.healthy-duration", json!("2m")),
+        ("logging.format", json!("plaintext")),
+        ("logging.level", json!("info")),
+        ("logging.nonblocking", json!(false)),
+        ("logging.buffered-lines-limit", json!(4096)),
+        ("logging.enable-file-name", json!(false)),
+        ("logging.enable-file-line", json!(false)),
+    ]
+}
+
+/// The defaults that depend on the machine, or on the control group that confines the process.
+pub(crate) fn machine_defaults() -> [(&'static str, Value); 3] {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let half = Size::mib(memory() >> 21).max(Size::mib(64));
+    [
+        ("pipeline.parallelism", json!(cores.min(MAX_PARALLELISM))),
+        ("pipeline.max-memory", json!(half)),
+        ("query.max-memory", json!(half)),
+    ]
+}
+
+fn memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    // Without /proc nothing is known, and asking for the group's limits would panic.
+    if system.total_memory() == 0 {
+        return 2 << 30;
+    }
+    let limit = system.cgroup_limits().map_or(system.total_memory(), |it| it.total_memory);
+    nested_group_limits().into_iter().fold(limit, u64::min)
+}
+
+/// `sysinfo` sees only the top control group, which is a container's. A service's is further down.
+fn nested_group_limits() -> Vec<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).map(PathBuf::from);
+    let limit = |group| {
+        let file = PathBuf::from("/sys/fs/cgroup").join(group).join("memory.max");
+        std::fs::read_to_string(file).ok()?.trim().parse().ok()
+    };
+    own.iter().flat_map(|own| own.ancestors()).filter_map(limit).collect()
+}
