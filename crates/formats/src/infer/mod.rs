@@ -1,0 +1,235 @@
+//! Works out columns from a bounded sample of a table's files.
+//!
+//! The sample is cut by the same reader, and its values are tried by the same parsers, as will read
+//! the files afterwards. So what is inferred from a record can decode that record.
+
+mod shape;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use freshet_core::{Error, Result};
+
+use self::shape::{MAX_COLUMNS, Object, Shape};
+use crate::csv::{Header, Row};
+use crate::json::{Problem, Scanner, Syntax};
+use crate::text::{BOM, Framing};
+use crate::vector::Baseline;
+use crate::{Format, Input, NullValues, TextDecoder, TextOptions, TextReader, value};
+
+const MAX_FILES: usize = 64;
+const MAX_BYTES: usize = 16 << 20;
+const MAX_BYTES_OF_A_FILE: usize = 4 << 20;
+const CHUNK: usize = 256 << 10;
+/// An object with more keys than this holds data in them, and is kept as JSON text.
+const MAX_STRUCT_FIELDS: usize = 256;
+/// What nests deeper than this is kept as JSON text.
+const MAX_DEPTH: usize = 16;
+
+pub struct Inference {
+    options: TextOptions,
+    decoder: Result<Arc<TextDecoder>>,
+    columns: Object,
+    /// How many shapes have been made, at any depth.
+    shapes: usize,
+    files: usize,
+    bytes: usize,
+    /// The number of columns in the narrowest CSV header.
+    narrowest: usize,
+    first_fault: Option<Error>,
+}
+
+impl Inference {
+    pub fn new(format: Format, options: &TextOptions) -> Self {
+        Self {
+            options: options.clone(),
+            decoder: TextDecoder::for_inference(format, options).map(Arc::new),
+            columns: Object::default(),
+            shapes: 0,
+            files: 0,
+            bytes: 0,
+            narrowest: usize::MAX,
+            first_fault: None,
+        }
+    }
+
+    /// Samples the start of a file. Broken records are left out.
+    pub fn add(&mut self, name: &str, input: Box<dyn Input>, growing: bool) -> Result<()> {
+        let decoder = self.decoder.clone()?;
+        let mut reader = TextReader::open(name.into(), input, decoder.clone(), None, growing)?;
+        let header = match reader.framing() {
+            Some(Framing::Csv(header)) => Some(header.clone()),
+            _ => None,
+        };
+        if let Some(header) = &header {
+            for name in &header.names[..header.width] {
+                self.columns.member(name, &mut self.shapes);
+            }
+            self.narrowest = self.narrowest.min(header.width);
+        }
+        let mut sampled = 0;
+        while sampled < MAX_BYTES_OF_A_FILE
+            && self.shapes <= MAX_COLUMNS
+            && let Some(chunk) = reader.next(CHUNK)?
+        {
+            sampled += chunk.text().len();
+            match &header {
+                Some(header) => self.add_csv(chunk.text(), header, &decoder),
+                None => chunk
+                    .json_records()
+                    .into_iter()
+                    .for_each(|it| self.add_json(name, it, &decoder)),
+            }
+        }
+        if self.shapes > MAX_COLUMNS {
+            return Err(Error::data(format!(
+                "{name}: there are more than {MAX_COLUMNS} columns and nested fields to infer"
+            ))
+            .with_help("declare the columns that you need"));
+        }
+        self.bytes += sampled;
+        self.files += usize::from(sampled > 0);
+        Ok(())
+    }
+
+    /// Whether another file would be sampled.
+    pub fn wants_more(&self) -> bool {
+        self.files < MAX_FILES && self.bytes < MAX_BYTES
+    }
+
+    /// The options under which the sample decodes as the inferred columns: those that were given,
+    /// and for CSV also the `null_values` found among numbers and times, and
+    /// `allow_missing_columns` if the headers differ.
+    pub fn options(&self) -> TextOptions {
+        let mut options = self.options.clone();
+        let words = self.columns.null_words();
+        if !words.is_empty() {
+            options.null_values = Some(NullValues::List(words));
+        }
+        if self.narrowest < self.columns.len() && options.header != Some(false) {
+            options.allow_missing_columns.get_or_insert(true);
+        }
+        options
+    }
+
+    /// The columns, all nullable. There are none if the sample had no records.
+    pub fn finish(self) -> Result<SchemaRef> {
+        self.decoder?;
+        match self.first_fault {
+            Some(fault) if self.columns.len() == 0 => Err(fault),
+            _ => Ok(Arc::new(Schema::new(self.columns.fields()))),
+        }
+    }
+
+    fn add_csv(&mut self, text: &[u8], header: &Header, decoder: &TextDecoder) {
+        let settings = &decoder.settings;
+        let (mut row, mut start, mut scratch) = (Row::default(), 0, Vec::new());
+        let mut places = Vec::new();
+        while start < text.len() {
+            header.dialect.split(text, start, header.names.len(), &mut row);
+            start = row.end + 1;
+            if row.is_empty()
+                || row.flaw(header.names.len().min(header.width.max(row.reach))).is_some()
+            {
+                continue;
+            }
+            // Unnamed fields at the end of the header are columns once they hold something.
+            for name in header.names.iter().take(row.reach).skip(places.len()) {
+                places.push(self.columns.member(name, &mut self.shapes));
+            }
+            for (field, &place) in row.fields.iter().zip(&places) {
+                if field.is_null(text, false, settings) {
+                    continue;
+                }
+                let cell = field.contents(text, &mut scratch).trim_ascii();
+                if self.options.null_values.is_none() && value::is_common_null(cell) {
+                    self.columns.add_null_word(place, cell);
+                } else {
+                    self.columns.shape(place).add_cell(cell, &settings.spelling);
+                }
+            }
+        }
+    }
+
+    fn add_json(&mut self, name: &str, record: &[u8], decoder: &TextDecoder) {
+        let text = record.strip_prefix(BOM).unwrap_or(record).trim_ascii();
+        if text.is_empty() {
+            return;
+        }
+        let scanner = Scanner { text, multiline: true };
+        let mut walk = Walk {
+            scanner,
+            spelling: &decoder.settings.spelling,
+            shapes: &mut self.shapes,
+            scratch: Vec::new(),
+        };
+        let walked = match scanner.value(Baseline, 0, 0) {
+            _ if text[0] != b'{' => Problem::Object.at(0),
+            Ok(end) if end < text.len() => Problem::End.at(end),
+            Ok(_) => walk.object(0, &mut self.columns, 1),
+            broken => broken,
+        };
+        if let (Err(syntax), None) = (walked, &self.first_fault) {
+            let why = syntax.explain(text, 0..text.len());
+            let message =
+                format!("{name}: no columns can be inferred, as no record can be read: {why}");
+            self.first_fault = Some(Error::data(message));
+        }
+    }
+}
+
+/// A walk through one well-formed record.
+struct Walk<'a> {
+    scanner: Scanner<'a>,
+    spelling: &'a value::Spelling,
+    shapes: &'a mut usize,
+    scratch: Vec<u8>,
+}
+
+impl Walk<'_> {
+    fn object(&mut self, at: usize, object: &mut Object, depth: usize) -> Result<usize, Syntax> {
+        let scanner = self.scanner;
+        scanner.items(at, |at| {
+            let (name, start) = scanner.name(at, &mut self.scratch)?;
+            let name = str::from_utf8(name).or(Problem::KeyEncoding.at(at))?;
+            if *self.shapes > MAX_COLUMNS || (depth > 1 && object.len() > MAX_STRUCT_FIELDS) {
+                return scanner.value(Baseline, start, depth);
+            }
+            let place = object.member(name, self.shapes);
+            self.value(start, object.shape(place), depth)
+        })
+    }
+
+    fn value(&mut self, at: usize, shape: &mut Shape, depth: usize) -> Result<usize, Syntax> {
+        let scanner = self.scanner;
+        let first = scanner.byte(at);
+        match (first, &shape) {
+            (b'{', Shape::Unknown) if depth < MAX_DEPTH => {
+                *shape = Shape::Object(Object::default())
+            }
+            (b'[', Shape::Unknown) if depth < MAX_DEPTH => *shape = Shape::List(Box::default()),
+            _ => {}
+        }
+        match (first, &mut *shape) {
+            (b'{', Shape::Object(object)) => {
+                let end = self.object(at, object, depth + 1)?;
+                if object.len() > MAX_STRUCT_FIELDS {
+                    *self.shapes -= object.size();
+                    *shape = Shape::Text;
+                }
+                return Ok(end);
+            }
+            (b'[', Shape::List(item)) => {
+                return scanner.items(at, |at| self.value(at, item, depth + 1));
+            }
+            (b'n', _) | (_, Shape::Text) => {}
+            (b'"', _) => {
+                shape.add_string(scanner.contents(at, &mut self.scratch)?.0, self.spelling)
+            }
+            (b'{' | b'[', _) => *shape = Shape::Text,
+            _ => shape
+                .add_cell(&scanner.text[at..scanner.value(Baseline, at, depth)?], self.spelling),
+        }
+        scanner.value(Baseline, at, depth)
+    }
+}

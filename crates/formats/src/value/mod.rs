@@ -1,0 +1,83 @@
+//! Text to values, for every format alike. A value is taken only if it fits exactly.
+
+pub mod number;
+mod pattern;
+pub mod time;
+
+pub use pattern::TimeFormat;
+
+/// How a table's files spell what has more than one spelling.
+#[derive(Clone, Debug)]
+pub struct Spelling {
+    /// The decimal separator.
+    pub point: u8,
+    pub timestamps: Option<TimeFormat>,
+    pub dates: Option<TimeFormat>,
+}
+
+impl Spelling {
+    pub const STANDARD: Self = Self { point: b'.', timestamps: None, dates: None };
+}
+
+/// Why a value can't be taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unfit {
+    /// It is some other kind of thing.
+    Malformed,
+    OutOfRange,
+    /// It has more digits after the point, or more of a time of day, than the type holds.
+    TooFine,
+    /// Converting it would change it.
+    Inexact,
+    /// Day and month could be either way round.
+    Ambiguous,
+    /// A number stands for a time, in an unknown unit.
+    Epoch,
+    /// It doesn't follow the format that was given.
+    OffFormat,
+    NotUtf8,
+}
+
+pub fn boolean(text: &[u8]) -> Result<bool, Unfit> {
+    let is_in = |words: [&str; 5]| words.iter().any(|it| text.eq_ignore_ascii_case(it.as_bytes()));
+    if is_in(["true", "t", "yes", "y", "1"]) {
+        Ok(true)
+    } else if is_in(["false", "f", "no", "n", "0"]) {
+        Ok(false)
+    } else {
+        Err(Unfit::Malformed)
+    }
+}
+
+/// Appends the bytes that `text` spells in hexadecimal, with or without a leading `\x` or `0x`.
+pub fn hex(text: &[u8], out: &mut Vec<u8>) -> Result<(), Unfit> {
+    let digits = text.strip_prefix(b"\\x").or(text.strip_prefix(b"0x")).unwrap_or(text);
+    let (pairs, odd) = digits.as_chunks::<2>();
+    if !odd.is_empty() || !digits.iter().all(u8::is_ascii_hexdigit) {
+        return Err(Unfit::Malformed);
+    }
+    let value = |digit: u8| (digit & 0xf) + 9 * (digit >> 6);
+    out.extend(pairs.iter().map(|&[high, low]| value(high) << 4 | value(low)));
+    Ok(())
+}
+
+/// Whether `text` is one of the words that programs commonly write for a missing value.
+pub fn is_common_null(text: &[u8]) -> bool {
+    ["NA", "N/A", "#N/A", "NULL", "None", "\\N"]
+        .iter()
+        .any(|it| text.eq_ignore_ascii_case(it.as_bytes()))
+}
+
+/// The start of a value, fit to stand in a message.
+pub fn excerpt(text: &[u8]) -> String {
+    const SHOWN: usize = 60;
+    let start = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);
+    let mut shown = String::new();
+    for letter in start.chars() {
+        match letter.is_control() {
+            true => shown.extend(letter.escape_default()),
+            false => shown.push(letter),
+        }
+    }
+    format!("`{shown}{}`", if text.len() > SHOWN { "…" } else { "" })
+}
