@@ -1,0 +1,110 @@
+//! Reads what a user writes as a location. Only a `file:` URL is percent-encoded: in a path and
+//! in an S3 key, every character stands for itself.
+
+use std::path::{Component, PathBuf};
+use std::sync::Arc;
+
+use freshet_core::{Error, Result};
+use object_store::path::Path;
+use url::Url;
+
+/// What one client reaches.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    Disk,
+    Bucket(Arc<str>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Location {
+    pub place: Place,
+    pub path: Path,
+}
+
+impl Location {
+    pub fn parse(text: &str, working_dir: &std::path::Path) -> Result<Self> {
+        let is_scheme = |scheme: &str| {
+            !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
+        };
+        let Some((scheme, rest)) = text.split_once("://").filter(|it| is_scheme(it.0)) else {
+            return Self::on_disk(working_dir.join(text));
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "file" => Self::on_disk(path_of_url(text)?),
+            "s3" | "s3a" => Self::in_bucket(rest),
+            other => Err(Error::invalid(format!("{other}:// locations are not supported"))
+                .with_help("use a path, file:///path or s3://bucket/prefix")),
+        }
+    }
+
+    fn in_bucket(text: &str) -> Result<Self> {
+        let (bucket, prefix) = text.split_once('/').unwrap_or((text, ""));
+        let is_legal = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        if !bucket.starts_with(char::is_alphanumeric) || !bucket.chars().all(is_legal) {
+            // The text isn't shown, since it may be `key:secret@bucket`.
+            return Err(Error::invalid("s3:// must be followed by the name of a bucket")
+                .with_help("a bucket's name has only letters, digits, `-`, `.` and `_`"));
+        }
+        let path = Path::parse(prefix).map_err(Error::invalid)?;
+        Ok(Self { place: Place::Bucket(bucket.into()), path })
+    }
+
+    fn on_disk(path: PathBuf) -> Result<Self> {
+        let mut plain = PathBuf::new();
+        for component in std::path::absolute(path)?.components() {
+            if component == Component::ParentDir {
+                // The parent of a link is that of its target.
+                if plain.is_symlink() {
+                    plain = plain.canonicalize()?;
+                }
+                plain.pop();
+            } else {
+                plain.push(component);
+            }
+        }
+        let text = plain
+            .to_str()
+            .ok_or_else(|| Error::invalid(format!("{} is not valid UTF-8", plain.display())))?;
+        Ok(Self { place: Place::Disk, path: Path::parse(text).map_err(Error::invalid)? })
+    }
+}
+
+fn path_of_url(text: &str) -> Result<PathBuf> {
+    // A file has no query and no fragment, so these marks can only be part of its name.
+    let escaped = text.replace('#', "%23").replace('?', "%3F");
+    Url::parse(&escaped).ok().and_then(|url| url.to_file_path().ok()).ok_or_else(|| {
+        Error::invalid(format!("{text} is not a file on this machine"))
+            .with_help("write file:///absolute/path, with three slashes, or a plain path")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Location> {
+        Location::parse(text, "/home/me".as_ref())
+    }
+
+    #[test]
+    fn only_file_urls_are_decoded() {
+        for (text, path) in [
+            ("a b/./c%20#é/", "home/me/a b/c%20#é"),
+            ("../x//y", "home/x/y"),
+            ("file:///a%20b/c#d?e", "a b/c#d?e"),
+            ("s3://bucket/a%20b/c#d/", "a%20b/c#d"),
+            ("s3://bucket", ""),
+        ] {
+            assert_eq!(parse(text).unwrap().path.as_ref(), path);
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_opened_is_refused_without_an_echo_of_secrets() {
+        let refusal = |text| parse(text).unwrap_err().to_string();
+        assert_eq!(refusal("gs://bucket"), "gs:// locations are not supported");
+        assert!(refusal("file://host/x").contains("not a file on this machine"));
+        assert!(refusal("s3://bucket/a/../b").contains(".."));
+        assert!(!refusal("s3://key:hunter2@bucket/x").contains("hunter2"));
+    }
+}

@@ -1,0 +1,174 @@
+//! A folder in an object store, and the calls on whole objects in it. Each call is retried.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use freshet_core::retry::retry;
+use freshet_core::{Error, Result};
+use futures::TryStreamExt;
+use object_store::path::{Path, PathPart};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use url::Url;
+
+use crate::location::Place;
+use crate::{classify, is_missing};
+
+/// Names are relative to the folder and may hold `/`. The empty name is the location itself.
+#[derive(Clone)]
+pub struct Store {
+    place: Place,
+    objects: Arc<dyn ObjectStore>,
+    root: Path,
+}
+
+impl Store {
+    pub(crate) fn new(place: Place, objects: Arc<dyn ObjectStore>, root: Path) -> Self {
+        Self { place, objects, root }
+    }
+
+    /// `file:///…`, percent-encoded, or `s3://…`. Opening it gives this store again.
+    pub fn url(&self) -> String {
+        let location = self.location();
+        Url::from_file_path(&location).map_or(location, String::from)
+    }
+
+    /// An absolute path, or `s3://…`, with nothing encoded. Opening it gives this store again.
+    pub fn location(&self) -> String {
+        match &self.place {
+            Place::Disk => format!("/{}", self.root),
+            Place::Bucket(name) if self.root.is_root() => format!("s3://{name}"),
+            Place::Bucket(name) => format!("s3://{name}/{}", self.root),
+        }
+    }
+
+    /// The bucket's name; `None` on the local disk.
+    pub fn bucket(&self) -> Option<&str> {
+        match &self.place {
+            Place::Disk => None,
+            Place::Bucket(name) => Some(name),
+        }
+    }
+
+    #[must_use]
+    pub fn child(&self, name: &str) -> Store {
+        Self { root: self.path(name), ..self.clone() }
+    }
+
+    pub fn objects(&self) -> &Arc<dyn ObjectStore> {
+        &self.objects
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Names are taken as they are, but for `.`, `..` and control characters, which are encoded:
+    /// no name leads out of the folder.
+    pub fn path(&self, name: &str) -> Path {
+        let parts = name.split('/').filter(|part| !part.is_empty());
+        let parts = parts.map(|part| PathPart::parse(part).unwrap_or_else(|_| part.into()));
+        self.root.parts().chain(parts).collect()
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        retry("read", || self.get_once(name)).await
+    }
+
+    async fn get_once(&self, name: &str) -> Result<Option<Bytes>> {
+        match async { self.objects.get(&self.path(name)).await?.bytes().await }.await {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(error) if is_missing(&error) => Ok(None),
+            Err(error) => Err(self.explain(name, error)),
+        }
+    }
+
+    /// Durable on return.
+    pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
+        let path = self.path(name);
+        retry("write", || async {
+            let put = self.objects.put(&path, bytes.clone().into()).await;
+            put.map(drop).map_err(|error| self.explain(name, error))
+        })
+        .await
+    }
+
+    /// Writes only if the name is free. True if it now holds exactly these bytes, durably, and
+    /// false if it holds someone else's.
+    pub async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
+        let path = self.path(name);
+        retry("create", || async {
+            match self.objects.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await {
+                Ok(_) => Ok(true),
+                // It may be our own, from an attempt whose reply was lost. Or there may be none:
+                // S3 answers 409 while a rival write is in flight, which `object_store` reports
+                // as "already exists" although that write can still fail.
+                Err(object_store::Error::AlreadyExists { .. }) => {
+                    let found = self.get_once(name).await?.ok_or_else(|| {
+                        Error::unavailable("another write to it is under way")
+                            .context(self.child(name).location())
+                    })?;
+                    Ok(found == bytes)
+                }
+                Err(error) => Err(self.explain(name, error)),
+            }
+        })
+        .await
+    }
+
+    /// The names of all objects below the folder, in order; none if it is missing.
+    pub async fn list(&self) -> Result<Vec<String>> {
+        let found: Vec<_> = retry("list", || async {
+            let listing = self.objects.list(Some(&self.root)).map_ok(|object| object.location);
+            listing.try_collect().await.map_err(|error| self.explain("", error))
+        })
+        .await?;
+        let relative = |path: &Path| Some(Path::from_iter(path.prefix_match(&self.root)?).into());
+        let mut names: Vec<String> = found.iter().filter_map(relative).collect();
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// It is no error if the object is missing.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        retry("delete", || async {
+            match self.objects.delete(&path).await {
+                Err(error) if !is_missing(&error) => Err(self.explain(name, error)),
+                _ => Ok(()),
+            }
+        })
+        .await
+    }
+
+    /// Fails on a store that lets a conditional create overwrite, as some S3 servers do.
+    pub async fn check_conditional_create(&self) -> Result<()> {
+        if self.place == Place::Disk {
+            // A link never replaces its target, and a disk without links fails the create itself.
+            return Ok(());
+        }
+        let name = format!(".probe-{:016x}", rand::random::<u64>());
+        let first = self.create(&name, Bytes::from_static(b"first")).await?;
+        let second = self.create(&name, Bytes::from_static(b"second")).await;
+        // The probe has told what it can, also where the credentials may not delete.
+        _ = self.delete(&name).await;
+        if first && !second? {
+            return Ok(());
+        }
+        Err(Error::failed("the store ignores conditional writes, so rows could be written twice")
+            .context(self.location())
+            .with_help("use a folder, or an S3 server that honours `If-None-Match: *`"))
+    }
+
+    /// Classifies an error, and names the object in it.
+    pub fn explain(&self, name: &str, error: object_store::Error) -> Error {
+        let (error, location) = (classify(error), self.child(name).location());
+        if error.to_string().contains(&location) { error } else { error.context(location) }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Store").field(&self.location()).finish()
+    }
+}
