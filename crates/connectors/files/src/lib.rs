@@ -1,1 +1,26 @@
-//! Files as a source, local or on S3.
+//! Files as a source, in a folder or on S3. Each file is a partition.
+//!
+//! A table's `path` becomes a `Selection`, which a `Storage` scans and, under `follow`, watches.
+//! Reading goes through `freshet-formats`; what this crate adds is the proof, kept in each
+//! position, that a file is still the one that was being read.
+//!
+//! This crate knows nothing of SQL, of event time or of how positions are stored, and doesn't look
+//! inside a record.
+
+mod columns;
+mod connector;
+mod follow;
+mod listing;
+mod local;
+mod names;
+mod position;
+mod reader;
+mod s3;
+mod seen;
+mod selection;
+mod source;
+mod storage;
+#[cfg(test)]
+mod tests;
+
+pub use connector::{FileConnector, FileOptions, FileTableOptions, S3Connector};

@@ -1,0 +1,225 @@
+//! A table over files: its format and columns, declared or found out, and its partitions.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use freshet_core::connector::TableRequest;
+use freshet_core::source::{Partition, PartitionReader, ReadRequest, Source, Watcher};
+use freshet_core::{Error, Result};
+use freshet_formats::{Format, Inference, TextDecoder, TextOptions, parquet};
+use parking_lot::Mutex;
+
+use crate::columns::{Columns, Projection};
+use crate::connector::{FileTableOptions, OpenStorage};
+use crate::follow::{Following, Unfinished};
+use crate::listing::{Place, format_of};
+use crate::names::{Admission, file_name};
+use crate::reader::{FileReader, Pinned, is_whole, named};
+use crate::seen::{Check, Seen, Witness};
+
+/// The most files that are opened to infer columns.
+const MAX_SAMPLED_FILES: usize = 256;
+
+pub struct Files {
+    place: LazyPlace,
+    admission: Admission,
+    poll_interval: Option<Duration>,
+    table: Arc<Table>,
+}
+
+/// What all the readers of a table share.
+pub struct Table {
+    pub format: Format,
+    pub follow: bool,
+    pub columns: Columns,
+    text: TextOptions,
+    decodings: Mutex<HashMap<Arc<[usize]>, Arc<Decoding>>>,
+    /// The identity of each large file that this process has read, or checked, from its first byte.
+    pub verified: Mutex<HashMap<Arc<str>, u64>>,
+    pub unfinished: Arc<Unfinished>,
+}
+
+/// How to get one choice of columns.
+pub struct Decoding {
+    pub columns: Projection,
+    /// Parquet has none.
+    pub text: Option<Arc<TextDecoder>>,
+}
+
+impl Table {
+    pub fn decoding(&self, wanted: &Arc<[usize]>) -> Result<Arc<Decoding>> {
+        let mut decodings = self.decodings.lock();
+        if let Some(decoding) = decodings.get(wanted) {
+            return Ok(decoding.clone());
+        }
+        let columns = self.columns.project(wanted)?;
+        let text = (self.format != Format::Parquet).then(|| {
+            let stored = self.columns.stored.clone();
+            TextDecoder::new(
+                self.format,
+                &self.text,
+                stored,
+                &columns.stored,
+                columns.needs_places(),
+            )
+        });
+        let decoding = Arc::new(Decoding { text: text.transpose()?, columns });
+        decodings.insert(wanted.clone(), decoding.clone());
+        Ok(decoding)
+    }
+}
+
+/// A place that isn't looked at until it is needed, so that a declaration can be checked anywhere.
+struct LazyPlace {
+    open: OpenStorage,
+    path: String,
+    place: Mutex<Option<Arc<Place>>>,
+}
+
+impl LazyPlace {
+    fn get(&self) -> Result<Arc<Place>> {
+        match &mut *self.place.lock() {
+            Some(place) => Ok(place.clone()),
+            none => Ok(none.insert(Arc::new(Place::new((self.open)()?, &self.path)?)).clone()),
+        }
+    }
+}
+
+impl Files {
+    pub fn new(
+        open: OpenStorage,
+        options: FileTableOptions,
+        request: &TableRequest,
+    ) -> Result<Self> {
+        let FileTableOptions { path, format, follow, poll_interval, mut text } = options;
+        let place = LazyPlace { open, path: path.clone(), place: Mutex::default() };
+        let stated = format.or_else(|| Format::of_path(&path));
+        let found = match (stated, &request.columns) {
+            (Some(_), Some(_)) => Vec::new(),
+            _ => place.get()?.find(follow)?,
+        };
+        let format = stated.map_or_else(|| format_of(&path, &found), Ok)?;
+        text.check(format)?;
+        let asked_for = file_name(&path).to_owned();
+        let admission = Admission { format, stated: stated.is_some(), asked_for };
+        let stored = match &request.columns {
+            Some(columns) => columns.clone(),
+            None => {
+                let place = place.get()?;
+                infer(
+                    &place,
+                    &place.admitted(found, &admission, follow)?,
+                    format,
+                    &mut text,
+                    follow,
+                )?
+            }
+        };
+        let table = Table {
+            format,
+            follow,
+            columns: Columns::new(stored, &request.metadata)?,
+            text,
+            decodings: Mutex::default(),
+            verified: Mutex::default(),
+            unfinished: Arc::default(),
+        };
+        // A type that can't be decoded is a mistake in the declaration, so it is found here.
+        table.decoding(&(0..table.columns.stored.fields().len()).collect())?;
+        let poll_interval = poll_interval.map(|it| it.0);
+        Ok(Self { place, admission, poll_interval, table: Arc::new(table) })
+    }
+}
+
+/// Also settles the options of `text` that the sample calls for.
+fn infer(
+    place: &Place,
+    files: &[Partition],
+    format: Format,
+    text: &mut TextOptions,
+    follow: bool,
+) -> Result<SchemaRef> {
+    let mut columns = Arc::new(Schema::empty());
+    let mut inference = (format != Format::Parquet).then(|| Inference::new(format, text));
+    for file in files.iter().filter(|file| file.bytes > 0).take(MAX_SAMPLED_FILES) {
+        let mut sample = || {
+            let content = place.storage.open(file, format);
+            let facts = content.facts()?;
+            if let Some(inference) = &mut inference {
+                let input = Witness::open(content, facts, Seen::default(), Check::Tail)?;
+                inference.add(&file.key, Box::new(input), follow)?;
+                return Ok(inference.wants_more());
+            }
+            if !follow || is_whole(&*content, facts.size)? {
+                columns = parquet::infer(&file.key, &Pinned(content, facts))?;
+            }
+            Ok(columns.fields().is_empty())
+        };
+        if !sample().map_err(|error| named(&file.key, error))? {
+            break;
+        }
+    }
+    if let Some(inference) = inference {
+        *text = inference.options();
+        columns = inference.finish()?;
+    }
+    // Empty files have no rows, and so need no columns; but rows that are yet to come do.
+    if columns.fields().is_empty() && (follow || files.is_empty()) {
+        return Err(Error::invalid(format!(
+            "`{}` has no records to infer columns from",
+            place.path
+        ))
+        .with_help("declare the columns, in `CREATE TABLE name (…) WITH (…)`"));
+    }
+    Ok(columns)
+}
+
+impl Source for Files {
+    fn schema(&self) -> SchemaRef {
+        self.table.columns.all.clone()
+    }
+
+    fn describe(&self) -> String {
+        let followed = if self.table.follow { ", followed" } else { "" };
+        format!("{} files at {}{followed}", self.table.format, self.place.path)
+    }
+
+    fn is_bounded(&self) -> bool {
+        !self.table.follow
+    }
+
+    fn list(&self) -> Result<Vec<Partition>> {
+        let (place, follow) = (self.place.get()?, self.table.follow);
+        let files = place.admitted(place.find(follow)?, &self.admission, follow)?;
+        if follow && files.is_empty() {
+            tracing::info!("waiting for files at {}", place.path);
+        }
+        Ok(files)
+    }
+
+    fn watch(&self, known: &[Partition], changed: Watcher) -> Result<Box<dyn Send>> {
+        let following = Following {
+            place: self.place.get()?,
+            admission: self.admission.clone(),
+            poll_interval: self.poll_interval,
+            unfinished: self.table.unfinished.clone(),
+            changed,
+        };
+        following.start(known)
+    }
+
+    fn open(&self, partition: &Partition, request: &ReadRequest) -> Box<dyn PartitionReader> {
+        let storage = self.place.get().map(|place| place.storage.clone());
+        Box::new(FileReader::new(self.table.clone(), storage, partition, request))
+    }
+
+    fn read_ahead(&self) -> usize {
+        self.place.get().map_or(0, |place| place.storage.read_ahead())
+    }
+
+    fn still_has(&self, key: &str) -> Result<bool> {
+        self.place.get()?.storage.has(key)
+    }
+}
