@@ -1,0 +1,78 @@
+"""Runs a query on DuckDB, and sums up any engine's answer. It runs in its own environment.
+
+    on_duckdb.py time QUERY DATA SCRATCH       prints the seconds, and leaves a stored result
+    on_duckdb.py sum QUERY ENGINE FOLDER       prints the count and checksum of an answer
+
+FOLDER is DuckDB's input, Freshet's data directory, or what Flink wrote.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import duckdb
+from workload import Columns, Query, columns_of, literal, queries
+
+
+def struct(columns: Columns) -> str:
+    return "{" + ", ".join(f"{literal(name)}: '{kind}'" for name, kind in columns.items()) + "}"
+
+
+def connect(tables: list[str], data: Path) -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    # No other engine keeps the order of its input either.
+    connection.execute("SET preserve_insertion_order = false; SET enable_progress_bar = false")
+    for table in tables:
+        connection.execute(f"""
+            CREATE VIEW {table} AS SELECT *, epoch_ms(date_time) AS ts
+            FROM read_json({literal(data / table / "*.json")}, format = 'newline_delimited',
+                           columns = {struct(columns_of(table))})""")
+    return connection
+
+
+def seconds(query: Query, data: Path, scratch: Path) -> float:
+    """The time of the statement alone, without starting Python or DuckDB."""
+    connection, sql = connect(query.inputs, data), query.text("duckdb")
+    if query.stored:
+        target = literal(scratch / "answer.parquet")
+        statement = f"COPY ({sql}) TO {target} (FORMAT parquet, COMPRESSION zstd)"
+    else:
+        # This computes every column of every row, and keeps none.
+        statement = f"EXPLAIN ANALYZE {sql}"
+    began = time.perf_counter()
+    connection.execute(statement).fetchall()
+    return time.perf_counter() - began
+
+
+def committed_files(data_dir: Path) -> list[Path]:
+    from pyiceberg.catalog.sql import SqlCatalog
+
+    catalog = SqlCatalog("lake", uri=f"sqlite:///{data_dir / 'lake' / 'catalog.db'}")
+    tasks = catalog.load_table("bench.answer").scan().plan_files()
+    return [Path(task.file.file_path.removeprefix("file://")) for task in tasks]
+
+
+def summary(query: Query, engine: str, folder: Path) -> str:
+    """The number of rows, and a sum of their hashes, which no order of rows changes."""
+    if engine == "duckdb":
+        connection, rows = connect(query.inputs, folder), f"({query.text('duckdb')})"
+    else:
+        files = committed_files(folder) if engine == "freshet" else list(folder.glob("part-*"))
+        if not files:
+            return "0 0"
+        connection, listed = connect([], folder), "[" + ", ".join(map(literal, files)) + "]"
+        as_csv = f"header = false, auto_detect = false, columns = {struct(query.columns)}"
+        rows = f"read_parquet({listed})" if engine == "freshet" else f"read_csv({listed}, {as_csv})"
+    typed = ", ".join(f'"{name}"::{kind}' for name, kind in query.columns.items())
+    sums = connection.execute(f"SELECT count(*), coalesce(sum(hash({typed})), 0) FROM {rows}")
+    return " ".join(map(str, sums.fetchall()[0]))
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["time", name, data, scratch]:
+            print(seconds(queries()[name], Path(data), Path(scratch)))
+        case ["sum", name, engine, folder]:
+            print(summary(queries()[name], engine, Path(folder)))
+        case _:
+            sys.exit(__doc__)
