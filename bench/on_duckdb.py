@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import duckdb
+
 from workload import Columns, Query, columns_of, literal, queries
 
 
