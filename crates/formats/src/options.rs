@@ -62,6 +62,7 @@ pub struct TextOptions {
     pub allow_missing_columns: Option<bool>,
     /// CSV: the words that stand for NULL, separated by commas, like `'NA,n/a'`. An empty field
     /// without quotes is always NULL.
+    #[schemars(extend("type" = ["string", "array", "null"]))]
     pub null_values: Option<NullValues>,
     /// CSV: `','` for numbers written like `12,5`. By default, `'.'`.
     pub decimal_separator: Option<String>,
@@ -84,7 +85,7 @@ pub struct TextOptions {
 /// Words separated by commas, or a list of words.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected words like 'NA,n/a', or a list of strings")]
-#[schemars(inline, extend("type" = ["string", "array"]))]
+
 pub enum NullValues {
     Joined(String),
     List(Vec<String>),
