@@ -35,6 +35,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn is_numeric(self) -> bool {
+        matches!(self, Self::Integer { .. } | Self::Float32 | Self::Float64 | Self::Decimal { .. })
+    }
+
     pub fn is_nested(self) -> bool {
         matches!(self, Self::List | Self::Map | Self::Struct)
     }
@@ -119,9 +123,9 @@ impl Plan {
     #[cold]
     pub fn explain(&self, unfit: Unfit, text: &[u8]) -> String {
         let (shown, name) = (value::excerpt(text), self.type_name());
-        let (option, example) = match self.kind {
-            Kind::Date => ("date_format", "%d/%m/%Y"),
-            _ => ("timestamp_format", "%d/%m/%Y %H:%M:%S"),
+        let (option, clock) = match self.kind {
+            Kind::Date => ("date_format", ""),
+            _ => ("timestamp_format", " %H:%M:%S"),
         };
         match (unfit, self.kind) {
             (Unfit::NotUtf8, _) => format!("{shown} is not UTF-8; set `encoding` to the file's"),
@@ -132,7 +136,10 @@ impl Plan {
             }
             (Unfit::TooFine, _) => format!("{shown} has more decimal places than {name} holds"),
             (Unfit::Ambiguous, _) => {
-                format!("{shown} is an ambiguous date; set `{option}`, like '{example}'")
+                let mark = text.iter().find(|it| b"-./".contains(it)).map_or('/', |&it| it.into());
+                format!(
+                    "{shown} is an ambiguous date; set `{option}`, like '%d{mark}%m{mark}%Y{clock}' or '%m{mark}%d{mark}%Y{clock}'"
+                )
             }
             (Unfit::Epoch, _) => format!(
                 "{shown} is a number of unknown unit; set `{option}` to 'epoch_seconds', \
@@ -218,6 +225,17 @@ impl<'a> Column<'a> {
     /// Appends the value that `text` spells. Space around anything but text is ignored.
     #[inline]
     pub fn push_text(&mut self, text: &[u8], spelling: &Spelling) -> Result<(), Unfit> {
+        match self.push_plain(text, spelling) {
+            Err(Unfit::Malformed) if self.kind.is_numeric() => self.push_plain(
+                &spelling.plain_number(text.trim_ascii()).ok_or(Unfit::Malformed)?,
+                spelling,
+            ),
+            outcome => outcome,
+        }
+    }
+
+    #[inline]
+    fn push_plain(&mut self, text: &[u8], spelling: &Spelling) -> Result<(), Unfit> {
         let (bare, point) = (text.trim_ascii(), spelling.point);
         let word = match self.kind {
             Kind::Text => {

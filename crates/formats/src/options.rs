@@ -66,6 +66,9 @@ pub struct TextOptions {
     pub null_values: Option<NullValues>,
     /// CSV: `','` for numbers written like `12,5`. By default, `'.'`.
     pub decimal_separator: Option<String>,
+    /// CSV: the character between groups of three digits, like `','` for `1,234.5`. By default there
+    /// is none.
+    pub thousands_separator: Option<String>,
     /// How timestamps are written: a strftime pattern like `'%d/%m/%Y %H:%M'`, or `epoch_seconds`,
     /// `epoch_millis`, `epoch_micros` or `epoch_nanos`. ISO 8601 needs no format.
     pub timestamp_format: Option<String>,
@@ -85,7 +88,6 @@ pub struct TextOptions {
 /// Words separated by commas, or a list of words.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected words like 'NA,n/a', or a list of strings")]
-
 pub enum NullValues {
     Joined(String),
     List(Vec<String>),
@@ -105,6 +107,7 @@ impl TextOptions {
             ("allow_missing_columns", self.allow_missing_columns.is_some()),
             ("null_values", self.null_values.is_some()),
             ("decimal_separator", self.decimal_separator.is_some()),
+            ("thousands_separator", self.thousands_separator.is_some()),
         ];
         let text = [
             ("timestamp_format", self.timestamp_format.is_some()),
@@ -167,11 +170,22 @@ impl Settings {
             Some(",") => b',',
             Some(_) => return Err(wrong("decimal_separator", "it must be '.' or ','")),
         };
+        let thousands = match options.thousands_separator.as_deref().map(str::parse::<char>) {
+            None => None,
+            Some(Ok(mark @ (',' | '.' | ' ' | '\'' | '_'))) if mark != char::from(point) => {
+                Some(mark)
+            }
+            Some(_) => {
+                let why = "it must be a comma, point, space, apostrophe or underscore, and differ from `decimal_separator`";
+                return Err(wrong("thousands_separator", why));
+            }
+        };
         let time_format = |name, text: &Option<String>| {
             text.as_deref().map(TimeFormat::new).transpose().map_err(|why| wrong(name, why))
         };
         let spelling = Spelling {
             point,
+            thousands,
             timestamps: time_format("timestamp_format", &options.timestamp_format)?,
             dates: time_format("date_format", &options.date_format)?,
         };

@@ -8,7 +8,7 @@ use crate::column::{Column, Kind};
 use crate::json::{self, Action, Keys};
 use crate::options::Settings;
 use crate::text::Rows;
-use crate::value::{self, Spelling, Unfit, number::Digits};
+use crate::value::{self, Spelling, Unfit};
 
 pub fn decode_rows(
     text: &[u8],
@@ -18,7 +18,7 @@ pub fn decode_rows(
     rows: &mut Rows,
 ) {
     // The JSON in a field has JSON's decimal point, whatever the file's is.
-    let json_spelling = Spelling { point: b'.', ..settings.spelling.clone() };
+    let json_spelling = Spelling { point: b'.', thousands: None, ..settings.spelling.clone() };
     let json = json::Decoder::new(&json_spelling);
     let mut decoder = Decoder { text, header, keys, settings, json, scratch: Vec::new() };
     let (mut row, mut start, mut line) = (Row::default(), 0, 0);
@@ -120,12 +120,15 @@ impl Field {
 
 #[cold]
 fn hint(unfit: Unfit, text: &[u8], kind: Kind) -> String {
-    let is_numeric =
-        matches!(kind, Kind::Integer { .. } | Kind::Float32 | Kind::Float64 | Kind::Decimal { .. });
+    let is_figures = str::from_utf8(text).is_ok_and(|text| {
+        let is_mark = |it| ",.' \u{a0}\u{202f}".contains(it);
+        let mut groups = text.trim_start_matches(['-', '\u{2212}']).split(is_mark);
+        groups.all(|it| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_digit()))
+    });
     if value::is_common_null(text) || text == b"-" {
         format!("; if it stands for NULL, set `null_values = '{}'`", String::from_utf8_lossy(text))
-    } else if unfit == Unfit::Malformed && is_numeric && Digits::parse(text, b',').is_ok() {
-        "; if the comma is a decimal point, set `decimal_separator = ','`".into()
+    } else if unfit == Unfit::Malformed && kind.is_numeric() && is_figures {
+        "; say how numbers are written with `decimal_separator` and `thousands_separator`".into()
     } else {
         String::new()
     }

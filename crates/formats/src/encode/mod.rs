@@ -66,17 +66,25 @@ fn is_formula(text: &[u8]) -> bool {
             && Digits::parse(text, b'.').is_err())
 }
 
+/// With no early exit, the compiler makes vector code of this.
+fn has_any<const N: usize>(text: &[u8], marks: [u8; N]) -> bool {
+    let is_mark = |byte: &u8| marks.iter().fold(0, |found, mark| found | u8::from(mark == byte));
+    text.iter().fold(0, |found, byte| found | is_mark(byte)) != 0
+}
+
 fn csv_field(text: &[u8], is_guarded: bool, out: &mut Vec<u8>) {
     // Where a spreadsheet splits at semicolons or tabs, a formula could start after one.
-    let is_quoted = text.is_empty()
-        || text.iter().any(|it| matches!(it, b',' | b'"' | b'\n' | b'\r' | b';' | b'\t'));
+    let is_quoted = text.is_empty() || has_any(text, *b",;\t\"\n\r");
     out.extend(is_quoted.then_some(b'"'));
     out.extend(is_guarded.then_some(b'\''));
+    if !is_quoted {
+        return out.extend_from_slice(text);
+    }
     let mut from = 0;
-    for quote in memchr::memchr_iter(b'"', if is_quoted { text } else { &[] }) {
+    for quote in memchr::memchr_iter(b'"', text) {
         out.extend_from_slice(&text[from..=quote]);
         from = quote;
     }
     out.extend_from_slice(&text[from..]);
-    out.extend(is_quoted.then_some(b'"'));
+    out.push(b'"');
 }

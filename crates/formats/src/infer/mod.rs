@@ -36,6 +36,8 @@ pub struct Inference {
     bytes: usize,
     /// The number of columns in the narrowest CSV header.
     narrowest: usize,
+    /// Whether commas could be decimal points: no option says, and all the files have semicolons.
+    may_have_decimal_commas: bool,
     first_fault: Option<Error>,
 }
 
@@ -49,6 +51,9 @@ impl Inference {
             files: 0,
             bytes: 0,
             narrowest: usize::MAX,
+            may_have_decimal_commas: format == Format::Csv
+                && options.decimal_separator.is_none()
+                && options.thousands_separator.is_none(),
             first_fault: None,
         }
     }
@@ -66,6 +71,7 @@ impl Inference {
                 self.columns.member(name, &mut self.shapes);
             }
             self.narrowest = self.narrowest.min(header.width);
+            self.may_have_decimal_commas &= header.dialect.delimiter == b';';
         }
         let mut sampled = 0;
         while sampled < MAX_BYTES_OF_A_FILE
@@ -98,11 +104,14 @@ impl Inference {
     }
 
     /// The options under which the sample decodes as the inferred columns: those that were given,
-    /// and for CSV also the `null_values` found among numbers and times, and
+    /// and for CSV also the `null_values` found among numbers and times, a decimal comma, and
     /// `allow_missing_columns` if the headers differ.
     pub fn options(&self) -> TextOptions {
         let mut options = self.options.clone();
-        let words = self.columns.null_words();
+        if self.has_decimal_commas() {
+            options.decimal_separator = Some(",".into());
+        }
+        let words = self.columns.null_words(self.has_decimal_commas());
         if !words.is_empty() {
             options.null_values = Some(NullValues::List(words));
         }
@@ -112,8 +121,11 @@ impl Inference {
         options
     }
 
-    /// The columns, all nullable. There are none if the sample had no records.
-    pub fn finish(self) -> Result<SchemaRef> {
+    /// The columns, all nullable, to be read with [`Self::options`]. There are none if the sample had no records.
+    pub fn finish(mut self) -> Result<SchemaRef> {
+        if self.has_decimal_commas() {
+            self.columns.take_decimal_commas();
+        }
         self.decoder?;
         match self.first_fault {
             Some(fault) if self.columns.len() == 0 => Err(fault),
@@ -121,16 +133,21 @@ impl Inference {
         }
     }
 
+    fn has_decimal_commas(&self) -> bool {
+        self.may_have_decimal_commas && self.columns.has_decimal_commas()
+    }
+
     fn add_csv(&mut self, text: &[u8], header: &Header, decoder: &TextDecoder) {
         let settings = &decoder.settings;
         let (mut row, mut start, mut scratch) = (Row::default(), 0, Vec::new());
+        let with_commas = value::Spelling { point: b',', ..settings.spelling.clone() };
         let mut places = Vec::new();
         while start < text.len() {
             header.dialect.split(text, start, header.names.len(), &mut row);
             start = row.end + 1;
-            if row.is_empty()
-                || row.flaw(header.names.len().min(header.width.max(row.reach))).is_some()
-            {
+            let is_broken = row.flaw(header.names.len().min(header.width.max(row.reach))).is_some();
+            // A line without any delimiter is more likely a footnote than a row.
+            if row.is_empty() || is_broken || (row.count == 1 && header.width > 1) {
                 continue;
             }
             // Unnamed fields at the end of the header are columns once they hold something.
@@ -146,6 +163,9 @@ impl Inference {
                     self.columns.add_null_word(place, cell);
                 } else {
                     self.columns.shape(place).add_cell(cell, &settings.spelling);
+                    if self.may_have_decimal_commas {
+                        self.columns.add_cell_with_commas(place, cell, &with_commas);
+                    }
                 }
             }
         }

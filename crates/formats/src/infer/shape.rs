@@ -49,7 +49,8 @@ impl Shape {
         if text.eq_ignore_ascii_case(b"true") || text.eq_ignore_ascii_case(b"false") {
             return self.widen(Self::Boolean);
         }
-        match Self::of_number(text, spelling.point) {
+        let plain = || Self::of_number(&spelling.plain_number(text)?, spelling.point);
+        match Self::of_number(text, spelling.point).or_else(plain) {
             Some(shape) => self.widen(shape),
             None => self.add_string(text, spelling),
         }
@@ -154,6 +155,9 @@ struct Member {
     shape: Shape,
     /// Words like `NA`, which are NULL if the other values turn out not to be text.
     null_words: BTreeSet<String>,
+    /// The shape of its CSV fields if commas are decimal points, and whether one of those commas can't be
+    /// separating thousands.
+    with_commas: (Shape, bool),
 }
 
 impl Object {
@@ -177,6 +181,7 @@ impl Object {
                 name: name.into(),
                 shape: Shape::Unknown,
                 null_words: BTreeSet::new(),
+                with_commas: Default::default(),
             });
             self.members.len() - 1
         })
@@ -190,9 +195,31 @@ impl Object {
         self.members[place].null_words.insert(String::from_utf8_lossy(word).into());
     }
 
-    pub fn null_words(&self) -> Vec<String> {
-        let typed =
-            self.members.iter().filter(|it| !matches!(it.shape, Shape::Unknown | Shape::Text));
+    pub fn add_cell_with_commas(&mut self, place: usize, text: &[u8], spelling: &Spelling) {
+        let (shape, is_plain) = &mut self.members[place].with_commas;
+        shape.add_cell(text, spelling);
+        *is_plain |= Digits::parse(text, b',').is_ok_and(|it| !matches!(it.fraction.len(), 0 | 3));
+    }
+
+    /// Whether some column plainly has decimal commas, and none has decimal points.
+    pub fn has_decimal_commas(&self) -> bool {
+        let has_points = |it: &Member| {
+            matches!(it.shape, Shape::Float) && !matches!(it.with_commas.0, Shape::Float)
+        };
+        self.members.iter().any(|it| matches!(it.with_commas, (Shape::Float, true)))
+            && !self.members.iter().any(has_points)
+    }
+
+    pub fn take_decimal_commas(&mut self) {
+        self.members.iter_mut().for_each(|it| it.shape = std::mem::take(&mut it.with_commas.0));
+    }
+
+    /// The words that stand among values other than text.
+    pub fn null_words(&self, with_commas: bool) -> Vec<String> {
+        let typed = self.members.iter().filter(|it| {
+            let shape = if with_commas { &it.with_commas.0 } else { &it.shape };
+            !matches!(shape, Shape::Unknown | Shape::Text)
+        });
         let words: BTreeSet<_> = typed.flat_map(|it| &it.null_words).collect();
         words.into_iter().cloned().collect()
     }

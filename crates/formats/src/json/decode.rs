@@ -202,22 +202,20 @@ impl<'a> Decoder<'a> {
         row: usize,
         depth: usize,
     ) -> Result<usize, Fault> {
-        members.stamp += 2;
+        let mut trail = members.begin();
         let stamp = members.stamp;
         let mut misfits: Vec<(usize, Fault)> = Vec::new();
-        let (mut guess, mut missing) = (0, members.keys.needed);
+        let mut missing = members.keys.needed;
         let first = scanner.space(at + 1);
         if scanner.byte(first) == b'}' {
             at = first;
         }
         while scanner.byte(at) != b'}' {
             let (member, start) =
-                members.read(vector, scanner, at + 1, guess, &mut self.scratch)?;
-            guess = member.next;
-            let mut action = member.action;
+                members.read(vector, scanner, at + 1, &mut trail, &mut self.scratch)?;
+            let (mut action, field) = (member.action, member.field as usize);
             if action != Action::Skip {
-                let (seen, rank) =
-                    (&mut members.seen[member.field()], stamp + u32::from(member.is_exact));
+                let (seen, rank) = (&mut members.seen[field], stamp + u32::from(member.is_exact));
                 if *seen < stamp {
                     missing -= 1;
                     *seen = rank;
@@ -225,7 +223,7 @@ impl<'a> Decoder<'a> {
                     action = Action::Skip;
                 } else {
                     *seen = rank;
-                    forget(member.field(), action, columns, row, &mut misfits);
+                    forget(field, action, columns, row, &mut misfits);
                 }
             }
             at = match action {
@@ -234,14 +232,14 @@ impl<'a> Decoder<'a> {
                         Ok(end) => end,
                         Err(Fault::Syntax(syntax)) => return Err(syntax.into()),
                         Err(misfit) => {
-                            misfits.push((member.field(), misfit));
+                            misfits.push((field, misfit));
                             skip_slowly(scanner, start, depth)?
                         }
                     }
                 }
                 _ => {
                     if action == Action::Require && scanner.byte(start) == b'n' {
-                        misfits.push((member.field(), Fault::null()));
+                        misfits.push((field, Fault::null()));
                     }
                     scanner.value(vector, start, depth)?
                 }

@@ -19,7 +19,12 @@ impl Layout {
     /// text never changes an answer.
     pub fn detect(head: &[u8], is_whole: bool) -> Option<Self> {
         let scanner = Scanner { text: head, multiline: true };
-        let start = scanner.space(0);
+        let mut start = scanner.space(0);
+        // A note above the JSON is a reject in either layout, and says nothing of which it is.
+        while matches!(head.get(start), Some(b'/' | b'#' | b'`')) {
+            start = scanner
+                .space(memchr::memchr(b'\n', &head[start..]).map_or(head.len(), |it| start + it));
+        }
         let second = scanner.space(start + 1);
         let is_open_line = || head[start..second].contains(&b'\n');
         let layout = match (head.get(start), head.get(second)) {

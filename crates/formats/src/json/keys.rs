@@ -1,19 +1,20 @@
 //! From a member's key to its column.
 //!
-//! Most files write their keys in the same order every time. So after each key we remember which
-//! came next, as the very bytes between the comma and the value: ` "price": `. If one comparison
-//! finds those bytes again, the key is checked, unescaped and looked up all at once. A wrong guess
-//! costs only the ordinary lookup, and is corrected for the next time.
+//! A key is remembered as the very bytes between the comma and the value: ` "price": `. If one
+//! comparison finds those bytes again, the key is checked, unescaped and looked up all at once. Most
+//! files write their keys in the same order every time, so the first one tried is the one that
+//! followed the previous key last time. If that is wrong, a hash finds the right one, and only a key
+//! that is new to the chunk is really parsed.
 
 use arrow::datatypes::FieldRef;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashTable};
 
 use super::scan::{Problem, Scanner, Syntax};
 use crate::names::fold;
 use crate::vector::{Vector, window};
 
-/// How many undeclared keys of one object are remembered.
-const MAX_UNDECLARED: usize = 1024;
+/// How many keys of one object are remembered, besides one for each declared field.
+const MAX_OTHER_KEYS: usize = 1024;
 
 /// The fields of a table or a struct.
 #[derive(Debug, Default)]
@@ -57,17 +58,32 @@ impl Keys {
         keys
     }
 
-    /// The field that `name` stands for, and whether it is spelled exactly so.
-    #[inline]
-    fn find(&self, name: &[u8]) -> Result<Option<(u32, bool)>, std::str::Utf8Error> {
-        if let Some(&field) = self.exact.get(name) {
-            return Ok(Some((field, true)));
-        }
-        let field = match name.iter().all(|it| it.is_ascii() && !it.is_ascii_uppercase()) {
-            true => self.folded.get(name),
-            false => self.folded.get(fold(str::from_utf8(name)?).as_bytes()),
+    /// Reads from just after a `{` or `,` up to the value, the ordinary way.
+    #[inline(never)]
+    fn parse(
+        &self,
+        scanner: Scanner,
+        at: usize,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(Member, usize), Syntax> {
+        let at = scanner.space(at);
+        let (name, end) = scanner.name(at, scratch)?;
+        let exact = self.exact.get(name);
+        let field = match exact {
+            None if name.iter().all(|it| it.is_ascii() && !it.is_ascii_uppercase()) => {
+                self.folded.get(name)
+            }
+            None => self
+                .folded
+                .get(fold(str::from_utf8(name).or(Problem::KeyEncoding.at(at))?).as_bytes()),
+            exact => exact,
         };
-        Ok(field.map(|&field| (field, false)))
+        let declared = |&field: &u32| Member {
+            action: self.fields[field as usize].action,
+            field,
+            is_exact: exact.is_some(),
+        };
+        Ok((field.map_or(Member::UNDECLARED, declared), end))
     }
 }
 
@@ -75,56 +91,71 @@ impl Keys {
 #[derive(Clone, Copy)]
 pub struct Member {
     pub action: Action,
+    /// Meaningless if the action is to skip.
+    pub field: u32,
     pub is_exact: bool,
-    /// The guess for the key after it. That of field `n` is `n + 1`; 0 is for an object's first.
-    pub next: u32,
 }
 
 impl Member {
-    pub fn field(self) -> usize {
-        self.next as usize - 1
-    }
+    const UNDECLARED: Self = Self { action: Action::Skip, field: 0, is_exact: false };
 }
 
-#[derive(Clone)]
-struct Guess {
-    /// The first 32 bytes, of which the last `32 - length` don't count.
+/// A key as it was written.
+struct Known {
+    /// The first 32 bytes, and a set bit for each that lies past the end.
     start: [u8; 32],
-    /// Set bits for those that don't.
     ignored: u32,
-    /// Zero until something has been learned.
     length: u32,
     /// All the bytes, if there are more than 32.
-    whole: Vec<u8>,
+    whole: Box<[u8]>,
     member: Member,
-    /// The guess to go on with if an undeclared key comes here; 0 until one has.
-    undeclared: u32,
+    /// The key that last came after it.
+    next: u32,
+    hash: u64,
 }
 
-impl Guess {
-    const NONE: Self = Self {
-        start: [0; 32],
-        ignored: 0,
-        length: 0,
-        whole: Vec::new(),
-        member: Member { action: Action::Skip, is_exact: false, next: 0 },
-        undeclared: 0,
-    };
+impl Known {
+    /// `text` starts at the key, and `start` is its first 32 bytes.
+    #[inline(always)]
+    fn matches(&self, vector: impl Vector, start: &[u8; 32], text: &[u8]) -> bool {
+        vector.same(start, &self.start) | self.ignored == u32::MAX
+            && (self.length <= 32 || text.starts_with(&self.whole))
+    }
 }
 
 /// What has been learned, within one chunk, of the objects at one place in the schema.
 pub struct Members<'a> {
     pub keys: &'a Keys,
-    guesses: Vec<Guess>,
+    known: Vec<Known>,
+    by_hash: HashTable<u32>,
+    /// The key that last came first.
+    first: u32,
     /// Twice the number of objects begun.
     pub stamp: u32,
     /// For each field, the `stamp` of the last object that had it, plus one if spelled exactly.
     pub seen: Vec<u32>,
 }
 
+/// How far the keys of one object have been followed: the last key, and the one expected next.
+#[derive(Clone, Copy)]
+pub struct Trail {
+    last: u32,
+    expected: u32,
+}
+
+/// No key: the start of an object, or one that isn't remembered.
+const NONE: u32 = u32::MAX;
+
 impl<'a> Members<'a> {
     pub fn new(keys: &'a Keys) -> Self {
-        Self { keys, guesses: Vec::new(), stamp: 0, seen: vec![0; keys.fields.len()] }
+        let seen = vec![0; keys.fields.len()];
+        Self { keys, known: Vec::new(), by_hash: HashTable::new(), first: NONE, stamp: 0, seen }
+    }
+
+    #[inline(always)]
+    pub fn begin(&mut self) -> Trail {
+        self.stamp += 2;
+        Trail { last: NONE, expected: self.first }
     }
 
     /// Reads from just after a `{` or `,` up to the value.
@@ -134,23 +165,29 @@ impl<'a> Members<'a> {
         vector: impl Vector,
         scanner: Scanner,
         at: usize,
-        guess: u32,
+        trail: &mut Trail,
         scratch: &mut Vec<u8>,
     ) -> Result<(Member, usize), Syntax> {
-        if let (Some(known), Some(bytes)) =
-            (self.guesses.get(guess as usize), window(scanner.text, at))
-            && vector.same(bytes, &known.start) | known.ignored == u32::MAX
-            && (known.length.wrapping_sub(1) < 32 || Self::is_long_match(known, scanner.text, at))
-        {
-            return Ok((known.member, scanner.space(at + known.length as usize)));
+        let Some(start) = window(scanner.text, at) else {
+            return self.keys.parse(scanner, at, scratch);
+        };
+        let (text, mut place) = (&scanner.text[at..], trail.expected);
+        if !self.known.get(place as usize).is_some_and(|it| it.matches(vector, start, text)) {
+            let hash = hash(vector, start);
+            let is_it = |&place: &u32| self.known[place as usize].matches(vector, start, text);
+            place = match self.by_hash.find(hash, is_it) {
+                Some(&place) => place,
+                None if self.known.len() >= self.keys.fields.len() + MAX_OTHER_KEYS => {
+                    return self.keys.parse(scanner, at, scratch);
+                }
+                None => self.learn(scanner, at, start, hash, scratch)?,
+            };
+            *self.known.get_mut(trail.last as usize).map_or(&mut self.first, |it| &mut it.next) =
+                place;
         }
-        self.learn(scanner, at, guess as usize, scratch)
-    }
-
-    /// Whether a guess too long for one comparison is right.
-    #[inline(never)]
-    fn is_long_match(known: &Guess, text: &[u8], at: usize) -> bool {
-        known.length > 0 && text[at..].starts_with(&known.whole)
+        let known = &self.known[place as usize];
+        *trail = Trail { last: place, expected: known.next };
+        Ok((known.member, scanner.space(at + known.length as usize)))
     }
 
     #[inline(never)]
@@ -158,45 +195,35 @@ impl<'a> Members<'a> {
         &mut self,
         scanner: Scanner,
         at: usize,
-        guess: usize,
+        start: &[u8; 32],
+        hash: u64,
         scratch: &mut Vec<u8>,
-    ) -> Result<(Member, usize), Syntax> {
-        let declared = self.keys.fields.len() + 1;
-        if self.guesses.is_empty() {
-            self.guesses.resize(declared, Guess::NONE);
+    ) -> Result<u32, Syntax> {
+        let (member, end) = self.keys.parse(scanner, at, scratch)?;
+        let (place, length) = (self.known.len() as u32, (end - at) as u32);
+        if place == 0 {
+            self.known.reserve(self.keys.fields.len());
+            self.by_hash = HashTable::with_capacity(self.keys.fields.len());
         }
-        let start = scanner.space(at);
-        let (name, value) = scanner.name(start, scratch)?;
-        let member = match self.keys.find(name).or(Problem::KeyEncoding.at(start))? {
-            Some((field, is_exact)) => Member {
-                action: self.keys.fields[field as usize].action,
-                is_exact,
-                next: field + 1,
-            },
-            None => {
-                if self.guesses[guess].undeclared == 0
-                    && self.guesses.len() < declared + MAX_UNDECLARED
-                {
-                    self.guesses[guess].undeclared = self.guesses.len() as u32;
-                    self.guesses.push(Guess::NONE);
-                }
-                Member {
-                    action: Action::Skip,
-                    is_exact: false,
-                    next: self.guesses[guess].undeclared,
-                }
-            }
-        };
-        if let Some(bytes) = window(scanner.text, at) {
-            let (known, length) = (&mut self.guesses[guess], (value - at) as u32);
-            known.start = *bytes;
-            known.ignored = u32::MAX.checked_shl(length).unwrap_or(0);
-            known.length = length;
-            known.member = member;
-            if length > 32 {
-                scanner.text[at..value].clone_into(&mut known.whole);
-            }
-        }
-        Ok((member, value))
+        let ignored = u32::MAX.checked_shl(length).unwrap_or(0);
+        let whole = if length > 32 { scanner.text[at..end].into() } else { Box::default() };
+        self.known.push(Known { start: *start, ignored, length, whole, member, next: NONE, hash });
+        self.by_hash.insert_unique(hash, place, |&it| self.known[it as usize].hash);
+        Ok(place)
     }
+}
+
+/// Hashes the bytes before the first colon, with no branch on how many they are.
+#[inline(always)]
+fn hash(vector: impl Vector, start: &[u8; 32]) -> u64 {
+    const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+    const MASKS: [[u8; 32]; 2] = [[0xff; 32], [0; 32]];
+    let length = vector.same(start, &[b':'; 32]).trailing_zeros() as usize;
+    let mask = &MASKS.as_flattened()[32 - length..][..32];
+    let words = start.as_chunks::<8>().0.iter().zip(mask.as_chunks::<8>().0);
+    let sum = words.fold(0_u64, |sum, (word, mask)| {
+        (sum.rotate_left(23) ^ (u64::from_le_bytes(*word) & u64::from_le_bytes(*mask)))
+            .wrapping_mul(FACTOR)
+    });
+    sum ^ sum >> 32
 }

@@ -65,7 +65,7 @@ impl Syntax {
         let is_foreign = rest.starts_with(b"\0") || str::from_utf8(&text[record.clone()]).is_err();
         let hint = if is_foreign { "; if the file is not UTF-8, set `encoding`" } else { "" };
         let byte = self.at.min(record.end) - record.start + 1;
-        format!("broken JSON: expected {expected} at byte {byte}, but {found}{hint}")
+        format!("broken JSON: expected {expected} at byte {byte} of the record, but {found}{hint}")
     }
 }
 

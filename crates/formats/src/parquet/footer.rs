@@ -11,7 +11,7 @@ use parquet::basic::Type;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{self, SchemaDescriptor};
 
-use super::{Ranges, damaged};
+use super::{Ranges, damaged, outline};
 
 /// Most footers come with the first read of this much.
 const LIKELY_FOOTER: u64 = 64 << 10;
@@ -31,8 +31,10 @@ impl Footer {
             let nothing = types::Type::group_type_builder("schema").build().map_err(damaged)?;
             let schema = Arc::new(SchemaDescriptor::new(Arc::new(nothing)));
             ParquetMetaData::new(FileMetaData::new(1, 0, None, None, schema, None), Vec::new())
-        } else {
+        } else if outline::is_sound(&bytes) {
             ParquetMetaDataReader::decode_metadata(&bytes).map_err(damaged)?
+        } else {
+            return Err(damaged("its footer is malformed, or nests deeper than 64 levels"));
         };
         let mut ends = Vec::new();
         for group in metadata.row_groups() {

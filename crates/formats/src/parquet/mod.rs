@@ -7,6 +7,7 @@
 mod convert;
 mod footer;
 mod group;
+mod outline;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};

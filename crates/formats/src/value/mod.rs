@@ -11,12 +11,32 @@ pub use pattern::TimeFormat;
 pub struct Spelling {
     /// The decimal separator.
     pub point: u8,
+    pub thousands: Option<char>,
     pub timestamps: Option<TimeFormat>,
     pub dates: Option<TimeFormat>,
 }
 
 impl Spelling {
-    pub const STANDARD: Self = Self { point: b'.', timestamps: None, dates: None };
+    pub const STANDARD: Self = Self { point: b'.', thousands: None, timestamps: None, dates: None };
+
+    /// A number as a spreadsheet shows it, made plain: without thousands separators, which must stand
+    /// after every third digit, and with an ASCII minus sign. `None` if that changes nothing.
+    #[cold]
+    pub fn plain_number(&self, text: &[u8]) -> Option<Vec<u8>> {
+        let mut plain = str::from_utf8(text).ok()?.replace('\u{2212}', "-");
+        if let Some(mark) = self.thousands {
+            let is_mark = |it| it == mark || (mark == ' ' && matches!(it, '\u{a0}' | '\u{202f}'));
+            let (whole, fraction) =
+                plain.split_at(plain.find(char::from(self.point)).unwrap_or(plain.len()));
+            let mut groups = whole.trim_start_matches(['-', '+']).split(is_mark);
+            if groups.next().is_some_and(|it| (1..=3).contains(&it.len()) && !it.starts_with('0'))
+                && groups.all(|it| it.len() == 3)
+            {
+                plain = whole.replace(is_mark, "") + fraction;
+            }
+        }
+        Some(plain.into_bytes()).filter(|plain| plain != text)
+    }
 }
 
 /// Why a value can't be taken.

@@ -108,11 +108,25 @@ fn decimal_commas_need_their_option() {
         Table::csv("p Decimal128(6, 2); f Float64; l List(Float64)"),
         "p;f;l\n12,5;1,5e1;[0.5]\n1.234;;\n",
     );
-    table.read(file).is(&[], &[(2, "`decimal_separator = ','`"), (3, "`p`")]);
+    table.read(file).is(&[], &[(2, "`decimal_separator`"), (3, "`p`")]);
     table
         .with(json!({"decimal_separator": ","}))
         .read(file)
         .is(&[r#"{"p":12.50,"f":15.0,"l":[0.5]}"#], &[(3, "`p`")]);
+}
+
+#[test]
+fn thousands_separators_need_their_option_and_their_place() {
+    let (table, file) = (Table::csv("p Float64"), "p\n\"\u{2212}1,234.5\"\n\"12,5\"\n\"0,125\"");
+    assert_has(&table.read(file).bad[0].error, &["`thousands_separator`"]);
+    table
+        .with(json!({"thousands_separator": ","}))
+        .read(file)
+        .is(&[r#"{"p":-1234.5}"#], &[(3, "`p`"), (4, "`p`")]);
+    for (mark, number) in [(".", "1.234,5"), (" ", "1\u{a0}234,5")] {
+        let table = table.with(json!({"thousands_separator": mark, "decimal_separator": ","}));
+        table.read(format!("p\n{number}")).is(&[r#"{"p":1234.5}"#], &[]);
+    }
 }
 
 #[test]

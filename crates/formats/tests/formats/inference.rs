@@ -71,7 +71,7 @@ fn broken_records_are_ignored_unless_all_are() {
         columns("a Int64")
     );
     assert_eq!(
-        inferred(Format::Csv, "a,b\n1,2\nx,y,z\n\"q,r\n3,4\n").unwrap(),
+        inferred(Format::Csv, "a,b\n1,2\nx,y,z\n\"q,r\n3,4\n(2 rows)").unwrap(),
         columns("a Int64; b Int64")
     );
     assert_has(
@@ -112,6 +112,14 @@ fn na_among_numbers_is_null() {
         infer(Format::Csv, json!({}), &[file]).unwrap().read(file).rows[1],
         r#"{"country":"NA"}"#
     );
+}
+
+#[test]
+fn decimal_commas_are_inferred_only_where_they_are_plain() {
+    check(Format::Csv, &["a;b\n1,5;1,234\nNA;2\n"], "a Float64; b Float64");
+    check(Format::Csv, &["a;b\n1;1,234\n"], "a Int64; b Utf8");
+    check(Format::Csv, &["a;b\n1,5;0.5\n"], "a Utf8; b Float64");
+    check(Format::Csv, &["a\tb\n1,5\t1\n"], "a Utf8; b Int64");
 }
 
 #[test]

@@ -50,6 +50,13 @@ fn long_keys_that_start_alike_are_told_apart() {
 }
 
 #[test]
+fn more_keys_than_are_remembered_still_read() {
+    let file: String =
+        (0..3000).map(|at| format!("{{\"k{at}\":0,\"a\":1,\"j{at}\":0}}\n")).collect();
+    Table::json("a Int64").read(file).is(&[ONE; 3000], &[]);
+}
+
+#[test]
 fn a_broken_unread_value_harms_only_its_line() {
     for broken in
         ["\"open", "{\"b\":[1}", "tru", "01", "1.", "\"\\x\"", "[1,]", "", "NaN", "{\"a\":7"]
@@ -114,6 +121,7 @@ fn a_broken_record_of_several_lines_spares_its_neighbours() {
     table
         .read("[\n{\"a\":1},\n{\"a\":3,\n{\"a\":2},\nnull\n]")
         .is(&[ONE, TWO], &[(3, "key"), (5, "an object")]);
+    table.read("// note\n[\n{\"a\":1},\n{\"a\":2}]").is(&[ONE, TWO], &[(1, "an object")]);
     for truncated in ["[", "[{\"a\":1}", "[{\"a\":1},{\"a\""] {
         assert_has(&table.refuse(truncated), &["f:1", "truncated"]);
     }

@@ -171,6 +171,21 @@ fn damage_is_an_error_that_names_the_file() {
 }
 
 #[test]
+fn a_footer_cannot_exhaust_the_stack_or_the_memory() {
+    // Version 1, then a schema: 100,000 groups named `g` within each other, or 2^31 - 1 promised.
+    let deep =
+        [&b"\x15\x02\x19\xfc\xa0\x8d\x06"[..], &b"\x35\x00\x18\x01g\x15\x02\x00".repeat(100_000)]
+            .concat();
+    for footer in [&deep[..], b"\x15\x02\x19\xfc\xff\xff\xff\xff\x07\x00"] {
+        let bytes = [b"PAR1", footer, &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat();
+        assert_has(
+            &infer("f", &*file(bytes)).unwrap_err().to_string(),
+            &["f: ", "footer is malformed"],
+        );
+    }
+}
+
+#[test]
 fn an_outage_is_not_taken_for_damage() {
     let file = Arc::new(File { bytes: numbers(20_000, 20_000).bytes.clone(), outage: 100 });
     assert_eq!(read(&file, "n Int64", &[0]).unwrap_err().kind(), ErrorKind::Unavailable);
