@@ -14,7 +14,6 @@ use self::shape::{MAX_COLUMNS, Object, Shape};
 use crate::csv::{Header, Row};
 use crate::json::{Problem, Scanner, Syntax};
 use crate::text::{BOM, Framing};
-use crate::vector::Baseline;
 use crate::{Format, Input, NullValues, TextDecoder, TextOptions, TextReader, value};
 
 const MAX_FILES: usize = 64;
@@ -183,7 +182,7 @@ impl Inference {
             shapes: &mut self.shapes,
             scratch: Vec::new(),
         };
-        let walked = match scanner.value(Baseline, 0, 0) {
+        let walked = match scanner.value(0, 0) {
             _ if text[0] != b'{' => Problem::Object.at(0),
             Ok(end) if end < text.len() => Problem::End.at(end),
             Ok(_) => walk.object(0, &mut self.columns, 1),
@@ -213,7 +212,7 @@ impl Walk<'_> {
             let (name, start) = scanner.name(at, &mut self.scratch)?;
             let name = str::from_utf8(name).or(Problem::KeyEncoding.at(at))?;
             if *self.shapes > MAX_COLUMNS || (depth > 1 && object.len() > MAX_STRUCT_FIELDS) {
-                return scanner.value(Baseline, start, depth);
+                return scanner.value(start, depth);
             }
             let place = object.member(name, self.shapes);
             self.value(start, object.shape(place), depth)
@@ -247,9 +246,8 @@ impl Walk<'_> {
                 shape.add_string(scanner.contents(at, &mut self.scratch)?.0, self.spelling)
             }
             (b'{' | b'[', _) => *shape = Shape::Text,
-            _ => shape
-                .add_cell(&scanner.text[at..scanner.value(Baseline, at, depth)?], self.spelling),
+            _ => shape.add_cell(&scanner.text[at..scanner.value(at, depth)?], self.spelling),
         }
-        scanner.value(Baseline, at, depth)
+        scanner.value(at, depth)
     }
 }

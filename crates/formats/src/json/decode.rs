@@ -113,7 +113,7 @@ fn decode_with(
             line += memchr::memchr_iter(b'\n', &text[counted..span.start]).count();
             counted = span.start;
             // The grammar ends a sound record where framing did, and finds a fault by then.
-            let scanner = Scanner { text, multiline: true };
+            let scanner = &Scanner { text, multiline: true };
             match decoder.record(vector, scanner, span.start, &mut members, rows) {
                 Ok(_) => rows.accept(span.clone(), line),
                 Err(fault) => rows.reject(span.clone(), line, fault.explain(text, span.clone())),
@@ -121,7 +121,7 @@ fn decode_with(
         }
         return;
     }
-    let scanner = Scanner { text, multiline: false };
+    let scanner = &Scanner { text, multiline: false };
     let (mut start, mut line) = (0, 0);
     while start < text.len() {
         let mut first = scanner.space(start);
@@ -159,8 +159,8 @@ impl<'a> Decoder<'a> {
 
     /// Appends `text`, which is one JSON value, to `column`.
     pub fn whole(&mut self, text: &[u8], column: &mut Column) -> Result<(), Fault> {
-        let scanner = Scanner { text, multiline: true };
-        let end = scanner.space(self.any(scanner, scanner.space(0), column, 1)?);
+        let scanner = &Scanner { text, multiline: true };
+        let end = scanner.space(self.any(scanner, 0, column, 1)?);
         if end < text.len() { Ok(Problem::End.at(end)?) } else { Ok(()) }
     }
 
@@ -169,7 +169,7 @@ impl<'a> Decoder<'a> {
     fn record(
         &mut self,
         vector: impl Vector,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         members: &mut Members,
         rows: &mut Rows,
@@ -195,7 +195,7 @@ impl<'a> Decoder<'a> {
     fn object(
         &mut self,
         vector: impl Vector,
-        scanner: Scanner,
+        scanner: &Scanner,
         mut at: usize,
         members: &mut Members,
         columns: &mut [Column],
@@ -207,10 +207,11 @@ impl<'a> Decoder<'a> {
         let mut misfits: Vec<(usize, Fault)> = Vec::new();
         let mut missing = members.keys.needed;
         let first = scanner.space(at + 1);
-        if scanner.byte(first) == b'}' {
+        let mut has_more = scanner.byte(first) != b'}';
+        if !has_more {
             at = first;
         }
-        while scanner.byte(at) != b'}' {
+        while has_more {
             let (member, start) =
                 members.read(vector, scanner, at + 1, &mut trail, &mut self.scratch)?;
             let (mut action, field) = (member.action, member.field as usize);
@@ -233,22 +234,28 @@ impl<'a> Decoder<'a> {
                         Err(Fault::Syntax(syntax)) => return Err(syntax.into()),
                         Err(misfit) => {
                             misfits.push((field, misfit));
-                            skip_slowly(scanner, start, depth)?
+                            skip(scanner, start, depth)?
                         }
                     }
                 }
                 _ => {
-                    if action == Action::Require && scanner.byte(start) == b'n' {
+                    if action == Action::Require && scanner.byte(scanner.space(start)) == b'n' {
                         misfits.push((field, Fault::null()));
                     }
-                    scanner.value(vector, start, depth)?
+                    match scanner.byte(start) {
+                        b'"' => scanner.string(vector, start)?,
+                        b'0'..=b'9' => scanner.number(start)?,
+                        _ => skip(scanner, start, depth)?,
+                    }
                 }
             };
             if scanner.byte(at) != b',' {
                 at = scanner.space(at);
-                if !matches!(scanner.byte(at), b',' | b'}') {
-                    Problem::CommaOrBrace.at(at)?;
-                }
+                has_more = match scanner.byte(at) {
+                    b',' => true,
+                    b'}' => false,
+                    _ => Problem::CommaOrBrace.at(at)?,
+                };
             }
         }
         if missing > 0 || !misfits.is_empty() {
@@ -262,7 +269,7 @@ impl<'a> Decoder<'a> {
     fn value(
         &mut self,
         vector: impl Vector,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         column: &mut Column,
         depth: usize,
@@ -293,15 +300,16 @@ impl<'a> Decoder<'a> {
     #[inline(never)]
     fn any(
         &mut self,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         column: &mut Column,
         depth: usize,
     ) -> Result<usize, Fault> {
+        let at = scanner.space(at);
         let (text, end) = match (scanner.byte(at), column.kind) {
             (b'"', _) => scanner.contents(at, &mut self.scratch)?,
             (b'n', _) => {
-                let end = scanner.value(Baseline, at, depth)?;
+                let end = scanner.value(at, depth)?;
                 if !column.plan.field.is_nullable() {
                     return Err(Fault::null());
                 }
@@ -314,7 +322,7 @@ impl<'a> Decoder<'a> {
                 return Ok(end);
             }
             _ => {
-                let end = scanner.value(Baseline, at, depth)?;
+                let end = scanner.value(at, depth)?;
                 (&scanner.text[at..end], end)
             }
         };
@@ -331,7 +339,7 @@ impl<'a> Decoder<'a> {
     #[inline(never)]
     fn nested(
         &mut self,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         column: &mut Column,
         depth: usize,
@@ -352,7 +360,7 @@ impl<'a> Decoder<'a> {
                 let end = scanner.items(at, |at| {
                     let (key, value) = scanner.name(at, &mut self.scratch)?;
                     entries.insert(key.to_vec(), value);
-                    scanner.value(Baseline, value, depth)
+                    scanner.value(value, depth)
                 })?;
                 for (key, at) in entries {
                     let taken = keys.push_text(&key, self.spelling);
@@ -372,9 +380,9 @@ impl<'a> Decoder<'a> {
     }
 }
 
-#[cold]
-fn skip_slowly(scanner: Scanner, at: usize, depth: usize) -> Result<usize, Syntax> {
-    scanner.value(Baseline, at, depth)
+#[inline(never)]
+fn skip(scanner: &Scanner, at: usize, depth: usize) -> Result<usize, Syntax> {
+    scanner.value(scanner.space(at), depth)
 }
 
 /// Undoes an earlier member of the same name.

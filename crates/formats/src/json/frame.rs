@@ -18,7 +18,7 @@ impl Layout {
     /// Tells the layout from how a file starts, or gives `None` if that takes more of it. More
     /// text never changes an answer.
     pub fn detect(head: &[u8], is_whole: bool) -> Option<Self> {
-        let scanner = Scanner { text: head, multiline: true };
+        let scanner = &Scanner { text: head, multiline: true };
         let mut start = scanner.space(0);
         // A note above the JSON is a reject in either layout, and says nothing of which it is.
         while matches!(head.get(start), Some(b'/' | b'#' | b'`')) {
@@ -33,10 +33,10 @@ impl Layout {
             (Some(b'['), Some(_)) | (Some(b'{'), Some(b'"')) if is_open_line() => {
                 Some(Self::Values)
             }
-            (Some(b'{'), _) => match scanner.value(Baseline, start, 0) {
+            (Some(b'{'), _) => match scanner.value(start, 0) {
                 Ok(end) if head[start..end].contains(&b'\n') => Some(Self::Values),
                 Ok(end) => {
-                    let next = head.get(Scanner { multiline: false, ..scanner }.space(end));
+                    let next = head.get(Scanner { multiline: false, ..*scanner }.space(end));
                     next.map(|&next| if next == b'{' { Self::Values } else { Self::Lines })
                 }
                 // Unless its line has ended, the fault may be no more than the end of `head`.
@@ -59,7 +59,7 @@ pub fn cut_values(
     most: usize,
     in_array: &mut bool,
 ) -> (Vec<Range<usize>>, usize) {
-    let scanner = Scanner { text, multiline: true };
+    let scanner = &Scanner { text, multiline: true };
     let (mut spans, mut at) = (Vec::new(), 0);
     while spans.len() < most {
         at = scanner.space(at);
@@ -87,7 +87,7 @@ pub fn cut_values(
 
 /// Follows the brackets, and so that one left open doesn't swallow the file, also ends the record
 /// before a `{` that starts a line where no value can stand.
-fn container_end(scanner: Scanner, mut at: usize) -> Option<usize> {
+fn container_end(scanner: &Scanner, mut at: usize) -> Option<usize> {
     let text = scanner.text;
     // One bit for each of the innermost open containers: set for an array.
     let (mut arrays, mut open) = (0_u128, 0_usize);
@@ -114,7 +114,7 @@ fn is_misplaced(before: &[u8], in_array: bool) -> bool {
 }
 
 /// The end of an array's item that is no container.
-fn item_end(scanner: Scanner, mut at: usize) -> Option<usize> {
+fn item_end(scanner: &Scanner, mut at: usize) -> Option<usize> {
     loop {
         match scanner.text.get(at)? {
             b',' | b']' | b'\n' => return Some(at),

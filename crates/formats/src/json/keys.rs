@@ -11,7 +11,7 @@ use hashbrown::{HashMap, HashTable};
 
 use super::scan::{Problem, Scanner, Syntax};
 use crate::names::fold;
-use crate::vector::{Vector, window};
+use crate::vector::{Baseline, Vector, window};
 
 /// How many keys of one object are remembered, besides one for each declared field.
 const MAX_OTHER_KEYS: usize = 1024;
@@ -62,7 +62,7 @@ impl Keys {
     #[inline(never)]
     fn parse(
         &self,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         scratch: &mut Vec<u8>,
     ) -> Result<(Member, usize), Syntax> {
@@ -158,42 +158,52 @@ impl<'a> Members<'a> {
         Trail { last: NONE, expected: self.first }
     }
 
-    /// Reads from just after a `{` or `,` up to the value.
+    /// Reads from just after a `{` or `,` up to the value, or to more space before it than usual.
     #[inline(always)]
     pub fn read(
         &mut self,
         vector: impl Vector,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         trail: &mut Trail,
         scratch: &mut Vec<u8>,
     ) -> Result<(Member, usize), Syntax> {
-        let Some(start) = window(scanner.text, at) else {
-            return self.keys.parse(scanner, at, scratch);
-        };
-        let (text, mut place) = (&scanner.text[at..], trail.expected);
-        if !self.known.get(place as usize).is_some_and(|it| it.matches(vector, start, text)) {
-            let hash = hash(vector, start);
-            let is_it = |&place: &u32| self.known[place as usize].matches(vector, start, text);
-            place = match self.by_hash.find(hash, is_it) {
-                Some(&place) => place,
-                None if self.known.len() >= self.keys.fields.len() + MAX_OTHER_KEYS => {
-                    return self.keys.parse(scanner, at, scratch);
+        let known = match (self.known.get(trail.expected as usize), window(scanner.text, at)) {
+            (Some(known), Some(start)) if known.matches(vector, start, &scanner.text[at..]) => {
+                known
+            }
+            _ => {
+                trail.expected = self.look_up(scanner, at, trail.last, scratch);
+                match self.known.get(trail.expected as usize) {
+                    Some(known) => known,
+                    None => return self.keys.parse(scanner, at, scratch),
                 }
-                None => self.learn(scanner, at, start, hash, scratch)?,
-            };
-            *self.known.get_mut(trail.last as usize).map_or(&mut self.first, |it| &mut it.next) =
-                place;
-        }
-        let known = &self.known[place as usize];
-        *trail = Trail { last: place, expected: known.next };
-        Ok((known.member, scanner.space(at + known.length as usize)))
+            }
+        };
+        *trail = Trail { last: trail.expected, expected: known.next };
+        Ok((known.member, at + known.length as usize))
+    }
+
+    /// Finds or learns the key at `at`, and expects it after `last` from now on. It is [`NONE`] if
+    /// it is broken, too near the end of the text, or one too many.
+    #[inline(never)]
+    fn look_up(&mut self, scanner: &Scanner, at: usize, last: u32, scratch: &mut Vec<u8>) -> u32 {
+        let Some(start) = window(scanner.text, at) else { return NONE };
+        let (hash, text) = (hash(start), &scanner.text[at..]);
+        let is_it = |&place: &u32| self.known[place as usize].matches(Baseline, start, text);
+        let place = match self.by_hash.find(hash, is_it) {
+            Some(&place) => place,
+            None if self.known.len() >= self.keys.fields.len() + MAX_OTHER_KEYS => return NONE,
+            None => self.learn(scanner, at, start, hash, scratch).unwrap_or(NONE),
+        };
+        *self.known.get_mut(last as usize).map_or(&mut self.first, |it| &mut it.next) = place;
+        place
     }
 
     #[inline(never)]
     fn learn(
         &mut self,
-        scanner: Scanner,
+        scanner: &Scanner,
         at: usize,
         start: &[u8; 32],
         hash: u64,
@@ -215,10 +225,10 @@ impl<'a> Members<'a> {
 
 /// Hashes the bytes before the first colon, with no branch on how many they are.
 #[inline(always)]
-fn hash(vector: impl Vector, start: &[u8; 32]) -> u64 {
+fn hash(start: &[u8; 32]) -> u64 {
     const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
     const MASKS: [[u8; 32]; 2] = [[0xff; 32], [0; 32]];
-    let length = vector.same(start, &[b':'; 32]).trailing_zeros() as usize;
+    let length = Baseline.same(start, &[b':'; 32]).trailing_zeros() as usize;
     let mask = &MASKS.as_flattened()[32 - length..][..32];
     let words = start.as_chunks::<8>().0.iter().zip(mask.as_chunks::<8>().0);
     let sum = words.fold(0_u64, |sum, (word, mask)| {

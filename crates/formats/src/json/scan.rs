@@ -79,12 +79,12 @@ pub struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     /// The byte at `at`. Past the end it is zero, which no rule accepts.
     #[inline(always)]
-    pub fn byte(self, at: usize) -> u8 {
+    pub fn byte(&self, at: usize) -> u8 {
         self.text.get(at).copied().unwrap_or(0)
     }
 
     #[inline(always)]
-    pub fn space(self, mut at: usize) -> usize {
+    pub fn space(&self, mut at: usize) -> usize {
         loop {
             match self.byte(at) {
                 b'!'.. => return at,
@@ -97,17 +97,17 @@ impl<'a> Scanner<'a> {
 
     /// Skips any value that stands within `depth` arrays and objects.
     #[inline(always)]
-    pub fn value(self, vector: impl Vector, at: usize, depth: usize) -> Result<usize, Syntax> {
+    pub fn value(&self, at: usize, depth: usize) -> Result<usize, Syntax> {
         match self.byte(at) {
             b'{' | b'[' => self.nested(at, depth),
-            _ => self.scalar(vector, at),
+            _ => self.scalar(at),
         }
     }
 
     #[inline(always)]
-    fn scalar(self, vector: impl Vector, at: usize) -> Result<usize, Syntax> {
+    fn scalar(&self, at: usize) -> Result<usize, Syntax> {
         match self.byte(at) {
-            b'"' => self.string(vector, at),
+            b'"' => self.string(Baseline, at),
             b'-' | b'0'..=b'9' => self.number(at),
             _ => match window(self.text, at) {
                 Some(b"null" | b"true") => Ok(at + 4),
@@ -118,7 +118,7 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(never)]
-    fn nested(self, mut at: usize, depth: usize) -> Result<usize, Syntax> {
+    fn nested(&self, mut at: usize, depth: usize) -> Result<usize, Syntax> {
         // One bit for each open container, the innermost lowest: set for an object.
         let (mut objects, mut open) = (0_u128, 0);
         loop {
@@ -136,7 +136,7 @@ impl<'a> Scanner<'a> {
                     continue;
                 }
             } else {
-                at = self.space(self.scalar(Baseline, at)?);
+                at = self.space(self.scalar(at)?);
             }
             loop {
                 match (self.byte(at), objects & 1 == 1) {
@@ -154,20 +154,20 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(always)]
-    pub fn key(self, at: usize) -> Result<usize, Syntax> {
+    pub fn key(&self, at: usize) -> Result<usize, Syntax> {
         if self.byte(at) == b'"' { self.string(Baseline, at) } else { Problem::Key.at(at) }
     }
 
     /// Skips a colon and the space around it.
     #[inline(always)]
-    pub fn colon(self, at: usize) -> Result<usize, Syntax> {
+    pub fn colon(&self, at: usize) -> Result<usize, Syntax> {
         let at = self.space(at);
         if self.byte(at) == b':' { Ok(self.space(at + 1)) } else { Problem::Colon.at(at) }
     }
 
     /// Skips a string. What it holds is checked to be JSON, but not to be Unicode.
     #[inline(always)]
-    pub fn string(self, vector: impl Vector, mut at: usize) -> Result<usize, Syntax> {
+    pub fn string(&self, vector: impl Vector, mut at: usize) -> Result<usize, Syntax> {
         at += 1;
         loop {
             at = vector.find_string_stop::<false>(self.text, at);
@@ -180,7 +180,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// The UTF-16 unit that the escape at `at` stands for.
-    fn escape(self, at: usize) -> Result<(u16, usize), Syntax> {
+    fn escape(&self, at: usize) -> Result<(u16, usize), Syntax> {
         let byte = match self.byte(at + 1) {
             byte @ (b'"' | b'\\' | b'/') => byte,
             b'b' => 8,
@@ -203,7 +203,7 @@ impl<'a> Scanner<'a> {
     /// Half a surrogate pair becomes a byte that isn't UTF-8, for the caller's check to find.
     #[inline]
     pub fn contents<'s>(
-        self,
+        &self,
         at: usize,
         scratch: &'s mut Vec<u8>,
     ) -> Result<(&'s [u8], usize), Syntax>
@@ -227,7 +227,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn unescape(self, at: usize, out: &mut Vec<u8>) -> Result<usize, Syntax> {
+    fn unescape(&self, at: usize, out: &mut Vec<u8>) -> Result<usize, Syntax> {
         let (unit, mut end) = self.escape(at)?;
         let mut letter = char::from_u32(unit.into());
         if letter.is_none() && self.byte(end) == b'\\' {
@@ -244,7 +244,7 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(always)]
-    fn number(self, at: usize) -> Result<usize, Syntax> {
+    pub fn number(&self, at: usize) -> Result<usize, Syntax> {
         let at = if self.byte(at) == b'-' { at + 1 } else { at };
         let mut at = if self.byte(at) == b'0' { at + 1 } else { self.digits(at)? };
         if self.byte(at) == b'.' {
@@ -258,7 +258,7 @@ impl<'a> Scanner<'a> {
 
     /// Skips one digit or more.
     #[inline(always)]
-    fn digits(self, start: usize) -> Result<usize, Syntax> {
+    fn digits(&self, start: usize) -> Result<usize, Syntax> {
         let mut at = start;
         loop {
             let count = match window(self.text, at) {
@@ -274,7 +274,7 @@ impl<'a> Scanner<'a> {
 
     /// The value at `at` if it is an integer of under 16 digits with no fraction or exponent.
     #[inline(always)]
-    pub fn short_integer(self, at: usize) -> Option<(i64, usize)> {
+    pub fn short_integer(&self, at: usize) -> Option<(i64, usize)> {
         const POWERS: [u64; 8] = [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000];
         let bytes: &[u8; 17] = window(self.text, at)?;
         let (sign, at, bytes): (_, _, &[u8; 16]) = match bytes[0] {
@@ -302,7 +302,7 @@ impl<'a> Scanner<'a> {
     /// Hands each item of the array or object at `at` to `read`, which gives the place after it.
     /// An object's item starts at its key.
     pub fn items<E: From<Syntax>>(
-        self,
+        &self,
         at: usize,
         mut read: impl FnMut(usize) -> Result<usize, E>,
     ) -> Result<usize, E> {
@@ -326,7 +326,7 @@ impl<'a> Scanner<'a> {
 
     /// The key at `at`, and where its value starts.
     #[inline]
-    pub fn name<'s>(self, at: usize, scratch: &'s mut Vec<u8>) -> Result<(&'s [u8], usize), Syntax>
+    pub fn name<'s>(&self, at: usize, scratch: &'s mut Vec<u8>) -> Result<(&'s [u8], usize), Syntax>
     where
         'a: 's,
     {
