@@ -151,6 +151,7 @@ impl Settings {
         let quote = match options.quote.as_deref() {
             None => Some(b'"'),
             Some("") => None,
+            Some(" ") => return Err(wrong("quote", "it can't be a space")),
             Some(quote) => Some(mark("quote", quote)?),
         };
         if delimiter.is_some() && delimiter == quote {

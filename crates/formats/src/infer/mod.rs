@@ -77,7 +77,7 @@ impl Inference {
             && self.shapes <= MAX_COLUMNS
             && let Some(chunk) = reader.next(CHUNK)?
         {
-            sampled += chunk.text().len();
+            sampled = reader.position().offset as usize;
             match &header {
                 Some(header) => self.add_csv(chunk.text(), header, &decoder),
                 None => chunk

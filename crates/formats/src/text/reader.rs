@@ -100,7 +100,12 @@ impl TextReader {
                 (false, true) => Ending::Limit,
                 (false, false) => Ending::Open,
             };
-            let cut = self.cut(&framing, &text, ending);
+            let blank = blank_lines(&text, framing.newline());
+            let cut = if blank > 0 {
+                self.pass(&framing, &text[..blank])
+            } else {
+                self.cut(&framing, &text, ending)
+            };
             if cut.length > 0 {
                 self.stream.unread(&text[cut.length..]);
                 let start = self.position;
@@ -112,7 +117,7 @@ impl TextReader {
                 return Ok(Some(Chunk {
                     name: self.name.clone(),
                     decoder: self.decoder.clone(),
-                    text: text.keep(cut.length),
+                    text: text.keep(cut.length - blank),
                     start,
                     most_rows: cut.spans.as_ref().map_or(cut.lines + 1, Vec::len),
                     spans: cut.spans,
@@ -146,6 +151,16 @@ impl TextReader {
         self.framing.as_ref()
     }
 
+    fn pass(&self, framing: &Framing, blank: &[u8]) -> Cut {
+        let lines = memchr::memchr_iter(framing.newline(), blank).count();
+        Cut {
+            length: blank.len(),
+            lines,
+            spans: Some(Vec::new()),
+            in_array: self.position.in_array,
+        }
+    }
+
     fn cut(&self, framing: &Framing, text: &[u8], ending: Ending) -> Cut {
         let (most, mut in_array) = (self.decoder.max_rows, self.position.in_array);
         let breaks = |length| memchr::memchr_iter(framing.newline(), &text[..length]);
@@ -174,6 +189,16 @@ impl TextReader {
         self.here(format_args!("the record is longer than {limit}"))
             .with_help("if the file is sound, raise `max_record_size`")
     }
+}
+
+/// The length of a long run of blank lines at the start of `text`. Passing over these in bulk is
+/// what makes a compression bomb of line breaks reach its limit quickly.
+fn blank_lines(text: &[u8], newline: u8) -> usize {
+    let is_blank = |block: &&[u8; 64]| {
+        block.iter().fold(true, |all, it| all & matches!(it, b'\n' | b'\r' | b' '))
+    };
+    let length = 64 * text.as_chunks().0.iter().take_while(is_blank).count();
+    memchr::memrchr(newline, &text[..length]).map_or(0, |at| at + 1)
 }
 
 /// Learns the framing, and where the first record can start.

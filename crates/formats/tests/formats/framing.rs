@@ -192,6 +192,15 @@ fn a_bomb_is_refused_unless_the_limit_is_raised() {
 }
 
 #[test]
+fn long_runs_of_blank_lines_are_counted_without_being_decoded() {
+    for (table, head) in [(Table::json("a Int64"), "{}\n"), (Table::csv("a Int64"), "a\n")] {
+        let file = format!("{head}{}x\n", " \r\n".repeat(1000));
+        assert_eq!(table.read(&file).bad[0].record.position, "f:1002");
+        assert_eq!(table.read_in(file.as_bytes(), 200).unwrap(), table.read(&file));
+    }
+}
+
+#[test]
 fn empty_records_of_a_wide_table_make_small_chunks() {
     let declaration = (0..1000).map(|at| format!("c{at} Int64")).collect::<Vec<_>>().join(";");
     let headless = Table::csv(&declaration).with(json!({"header": false}));
