@@ -66,6 +66,12 @@ impl Error {
         Self::new(ErrorKind::Internal, message)
     }
 
+    /// What a caught panic said.
+    pub fn panicked(payload: &(dyn std::any::Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        Self::internal(text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic"))
+    }
+
     /// Puts the place (a file, a table, a step) in front of the message.
     #[must_use]
     pub fn context(mut self, place: impl fmt::Display) -> Self {
@@ -91,6 +97,13 @@ impl Error {
     #[must_use]
     pub fn at(mut self, span: impl Into<Option<Span>>) -> Self {
         self.0.span = self.0.span.or(span.into());
+        self
+    }
+
+    /// For an error in a text other than the script at hand.
+    #[must_use]
+    pub fn without_span(mut self) -> Self {
+        self.0.span = None;
         self
     }
 

@@ -3,6 +3,7 @@
 //!
 //! This crate knows no file format, no store, no connector and no SQL.
 
+pub mod batch;
 pub mod connector;
 mod error;
 pub mod options;

@@ -196,7 +196,10 @@ mod tests {
 
     #[test]
     fn mistakes_name_the_option() {
-        assert_eq!(read(json!({"folow": true})).unwrap_err().help(), Some("did you mean `follow`?"));
+        assert_eq!(
+            read(json!({"folow": true})).unwrap_err().help(),
+            Some("did you mean `follow`?")
+        );
         assert_eq!(read(json!({})).unwrap_err().to_string(), "missing option `port`");
         assert_eq!(
             read(json!({"port": 1, "wait": 5})).unwrap_err().to_string(),

@@ -1,1 +1,16 @@
-//! Parsing, binding and planning, for both modes.
+//! The front end that both modes share: it parses scripts, binds names, and gives logical plans.
+//!
+//! DataFusion plans the queries. This crate adds Freshet's statements, its windows and its source
+//! tables, and mends DataFusion where its defaults would give a wrong answer. It executes nothing,
+//! and knows no connector, catalog or store: names are resolved through [`Relations`].
+
+pub mod error;
+mod functions;
+pub mod parse;
+mod plan;
+mod table;
+pub mod window;
+
+pub use functions::reads_clock;
+pub use plan::{Planner, Relation, Relations};
+pub use table::{ReadOptions, SourceTable, Watermark};

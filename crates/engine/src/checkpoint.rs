@@ -1,0 +1,132 @@
+//! Takes checkpoints, in the background, one at a time:
+//!
+//! 1. Every worker hands over its changed state and its sinks' unfinished work.
+//! 2. Both are made durable.
+//! 3. The manifest is published. From here on the checkpoint counts.
+//! 4. The sinks commit. After a crash, the next run does this again.
+
+mod runs;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
+use freshet_core::{Error, Result};
+use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals};
+use futures::future::{BoxFuture, try_join, try_join_all};
+pub(crate) use runs::{Restored, RunLog, StateChange};
+
+/// One worker's part of a checkpoint.
+#[derive(Default)]
+pub(crate) struct Handover {
+    pub states: Vec<StateChange>,
+    /// By the sink's name.
+    pub prepared: Vec<(String, BoxFuture<'static, Result<Prepared>>)>,
+    /// This worker's rows since the run began.
+    pub totals: Totals,
+}
+
+pub(crate) struct Checkpointer {
+    pub pipeline: String,
+    pub checkpoints: Checkpoints,
+    /// The last one published, with all its commits done.
+    pub manifest: Manifest,
+    pub states: BTreeMap<String, (StateKind, String)>,
+    pub sinks: BTreeMap<String, Arc<dyn Sink>>,
+    pub earlier_runs: Totals,
+}
+
+impl Checkpointer {
+    /// Takes a checkpoint, unless nothing has changed.
+    pub async fn take(&mut self, handovers: Vec<Handover>) -> Result<()> {
+        let mut next = self.manifest.clone();
+        let sequence = next.sequence + 1;
+        next.totals = handovers.iter().fold(self.earlier_runs, |sum, it| sum + it.totals);
+        let (changes, prepared): (Vec<_>, Vec<_>) =
+            handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
+        let uploads =
+            changes.into_iter().flatten().map(|change| change.upload(&self.checkpoints, sequence));
+        let prepared = prepared.into_iter().flatten().map(|(sink, work)| async move {
+            work.await.map_err(|it| it.context(&sink)).map(|work| (sink, work))
+        });
+        let (uploads, prepared) = try_join(try_join_all(uploads), try_join_all(prepared)).await?;
+
+        for (name, (kind, meaning)) in &self.states {
+            let new = || SavedState {
+                kind: *kind,
+                meaning: String::new(),
+                header: ().into(),
+                runs: vec![],
+            };
+            let state = next.states.entry(name.clone()).or_insert_with(new);
+            state.meaning.clone_from(meaning);
+            runs::apply(state, uploads.iter().filter(|it| it.name == *name));
+        }
+        let is_owed = !prepared.is_empty() || next.sinks.values().any(|sink| sink.replace);
+        if !is_owed && next == self.manifest {
+            return Ok(());
+        }
+        let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
+        for (name, sink) in &mut next.sinks {
+            let work: Vec<_> =
+                prepared.iter().filter(|it| it.0 == *name).map(|it| it.1.clone()).collect();
+            sink.pending = (sink.replace || !work.is_empty()).then(|| Commit {
+                pipeline: Some(self.pipeline.clone()),
+                stamp,
+                previous: sink.stamp.replace(stamp),
+                replace: std::mem::take(&mut sink.replace),
+                work,
+            });
+        }
+        self.publish(next).await?;
+        commit_pending(&self.manifest, &self.sinks).await?;
+        tracing::debug!(pipeline = self.pipeline, sequence, "checkpoint");
+        self.clean().await;
+        Ok(())
+    }
+
+    /// Records that nothing is owed to any sink, so that the next script may leave one out.
+    pub async fn settle(&mut self) -> Result<()> {
+        let mut next = self.manifest.clone();
+        next.sinks.values_mut().for_each(|sink| sink.pending = None);
+        if next != self.manifest {
+            self.publish(next).await?;
+        }
+        self.clean().await;
+        Ok(())
+    }
+
+    async fn publish(&mut self, mut next: Manifest) -> Result<()> {
+        next.sequence += 1;
+        if !self.checkpoints.publish(&next).await? {
+            return Err(fenced(&self.pipeline));
+        }
+        self.manifest = next;
+        Ok(())
+    }
+
+    /// What is left now is found again after the next checkpoint, so a failure stops nothing.
+    async fn clean(&self) {
+        if let Err(error) = self.checkpoints.clean(&self.manifest).await {
+            tracing::warn!(%error, "could not delete old checkpoints");
+        }
+    }
+}
+
+/// Makes the manifest's prepared work visible, where it isn't yet.
+pub async fn commit_pending(
+    manifest: &Manifest,
+    sinks: &BTreeMap<String, Arc<dyn Sink>>,
+) -> Result<()> {
+    for (name, sink) in sinks {
+        if let Some(commit) = manifest.sinks.get(name).and_then(|it| it.pending.as_ref()) {
+            sink.commit(commit).await.map_err(|it| it.context(format!("committing to {name}")))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn fenced(pipeline: &str) -> Error {
+    Error::failed(format!("another run of {pipeline} has taken over, so this one is fenced"))
+        .with_help("to run both, give one of them another `--name`")
+}

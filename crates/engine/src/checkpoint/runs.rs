@@ -1,0 +1,124 @@
+//! A state in checkpoints is a list of runs. Each checkpoint adds a run of what changed, until the
+//! list has grown too long or too stale; then one run of everything replaces it.
+
+use arrow::array::RecordBatch;
+use freshet_core::{Error, Result};
+use freshet_state::{Checkpoints, KeyGroups, Run, SavedState};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+const MAX_RUNS: usize = 32;
+
+/// A saved state, read back.
+pub(crate) struct Restored {
+    header: Value,
+    runs: Vec<(Run, Vec<RecordBatch>)>,
+}
+
+impl Restored {
+    pub async fn read(checkpoints: &Checkpoints, saved: &SavedState) -> Result<Self> {
+        let reads = stream::iter(saved.runs.clone()).map(|run| async move {
+            checkpoints.read_run(&run).await.map(|batches| (run, batches))
+        });
+        Ok(Self { header: saved.header.clone(), runs: reads.buffered(8).try_collect().await? })
+    }
+
+    pub fn header<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.header)
+            .map_err(|it| Error::data(format!("a saved state is damaged: {it}")))
+    }
+
+    /// Oldest first. They may hold rows of other key groups too.
+    pub fn batches(&self, owned: &KeyGroups) -> impl Iterator<Item = &RecordBatch> {
+        self.runs
+            .iter()
+            .filter(|(run, _)| run.key_groups.overlaps(owned))
+            .flat_map(|(_, batches)| batches)
+    }
+}
+
+/// One owner's account of its runs.
+pub(crate) struct RunLog {
+    name: String,
+    owned: KeyGroups,
+    runs: usize,
+    rows: usize,
+    /// The runs were written at another parallelism. Every owner then replaces its own at once.
+    is_rescaled: bool,
+}
+
+/// What one owner adds to a checkpoint.
+pub(crate) struct StateChange {
+    name: String,
+    owned: KeyGroups,
+    header: Value,
+    batches: Vec<RecordBatch>,
+    replaces: bool,
+}
+
+pub(super) struct Uploaded {
+    pub name: String,
+    header: Value,
+    run: Option<Run>,
+    replaces: Option<KeyGroups>,
+}
+
+impl RunLog {
+    pub fn new(name: String, owned: KeyGroups, restored: Option<&Restored>) -> Self {
+        let all = restored.iter().flat_map(|it| &it.runs).map(|(run, _)| run);
+        let own: Vec<_> = all.filter(|run| run.key_groups.overlaps(&owned)).collect();
+        let is_rescaled = own.iter().any(|run| run.key_groups != owned);
+        let rows = own.iter().map(|run| run.rows as usize).sum();
+        Self { name, owned, runs: own.len(), rows, is_rescaled }
+    }
+
+    /// Saves `changed`, or else `all`, which has `live_rows`.
+    pub fn save(
+        &mut self,
+        header: &impl Serialize,
+        changed: Option<RecordBatch>,
+        live_rows: usize,
+        all: impl FnOnce() -> Result<Vec<RecordBatch>>,
+    ) -> Result<StateChange> {
+        self.runs += usize::from(changed.is_some());
+        self.rows += changed.as_ref().map_or(0, RecordBatch::num_rows);
+        let replaces = std::mem::take(&mut self.is_rescaled)
+            || self.runs > MAX_RUNS
+            || self.rows > 3 * live_rows;
+        if replaces {
+            (self.runs, self.rows) = (usize::from(live_rows > 0), live_rows);
+        }
+        Ok(StateChange {
+            name: self.name.clone(),
+            owned: self.owned.clone(),
+            header: serde_json::to_value(header).map_err(Error::internal)?,
+            batches: if replaces { all()? } else { changed.into_iter().collect() },
+            replaces,
+        })
+    }
+}
+
+impl StateChange {
+    pub(super) async fn upload(self, checkpoints: &Checkpoints, sequence: u64) -> Result<Uploaded> {
+        let Self { name, owned, header, batches, replaces } = self;
+        let run = match batches.is_empty() {
+            true => None,
+            false => Some(checkpoints.write_run(sequence, owned.clone(), batches).await?),
+        };
+        Ok(Uploaded { name, header, run, replaces: replaces.then_some(owned) })
+    }
+}
+
+/// An owner that shares an old run with another is rescaled, and so is that other. A run that any
+/// replacement overlaps is therefore replaced whole.
+pub(super) fn apply<'a>(state: &mut SavedState, uploads: impl Iterator<Item = &'a Uploaded>) {
+    for upload in uploads {
+        state.header = upload.header.clone();
+        if let Some(replaced) = &upload.replaces {
+            state.runs.retain(|run| !run.key_groups.overlaps(replaced));
+        }
+        state.runs.extend(upload.run.clone());
+    }
+}

@@ -1,0 +1,33 @@
+//! Splits batches among the workers that own their keys.
+
+use arrow::array::UInt32Array;
+use arrow::compute::take_record_batch;
+use freshet_core::Result;
+use freshet_eval::Rows;
+use freshet_state::{KeyGroups, key_groups};
+
+use super::{Context, Operator};
+
+pub(crate) struct Exchange {
+    pub keys: Vec<usize>,
+}
+
+impl Operator for Exchange {
+    fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
+        if context.workers == 1 {
+            context.outgoing.push((0, rows.batch));
+            return Ok(());
+        }
+        let mut owned = vec![Vec::new(); context.workers];
+        let keys = rows.batch.project(&self.keys)?;
+        for (row, group) in (0u32..).zip(key_groups(keys.columns(), rows.len())?) {
+            owned[KeyGroups::owner(group, context.workers)].push(row);
+        }
+        for (worker, picked) in owned.into_iter().enumerate().filter(|(_, it)| !it.is_empty()) {
+            context
+                .outgoing
+                .push((worker, take_record_batch(&rows.batch, &UInt32Array::from(picked))?));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! Hands rows to a sink's writer, and its prepared work to the checkpoint.
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use freshet_core::Result;
+use freshet_core::batch::relabel;
+use freshet_core::sink::SinkWriter;
+use freshet_eval::Rows;
+
+use super::{Context, Operator};
+use crate::checkpoint::Handover;
+
+pub(crate) struct SinkOperator {
+    pub name: String,
+    pub schema: SchemaRef,
+    pub writer: Box<dyn SinkWriter>,
+}
+
+impl SinkOperator {
+    pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
+        self.writer.write(&relabel(rows, &self.schema)?)
+    }
+}
+
+impl Operator for SinkOperator {
+    fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
+        context.written += rows.len() as u64;
+        self.write(rows.batch)
+    }
+
+    fn end_tick(&mut self, _: &mut Context) -> Result<()> {
+        self.writer.end_tick()
+    }
+
+    fn save(&mut self, handover: &mut Handover, _: &Context) -> Result<()> {
+        handover.prepared.extend(self.writer.prepare()?.map(|work| (self.name.clone(), work)));
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! Tumbling and hopping aggregates.
+//!
+//! Before the exchange, rows are aggregated by pane and key into *partials*: the accumulators'
+//! mergeable states. After it, partials are only collected. They are merged when there are too
+//! many, and when a window closes. The state is thus a list of immutable batches, and a checkpoint
+//! writes just the new ones.
+//!
+//! A batch of partials has the pane's start, then the keys, then each call's partial columns.
+
+mod gate;
+mod groups;
+mod merge;
+mod panes;
+mod pre_aggregate;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use freshet_core::time::Micros;
+use freshet_sql::window::{Window, floor};
+pub(crate) use gate::Gate;
+pub(crate) use groups::Groups;
+pub(crate) use merge::Merge;
+pub(crate) use pre_aggregate::PreAggregate;
+
+use crate::plan::Edge;
+
+pub(crate) struct WindowPlan {
+    pub name: String,
+    pub meaning: String,
+    pub window: Window,
+    pub pane_width: Micros,
+    /// How far past the pane's start the first column of the input lies.
+    pub pane_offset: Micros,
+    pub key_types: Vec<DataType>,
+    pub calls: Vec<Call>,
+    /// For each grouping column of the output: the edge that it is, or else it is the next key.
+    pub edges: Vec<Option<Edge>>,
+    pub schema: SchemaRef,
+    pub inputs: Vec<WindowInput>,
+}
+
+/// One aggregate call, with the columns that it reads.
+pub(crate) struct Call {
+    pub function: Arc<AggregateFunctionExpr>,
+    /// Its arguments, then what it is ordered by.
+    pub arguments: Range<usize>,
+    pub filter: Option<usize>,
+    /// How many columns its partial has.
+    pub partials: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct WindowInput {
+    pub source: usize,
+    /// The window's time is this source's event time. If not, only its end closes a window.
+    pub is_timed: bool,
+}
+
+impl WindowPlan {
+    /// The ends of the first and the last window that hold a pane.
+    fn ends(&self, pane: Micros) -> (Micros, Micros) {
+        let Window { slide, size } = self.window;
+        let first =
+            self.window.last_end(pane.saturating_add(self.pane_width - 1)).saturating_add(slide);
+        (first, floor(pane, slide).unwrap_or(pane).saturating_add(size))
+    }
+}

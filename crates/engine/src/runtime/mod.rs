@@ -1,0 +1,230 @@
+//! Runs a plan: restores its state, starts the workers and the checkpointer, and waits for the end.
+
+mod dataflow;
+mod monitor;
+mod ticks;
+mod worker;
+
+use std::collections::{BTreeMap, HashMap};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_core::sink::{Sink, SinkWriter};
+use freshet_core::{Error, Result};
+use freshet_eval::RejectPolicy;
+use freshet_state::{Checkpoints, Manifest, StateKind};
+pub use monitor::{Monitor, Progress};
+use tokio::sync::mpsc;
+
+use self::monitor::Shared;
+use self::worker::Worker;
+use crate::Plan;
+use crate::checkpoint::{Checkpointer, Handover, Restored};
+use crate::operators::SinkOperator;
+use crate::sources::{SharedSource, saved_keys};
+
+/// Expressions are evaluated by recursion, as deep as the parser lets them be.
+const STACK_BYTES: usize = 64 << 20;
+
+/// A sink that has been opened.
+pub struct Output {
+    pub name: String,
+    pub sink: Arc<dyn Sink>,
+    /// One for each worker.
+    pub writers: Vec<Box<dyn SinkWriter>>,
+}
+
+pub struct Job<'a> {
+    pub plan: &'a Plan,
+    /// One for each of the plan's writes.
+    pub outputs: Vec<Output>,
+    pub rejects: Option<Output>,
+    pub policy: RejectPolicy,
+    pub checkpoints: Checkpoints,
+    /// The latest, published by this run, with all its commits done.
+    pub manifest: Manifest,
+    pub parallelism: usize,
+    pub checkpoint_interval: Duration,
+    /// For the state of all operators together.
+    pub state_memory: usize,
+    pub until_caught_up: bool,
+    pub runtime: tokio::runtime::Handle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// All input has ended, and all windows are closed.
+    Finished,
+    /// All that existed at the start is committed.
+    CaughtUp,
+    Stopped,
+}
+
+/// Runs the job to its end, which includes a last checkpoint. Blocks the calling thread.
+pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
+    let Job { plan, parallelism, runtime, .. } = &job;
+    let (plan, parallelism, runtime) = (*plan, *parallelism, runtime.clone());
+    let states = plan.states();
+    let mut restored = HashMap::new();
+    for (name, saved) in job.manifest.states.iter().filter(|(name, _)| states.contains_key(*name)) {
+        restored.insert(name.clone(), runtime.block_on(Restored::read(&job.checkpoints, saved))?);
+    }
+    let (shared, _watches) = open_sources(&job, &restored)?;
+    if job.manifest.sinks.values().any(|sink| sink.replace) {
+        shared.note_change();
+    }
+    let _attached = monitor.attach(shared.clone());
+
+    let write_count = job.outputs.len();
+    let mut sinks = BTreeMap::new();
+    let mut writers: Vec<Vec<SinkOperator>> = (0..parallelism).map(|_| Vec::new()).collect();
+    for Output { name, sink, writers: own } in job.outputs.into_iter().chain(job.rejects) {
+        for (all, writer) in writers.iter_mut().zip(own) {
+            all.push(SinkOperator { name: name.clone(), schema: sink.schema(), writer });
+        }
+        sinks.insert(name, sink);
+    }
+    let checkpointer = Checkpointer {
+        pipeline: job.policy.pipeline.to_string(),
+        checkpoints: job.checkpoints,
+        earlier_runs: job.manifest.totals,
+        manifest: job.manifest,
+        states,
+        sinks,
+    };
+    let (handovers, received) = mpsc::unbounded_channel();
+    let checkpointing = runtime.spawn(take_checkpoints(checkpointer, received, shared.clone()));
+
+    let restored = Arc::new(restored);
+    let ending = std::thread::scope(|scope| {
+        let threads = dataflow::channels(parallelism).into_iter().zip(writers).enumerate().map(
+            |(index, (channels, mut writers))| {
+                let setup = worker::Setup {
+                    index,
+                    rejects: (writers.len() > write_count).then(|| writers.remove(write_count)),
+                    writers,
+                    policy: job.policy.clone(),
+                    restored: restored.clone(),
+                    state_memory: job.state_memory / parallelism / plan.windows.len().max(1),
+                    handovers: handovers.clone(),
+                };
+                let ticker = (index == 0).then(|| {
+                    ticks::Ticker::new(
+                        job.checkpoint_interval,
+                        job.until_caught_up,
+                        plan.is_bounded(),
+                    )
+                });
+                let shared = &shared;
+                let work = move || {
+                    shared.enlist(index);
+                    let run = || {
+                        dataflow::run(
+                            channels,
+                            || Worker::new(plan, setup, shared.clone()),
+                            ticker,
+                            shared,
+                        )
+                    };
+                    let result = catch_unwind(AssertUnwindSafe(run))
+                        .unwrap_or_else(|panic| Err(Error::panicked(&*panic)));
+                    result.map_err(|error| shared.fail(error)).ok().flatten()
+                };
+                std::thread::Builder::new()
+                    .name(format!("worker-{index}"))
+                    .stack_size(STACK_BYTES)
+                    .spawn_scoped(scope, work)
+            },
+        );
+        let threads: Vec<_> =
+            threads.filter_map(|thread| thread.map_err(|it| shared.fail(it.into())).ok()).collect();
+        drop(restored);
+        threads.into_iter().fold(None, |ending, thread| ending.or(thread.join().ok().flatten()))
+    });
+    drop(handovers);
+    runtime.block_on(checkpointing)?;
+    shared.outcome()?;
+    ending.ok_or_else(|| Error::internal("the workers ended without a reason"))
+}
+
+type Watches = Vec<Box<dyn Send>>;
+
+fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<Shared>, Watches)> {
+    let open = |plan| {
+        let plan: &crate::plan::SourcePlan = plan;
+        let opened = SharedSource::new(
+            plan,
+            restored.get(&plan.name),
+            !job.until_caught_up,
+            job.policy.clock.clone(),
+        );
+        opened.map_err(|error| error.at(plan.feed.table.span))
+    };
+    let (sources, listed): (Vec<_>, Vec<_>) =
+        job.plan.sources.iter().map(open).collect::<Result<_>>()?;
+    let shared = Arc::new(Shared::new(sources, job.parallelism));
+    let mut watches = Vec::new();
+    for (index, (plan, listed)) in job.plan.sources.iter().zip(listed).enumerate() {
+        let (source, shared) = (&plan.feed.table.source, shared.clone());
+        if !(source.is_bounded() || job.until_caught_up) {
+            let changed = move |partition: Result<_>| match partition {
+                Ok(partition) => {
+                    shared.sources[index].offer(partition);
+                    shared.wake_ticker();
+                }
+                Err(error) => shared.fail(error),
+            };
+            watches.push(source.watch(&listed, Box::new(changed))?);
+        }
+    }
+    Ok((shared, watches))
+}
+
+/// Takes a checkpoint whenever every worker has handed over, until the workers are gone.
+async fn take_checkpoints(
+    mut checkpointer: Checkpointer,
+    mut handovers: mpsc::UnboundedReceiver<Handover>,
+    shared: Arc<Shared>,
+) {
+    let all = async {
+        let mut gathered = Vec::new();
+        while let Some(handover) = handovers.recv().await {
+            gathered.push(handover);
+            if gathered.len() == shared.workers() {
+                checkpointer.take(std::mem::take(&mut gathered)).await?;
+                shared.checkpoint_done();
+            }
+        }
+        shared.outcome()?;
+        checkpointer.settle().await
+    };
+    // A panic here must stop the workers, which would otherwise wait for this checkpoint for ever.
+    let result = futures::FutureExt::catch_unwind(AssertUnwindSafe(all)).await;
+    if let Err(error) = result.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
+        shared.fail(error);
+    }
+}
+
+impl Plan {
+    /// A partition that `manifest` has read from, and that its source no longer has.
+    pub fn lost_partition(
+        &self,
+        manifest: &Manifest,
+        checkpoints: &Checkpoints,
+        runtime: &tokio::runtime::Handle,
+    ) -> Result<Option<String>> {
+        for plan in self.sources.iter().filter(|it| it.kind == StateKind::Source) {
+            let Some(saved) = manifest.states.get(&plan.name) else { continue };
+            let source = &plan.feed.table.source;
+            let listed: std::collections::HashSet<_> =
+                source.list()?.into_iter().map(|it| it.key).collect();
+            for key in saved_keys(&runtime.block_on(Restored::read(checkpoints, saved))?)? {
+                if !listed.contains(&key) && !source.still_has(&key)? {
+                    return Ok(Some(key.to_string()));
+                }
+            }
+        }
+        Ok(None)
+    }
+}

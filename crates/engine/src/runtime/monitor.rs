@@ -1,0 +1,140 @@
+//! What a run's threads share, and the handle by which others watch and stop it.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+use freshet_core::{Error, Result};
+use freshet_state::Totals;
+use parking_lot::Mutex;
+
+use crate::sources::SharedSource;
+
+pub(super) struct Shared {
+    pub sources: Vec<SharedSource>,
+    threads: Vec<OnceLock<Thread>>,
+    totals: Vec<Mutex<Totals>>,
+    /// The first failure. Those after it are mostly its echoes.
+    failure: OnceLock<Error>,
+    pub is_stopping: AtomicBool,
+    /// Something was read or emitted since the ticker last looked.
+    pub has_changed: AtomicBool,
+    pub is_checkpointing: AtomicBool,
+}
+
+impl Shared {
+    pub fn new(sources: Vec<SharedSource>, workers: usize) -> Self {
+        Self {
+            sources,
+            threads: (0..workers).map(|_| OnceLock::new()).collect(),
+            totals: (0..workers).map(|_| Mutex::default()).collect(),
+            failure: OnceLock::new(),
+            is_stopping: false.into(),
+            has_changed: false.into(),
+            is_checkpointing: false.into(),
+        }
+    }
+
+    pub fn workers(&self) -> usize {
+        self.threads.len()
+    }
+
+    /// Makes the calling thread the worker of this index.
+    pub fn enlist(&self, index: usize) {
+        self.threads[index].get_or_init(std::thread::current);
+    }
+
+    pub fn wake_ticker(&self) {
+        self.threads[0].get().inspect(|thread| thread.unpark());
+    }
+
+    pub fn note_change(&self) {
+        self.has_changed.store(true, SeqCst);
+    }
+
+    pub fn checkpoint_done(&self) {
+        self.is_checkpointing.store(false, SeqCst);
+        self.wake_ticker();
+    }
+
+    pub fn report(&self, worker: usize, totals: Totals) {
+        *self.totals[worker].lock() = totals;
+    }
+
+    pub fn fail(&self, error: Error) {
+        self.failure.get_or_init(|| error);
+        self.threads.iter().filter_map(OnceLock::get).for_each(Thread::unpark);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    pub fn outcome(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn progress(&self) -> Progress {
+        let bytes = self.sources.iter().map(SharedSource::bytes);
+        let (bytes_read, bytes_known) = bytes.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        let totals = self.totals.iter().fold(Totals::default(), |sum, it| sum + *it.lock());
+        Progress { totals, bytes_read, bytes_known }
+    }
+}
+
+/// How far a run has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    pub totals: Totals,
+    pub bytes_read: u64,
+    pub bytes_known: u64,
+}
+
+/// Watches and stops the runs that it is given to, from any thread.
+#[derive(Clone, Default)]
+pub struct Monitor(Arc<Mutex<Watched>>);
+
+#[derive(Default)]
+struct Watched {
+    run: Option<Arc<Shared>>,
+    last: Progress,
+    is_stopping: bool,
+}
+
+pub(super) struct Attached<'a>(&'a Monitor);
+
+impl Monitor {
+    /// Asks for a last checkpoint and an end, leaving windows open.
+    pub fn stop(&self) {
+        let mut watched = self.0.lock();
+        watched.is_stopping = true;
+        if let Some(run) = &watched.run {
+            run.is_stopping.store(true, SeqCst);
+            run.wake_ticker();
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.0.lock().is_stopping
+    }
+
+    /// Of the current run, or else of the last.
+    pub fn progress(&self) -> Progress {
+        let watched = self.0.lock();
+        watched.run.as_ref().map_or(watched.last, |run| run.progress())
+    }
+
+    pub(super) fn attach(&self, run: Arc<Shared>) -> Attached<'_> {
+        let mut watched = self.0.lock();
+        run.is_stopping.store(watched.is_stopping, SeqCst);
+        watched.run = Some(run);
+        Attached(self)
+    }
+}
+
+impl Drop for Attached<'_> {
+    fn drop(&mut self) {
+        let mut watched = self.0.0.lock();
+        watched.last = watched.run.take().map_or(watched.last, |run| run.progress());
+    }
+}

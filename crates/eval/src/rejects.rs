@@ -1,0 +1,170 @@
+//! What becomes of a row that can't be used: it fails the run, is counted, or is kept.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
+use arrow::datatypes::SchemaRef;
+use freshet_config::OnError;
+use freshet_core::source::Record;
+use freshet_core::time::{Clock, Micros, UTC};
+use freshet_core::{Error, Result};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::{Feed, Rows};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Decode,
+    Expression,
+    Late,
+    /// Its time is too far ahead of the clock.
+    Future,
+    /// A window needs its time, which is NULL.
+    NoTime,
+}
+
+impl Reason {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Decode => "decode",
+            Self::Expression => "expression",
+            Self::Late => "late",
+            Self::Future => "future",
+            Self::NoTime => "no_time",
+        }
+    }
+
+    /// Streams have such rows in the ordinary course of things. They never fail a run.
+    fn is_about_time(self) -> bool {
+        !matches!(self, Self::Decode | Self::Expression)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RejectPolicy {
+    pub pipeline: Arc<str>,
+    /// For sources that don't say, and for rows that no longer have a source.
+    pub on_error: OnError,
+    pub clock: Clock,
+    /// The records rejected so far, where a source may be read more than once.
+    pub seen: Option<Arc<Mutex<HashSet<u128>>>>,
+}
+
+/// One thread's rejects, and its counts of records.
+pub struct Rejects {
+    policy: RejectPolicy,
+    kept: Vec<Reject>,
+    pub read: u64,
+    pub rejected: u64,
+    pub late: u64,
+}
+
+struct Reject {
+    source: Option<String>,
+    reason: Reason,
+    record: Record,
+    error: String,
+    at: Micros,
+}
+
+impl Rejects {
+    pub fn new(policy: RejectPolicy) -> Self {
+        Self { policy, kept: Vec::new(), read: 0, rejected: 0, late: 0 }
+    }
+
+    /// One that drops whatever it is given, for rows that will be read again.
+    pub fn scratch(&self) -> Self {
+        Self::new(RejectPolicy { on_error: OnError::Skip, seen: None, ..self.policy.clone() })
+    }
+
+    pub fn row(
+        &mut self,
+        rows: &Rows,
+        row: usize,
+        reason: Reason,
+        error: impl Display,
+    ) -> Result<()> {
+        let Some(origin) = &rows.origin else {
+            let record = Record { position: String::new(), payload: payload(&rows.batch, row) };
+            return self.record(None, reason, record, error.to_string());
+        };
+        let (block, place) = (&origin.block, origin.place(row));
+        if !block.rejected.borrow_mut().insert((place, reason.is_about_time())) {
+            return Ok(());
+        }
+        self.record(
+            Some(&block.feed),
+            reason,
+            block.records.record(place as usize),
+            error.to_string(),
+        )
+    }
+
+    pub(crate) fn record(
+        &mut self,
+        feed: Option<&Feed>,
+        reason: Reason,
+        record: Record,
+        error: String,
+    ) -> Result<()> {
+        let describe = || match record.position.as_str() {
+            "" => format!("the row {}: {error}", record.payload),
+            position => format!("{position}: {error}"),
+        };
+        let on_error = match feed.and_then(|it| it.table.on_error) {
+            _ if reason.is_about_time() => OnError::Quarantine,
+            own => own.unwrap_or(self.policy.on_error),
+        };
+        if on_error == OnError::Fail {
+            let help = "to go on without such rows, set `on_error` to 'quarantine' or 'skip'";
+            return Err(Error::data(describe()).with_help(help));
+        }
+        feed.filter(|_| reason != Reason::Late).inspect(|feed| feed.count_reject(describe));
+        if let Some((seen, feed)) = self.policy.seen.as_ref().zip(feed) {
+            let identity = format!("{}\0{}\0{}", feed.table.name, record.position, record.payload);
+            if !seen.lock().insert(xxh3_128(identity.as_bytes())) {
+                return Ok(());
+            }
+        }
+        *(if reason == Reason::Late { &mut self.late } else { &mut self.rejected }) += 1;
+        if on_error == OnError::Quarantine {
+            let (source, at) = (feed.map(|it| it.table.name.clone()), self.policy.clock.now());
+            self.kept.push(Reject { source, reason, record, error, at });
+        }
+        Ok(())
+    }
+
+    /// The rows kept since the last call, in the `schema` of the table of rejects.
+    pub fn take(&mut self, schema: impl FnOnce() -> SchemaRef) -> Result<Option<RecordBatch>> {
+        if self.kept.is_empty() {
+            return Ok(None);
+        }
+        let kept = std::mem::take(&mut self.kept);
+        let text = |get: fn(&Reject) -> Option<&str>| -> ArrayRef {
+            Arc::new(kept.iter().map(get).collect::<StringArray>())
+        };
+        let times = TimestampMicrosecondArray::from_iter_values(kept.iter().map(|it| it.at));
+        let columns: Vec<ArrayRef> = vec![
+            Arc::new(StringArray::from(vec![&*self.policy.pipeline; kept.len()])),
+            text(|it| it.source.as_deref()),
+            text(|it| Some(it.record.position.as_str()).filter(|it| !it.is_empty())),
+            text(|it| Some(it.reason.name())),
+            text(|it| Some(&it.error)),
+            text(|it| Some(&it.record.payload)),
+            Arc::new(times.with_timezone(UTC)),
+        ];
+        Ok(Some(RecordBatch::try_new(schema(), columns)?))
+    }
+}
+
+/// A row that has no record of its own, as JSON.
+pub fn payload(batch: &RecordBatch, row: usize) -> String {
+    let mut json = Vec::new();
+    match freshet_formats::encode::json_lines(&batch.slice(row, 1), &mut json) {
+        Ok(()) => String::from_utf8_lossy(&json).trim_end().to_owned(),
+        Err(error) => format!("(not shown: {error})"),
+    }
+}

@@ -1,0 +1,112 @@
+//! A batch that can lead each of its rows back to the record it came from.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch, UInt32Array};
+use arrow::buffer::{BooleanBuffer, ScalarBuffer};
+use arrow::compute::filter_record_batch;
+use freshet_core::Result;
+use freshet_core::source::Records;
+
+use crate::Feed;
+
+#[derive(Clone)]
+pub struct Rows {
+    pub batch: RecordBatch,
+    /// Lost past an aggregate, where a row has no single record.
+    pub(crate) origin: Option<Origin>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Origin {
+    pub block: Rc<Block>,
+    /// Each row's place in the block, unless that is its own index.
+    places: Option<ScalarBuffer<u32>>,
+    /// By place in the block.
+    late: Option<Rc<HashSet<u32>>>,
+}
+
+pub(crate) struct Block {
+    pub feed: Arc<Feed>,
+    pub records: Box<dyn Records>,
+    /// A record that several writes read is still rejected once: for its time, or for an error.
+    pub rejected: RefCell<HashSet<(u32, bool)>>,
+}
+
+impl Origin {
+    pub fn place(&self, row: usize) -> u32 {
+        self.places.as_ref().map_or(row as u32, |places| places[row])
+    }
+
+    fn select(&self, rows: impl Iterator<Item = usize>) -> Self {
+        let places = Some(rows.map(|row| self.place(row)).collect());
+        Self { block: self.block.clone(), places, late: self.late.clone() }
+    }
+}
+
+impl From<RecordBatch> for Rows {
+    fn from(batch: RecordBatch) -> Self {
+        Self { batch, origin: None }
+    }
+}
+
+impl Rows {
+    pub(crate) fn of_block(batch: RecordBatch, feed: Arc<Feed>, records: Box<dyn Records>) -> Self {
+        let block = Rc::new(Block { feed, records, rejected: RefCell::default() });
+        Self { batch, origin: Some(Origin { block, places: None, late: None }) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.batch.num_rows()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The same rows, with other columns.
+    pub fn with_columns(&self, batch: RecordBatch) -> Self {
+        Self { batch, origin: self.origin.clone() }
+    }
+
+    pub fn filter(self, keep: BooleanBuffer) -> Result<Self> {
+        if keep.count_set_bits() == self.len() {
+            return Ok(self);
+        }
+        let origin = self.origin.map(|origin| origin.select(keep.set_indices()));
+        Ok(Self {
+            batch: filter_record_batch(&self.batch, &BooleanArray::new(keep, None))?,
+            origin,
+        })
+    }
+
+    /// `batch`, each of whose rows was made from the row that `parents` names.
+    pub(crate) fn descend(&self, batch: RecordBatch, parents: &UInt32Array) -> Self {
+        let parents = parents.values().iter().map(|row| *row as usize);
+        Self { batch, origin: self.origin.as_ref().map(|origin| origin.select(parents)) }
+    }
+
+    /// Marks rows that are behind their partition's watermark. The mark follows them downstream.
+    #[must_use]
+    pub fn with_late(mut self, rows: &[usize]) -> Self {
+        if let Some(origin) = self.origin.as_mut().filter(|_| !rows.is_empty()) {
+            origin.late = Some(Rc::new(rows.iter().map(|row| origin.place(*row)).collect()));
+        }
+        self
+    }
+
+    /// These rows, less those marked late.
+    pub fn on_time(self) -> Result<Self> {
+        let Some((origin, late)) =
+            self.origin.as_ref().and_then(|it| Some((it, it.late.as_ref()?)))
+        else {
+            return Ok(self);
+        };
+        let keep =
+            BooleanBuffer::collect_bool(self.len(), |row| !late.contains(&origin.place(row)));
+        self.filter(keep)
+    }
+}

@@ -1,0 +1,107 @@
+//! Functions that replace DataFusion's, and those that only the planner calls.
+
+pub(crate) mod checked;
+mod time;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+
+pub(crate) fn replacements() -> Vec<Arc<ScalarUDF>> {
+    time::clocks().into_iter().chain([time::to_timestamp(), time::date_bin()]).collect()
+}
+
+/// Whether `expr` calls `now()` or one of its kin.
+pub fn reads_clock(expr: &Expr) -> bool {
+    let is_clock = |expr: &Expr| {
+        Ok(matches!(expr, Expr::ScalarFunction(call) if time::CLOCKS.contains(&call.name())))
+    };
+    expr.exists(is_clock).unwrap_or(true)
+}
+
+/// An immutable function, given by its three parts.
+#[derive(Debug)]
+pub(crate) struct Function {
+    name: &'static str,
+    signature: Signature,
+    coerce: fn(&[DataType]) -> Result<Vec<DataType>>,
+    returns: fn(&[DataType]) -> DataType,
+    call: fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
+}
+
+impl Function {
+    pub fn define(
+        name: &'static str,
+        coerce: fn(&[DataType]) -> Result<Vec<DataType>>,
+        returns: fn(&[DataType]) -> DataType,
+        call: fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
+    ) -> Arc<ScalarUDF> {
+        let signature = Signature::user_defined(Volatility::Immutable);
+        Arc::new(Self { name, signature, coerce, returns, call }.into())
+    }
+
+    /// For a function that only the planner calls, with the types that it needs.
+    pub fn as_given(types: &[DataType]) -> Result<Vec<DataType>> {
+        Ok(types.to_vec())
+    }
+
+    pub fn like_first(types: &[DataType]) -> DataType {
+        types[0].clone()
+    }
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Function {}
+
+impl Hash for Function {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl ScalarUDFImpl for Function {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
+        (self.coerce)(types)
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        Ok((self.returns)(types))
+    }
+
+    fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        (self.call)(args)
+    }
+}
+
+/// The argument at `index`, with a value for each row.
+pub(crate) fn column(args: &ScalarFunctionArgs, index: usize) -> Result<ArrayRef> {
+    args.args[index].to_array(args.number_rows)
+}
+
+/// The argument at `index`, if it is a constant.
+pub(crate) fn constant(args: &ScalarFunctionArgs, index: usize) -> Option<&ScalarValue> {
+    match args.args.get(index)? {
+        ColumnarValue::Scalar(value) => Some(value),
+        ColumnarValue::Array(_) => None,
+    }
+}

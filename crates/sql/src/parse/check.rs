@@ -1,0 +1,101 @@
+//! Refuses what DataFusion would ignore, answer wrongly, or take too long over.
+
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{
+    Expr, Query, Select, SetExpr, SetOperator, SetQuantifier, TableFactor, Visit, Visitor,
+};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use freshet_core::{Error, Result};
+
+use crate::error::{self, not_built};
+
+const MAX_TOKENS: usize = 1_000_000;
+/// Chains such as `a + b + …` and `… UNION ALL …` nest without parentheses.
+const MAX_DEPTH: usize = 1_000;
+
+pub(super) fn tokens(words: &[&TokenWithSpan]) -> Result<()> {
+    if words.len() > MAX_TOKENS {
+        let error = Error::invalid("the statement has more than the limit of a million tokens");
+        return Err(error.at(error::span(words[0].span)));
+    }
+    let is = |token: &TokenWithSpan, text: &str| matches!(&token.token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(text));
+    match words.windows(4).find(|it| is(it[0], "FOR") && is(it[2], "AS") && is(it[3], "OF")) {
+        Some(found) => Err(not_built("FOR … AS OF").at(error::span(found[0].span))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn tree(node: &impl Visit) -> Result<()> {
+    node.visit(&mut Check { depth: 0 }).break_value().map_or(Ok(()), Err)
+}
+
+struct Check {
+    depth: usize,
+}
+
+fn too_deep() -> Error {
+    Error::invalid(format!("the statement is more than {MAX_DEPTH} operations deep"))
+        .with_help("a long chain of OR is better written with IN")
+}
+
+impl Visitor for Check {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+        if !query.locks.is_empty() || query.for_clause.is_some() || query.settings.is_some() {
+            return ControlFlow::Break(not_built("FOR or SETTINGS after a query"));
+        }
+        let mut pending = vec![(query.body.as_ref(), self.depth)];
+        while let Some((set, depth)) = pending.pop() {
+            let SetExpr::SetOperation { left, op, set_quantifier, right } = set else { continue };
+            if depth > MAX_DEPTH {
+                return ControlFlow::Break(too_deep());
+            }
+            // DataFusion plans these as plain semi and anti joins, which miscount duplicates.
+            if *op != SetOperator::Union && *set_quantifier == SetQuantifier::All {
+                let help = format!("`{op}` alone works, on distinct rows");
+                return ControlFlow::Break(not_built(format!("{op} ALL")).with_help(help));
+            }
+            pending.extend([(left.as_ref(), depth + 1), (right.as_ref(), depth + 1)]);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+        if select.into.is_some() {
+            let help = "write `CREATE TABLE … AS SELECT`";
+            return ControlFlow::Break(not_built("SELECT … INTO").with_help(help));
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<Error> {
+        let refused = match factor {
+            TableFactor::Table { sample: Some(_), .. }
+            | TableFactor::Derived { sample: Some(_), .. } => "TABLESAMPLE",
+            TableFactor::Table { with_ordinality: true, .. } => "WITH ORDINALITY",
+            TableFactor::Table { with_hints, partitions, .. }
+                if !(with_hints.is_empty() && partitions.is_empty()) =>
+            {
+                "WITH or PARTITION after a table's name"
+            }
+            _ => return ControlFlow::Continue(()),
+        };
+        ControlFlow::Break(not_built(refused))
+    }
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<Error> {
+        self.depth += 1;
+        if self.depth > MAX_DEPTH {
+            ControlFlow::Break(too_deep())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<Error> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,214 @@
+//! The `CREATE` statements.
+
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::Token;
+use freshet_core::{Error, Result};
+
+use super::statement::{Grammar, Syntax};
+use super::{
+    ColumnDef, ColumnValue, CreateConnection, CreateTable, CreateView, IfExists, PartitionDef,
+    SqlExpr, Statement, WatermarkDef, With, check,
+};
+use crate::error::not_built;
+
+impl Grammar<'_> {
+    pub fn create(&mut self) -> Result<Statement> {
+        let replace = self.0.parse_keywords(&[Keyword::OR, Keyword::REPLACE]);
+        if self.eat("TABLE") {
+            let if_exists = self.if_exists(replace)?;
+            return Ok(Statement::CreateTable(Box::new(self.table(if_exists)?)));
+        }
+        if self.eat("VIEW") {
+            let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
+            let columns = if self.at_list() { self.list(Self::word)? } else { Vec::new() };
+            self.expect("AS")?;
+            return Ok(Statement::CreateView(CreateView {
+                name,
+                if_exists,
+                columns,
+                query: self.query()?,
+            }));
+        }
+        if self.eat("CONNECTION") {
+            let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
+            self.expect("TYPE")?;
+            let kind = self.word()?;
+            let with = if self.eat("WITH") { self.with()? } else { With::default() };
+            return Ok(Statement::CreateConnection(CreateConnection {
+                name,
+                if_exists,
+                kind,
+                with,
+            }));
+        }
+        let next = self.0.peek_token().token.to_string().to_uppercase();
+        let unknown = self.expected("TABLE, VIEW or CONNECTION after CREATE");
+        let refusal = match next.as_str() {
+            "MATERIALIZED" => not_built("CREATE MATERIALIZED VIEW"),
+            "STREAM" | "PIPELINE" | "SECRET" | "FUNCTION" => not_built(format!("CREATE {next}")),
+            "SCHEMA" | "NAMESPACE" | "DATABASE" => not_built(format!("CREATE {next}"))
+                .with_help("leave it out: a namespace is created with its first table"),
+            "EXTERNAL" => not_built("CREATE EXTERNAL TABLE")
+                .with_help("write `CREATE TABLE name (…) WITH (path = '…')`"),
+            _ => return Err(unknown),
+        };
+        Err(refusal.at(unknown.span()))
+    }
+
+    fn if_exists(&mut self, replace: bool) -> Result<IfExists> {
+        match (replace, self.0.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS])) {
+            (true, true) => {
+                Err(Error::invalid("OR REPLACE and IF NOT EXISTS contradict each other")
+                    .at(self.last_span()))
+            }
+            (true, false) => Ok(IfExists::Replace),
+            (false, true) => Ok(IfExists::Keep),
+            (false, false) => Ok(IfExists::Refuse),
+        }
+    }
+
+    fn at_list(&self) -> bool {
+        self.0.peek_token_ref().token == Token::LParen
+    }
+
+    fn table(&mut self, if_exists: IfExists) -> Result<CreateTable> {
+        let mut table = CreateTable {
+            name: self.name()?,
+            if_exists,
+            columns: Vec::new(),
+            watermark: None,
+            partitioned_by: Vec::new(),
+            with: With::default(),
+            query: None,
+        };
+        if self.at_list() {
+            self.list(|grammar| grammar.element(&mut table))?;
+        }
+        loop {
+            if table.partitioned_by.is_empty() && self.eat("PARTITIONED") {
+                self.expect("BY")?;
+                table.partitioned_by = self.list(Self::partition)?;
+            } else if table.with.keys.is_empty() && self.eat("WITH") {
+                table.with = self.with()?;
+            } else {
+                table.query = self.eat("AS").then(|| self.query()).transpose()?;
+                return Ok(table);
+            }
+        }
+    }
+
+    fn element(&mut self, table: &mut CreateTable) -> Result<()> {
+        let is_watermark = matches!(&self.0.peek_nth_token(1).token,
+            Token::Word(word) if word.keyword == Keyword::FOR);
+        if is_watermark && self.eat("WATERMARK") {
+            self.expect("FOR")?;
+            let column = self.word()?;
+            if table.watermark.is_some() {
+                return Err(Error::invalid("a table has one watermark at most").at(column.span));
+            }
+            self.expect("AS")?;
+            table.watermark = Some(WatermarkDef { column, expr: self.expr()? });
+            return Ok(());
+        }
+        self.refuse_key()?;
+        let column = self.column()?;
+        if table.columns.iter().any(|other| other.name.text == column.name.text) {
+            let message = format!("the column `{}` is declared twice", column.name.text);
+            return Err(Error::invalid(message).at(column.name.span));
+        }
+        table.columns.push(column);
+        Ok(())
+    }
+
+    fn column(&mut self) -> Result<ColumnDef> {
+        let name = self.word()?;
+        let next = self.0.peek_token().token.to_string().to_uppercase();
+        let is_typed = !matches!(next.as_str(), "AS" | "GENERATED" | "METADATA");
+        let data_type = is_typed.then(|| self.0.parse_data_type()).transpose().syntax()?;
+        let mut column = ColumnDef { name, data_type, nullable: true, value: ColumnValue::Stored };
+        loop {
+            self.refuse_key()?;
+            let is_stored = column.value == ColumnValue::Stored;
+            if self.0.parse_keywords(&[Keyword::NOT, Keyword::NULL]) {
+                column.nullable = false;
+            } else if is_stored
+                && (self.0.parse_keywords(&[Keyword::GENERATED, Keyword::ALWAYS, Keyword::AS])
+                    || self.eat("AS"))
+            {
+                column.value = ColumnValue::Generated(Box::new(self.generated()?));
+            } else if is_stored && self.eat("METADATA") {
+                let key =
+                    self.eat("FROM").then(|| self.0.parse_literal_string()).transpose().syntax()?;
+                column.value =
+                    ColumnValue::Metadata(key.unwrap_or_else(|| column.name.text.clone()));
+            } else if !(self.eat("NULL")
+                || (!is_stored && (self.eat("STORED") || self.eat("VIRTUAL"))))
+            {
+                return Ok(column);
+            }
+        }
+    }
+
+    /// An expression in parentheses ends with them, so that a `NOT NULL` after it isn't its test.
+    fn generated(&mut self) -> Result<SqlExpr> {
+        if !self.0.consume_token(&Token::LParen) {
+            return self.expr();
+        }
+        let expr = self.expr()?;
+        self.0.expect_token(&Token::RParen).syntax()?;
+        Ok(expr)
+    }
+
+    fn expr(&mut self) -> Result<SqlExpr> {
+        let expr = self.0.parse_expr().syntax()?;
+        check::tree(&expr)?;
+        Ok(expr)
+    }
+
+    fn refuse_key(&mut self) -> Result<()> {
+        if self.0.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]) {
+            return Err(not_built("PRIMARY KEY").at(self.last_span()));
+        }
+        Ok(())
+    }
+
+    fn partition(&mut self) -> Result<PartitionDef> {
+        let first = self.word()?;
+        if !self.at_list() {
+            return Ok(PartitionDef { transform: "identity".into(), column: first, width: None });
+        }
+        let (mut columns, mut widths) = (Vec::new(), Vec::new());
+        self.list(|grammar| {
+            match grammar.0.peek_token_ref().token {
+                Token::Number(..) => widths.push(grammar.0.parse_literal_uint().syntax()?),
+                _ => columns.push(grammar.word()?),
+            }
+            Ok(())
+        })?;
+        let width = widths.pop().map(u32::try_from).transpose();
+        match (columns.pop(), width) {
+            (Some(column), Ok(width)) if columns.is_empty() && widths.is_empty() => {
+                Ok(PartitionDef { transform: first.text, column, width })
+            }
+            _ => Err(Error::invalid("expected a partition like `day(ts)` or `bucket(16, id)`")
+                .at(first.span)),
+        }
+    }
+
+    fn with(&mut self) -> Result<With> {
+        let mut with = With::default();
+        self.list(|grammar| {
+            let key = grammar.word()?;
+            if !grammar.0.consume_token(&Token::Eq) {
+                return Err(grammar.expected("`=`"));
+            }
+            if with.options.insert(key.text.clone(), grammar.value()?).is_some() {
+                let message = format!("the option `{}` is given twice", key.text);
+                return Err(Error::invalid(message).at(key.span));
+            }
+            with.keys.push(key);
+            Ok(())
+        })?;
+        Ok(with)
+    }
+}

@@ -1,0 +1,74 @@
+//! Scripts, as statements. Freshet's own are parsed here, with `sqlparser`'s public methods;
+//! queries and expressions are left to it whole.
+
+mod check;
+mod create;
+mod statement;
+mod syntax;
+mod text;
+
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use freshet_core::{Error, Result, Span};
+pub use syntax::*;
+pub use text::{Lines, hide_secrets, is_complete};
+
+use crate::error;
+
+pub const MAX_SCRIPT_BYTES: usize = 16 << 20;
+const MAX_NESTING: usize = 200;
+
+/// A statement, and where in its script it stands.
+#[derive(Clone, Debug)]
+pub struct Located {
+    pub statement: Statement,
+    pub span: Span,
+    /// As it was written.
+    pub text: String,
+    /// Equal for two declarations that differ only in layout, letter case or how they meet an
+    /// existing object.
+    pub fingerprint: String,
+}
+
+pub fn script(text: &str) -> Result<Vec<Located>> {
+    if text.len() > MAX_SCRIPT_BYTES {
+        return Err(Error::invalid("the script is larger than the limit of 16 MiB"));
+    }
+    let tokens = tokenize(text)?;
+    let lines = Lines::new(text);
+    let statements = tokens.split(|token| token.token == Token::SemiColon);
+    statements.filter_map(|tokens| statement_of(tokens, &lines).transpose()).collect()
+}
+
+fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
+    let tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location();
+    tokens.map_err(|it| error::syntax(it.into()))
+}
+
+fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Located>> {
+    let words: Vec<_> =
+        tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))).collect();
+    let Some((first, last)) = words.first().zip(words.last()) else { return Ok(None) };
+    let Some(span) = error::span(first.span.union(&last.span)) else { return Ok(None) };
+    check::tokens(&words)?;
+    let parser = Parser::new(&GenericDialect)
+        .with_recursion_limit(MAX_NESTING)
+        .with_tokens_with_locations(tokens.to_vec());
+    let statement =
+        statement::Grammar(parser).statement().map_err(|it| it.at(error::span(last.span)))?;
+    let text = lines.slice(span).to_owned();
+    Ok(Some(Located { statement, span, text, fingerprint: fingerprint(&words) }))
+}
+
+fn fingerprint(words: &[&TokenWithSpan]) -> String {
+    let spelled = words.iter().map(|it| match &it.token {
+        Token::Word(word) if word.quote_style.is_none() => word.value.to_lowercase(),
+        token => token.to_string(),
+    });
+    itertools::join(spelled, " ").replacen("create or replace ", "create ", 1).replacen(
+        " if not exists ",
+        " ",
+        1,
+    )
+}

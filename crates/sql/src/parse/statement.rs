@@ -1,0 +1,228 @@
+//! Tells statements apart, and parses the short ones.
+
+use datafusion::sql::sqlparser::ast::{Ident, Query};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use freshet_core::{Error, Result, did_you_mean};
+use serde_json::Value;
+
+use super::{Name, ObjectKind, Statement, Word, check};
+use crate::error::{self, not_built};
+
+pub(super) struct Grammar<'a>(pub Parser<'a>);
+
+/// Lets `?` carry the parser's errors.
+pub(super) trait Syntax<T> {
+    fn syntax(self) -> Result<T>;
+}
+
+impl<T> Syntax<T> for Result<T, ParserError> {
+    fn syntax(self) -> Result<T> {
+        self.map_err(error::syntax)
+    }
+}
+
+const STATEMENTS: [&str; 10] =
+    ["SELECT", "WITH", "VALUES", "CREATE", "INSERT", "SET", "DROP", "SHOW", "DESCRIBE", "EXPLAIN"];
+
+impl Grammar<'_> {
+    pub fn statement(mut self) -> Result<Statement> {
+        let first = self.0.next_token();
+        let statement = match first.token.to_string().to_uppercase().as_str() {
+            "SELECT" | "WITH" | "VALUES" | "FROM" | "(" => {
+                self.0.prev_token();
+                Statement::Query(self.query()?)
+            }
+            "CREATE" => self.create()?,
+            "INSERT" => self.insert()?,
+            "EXPLAIN" => Statement::Explain { analyze: self.eat("ANALYZE"), query: self.query()? },
+            "SET" => self.set()?,
+            "DROP" => {
+                let kind = self.kind("DROP", "")?;
+                let if_exists = self.0.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
+                Statement::Drop { kind, if_exists, name: self.name()? }
+            }
+            "SHOW" if self.eat("CREATE") => {
+                Statement::ShowCreate { kind: self.kind("SHOW CREATE", "")?, name: self.name()? }
+            }
+            "SHOW" if self.eat("FUNCTIONS") => Statement::ShowFunctions,
+            "SHOW" => Statement::Show(self.kind("SHOW", "S")?),
+            "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
+            "ALTER" => {
+                let help = "declare it again with `CREATE OR REPLACE`";
+                return Err(not_built("ALTER").with_help(help).at(error::span(first.span)));
+            }
+            word @ ("UPDATE" | "DELETE" | "MERGE" | "TRUNCATE" | "COPY" | "MIRROR" | "OPTIMIZE"
+            | "VACUUM" | "BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
+                return Err(not_built(word).at(error::span(first.span)));
+            }
+            word => {
+                return Err(Error::invalid(format!("no statement starts with `{}`", first.token))
+                    .or_help(did_you_mean(word, STATEMENTS))
+                    .at(error::span(first.span)));
+            }
+        };
+        if self.0.peek_token_ref().token != Token::EOF {
+            return Err(self.expected("the end of the statement").with_help(
+                "look for a mistyped keyword or a missing `,` just before this, or a missing `;`",
+            ));
+        }
+        Ok(statement)
+    }
+
+    fn insert(&mut self) -> Result<Statement> {
+        if self.eat("OVERWRITE") {
+            return Err(not_built("INSERT OVERWRITE").at(self.last_span()));
+        }
+        self.expect("INTO")?;
+        let table = self.name()?;
+        let starts_query = matches!(
+            self.0.peek_nth_token(1).token.to_string().to_uppercase().as_str(),
+            "SELECT" | "WITH" | "VALUES" | "("
+        );
+        let has_columns = self.0.peek_token_ref().token == Token::LParen && !starts_query;
+        let columns = if has_columns { self.list(Self::word)? } else { Vec::new() };
+        Ok(Statement::Insert { table, columns, query: self.query()? })
+    }
+
+    /// Keys hold dots and hyphens, so they are whatever stands before the `=`.
+    fn set(&mut self) -> Result<Statement> {
+        let mut key = String::new();
+        while !self.0.consume_token(&Token::Eq) && !self.eat("TO") {
+            match self.0.next_token().token {
+                Token::Word(word) => key.push_str(&word.value.to_lowercase()),
+                Token::SingleQuotedString(text) => key.push_str(&text),
+                token @ (Token::Period | Token::Minus) => key.push_str(&token.to_string()),
+                _ => return Err(Error::invalid("expected `SET key = value`").at(self.last_span())),
+            }
+        }
+        let value = match self.value()? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        Ok(Statement::Set { key, value })
+    }
+
+    fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
+        let kinds = [ObjectKind::Connection, ObjectKind::Table, ObjectKind::View];
+        kinds.into_iter().find(|kind| self.eat(&format!("{kind}{plural}"))).ok_or_else(|| {
+            self.expected(&format!(
+                "TABLE{plural}, VIEW{plural} or CONNECTION{plural} after {verb}"
+            ))
+        })
+    }
+
+    pub fn query(&mut self) -> Result<Box<Query>> {
+        let query = self.0.parse_query().syntax()?;
+        check::tree(&query)?;
+        Ok(query)
+    }
+
+    /// A string, a number, a bare word or a list of them. It is never echoed: it may be a secret.
+    pub fn value(&mut self) -> Result<Value> {
+        let sign = if self.0.consume_token(&Token::Minus) { "-" } else { "" };
+        match self.0.next_token().token {
+            Token::Number(digits, _) => {
+                let text = format!("{sign}{digits}");
+                Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+            }
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text)
+                if sign.is_empty() =>
+            {
+                Ok(text.into())
+            }
+            Token::Word(word) if sign.is_empty() => match word.keyword {
+                Keyword::TRUE | Keyword::FALSE => Ok((word.keyword == Keyword::TRUE).into()),
+                Keyword::ARRAY => self.values(),
+                Keyword::INTERVAL => {
+                    let amount = self.0.parse_literal_string().syntax()?;
+                    let unit = self.0.next_token_is_temporal_unit().then(|| self.0.next_token());
+                    let unit = unit.map(|it| it.token.to_string().to_lowercase());
+                    Ok(format!("{amount}{}", unit.unwrap_or_default()).into())
+                }
+                _ => Ok(word.value.into()),
+            },
+            Token::LBracket | Token::LParen => {
+                self.0.prev_token();
+                self.values()
+            }
+            _ => {
+                Err(Error::invalid("expected a value, such as 'text', 42 or true")
+                    .at(self.last_span()))
+            }
+        }
+    }
+
+    fn values(&mut self) -> Result<Value> {
+        let close = match self.0.next_token().token {
+            Token::LBracket => Token::RBracket,
+            Token::LParen => Token::RParen,
+            _ => return Err(Error::invalid("expected a list of texts").at(self.last_span())),
+        };
+        let texts = self.0.parse_comma_separated(Parser::parse_literal_string).syntax()?;
+        self.0.expect_token(&close).syntax()?;
+        Ok(texts.into())
+    }
+
+    /// Items in parentheses, with commas between them and optionally after the last.
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        self.0.expect_token(&Token::LParen).syntax()?;
+        let mut items = Vec::new();
+        while !self.0.consume_token(&Token::RParen) {
+            items.push(item(self)?);
+            if !self.0.consume_token(&Token::Comma)
+                && self.0.peek_token_ref().token != Token::RParen
+            {
+                return Err(self.expected("`,` or `)`"));
+            }
+        }
+        Ok(items)
+    }
+
+    pub fn word(&mut self) -> Result<Word> {
+        let Ident { value, quote_style, .. } = self.0.parse_identifier().syntax()?;
+        let text = if quote_style.is_some() { value } else { value.to_ascii_lowercase() };
+        Ok(Word { text, span: self.last_span() })
+    }
+
+    pub fn name(&mut self) -> Result<Name> {
+        let Word { text, mut span } = self.word()?;
+        let mut parts = vec![text];
+        while self.0.consume_token(&Token::Period) {
+            let word = self.word()?;
+            parts.push(word.text);
+            span =
+                span.zip(word.span).map(|(all, last)| freshet_core::Span { end: last.end, ..all });
+        }
+        Ok(Name { parts, span })
+    }
+
+    /// Takes the next token if it is this word, whether or not the parser counts it a keyword.
+    pub fn eat(&mut self, expected: &str) -> bool {
+        let found = matches!(&self.0.peek_token_ref().token,
+            Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(expected));
+        if found {
+            self.0.advance_token();
+        }
+        found
+    }
+
+    pub fn expect(&mut self, word: &str) -> Result<()> {
+        if self.eat(word) { Ok(()) } else { Err(self.expected(word)) }
+    }
+
+    pub fn expected(&self, what: &str) -> Error {
+        let next = self.0.peek_token_ref();
+        let found = match &next.token {
+            Token::EOF => "the end".to_owned(),
+            Token::SingleQuotedString(_) => "a text".to_owned(),
+            token => format!("`{token}`"),
+        };
+        Error::invalid(format!("expected {what}, found {found}")).at(error::span(next.span))
+    }
+
+    pub fn last_span(&self) -> Option<freshet_core::Span> {
+        error::span(self.0.get_current_token().span)
+    }
+}

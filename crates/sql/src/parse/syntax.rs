@@ -1,0 +1,160 @@
+//! The statements, as parsed. Names are lower case unless they were quoted.
+
+use std::fmt;
+
+pub use datafusion::sql::sqlparser::ast::{DataType as SqlType, Expr as SqlExpr, Query};
+use freshet_core::Span;
+use freshet_core::options::Options;
+
+#[derive(Clone, Debug)]
+pub enum Statement {
+    CreateConnection(CreateConnection),
+    CreateTable(Box<CreateTable>),
+    CreateView(CreateView),
+    Insert { table: Name, columns: Vec<Word>, query: Box<Query> },
+    Query(Box<Query>),
+    Explain { analyze: bool, query: Box<Query> },
+    Set { key: String, value: String },
+    Drop { kind: ObjectKind, name: Name, if_exists: bool },
+    Show(ObjectKind),
+    ShowFunctions,
+    ShowCreate { kind: ObjectKind, name: Name },
+    Describe(Name),
+}
+
+impl Statement {
+    /// Whether it writes rows somewhere.
+    pub fn writes(&self) -> bool {
+        match self {
+            Self::Insert { .. } => true,
+            Self::CreateTable(table) => table.query.is_some(),
+            _ => false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectKind {
+    Connection,
+    Table,
+    View,
+}
+
+impl fmt::Display for ObjectKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Connection => "connection",
+            Self::Table => "table",
+            Self::View => "view",
+        })
+    }
+}
+
+/// What a `CREATE` does about an object that has the name already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    Refuse,
+    Keep,
+    Replace,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Word {
+    pub text: String,
+    pub span: Option<Span>,
+}
+
+/// One to three words, joined by dots.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Name {
+    pub parts: Vec<String>,
+    pub span: Option<Span>,
+}
+
+impl Name {
+    /// The name, if it is a single word.
+    pub fn bare(&self) -> Option<&str> {
+        match self.parts.as_slice() {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.parts.join("."))
+    }
+}
+
+/// A `WITH (…)` clause.
+#[derive(Clone, Debug, Default)]
+pub struct With {
+    pub options: Options,
+    pub keys: Vec<Word>,
+}
+
+impl With {
+    /// Points `error` at the option that it names, if it names one.
+    pub fn blame(&self, error: freshet_core::Error) -> freshet_core::Error {
+        let message = error.to_string();
+        let named = self.keys.iter().find(|key| message.contains(&format!("`{}`", key.text)));
+        error.at(named.and_then(|key| key.span))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateConnection {
+    pub name: Word,
+    pub if_exists: IfExists,
+    pub kind: Word,
+    pub with: With,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateView {
+    pub name: Word,
+    pub if_exists: IfExists,
+    pub columns: Vec<Word>,
+    pub query: Box<Query>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateTable {
+    pub name: Name,
+    pub if_exists: IfExists,
+    pub columns: Vec<ColumnDef>,
+    pub watermark: Option<WatermarkDef>,
+    pub partitioned_by: Vec<PartitionDef>,
+    pub with: With,
+    pub query: Option<Box<Query>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ColumnDef {
+    pub name: Word,
+    /// Only a generated or a metadata column may leave it out.
+    pub data_type: Option<SqlType>,
+    pub nullable: bool,
+    pub value: ColumnValue,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ColumnValue {
+    Stored,
+    Generated(Box<SqlExpr>),
+    Metadata(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct WatermarkDef {
+    pub column: Word,
+    pub expr: SqlExpr,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartitionDef {
+    pub transform: String,
+    pub column: Word,
+    pub width: Option<u32>,
+}

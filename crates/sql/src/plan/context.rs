@@ -1,0 +1,154 @@
+//! What `SqlToRel` asks of its surroundings: tables, functions and planners.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::catalog::TableFunctionArgs;
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::{DFSchema, Result, TableReference, plan_err};
+use datafusion::datasource::cte_worktable::CteWorkTable;
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::planner::{
+    ContextProvider, ExprPlanner, RelationPlanner, TypePlanner,
+};
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF,
+};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::sql::planner::{ParserOptions, SqlToRel};
+use freshet_core::{Error, did_you_mean};
+
+use super::{Planner, Relation, Relations, types};
+use crate::error::external;
+use crate::parse::Name;
+
+/// Stands for the catalog in the name under which `FROM 'path'` is looked up. No user can spell it.
+pub(super) const FILES: &str = "\0files";
+
+pub(super) struct Context<'a> {
+    pub planner: &'a Planner,
+    /// A table's declaration may read no other table.
+    pub relations: Option<&'a dyn Relations>,
+}
+
+impl Context<'_> {
+    pub fn sql_to_rel(&self) -> SqlToRel<'_, Self> {
+        SqlToRel::new_with_options(self, ParserOptions::from(&self.options().sql_parser))
+    }
+}
+
+/// Folds an expression that reads no column.
+pub(super) fn fold(expr: Expr, options: &ConfigOptions) -> Result<Expr> {
+    let context = SimplifyContext::builder().with_config_options(Arc::new(options.clone())).build();
+    let simplifier = ExprSimplifier::new(context);
+    simplifier.simplify(simplifier.coerce(expr, &DFSchema::empty())?)
+}
+
+/// A view, which DataFusion puts in place of its scan.
+struct Inlined(Arc<LogicalPlan>);
+
+impl TableSource for Inlined {
+    fn schema(&self) -> SchemaRef {
+        self.0.schema().inner().clone()
+    }
+
+    fn get_logical_plan(&self) -> Option<Cow<'_, LogicalPlan>> {
+        Some(Cow::Borrowed(&self.0))
+    }
+}
+
+impl ContextProvider for Context<'_> {
+    fn get_table_source(&self, name: TableReference) -> Result<Arc<dyn TableSource>> {
+        let Some(relations) = self.relations else {
+            return plan_err!("a table's declaration can't read another table");
+        };
+        let relation = match name.schema() {
+            Some(FILES) => relations.file(name.table()),
+            _ => relations.find(&Name { parts: name.to_vec(), span: None }),
+        };
+        Ok(match relation.map_err(external)? {
+            Relation::Table(table) => table,
+            Relation::View(plan) => Arc::new(Inlined(plan)),
+        })
+    }
+
+    fn get_table_function_source(
+        &self,
+        name: &str,
+        args: Vec<Expr>,
+    ) -> Result<Arc<dyn TableSource>> {
+        let state = self.planner.state();
+        let Some(function) = state.table_functions().get(&name.to_lowercase()) else {
+            let known = self.planner.functions().into_iter().filter(|(_, kind)| *kind == "table");
+            let help = match name.starts_with("read_") {
+                true => Some("a file needs no function: write `FROM 'path'`".to_owned()),
+                false => did_you_mean(name, known.map(|(name, _)| name)),
+            };
+            let error = Error::invalid(format!("there is no table function `{name}`"));
+            return Err(external(error.or_help(help)));
+        };
+        let args =
+            args.into_iter().map(|arg| fold(arg, self.options())).collect::<Result<Vec<_>>>()?;
+        let provider =
+            function.create_table_provider_with_args(TableFunctionArgs::new(&args, state))?;
+        Ok(provider_as_source(provider))
+    }
+
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> Result<Arc<dyn TableSource>> {
+        Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &self.planner.expr_planners
+    }
+
+    fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
+        &self.planner.relation_planners
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(types::Types(self.planner.clone())))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        self.planner.state.scalar_functions().get(name).cloned()
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        self.planner.state.higher_order_functions().get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        self.planner.state.aggregate_functions().get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        self.planner.state.window_functions().get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        self.planner.state.config_options()
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        self.planner.state.scalar_functions().keys().cloned().collect()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        self.planner.state.higher_order_functions().keys().cloned().collect()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        self.planner.state.aggregate_functions().keys().cloned().collect()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        self.planner.state.window_functions().keys().cloned().collect()
+    }
+}

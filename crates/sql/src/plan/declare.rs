@@ -1,0 +1,268 @@
+//! Binds a `CREATE TABLE`: its types, its generated and metadata columns, and its watermark.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{
+    BinaryExpr, EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator,
+    ident,
+};
+use datafusion::sql::planner::PlannerContext;
+use datafusion::sql::sqlparser::ast::Spanned;
+use freshet_core::connector::{Connection, TableRequest};
+use freshet_core::options::{self, Options, Period};
+use freshet_core::time::micros;
+use freshet_core::{Error, Result, did_you_mean};
+
+use super::context::Context;
+use super::types::{Types, in_micros};
+use super::{Planner, relations, spelling};
+use crate::error::{planning, span};
+use crate::functions::checked;
+use crate::parse::{ColumnDef, ColumnValue, CreateTable, SqlExpr, WatermarkDef};
+use crate::{ReadOptions, SourceTable, Watermark};
+
+impl Planner {
+    /// The columns of a table that is written to.
+    pub fn stored_columns(&self, table: &CreateTable) -> Result<Schema> {
+        let computed = table.columns.iter().find(|it| it.value != ColumnValue::Stored);
+        let watermark = table.watermark.as_ref().map(|it| &it.column);
+        if let Some(name) = computed.map(|it| &it.name).or(watermark) {
+            let message = "only a source has generated columns, metadata columns or a watermark";
+            return Err(Error::invalid(message).at(name.span));
+        }
+        self.stored(&table.columns).map(Schema::new)
+    }
+
+    /// Opens a declared table for reading. `options` are its own, less its connection.
+    pub fn source_table(
+        &self,
+        table: &CreateTable,
+        mut options: Options,
+        connection: &dyn Connection,
+    ) -> Result<SourceTable> {
+        let read: ReadOptions = options::take(&mut options)?;
+        if read.max_reject_ratio.is_some_and(|it| !(0.0..=1.0).contains(&it)) {
+            return Err(Error::invalid("option `max_reject_ratio`: it must be from 0 to 1"));
+        }
+        let stored = self.stored(&table.columns)?;
+        let keys = table.columns.iter().filter_map(|column| match &column.value {
+            ColumnValue::Metadata(key) => Some(key.clone()),
+            _ => None,
+        });
+        let request = TableRequest {
+            columns: (!stored.is_empty()).then(|| Arc::new(Schema::new(stored))),
+            metadata: keys.collect(),
+            options,
+        };
+        let source = connection.source(&request).map_err(|error| suggest_ours(error, &request))?;
+
+        let given = source.schema();
+        let inputs = given.fields().iter().enumerate();
+        let inputs = inputs.map(|(index, it)| it.as_ref().clone().with_name(input(index)));
+        let inputs =
+            DFSchema::try_from(Schema::new(inputs.collect::<Vec<_>>())).map_err(planning)?;
+        let columns = self.bind_columns(table, &given, &request, &inputs)?;
+        let (fields, values): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+        let schema = Arc::new(Schema::new(fields));
+        let watermark = match &table.watermark {
+            Some(declared) => Some(self.watermark(declared, &schema, &read)?),
+            None => refuse_time_options(&read).map(|()| None)?,
+        };
+        Ok(SourceTable {
+            name: table.name.to_string(),
+            span: table.name.span,
+            values: self.prepare(values, &inputs)?,
+            source,
+            inputs,
+            schema,
+            watermark,
+            on_error: read.on_error,
+            max_reject_ratio: read.max_reject_ratio,
+        })
+    }
+
+    fn stored(&self, columns: &[ColumnDef]) -> Result<Vec<Field>> {
+        let stored = columns.iter().filter(|it| it.value == ColumnValue::Stored);
+        let field = |it: &ColumnDef| {
+            let data_type =
+                self.declared_type(it)?.ok_or_else(|| Error::internal("a column has no type"))?;
+            Ok(Field::new(&it.name.text, data_type, it.nullable))
+        };
+        stored.map(field).collect()
+    }
+
+    fn declared_type(&self, column: &ColumnDef) -> Result<Option<DataType>> {
+        let Some(sql_type) = &column.data_type else { return Ok(None) };
+        let data_type = Types(self.clone()).convert(sql_type).map_err(|error| {
+            let common =
+                ["BIGINT", "INT", "DOUBLE", "DECIMAL", "VARCHAR", "BOOLEAN", "TIMESTAMP", "DATE"];
+            let help = did_you_mean(&sql_type.to_string(), common);
+            planning(error).or_help(help).at(column.name.span)
+        })?;
+        Ok(Some(in_micros(data_type)))
+    }
+
+    /// Each column with its value, in the order declared. Inferred columns come first.
+    fn bind_columns(
+        &self,
+        table: &CreateTable,
+        given: &Schema,
+        request: &TableRequest,
+        inputs: &DFSchema,
+    ) -> Result<Vec<(Field, Expr)>> {
+        let stored = given.fields().len() - request.metadata.len();
+        let from_input = |index: usize| (given.field(index).clone(), ident(input(index)));
+        let mut bound: Vec<_> = (0..stored).map(from_input).collect();
+        let mut metadata = (stored..).map(|index| ident(input(index)));
+        let is_generated = |it: &&ColumnDef| matches!(it.value, ColumnValue::Generated(_));
+        let plain = table.columns.iter().filter(|it| !is_generated(it));
+        for column in plain.chain(table.columns.iter().filter(is_generated)) {
+            let name = &column.name.text;
+            let value = match &column.value {
+                ColumnValue::Stored => continue,
+                ColumnValue::Metadata(_) => Ok(metadata.next().unwrap_or_default()),
+                ColumnValue::Generated(expr) => self.generated(expr, &bound),
+            };
+            let typed = value.and_then(|value| {
+                let computed = || value.get_type(inputs).map(in_micros).map_err(planning);
+                let data_type = self.declared_type(column)?.map_or_else(computed, Ok)?;
+                Ok((value.cast_to(&data_type, inputs).map_err(planning)?, data_type))
+            });
+            let (value, data_type) = typed.map_err(|it| it.at(column.name.span))?;
+            if bound.iter().any(|(field, _)| field.name() == name) {
+                let message = format!("the source has a column `{name}` already");
+                return Err(Error::invalid(message).at(column.name.span));
+            }
+            let value = if column.nullable { value } else { checked::not_null(value, name) };
+            bound.push((Field::new(name, data_type, true), value));
+        }
+        bound.sort_by_key(|(field, _)| {
+            table.columns.iter().position(|it| it.name.text == *field.name())
+        });
+        Ok(bound)
+    }
+
+    /// `expr` over the source's own columns. It may name any column in `bound`.
+    fn generated(&self, expr: &SqlExpr, bound: &[(Field, Expr)]) -> Result<Expr> {
+        let schema = Schema::new(bound.iter().map(|(field, _)| field.clone()).collect::<Vec<_>>());
+        let inlined = self.expr(expr, &schema)?.transform_up(|expr| match &expr {
+            Expr::Column(column) => {
+                Ok(Transformed::yes(bound[schema.index_of(column.name())?].1.clone()))
+            }
+            Expr::AggregateFunction(_)
+            | Expr::WindowFunction(_)
+            | Expr::Unnest(_)
+            | Expr::ScalarSubquery(_) => {
+                datafusion::common::plan_err!(
+                    "a generated column is computed from its own row alone"
+                )
+            }
+            _ => Ok(Transformed::no(expr)),
+        });
+        Ok(inlined.map_err(planning)?.data)
+    }
+
+    fn expr(&self, expr: &SqlExpr, schema: &Schema) -> Result<Expr> {
+        let schema = DFSchema::try_from(schema.clone()).map_err(planning)?;
+        let context = Context { planner: self, relations: None };
+        let plan =
+            |expr| context.sql_to_rel().sql_to_expr(expr, &schema, &mut PlannerContext::new());
+        spelling::forgiving(expr, plan).map_err(planning)
+    }
+
+    /// Coerces and simplifies `values`, as a query's expressions are.
+    fn prepare(&self, values: Vec<Expr>, inputs: &DFSchema) -> Result<Vec<Expr>> {
+        let input = LogicalPlan::EmptyRelation(EmptyRelation {
+            produce_one_row: true,
+            schema: Arc::new(inputs.clone()),
+        });
+        let named =
+            values.into_iter().enumerate().map(|(index, it)| it.alias(format!("value {index}")));
+        let plan = LogicalPlanBuilder::new(input)
+            .project(named)
+            .and_then(|it| it.build())
+            .map_err(planning)?;
+        let plan = self.optimize(plan, &["simplify_expressions"])?;
+        Ok(plan.expressions().into_iter().map(Expr::unalias).collect())
+    }
+
+    fn watermark(
+        &self,
+        declared: &WatermarkDef,
+        schema: &Schema,
+        read: &ReadOptions,
+    ) -> Result<Watermark> {
+        let name = &declared.column;
+        let names = || schema.fields().iter().map(|it| it.name());
+        let column = spelling::position(&name.text, names()).ok_or_else(|| {
+            let error = Error::invalid(format!("there is no column `{}`", name.text));
+            error.or_help(did_you_mean(&name.text, names())).at(name.span)
+        })?;
+        let field = schema.field(column);
+        if !matches!(field.data_type(), DataType::Timestamp(..)) {
+            let message = format!(
+                "a watermark needs a timestamp, and this is {}",
+                Self::type_name(field.data_type())
+            );
+            let help =
+                "add a column like `ts TIMESTAMP GENERATED ALWAYS AS (to_timestamp_millis(…))`";
+            return Err(Error::invalid(message).with_help(help).at(name.span));
+        }
+        let is_time = |expr: &Expr| expr.try_as_col().is_some_and(|it| it.name == *field.name());
+        let delay = match self.expr(&declared.expr, schema)? {
+            time if is_time(&time) => Some(0),
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) if is_time(&left) => {
+                relations::duration(*right, self.state.config_options())
+            }
+            _ => None,
+        };
+        let delay = delay.ok_or_else(|| {
+            Error::invalid("a watermark is its column, less an interval of fixed length")
+                .with_help(format!("write it like `{} - INTERVAL '5 seconds'`", name.text))
+                .at(span(declared.expr.span()))
+        })?;
+        Ok(Watermark {
+            column,
+            delay,
+            idle_timeout: micros(read.idle_timeout.unwrap_or(Period::seconds(60)).0),
+            idle_advance: read.idle_advance.unwrap_or(false),
+            max_future: micros(read.max_future.unwrap_or(Period::seconds(86_400)).0),
+        })
+    }
+}
+
+fn input(index: usize) -> String {
+    format!("input {index}")
+}
+
+fn refuse_time_options(read: &ReadOptions) -> Result<()> {
+    let given = [
+        ("idle_timeout", read.idle_timeout.is_some()),
+        ("idle_advance", read.idle_advance.is_some()),
+        ("max_future", read.max_future.is_some()),
+    ];
+    match given.into_iter().find(|(_, is_given)| *is_given) {
+        Some((key, _)) => Err(Error::invalid(format!("option `{key}` needs a WATERMARK"))),
+        None => Ok(()),
+    }
+}
+
+/// A connection can only suggest its own options, and the mistyped one may be one of ours.
+fn suggest_ours(error: Error, request: &TableRequest) -> Error {
+    let message = error.to_string();
+    let unknown =
+        request.options.keys().find(|key| message.contains(&format!("unknown option `{key}`")));
+    let schema = options::schema_of::<ReadOptions>();
+    let ours = unknown.and_then(|key| {
+        did_you_mean(key, options::keys(&schema).into_iter().chain(["connection"]))
+    });
+    match ours {
+        Some(help) if !error.help().is_some_and(|it| it.starts_with("did you mean")) => {
+            error.with_help(help)
+        }
+        _ => error,
+    }
+}

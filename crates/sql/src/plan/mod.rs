@@ -1,0 +1,245 @@
+//! From a parsed query to a logical plan, and on to the optimised plan of either mode.
+
+mod context;
+mod declare;
+mod exact;
+mod lateral;
+mod relations;
+mod spelling;
+mod types;
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::Transformed;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
+use datafusion::logical_expr::planner::{ExprPlanner, RelationPlanner};
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, lit,
+};
+use datafusion::optimizer::{Optimizer, OptimizerContext};
+use datafusion::prelude::SessionConfig;
+use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
+use freshet_core::time::UTC;
+use freshet_core::{Error, Result, did_you_mean};
+
+use crate::error::planning;
+use crate::functions::{self, checked};
+use crate::parse::{Name, Query, Word};
+use crate::window::WindowNode;
+
+/// Where a query's names are looked up.
+pub trait Relations {
+    /// The table or view of this name, or an error that says there is none.
+    fn find(&self, name: &Name) -> Result<Relation>;
+
+    /// The table that `FROM 'path'` stands for.
+    fn file(&self, path: &str) -> Result<Relation>;
+}
+
+#[derive(Clone)]
+pub enum Relation {
+    Table(Arc<dyn TableSource>),
+    View(Arc<LogicalPlan>),
+}
+
+/// The rules that are sound on a stream. The others fold the clock, or make plans that only a batch
+/// engine can run.
+const STREAM_RULES: [&str; 9] = [
+    "optimize_unions",
+    "simplify_expressions",
+    "replace_distinct_aggregate",
+    "eliminate_duplicated_expr",
+    "eliminate_filter",
+    "propagate_empty_relation",
+    "push_down_filter",
+    "common_sub_expression_eliminate",
+    "optimize_projections",
+];
+
+#[derive(Clone)]
+pub struct Planner {
+    state: Arc<SessionState>,
+    expr_planners: Vec<Arc<dyn ExprPlanner>>,
+    relation_planners: Vec<Arc<dyn RelationPlanner>>,
+}
+
+impl Planner {
+    pub fn new() -> Result<Self> {
+        let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
+        let options = config.options_mut();
+        options.execution.time_zone = Some(UTC.to_owned());
+        options.sql_parser.parse_float_as_decimal = true;
+        options.sql_parser.map_string_types_to_utf8view = false;
+        options.sql_parser.collect_spans = true;
+        let mut state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_default_features()
+            .with_analyzer_rule(Arc::new(exact::CheckedIntegers))
+            .build();
+        datafusion_functions_json::register_all(&mut state).map_err(planning)?;
+        state
+            .register_function_rewrite(Arc::new(exact::MicrosecondComparisons))
+            .map_err(planning)?;
+        for function in functions::replacements() {
+            state.register_udf(function).map_err(planning)?;
+        }
+        let mut expr_planners: Vec<Arc<dyn ExprPlanner>> = vec![Arc::new(spelling::StructFields)];
+        expr_planners.extend_from_slice(state.expr_planners());
+        let relation_planners: Vec<Arc<dyn RelationPlanner>> = vec![Arc::new(relations::Special)];
+        Ok(Self { state: Arc::new(state), expr_planners, relation_planners })
+    }
+
+    pub fn state(&self) -> &SessionState {
+        &self.state
+    }
+
+    /// A session in which one batch query starts now.
+    pub fn batch_state(&self, parallelism: usize, runtime: Arc<RuntimeEnv>) -> SessionState {
+        let config = self.state.config().clone().with_target_partitions(parallelism);
+        let builder = SessionStateBuilder::new_from_existing(self.state.as_ref().clone());
+        let mut state = builder.with_config(config).with_runtime_env(runtime).build();
+        state.mark_start_execution();
+        state
+    }
+
+    /// The names of all functions, with their kinds.
+    pub fn functions(&self) -> Vec<(String, &'static str)> {
+        let state = &self.state;
+        let mut all: Vec<_> = (state.scalar_functions().keys().map(|it| (it.clone(), "scalar")))
+            .chain(state.higher_order_functions().keys().map(|it| (it.clone(), "scalar")))
+            .chain(state.aggregate_functions().keys().map(|it| (it.clone(), "aggregate")))
+            .chain(state.window_functions().keys().map(|it| (it.clone(), "window")))
+            .chain(state.table_functions().keys().map(|it| (it.clone(), "table")))
+            .chain(["tumble", "hop"].map(|it| (it.to_owned(), "table")))
+            .collect();
+        all.sort();
+        all
+    }
+
+    pub fn query(&self, query: &Query, relations: &dyn Relations) -> Result<LogicalPlan> {
+        let context = context::Context { planner: self, relations: Some(relations) };
+        let plan = spelling::forgiving(query, |query| {
+            context.sql_to_rel().sql_statement_to_plan(SqlStatement::Query(Box::new(query)))
+        });
+        plan.and_then(lateral::flatten).map_err(planning)
+    }
+
+    /// Which of `names` a name in a statement means.
+    pub fn position<S: AsRef<str>>(name: &str, names: impl Iterator<Item = S>) -> Option<usize> {
+        spelling::position(name, names)
+    }
+
+    /// `plan`, with its first columns renamed.
+    pub fn rename(&self, plan: LogicalPlan, names: &[Word]) -> Result<LogicalPlan> {
+        let columns = plan.schema().columns();
+        if let Some(extra) = names.get(columns.len()) {
+            return Err(
+                Error::invalid("there are more names than the query has columns").at(extra.span)
+            );
+        }
+        let renamed =
+            columns.into_iter().enumerate().map(|(index, column)| match names.get(index) {
+                Some(name) => Expr::Column(column).alias(&name.text),
+                None => Expr::Column(column),
+            });
+        LogicalPlanBuilder::new(plan).project(renamed).and_then(|it| it.build()).map_err(planning)
+    }
+
+    /// The columns that `plan` will really give. Until types are coerced, those of a `UNION` are
+    /// only its first input's.
+    pub fn columns(&self, plan: &LogicalPlan) -> Result<Schema> {
+        let fields = self.analyze(plan.clone())?.schema().fields().clone();
+        let plain = |field: &arrow::datatypes::FieldRef| {
+            arrow::datatypes::Field::new(field.name(), field.data_type().clone(), true)
+        };
+        Ok(Schema::new(fields.iter().map(plain).collect::<Vec<_>>()))
+    }
+
+    /// `plan`, giving exactly the columns of `target`: by position, or as `named` lists them.
+    pub fn conform(
+        &self,
+        plan: LogicalPlan,
+        target: &Schema,
+        named: &[Word],
+    ) -> Result<LogicalPlan> {
+        let plan = self.analyze(plan)?;
+        let given = plan.schema().columns();
+        let names = || target.fields().iter().map(|field| field.name());
+        let mut sources: Vec<Option<usize>> =
+            (0..target.fields().len()).map(|index| named.is_empty().then_some(index)).collect();
+        for (source, name) in named.iter().enumerate() {
+            let index = spelling::position(&name.text, names()).ok_or_else(|| {
+                Error::invalid(format!("the table has no column `{}`", name.text))
+                    .or_help(did_you_mean(&name.text, names()))
+                    .at(name.span)
+            })?;
+            if sources[index].replace(source).is_some() {
+                return Err(Error::invalid("this column is named twice").at(name.span));
+            }
+        }
+        let wanted = sources.iter().flatten().count();
+        if given.len() != wanted {
+            let message =
+                format!("the query gives {} columns, but {wanted} are wanted", given.len());
+            let help = format!("the table's columns are {}", itertools::join(names(), ", "));
+            return Err(Error::invalid(message).with_help(help));
+        }
+        let values = target.fields().iter().zip(sources).map(|(field, source)| {
+            let name = field.name();
+            let value = match source {
+                Some(source) => Expr::Column(given[source].clone()),
+                None if field.is_nullable() => lit(ScalarValue::Null),
+                None => return Err(Error::invalid(format!("the column `{name}` needs a value"))),
+            };
+            let value = (value.cast_to(field.data_type(), plan.schema()))
+                .map_err(|it| planning(it).context(format!("column `{name}`")))?;
+            Ok(if field.is_nullable() { value } else { checked::not_null(value, name) }.alias(name))
+        });
+        let values = values.collect::<Result<Vec<_>>>()?;
+        LogicalPlanBuilder::new(plan).project(values).and_then(|it| it.build()).map_err(planning)
+    }
+
+    pub fn optimize_stream(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        self.optimize(plan, &STREAM_RULES)
+    }
+
+    fn optimize(&self, plan: LogicalPlan, rules: &[&str]) -> Result<LogicalPlan> {
+        let mut optimizer = Optimizer::new();
+        optimizer.rules.retain(|rule| rules.contains(&rule.name()));
+        let config = OptimizerContext::new_with_config_options(self.state.config_options().clone())
+            .without_query_execution_start_time();
+        optimizer.optimize(self.analyze(plan)?, &config, |_, _| {}).map_err(planning)
+    }
+
+    /// `state` is from [`Self::batch_state`].
+    pub fn optimize_batch(&self, plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+        let expanded = plan.transform_up_with_subqueries(|plan| {
+            let Some(node) = WindowNode::of(&plan) else { return Ok(Transformed::no(plan)) };
+            let timed = LogicalPlanBuilder::new(node.input.clone())
+                .filter(node.time.clone().is_not_null())?;
+            node.expand(timed.build()?, node.window).map(Transformed::yes)
+        });
+        expanded.and_then(|plan| state.optimize(&plan.data)).map_err(planning)
+    }
+
+    fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let analyzer = self.state.analyzer();
+        analyzer.execute_and_check(plan, self.state.config_options(), |_, _| {}).map_err(planning)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rule_for_streams_exists() {
+        let all = Optimizer::new().rules;
+        for name in STREAM_RULES {
+            assert!(all.iter().any(|rule| rule.name() == name), "{name}");
+        }
+    }
+}

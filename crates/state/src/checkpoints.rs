@@ -1,0 +1,135 @@
+//! One pipeline's checkpoints in a store.
+//!
+//! Manifests are named by sequence alone and written by conditional create, so of two writers only
+//! one can take the next number. A successor fences its predecessor by taking it.
+
+use std::collections::HashSet;
+
+use arrow::array::RecordBatch;
+use freshet_core::{Error, ErrorKind, Result};
+use freshet_store::Store;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::{KeyGroups, Manifest, Run};
+
+#[derive(Clone)]
+pub struct Checkpoints {
+    store: Store,
+    manifests: Store,
+}
+
+impl Checkpoints {
+    pub fn new(store: Store) -> Self {
+        Self { manifests: store.child("manifests"), store }
+    }
+
+    pub fn url(&self) -> String {
+        self.store.url()
+    }
+
+    /// Refuses a store on which fencing would only seem to work.
+    pub async fn check_store(&self) -> Result<()> {
+        self.store.check_conditional_create().await
+    }
+
+    /// The highest number taken, whether or not its manifest can be read.
+    pub async fn last_sequence(&self) -> Result<Option<u64>> {
+        Ok(self.sequences().await?.into_iter().max())
+    }
+
+    pub async fn latest(&self) -> Result<Option<Manifest>> {
+        // A running pipeline may clean one away between the listing and the read.
+        for _ in 0..100 {
+            let Some(sequence) = self.last_sequence().await? else { return Ok(None) };
+            let name = manifest_name(sequence);
+            if let Some(bytes) = self.manifests.get(&name).await? {
+                let place = format!("the checkpoint {}/{name}", self.manifests.url());
+                return Manifest::decode(&bytes).map(Some).map_err(|it| explain(it, &place));
+            }
+        }
+        Err(Error::unavailable(format!("{} lists checkpoints that it can't read", self.url())))
+    }
+
+    /// Makes `manifest` the latest. False if another run has the pipeline now.
+    pub async fn publish(&self, manifest: &Manifest) -> Result<bool> {
+        let sequence = manifest.sequence;
+        if !self.manifests.create(&manifest_name(sequence), manifest.encode()?).await? {
+            return Ok(false);
+        }
+        // The number may only have been free because it was cleaned away, or the pipeline dropped.
+        let taken = self.sequences().await?;
+        if taken.iter().any(|other| *other > sequence) {
+            return Ok(false);
+        }
+        let follows = sequence == 1 || taken.contains(&(sequence - 1));
+        if !follows {
+            self.manifests.delete(&manifest_name(sequence)).await?;
+        }
+        Ok(follows)
+    }
+
+    /// Stores one or more batches, for the checkpoint numbered `sequence` to name.
+    pub async fn write_run(
+        &self,
+        sequence: u64,
+        key_groups: KeyGroups,
+        batches: Vec<RecordBatch>,
+    ) -> Result<Run> {
+        let encode = move || Run::encode(sequence, key_groups, &batches);
+        let (run, bytes) = tokio::task::spawn_blocking(encode).await??;
+        self.store.put(&run.file, bytes).await?;
+        Ok(run)
+    }
+
+    pub async fn read_run(&self, run: &Run) -> Result<Vec<RecordBatch>> {
+        let bytes = self.store.get(&run.file).await?;
+        bytes
+            .ok_or_else(|| Error::data("it is missing, or another run has taken over"))
+            .and_then(|bytes| run.decode(&bytes))
+            .map_err(|it| explain(it, &format!("the state file {}/{}", self.url(), run.file)))
+    }
+
+    /// Deletes what `latest` has made unreachable. Files for later checkpoints stay: they may be a
+    /// successor's.
+    pub async fn clean(&self, latest: &Manifest) -> Result<()> {
+        let runs = latest.states.values().flat_map(|state| &state.runs);
+        let reachable: HashSet<&str> = runs.map(|run| run.file.as_str()).collect();
+        let is_garbage = |name: &String| match name.strip_prefix("manifests/") {
+            Some(name) => sequence_of(name).is_some_and(|it| it < latest.sequence),
+            None => {
+                Run::sequence_of(name).is_some_and(|it| it <= latest.sequence)
+                    && !reachable.contains(name.as_str())
+            }
+        };
+        self.delete(self.store.list().await?.into_iter().filter(is_garbage).collect()).await
+    }
+
+    /// Deletes every checkpoint. The latest manifest goes last, so an older one never stands in.
+    pub async fn delete_all(&self) -> Result<()> {
+        let Some(sequence) = self.last_sequence().await? else { return Ok(()) };
+        self.clean(&Manifest { sequence, ..Manifest::default() }).await?;
+        self.manifests.delete(&manifest_name(sequence)).await
+    }
+
+    async fn delete(&self, names: Vec<String>) -> Result<()> {
+        let deletes = stream::iter(names).map(|name| async move { self.store.delete(&name).await });
+        deletes.buffer_unordered(8).try_collect().await
+    }
+
+    async fn sequences(&self) -> Result<Vec<u64>> {
+        Ok(self.manifests.list().await?.iter().filter_map(|name| sequence_of(name)).collect())
+    }
+}
+
+fn manifest_name(sequence: u64) -> String {
+    format!("{sequence:020}.json")
+}
+
+fn sequence_of(manifest_name: &str) -> Option<u64> {
+    manifest_name.strip_suffix(".json")?.parse().ok()
+}
+
+fn explain(error: Error, place: &str) -> Error {
+    let help = (error.kind() == ErrorKind::Data).then(|| "start over with `--reset`".to_owned());
+    error.context(place).or_help(help)
+}

@@ -1,0 +1,137 @@
+//! The one file that makes a checkpoint count: JSON, under a format version and a checksum.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use freshet_core::sink::{Commit, Stamp};
+use freshet_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use crate::Run;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub sequence: u64,
+    /// The pipeline's identity, renewed by a reset.
+    pub uuid: Uuid,
+    /// The run that wrote it. No two runs thus write equal bytes, and each can tell its own.
+    pub writer: Uuid,
+    /// Where the script was.
+    pub script: String,
+    pub totals: Totals,
+    /// By a name that says what each is for, so that an edit of the SQL finds it again.
+    pub states: BTreeMap<String, SavedState>,
+    /// Those that keep stamps, by target.
+    pub sinks: BTreeMap<String, SavedSink>,
+}
+
+/// Rows since the pipeline began, or was last reset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub read: u64,
+    pub written: u64,
+    pub rejected: u64,
+    pub late: u64,
+}
+
+impl std::ops::Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            read: self.read + other.read,
+            written: self.written + other.written,
+            rejected: self.rejected + other.rejected,
+            late: self.late + other.late,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StateKind {
+    Source,
+    Operator,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedState {
+    pub kind: StateKind,
+    /// What a source reads, or what an operator computes.
+    pub meaning: String,
+    /// The little that isn't keyed.
+    pub header: Value,
+    pub runs: Vec<Run>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedSink {
+    /// What the target bears once `pending` has landed.
+    pub stamp: Option<Stamp>,
+    /// This checkpoint's commit, which may or may not have landed.
+    pub pending: Option<Commit>,
+    /// The next commit replaces what was written before a reset.
+    pub replace: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: u32,
+    crc32: u32,
+    #[serde(borrow)]
+    manifest: &'a RawValue,
+}
+
+impl Manifest {
+    pub(crate) fn encode(&self) -> Result<Bytes> {
+        let body = serde_json::value::to_raw_value(self).map_err(Error::internal)?;
+        let crc32 = crc32fast::hash(body.get().as_bytes());
+        let envelope = Envelope { format: FORMAT, crc32, manifest: &body };
+        Ok(serde_json::to_vec(&envelope).map_err(Error::internal)?.into())
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+
+        let damaged =
+            |cause: &dyn std::fmt::Display| Error::data(format!("it is damaged: {cause}"));
+        let Version { format } = serde_json::from_slice(bytes).map_err(|it| damaged(&it))?;
+        if format > FORMAT {
+            return Err(Error::failed(format!(
+                "it has format {format}, from a newer version of Freshet; this one reads up to \
+                 {FORMAT}"
+            )));
+        }
+        let envelope: Envelope = serde_json::from_slice(bytes).map_err(|it| damaged(&it))?;
+        if crc32fast::hash(envelope.manifest.get().as_bytes()) != envelope.crc32 {
+            return Err(damaged(&"its checksum doesn't match"));
+        }
+        serde_json::from_str(envelope.manifest.get()).map_err(|it| damaged(&it))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn edited(from: &str, to: &str) -> String {
+        let manifest = Manifest { sequence: 41, ..Manifest::default() };
+        let text = String::from_utf8(manifest.encode().unwrap().to_vec()).unwrap();
+        assert_eq!(Manifest::decode(text.as_bytes()).unwrap(), manifest);
+        Manifest::decode(text.replace(from, to).as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn damage_and_newer_formats_are_refused() {
+        assert!(edited("\"sequence\":41", "\"sequence\":42").contains("checksum"));
+        assert!(edited("\"format\":1", "\"format\":2").contains("newer version"));
+    }
+}

@@ -1,0 +1,183 @@
+//! Decides what a starting pipeline carries on from. These are pure functions of the last manifest,
+//! the script and what the targets report. Where going on could lose or double a row, they refuse.
+
+use std::collections::BTreeMap;
+
+use freshet_core::sink::Target;
+use freshet_core::{Error, Result};
+use uuid::Uuid;
+
+use crate::{Manifest, SavedSink, SavedState, StateKind};
+
+/// What a script needs of a checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct Outline {
+    pub script: String,
+    /// Each state's kind and meaning, by name.
+    pub states: BTreeMap<String, (StateKind, String)>,
+    /// Each target that keeps stamps, as it was found.
+    pub sinks: BTreeMap<String, (Role, Target)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// `CREATE TABLE … AS`: the pipeline's own table.
+    Create,
+    /// `INSERT INTO`: a table that others may write too.
+    Insert,
+    /// The table of rejects, which must never keep a pipeline from starting.
+    Rejects,
+}
+
+const START_OVER: &str = "start over with `--reset`, or run it as a new pipeline with `--name`";
+
+/// The manifest to go on from. `uuid` is used if the pipeline is new.
+pub fn resume(saved: Option<&Manifest>, outline: &Outline, uuid: Uuid) -> Result<Manifest> {
+    let mut manifest = saved.cloned().unwrap_or(Manifest { uuid, ..Manifest::default() });
+    let has_read = !manifest.states.is_empty();
+    if has_read {
+        manifest.states = fit_states(&manifest, outline)?;
+    }
+    let mut old = std::mem::take(&mut manifest.sinks);
+    for (name, (role, target)) in &outline.sinks {
+        check_creator(name, *role, target)?;
+        let sink = match (old.remove(name), role) {
+            (Some(sink), _) if is_in_step(&sink, target) => sink,
+            (_, Role::Rejects) => SavedSink { stamp: target.stamp, ..SavedSink::default() },
+            (Some(sink), _) => return Err(out_of_step(name, &sink, target)),
+            (None, _) if has_read => {
+                return Err(Error::invalid(format!(
+                    "the saved pipeline of this name ({}) doesn't write {name}, which would miss \
+                     the rows already read",
+                    manifest.script
+                ))
+                .with_help(START_OVER));
+            }
+            (None, _) if target.stamp.is_some() => {
+                return Err(out_of_step(name, &SavedSink::default(), target));
+            }
+            (None, _) => SavedSink::default(),
+        };
+        manifest.sinks.insert(name.clone(), sink);
+    }
+    if let Some((name, _)) = old.iter().find(|(_, sink)| sink.pending.is_some()) {
+        return Err(Error::invalid(format!(
+            "the saved pipeline of this name ({}) writes {name}, and may still owe it rows",
+            manifest.script
+        ))
+        .with_help(format!("run that script to its end first, or {START_OVER}")));
+    }
+    // A target that the script no longer writes is forgotten, so that it can't return with a gap.
+    manifest.script.clone_from(&outline.script);
+    Ok(manifest)
+}
+
+/// The manifest of a pipeline that starts over under a new `uuid`.
+pub fn reset(outline: &Outline, keep_rows: bool, uuid: Uuid) -> Result<Manifest> {
+    let mut manifest = Manifest { uuid, script: outline.script.clone(), ..Manifest::default() };
+    for (name, (role, target)) in &outline.sinks {
+        check_creator(name, *role, target)?;
+        let replace = match role {
+            _ if keep_rows => false,
+            Role::Create => target.exists,
+            Role::Rejects => target.stamp.is_some(),
+            Role::Insert if target.has_rows => {
+                return Err(Error::invalid(format!(
+                    "starting over would append to {name} again, and it has rows"
+                ))
+                .with_help("add `--keep-rows` to append all the same, or drop the table first"));
+            }
+            Role::Insert => false,
+        };
+        let sink = SavedSink { stamp: target.stamp, pending: None, replace };
+        manifest.sinks.insert(name.clone(), sink);
+    }
+    Ok(manifest)
+}
+
+fn check_creator(name: &str, role: Role, target: &Target) -> Result<()> {
+    if role == Role::Create && target.exists && !target.created_here {
+        return Err(Error::invalid(format!("{name} exists, and this pipeline didn't create it"))
+            .with_help("add to it with `INSERT INTO`, or drop it first with `DROP TABLE`"));
+    }
+    Ok(())
+}
+
+fn is_in_step(sink: &SavedSink, target: &Target) -> bool {
+    let awaits = |commit: &freshet_core::sink::Commit| commit.previous == target.stamp;
+    target.stamp == sink.stamp || (target.exists && sink.pending.as_ref().is_some_and(awaits))
+}
+
+fn out_of_step(name: &str, sink: &SavedSink, target: &Target) -> Error {
+    let ahead = "so going on would double rows";
+    let message = match (sink.stamp, target.stamp) {
+        (None, Some(found)) => format!(
+            "{name} bears this pipeline's stamp ({found}), but its checkpoints are gone, {ahead}"
+        ),
+        (Some(saved), Some(found)) if saved.uuid != found.uuid => format!(
+            "{name} is at {found}, but the checkpoints are at {saved}: they belong to another \
+             pipeline of this name, or to this one before a reset"
+        ),
+        (Some(saved), Some(found)) if found.checkpoint > saved.checkpoint => format!(
+            "{name} is at checkpoint {}, but the checkpoints are older ({}), {ahead}",
+            found.checkpoint, saved.checkpoint
+        ),
+        _ => format!(
+            "{name} is behind the checkpoint, so going on would leave a gap: it was dropped or \
+             restored from a backup, or another pipeline of this name shares the checkpoint-url"
+        ),
+    };
+    Error::failed(message).with_help(START_OVER)
+}
+
+/// The saved states that the script can use, under the names it knows them by.
+fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, SavedState>> {
+    let refuse = |change: String| Err(Error::invalid(change).with_help(START_OVER));
+    let (mut kept, mut unused): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        saved.states.clone().into_iter().partition(|(name, _)| outline.states.contains_key(name));
+    let mut new_source = None;
+    for (name, (kind, meaning)) in &outline.states {
+        match (kept.get(name), kind) {
+            (Some(state), _) if state.meaning == *meaning => {}
+            // Positions are kept by partition, so the same script may widen or narrow a path.
+            (Some(_), StateKind::Source) if saved.script == outline.script => {}
+            (Some(state), StateKind::Source) => {
+                return refuse(format!(
+                    "another script of this name ({}) has the checkpoints: its {name} reads {}, \
+                     and this one's reads {meaning}",
+                    saved.script, state.meaning
+                ));
+            }
+            (Some(state), StateKind::Operator) => {
+                return refuse(format!(
+                    "the saved state of {name} no longer fits: it was {}, and is now {meaning}",
+                    state.meaning
+                ));
+            }
+            (None, StateKind::Operator) => {
+                return refuse(format!("{name} is new, and would miss the rows already read"));
+            }
+            (None, StateKind::Source) => {
+                let renamed = unused.extract_if(.., |_, state| state.meaning == *meaning).next();
+                match renamed {
+                    Some((_, state)) => drop(kept.insert(name.clone(), state)),
+                    None => new_source = Some(name),
+                }
+            }
+        }
+    }
+    // A source that was taken out keeps its positions, so that putting it back doubles nothing.
+    unused.retain(|_, state| state.kind == StateKind::Source);
+    if let Some((new, old)) = new_source.zip(unused.keys().next()) {
+        return refuse(format!(
+            "the saved pipeline of this name ({}) read {old}; {new} takes its place, and might \
+             give the same rows again",
+            saved.script
+        ));
+    }
+    kept.extend(unused);
+    Ok(kept)
+}
+
+#[cfg(test)]
+mod tests;
