@@ -1,1 +1,103 @@
-//! Batch queries.
+//! Batch queries, on DataFusion.
+//!
+//! Source tables are read by the same decoders and row-wise steps as in a stream, so a script gives
+//! the same rows and the same rejects in both modes. This crate knows no checkpoint and no
+//! watermark.
+
+mod fuse;
+mod lake;
+mod quarantine;
+mod scan;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use freshet_core::batch::relabel;
+use arrow::datatypes::SchemaRef;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
+use freshet_core::sink::{Prepared, SinkWriter};
+use freshet_core::{Error, Result};
+use freshet_sql::Planner;
+use freshet_sql::error::{planning, running};
+use futures::StreamExt;
+pub use lake::provider;
+use parking_lot::Mutex;
+pub use quarantine::{Counts, Quarantine};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+/// What a query may use.
+#[derive(Clone)]
+pub struct Resources {
+    pub parallelism: usize,
+    /// Past this, sorts and aggregates spill to disk.
+    pub memory: usize,
+    pub runtime: Handle,
+    pub cancel: CancellationToken,
+}
+
+/// A running query. Taking a batch blocks the calling thread.
+pub struct Answer {
+    stream: SendableRecordBatchStream,
+    resources: Resources,
+}
+
+/// Starts `plan`. Blocks the calling thread.
+pub fn execute(planner: &Planner, plan: LogicalPlan, resources: &Resources, quarantine: &Arc<Quarantine>) -> Result<Answer> {
+    let runtime = RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0).build_arc();
+    let state = planner.batch_state(resources.parallelism, runtime.map_err(running)?);
+    let plan = planner.optimize_batch(plan, &state)?;
+    let plan = fuse::scans(plan, state.execution_props(), quarantine)?;
+    let stream = resources.runtime.block_on(async {
+        let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(planning)?;
+        execute_stream(physical, state.task_ctx()).map_err(running)
+    })?;
+    Ok(Answer { stream, resources: resources.clone() })
+}
+
+impl Answer {
+    pub fn schema(&self) -> SchemaRef {
+        self.stream.schema()
+    }
+
+    /// Feeds all rows to `writers`, each on its own thread. Gives their work and the number of rows.
+    pub fn write(self, schema: &SchemaRef, writers: Vec<Box<dyn SinkWriter>>) -> Result<(Vec<Prepared>, u64)> {
+        let runtime = self.resources.runtime.clone();
+        let answer = Mutex::new(Some(self));
+        let feed = |mut writer: Box<dyn SinkWriter>| {
+            let mut written = 0;
+            let next = || answer.lock().as_mut()?.next();
+            while let Some(batch) = next() {
+                let batch = relabel(batch?, schema)?;
+written += batch.num_rows() as u64;
+writer.write(&batch)?;
+            }
+            writer.end_tick()?;
+            Ok((writer.prepare()?.map(|work| runtime.block_on(work)).transpose()?, written))
+        };
+        // One writer's failure ends the query for the others.
+        let feed = |writer| feed(writer).inspect_err(|_: &Error| drop(answer.lock().take()));
+        let results = std::thread::scope(|scope| {
+            let threads: Vec<_> = writers.into_iter().map(|writer| scope.spawn(|| feed(writer))).collect();
+            let joined = threads.into_iter().map(|it| it.join().unwrap_or_else(|it| Err(Error::panicked(&*it))));
+            joined.collect::<Vec<_>>()
+        });
+        let (work, counts): (Vec<_>, Vec<u64>) = results.into_iter().collect::<Result<_>>()?;
+        Ok((work.into_iter().flatten().collect(), counts.iter().sum()))
+    }
+}
+
+impl Iterator for Answer {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Resources { runtime, cancel, .. } = &self.resources;
+        match runtime.block_on(cancel.run_until_cancelled(self.stream.next())) {
+            Some(batch) => Some(batch?.map_err(running)),
+            None => Some(Err(Error::failed("the query was cancelled"))),
+        }
+    }
+}

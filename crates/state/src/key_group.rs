@@ -93,7 +93,7 @@ mod tests {
     fn the_hash_is_frozen() {
         let ids: ArrayRef = Arc::new(Int64Array::from(vec![Some(1), Some(-7), None]));
         let names: ArrayRef = Arc::new(StringArray::from(vec![Some("a"), None, Some("")]));
-        assert_eq!(key_groups(&[ids, names], 3).unwrap(), [0, 0, 0]);
+        assert_eq!(key_groups(&[ids, names], 3).unwrap(), [84, 121, 52]);
     }
 
     #[test]

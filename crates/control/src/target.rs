@@ -1,0 +1,153 @@
+//! Where a statement's rows go. Both modes bind their writes here.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::logical_expr::LogicalPlan;
+use freshet_core::sink::Sink;
+use freshet_core::{Error, Result};
+use freshet_lake::{PartitionBy, Shape, TableName};
+use freshet_sql::Planner;
+use freshet_sql::parse::{CreateTable, Name, ObjectKind, Query, Statement, Word};
+use freshet_state::recovery::Role;
+use itertools::Itertools;
+
+use crate::scope::{STDOUT, Scope, connected_name, lake_name};
+
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub name: String,
+    pub role: Role,
+    pub sink: Arc<dyn Sink>,
+    /// If it is a lake table.
+    pub table: Option<TableName>,
+}
+
+/// A query that gives exactly its target's columns.
+pub(crate) struct Write {
+    pub target: Target,
+    pub query: LogicalPlan,
+}
+
+/// Lake tables that a script has declared, and that may not exist yet.
+pub(crate) type Planned = BTreeMap<String, Target>;
+
+/// Whether a `CREATE TABLE` is of a lake table, and not of one behind a connection.
+pub(crate) fn is_in_lake(table: &CreateTable) -> bool {
+    let options = &table.with.options;
+    let connection = options.get("connection");
+    connection.map_or(!options.contains_key("path"), |it| it == "lake")
+}
+
+impl Scope<'_> {
+    pub fn create_as(&self, table: &CreateTable, query: &Query) -> Result<Write> {
+        let planner = &self.freshet.planner;
+        let plan = planner.query(query, self)?;
+        let mut columns = planner.stored_columns(table)?;
+        if columns.fields().is_empty() {
+            columns = planner.columns(&plan)?;
+        }
+        let target = match is_in_lake(table) {
+            true => self.lake_target(table, &columns, Role::Create)?.0,
+            false => self.connected_target(table, columns)?,
+        };
+        self.write(plan, target, &[])
+    }
+
+    pub fn insert(&self, name: &Name, columns: &[Word], query: &Query, planned: &Planned) -> Result<Write> {
+        let planner = &self.freshet.planner;
+        let plan = planner.query(query, self)?;
+        let target = match self.get(ObjectKind::Table, name) {
+            Some(declared) => {
+                let Statement::CreateTable(table) = &declared.located.statement else {
+                    return Err(Error::invalid(format!("{name} is a view, which can't be written")).at(name.span));
+                };
+                let columns = match table.columns.is_empty() {
+                    true => planner.columns(&plan),
+                    false => planner.stored_columns(table),
+                };
+                let target = columns.and_then(|columns| self.connected_target(table, columns));
+                target.map_err(|error| declared.locate(&name.to_string(), error))?
+            }
+            None => match planned.get(&lake_name(name)?.to_string()) {
+                Some(target) => target.clone(),
+                None => {
+                    let (table, sink) = (lake_name(name)?, self.freshet.lake.insert_sink(&self.lake_table(name)?));
+                    Target { name: writable(&table, name)?, role: Role::Insert, sink, table: Some(table) }
+                }
+            },
+        };
+        self.write(plan, target, columns)
+    }
+
+    /// A bare `SELECT` in a pipeline.
+    pub fn print(&self, query: &Query) -> Result<Write> {
+        let query = self.freshet.planner.query(query, self)?;
+        let columns = Arc::new(self.freshet.planner.columns(&query)?);
+        let sink = self.connection(STDOUT)?.sink(columns, &Default::default())?;
+        Ok(Write { target: Target { name: STDOUT.into(), role: Role::Insert, sink, table: None }, query })
+    }
+
+    /// A lake table declared without a query, and its shape if it has yet to be created.
+    pub fn declared_in_lake(&self, table: &CreateTable) -> Result<(Target, Option<Shape>)> {
+        if table.columns.is_empty() {
+            let error = Error::invalid(format!("{} needs columns, `AS SELECT`, or a `path` to read", table.name));
+            return Err(error.at(table.name.span));
+        }
+        let (freshet, columns) = (self.freshet, self.freshet.planner.stored_columns(table)?);
+        let (mut target, shape) = self.lake_target(table, &columns, Role::Insert)?;
+        let Some(existing) = freshet.wait(freshet.lake.table(&lake_name(&table.name)?))? else {
+            return Ok((target, Some(shape)));
+        };
+        let describe = |schema: &Schema| {
+            schema.fields().iter().map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type()))).join(", ")
+        };
+        let is_same = describe(&existing.schema()) == describe(&target.sink.schema())
+            && existing.describe_partitioning().len() == table.partitioned_by.len();
+        if !is_same && table.if_exists != freshet_sql::parse::IfExists::Keep {
+            let message = format!("{} exists, and is declared otherwise: ({})", target.name, describe(&existing.schema()));
+            return Err(Error::invalid(message).with_help("drop it first with `DROP TABLE`").at(table.name.span));
+        }
+        target.sink = freshet.lake.insert_sink(&existing);
+        Ok((target, None))
+    }
+
+    fn lake_target(&self, table: &CreateTable, columns: &Schema, role: Role) -> Result<(Target, Shape)> {
+        if self.get(ObjectKind::Table, &table.name).is_some() {
+            return Err(Error::invalid(format!("{} is declared already", table.name)).at(table.name.span));
+        }
+        let partitions = table.partitioned_by.iter().map(|it| {
+            let names = || columns.fields().iter().map(|it| it.name());
+            let column = Planner::position(&it.column.text, names()).and_then(|it| names().nth(it));
+            PartitionBy { transform: it.transform.clone(), column: column.unwrap_or(&it.column.text).clone(), width: it.width }
+        });
+        let mut options = table.with.options.clone();
+        options.shift_remove("connection");
+        let shape = Shape::new(columns, &partitions.collect_vec(), &options);
+        let shape = shape.map_err(|error| table.with.blame(error).at(table.name.span))?;
+        let name = lake_name(&table.name)?;
+        let sink = self.freshet.lake.create_sink(name.clone(), shape.clone());
+        Ok((Target { name: writable(&name, &table.name)?, role, sink, table: Some(name) }, shape))
+    }
+
+    fn connected_target(&self, table: &CreateTable, columns: Schema) -> Result<Target> {
+        let name = connected_name(table)?.to_owned();
+        let sink = self.connection_of(table).and_then(|(connection, options)| connection.sink(Arc::new(columns), &options));
+        let sink = sink.map_err(|error| table.with.blame(error).at(table.name.span))?;
+        Ok(Target { name, role: Role::Insert, sink, table: None })
+    }
+
+    fn write(&self, plan: LogicalPlan, target: Target, columns: &[Word]) -> Result<Write> {
+        Ok(Write { query: self.freshet.planner.conform(plan, &target.sink.schema(), columns)?, target })
+    }
+}
+
+pub(crate) const REJECTS: &str = "lake.freshet.rejects";
+
+fn writable(table: &TableName, name: &Name) -> Result<String> {
+    match table.to_string() {
+        rejects if rejects == REJECTS => Err(Error::invalid(format!("only Freshet writes {REJECTS}")).at(name.span)),
+        name => Ok(name),
+    }
+}

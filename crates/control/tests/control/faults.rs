@@ -1,0 +1,121 @@
+//! A pipeline meets one fault, at each step of its storage in turn, and is then run again. Every
+//! table must hold each row once.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use freshet_config::{Config, Layers};
+use freshet_control::{Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring};
+use freshet_core::connector::Surroundings;
+use freshet_core::time::Clock;
+use freshet_core::{ErrorKind, Result, Secrets};
+use freshet_faults::{Fault, Faults};
+use freshet_files::FileConnector;
+use tokio::runtime::Runtime;
+
+const PIPELINE: &str = "
+    SET pipeline.allowed_restarts = 0;
+    CREATE TABLE t (s BIGINT, ts TIMESTAMP AS (to_timestamp(s)), WATERMARK FOR ts AS ts) WITH (path = 'in.json');
+    CREATE TABLE lake.n.copy AS SELECT s FROM t;
+    CREATE TABLE lake.n.counts AS
+    SELECT count(*) AS n FROM tumble(t, ts, INTERVAL '10 seconds') GROUP BY window_start, s % 2;";
+const CHECK: &str = "
+    SELECT array_agg(s ORDER BY s) FROM lake.n.copy;
+    SELECT array_agg(n ORDER BY n) FROM lake.n.counts;
+    SELECT string_agg(reason, ' ' ORDER BY position) FROM lake.freshet.rejects;";
+/// What each run finds added. The first leaves a window open, and the second ends the input.
+const INPUT: [&str; 2] = ["1 12 13 true", "14 2 25"];
+const EXPECTED: [&str; 3] = ["[1,2,12,13,14,25]", "[1,1,1,2]", "decode late"];
+
+#[derive(Default)]
+struct Cells(Vec<String>);
+
+impl Reply for Cells {
+    fn rows(&mut self, _: SchemaRef, batches: &mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<()> {
+        for batch in batches {
+            self.0.extend(freshet_formats::encode::cells(batch?.column(0))?.into_iter().flatten());
+        }
+        Ok(())
+    }
+
+    fn text(&mut self, _: &str) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// One process, whose storage has `faults`. Whatever it left under way ends with it.
+fn process(dir: &Path, faults: &Faults, workers: usize, request: Request) -> Result<Vec<String>> {
+    let runtime = Runtime::new()?;
+    let set = vec![format!("pipeline.parallelism={workers}")];
+    let config = Config::load(&Layers { set, working_dir: dir.into(), ..Layers::default() })?;
+    let around = Surroundings { working_dir: dir.into(), secrets: Secrets::new(|_| None), runtime: runtime.handle().clone() };
+    let Storage { stores, catalog } = Storage::new(&config, &around)?;
+    let storage = Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog) };
+    let wiring = Wiring { connectors: vec![Arc::new(FileConnector)], outlets: Vec::new() };
+    let freshet = Freshet::new(config, around, wiring, storage, Clock::system())?;
+    let mut cells = Cells::default();
+    Session::new(&freshet, Principal::Local).execute(request, &mut cells).map(|()| cells.0)
+}
+
+fn run(dir: &Path, faults: &Faults, workers: usize, start: Start, until_caught_up: bool) -> Result<()> {
+    let script = &Script { text: PIPELINE.into(), file: Some("p.sql".into()) };
+    let run = Run { script, name: "p".into(), start, until_caught_up, monitor: Monitor::default() };
+    process(dir, faults, workers, Request::Run(run)).map(drop)
+}
+
+/// Runs the first load, the second, and then a reset, with `plan` striking the one that is `hit`.
+/// Gives whether it struck.
+fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, sound, faults) = (dir.path(), Faults::new(None), Faults::new(Some(plan)));
+    let mut lines = String::new();
+    for stage in 0..INPUT.len().max(hit + 1) {
+        let added = INPUT.get(stage).into_iter().flat_map(|it| it.split(' '));
+        lines.extend(added.map(|it| format!("{{\"s\": {it}}}\n")));
+        std::fs::write(dir.join("in.json"), &lines).unwrap();
+        let start = if stage < INPUT.len() { Start::Resume } else { Start::Reset { keep_rows: false } };
+        if stage != hit {
+            run(dir, &sound, 2, start, stage == 0).unwrap();
+            continue;
+        }
+        let result = run(dir, &faults, 1, start, stage == 0);
+        // What a run has reported as done must outlast the power too.
+        faults.power_off();
+        if let Err(error) = result {
+            assert!(faults.struck() && error.kind() != ErrorKind::Internal, "{plan:?}: {error}");
+            run(dir, &sound, 3, Start::Resume, stage == 0).unwrap_or_else(|it| panic!("{plan:?}: {it}"));
+        }
+    }
+    let script = &Script { text: CHECK.into(), file: None };
+    let found = process(dir, &sound, 1, Request::Sql { script, cancel: Default::default() });
+    assert_eq!(found.map_err(|it| it.to_string()), Ok(EXPECTED.map(String::from).into()), "{plan:?} in stage {hit}");
+    faults.struck()
+}
+
+/// `FRESHET_FAULT_STRIDE=1` tries every step; by default, each kind of fault takes its share.
+fn sweep(fault: Fault, offset: u64) {
+    let stride = std::env::var("FRESHET_FAULT_STRIDE").map_or(4, |it| it.parse().unwrap());
+    for hit in 0..=INPUT.len() {
+        let steps = (offset % stride..).step_by(stride as usize);
+        let struck = steps.take_while(|step| scenario(hit, (*step, fault))).count();
+        println!("{fault:?} struck stage {hit} at {struck} steps");
+        assert!(struck as u64 * stride > 40);
+    }
+}
+
+#[test]
+fn power_loss() {
+    sweep(Fault::PowerLoss, 0);
+}
+
+#[test]
+fn a_failed_call() {
+    sweep(Fault::Fail, 1);
+}
+
+#[test]
+fn a_lost_reply() {
+    sweep(Fault::LoseReply, 2);
+}

@@ -1,0 +1,5 @@
+//! Tests that need the whole product inside one process. They are one binary, since each would link
+//! DataFusion again.
+
+mod faults;
+mod reference;

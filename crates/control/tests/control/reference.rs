@@ -1,0 +1,62 @@
+//! `docs/reference.md` is made from the option structs. `FRESHET_BLESS=1` writes it anew.
+
+use std::fmt::Write;
+
+use freshet_config::Config;
+use freshet_console::StdoutOptions;
+use freshet_core::connector::Connector;
+use freshet_core::options::schema_of;
+use freshet_files::{FileConnector, S3Connector};
+use freshet_lake::TableOptions;
+use freshet_sql::ReadOptions;
+use itertools::Itertools;
+use serde_json::Value;
+
+/// What a value may be, in words.
+fn accepted(schema: &Value) -> Vec<String> {
+    let list = |key: &str| schema[key].as_array().cloned().unwrap_or_default();
+    let literals = list("enum").into_iter().chain(schema.get("const").cloned()).filter(|it| !it.is_null());
+    let choices = literals.map(|it| format!("`{}`", it.to_string().trim_matches('"')));
+    let choices = choices.chain([list("oneOf"), list("anyOf")].concat().iter().flat_map(accepted)).collect_vec();
+    if !choices.is_empty() {
+        return choices;
+    }
+    let types = list("type").into_iter().chain([schema["type"].clone()]);
+    let types = types.filter_map(|it| it.as_str().filter(|it| *it != "null").map(String::from));
+    schema["x-unit"].as_str().map_or_else(|| types.collect(), |unit| vec![unit.to_owned()])
+}
+
+fn rows(prefix: &str, schema: &Value, page: &mut String) {
+    for (key, option) in schema["properties"].as_object().into_iter().flatten() {
+        if option.get("properties").is_some() {
+            rows(&format!("{prefix}{key}."), option, page);
+            continue;
+        }
+        let meaning = option["description"].as_str().unwrap_or_else(|| panic!("{key} has no description"));
+        let meaning = meaning.split_whitespace().join(" ").replace('|', "\\|");
+        writeln!(page, "| `{prefix}{key}` | {} | {meaning} |", accepted(option).join(", ")).unwrap();
+    }
+}
+
+#[test]
+fn the_reference_is_current() {
+    let sections = [
+        ("Settings", Config::schema()),
+        ("Connections of type `file`", FileConnector.connection_options()),
+        ("Connections of type `s3`", S3Connector.connection_options()),
+        ("Every source table", schema_of::<ReadOptions>()),
+        ("Tables of files", FileConnector.table_options()),
+        ("Lake tables", schema_of::<TableOptions>()),
+        ("Tables on `stdout`", schema_of::<StdoutOptions>()),
+    ];
+    let mut page = "# Reference\n\nEvery setting and option. This page is generated from their declarations.\n".to_owned();
+    for (title, schema) in sections {
+        write!(page, "\n## {title}\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
+        rows("", schema.as_value(), &mut page);
+    }
+    let path = std::path::Path::new("../../docs/reference.md");
+    if std::env::var_os("FRESHET_BLESS").is_some() {
+        std::fs::write(path, &page).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == page, "run this test with FRESHET_BLESS=1");
+}

@@ -1,0 +1,166 @@
+//! A lake table as DataFusion sees it.
+//!
+//! Filters first rule out whole files, by the manifests. The files that are left go to DataFusion's
+//! Parquet source, which splits them among the cores and rules out row groups. Only files that
+//! can't be read by column name take another way.
+
+mod filter;
+mod reader;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::stats::Precision;
+use datafusion::common::{DataFusionError, Result, Statistics};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::empty::EmptyExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use datafusion::physical_plan::union::UnionExec;
+use freshet_lake::{IndirectFile, PlainFile, Table};
+use futures::{TryStreamExt, stream};
+
+use self::reader::Readers;
+
+pub fn provider(table: Table) -> Arc<dyn TableProvider> {
+    Arc::new(LakeTable(table))
+}
+
+fn external(error: freshet_core::Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}
+
+#[derive(Debug)]
+struct LakeTable(Table);
+
+#[async_trait]
+impl TableProvider for LakeTable {
+    fn schema(&self) -> SchemaRef {
+        self.0.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let all = || (0..self.schema().fields().len()).collect();
+        let columns: Vec<usize> = projection.cloned().unwrap_or_else(all);
+        let schema = Arc::new(self.schema().project(&columns)?);
+        let filter = filter::predicate(&self.0, filters);
+        let scan = self.0.scan(&columns, filter).await.map_err(external)?;
+
+        let mut by_bucket = BTreeMap::<_, Vec<_>>::new();
+        for file in scan.plain {
+            by_bucket.entry(file.store.bucket().map(String::from)).or_default().push(file);
+        }
+        let plans = by_bucket.values().map(|files| self.parquet(session, files, &columns, limit));
+        let mut plans = plans.collect::<Result<Vec<_>>>()?;
+        if !scan.indirect.is_empty() {
+            let share = scan.indirect.len().div_ceil(session.config().target_partitions());
+            let parts = scan.indirect.chunks(share).map(|files| {
+                let (table, files, columns) = (self.0.clone(), files.to_vec(), columns.clone());
+                Arc::new(Indirect { table, files, columns, schema: schema.clone() }) as _
+            });
+            let plan = StreamingTableExec::try_new(
+                schema.clone(),
+                parts.collect(),
+                None,
+                [],
+                false,
+                limit,
+            );
+            plans.push(Arc::new(plan?));
+        }
+        if plans.is_empty() {
+            Ok(Arc::new(EmptyExec::new(schema)))
+        } else {
+            UnionExec::try_new(plans)
+        }
+    }
+}
+
+impl LakeTable {
+    /// Reads some files, at least one, of one bucket.
+    fn parquet(
+        &self,
+        session: &dyn Session,
+        files: &[PlainFile],
+        columns: &[usize],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let store = &files[0].store;
+        let url = ObjectStoreUrl::parse(match store.bucket() {
+            Some(bucket) => format!("lake+s3://{bucket}"),
+            None => "lake+file://local".into(),
+        })?;
+        session.runtime_env().register_object_store(url.as_ref(), store.objects().clone());
+        let source = ParquetSource::new(self.schema())
+            .with_table_parquet_options(session.table_options().parquet.clone())
+            .with_parquet_file_reader_factory(Arc::new(Readers(store.clone())));
+        let listed = files.iter().map(|file| {
+            let mut listed = PartitionedFile::new("", file.bytes);
+            // `new` would encode the name once more.
+            listed.object_meta.location = file.store.root().clone();
+            listed
+        });
+        let listed: Vec<_> = listed.collect();
+        // The optimizer spreads the bytes evenly, but leaves small scans as they are.
+        let share = listed.len().div_ceil(session.config().target_partitions());
+        let groups = listed.chunks(share).map(|files| FileGroup::new(files.to_vec()));
+        let sum = |of: fn(&PlainFile) -> u64| files.iter().map(of).sum::<u64>() as usize;
+        let statistics = Statistics::new_unknown(&self.schema())
+            .with_num_rows(Precision::Exact(sum(|file| file.rows)))
+            .with_total_byte_size(Precision::Inexact(sum(|file| file.bytes)));
+        let config = FileScanConfigBuilder::new(url, Arc::new(source))
+            .with_file_groups(groups.collect())
+            .with_statistics(statistics)
+            .with_projection_indices(Some(columns.to_vec()))?
+            .with_limit(limit);
+        Ok(DataSourceExec::from_data_source(config.build()))
+    }
+}
+
+#[derive(Debug)]
+struct Indirect {
+    table: Table,
+    files: Vec<IndirectFile>,
+    columns: Vec<usize>,
+    schema: SchemaRef,
+}
+
+impl PartitionStream for Indirect {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let rows = stream::iter([self.table.read(&self.files, &self.columns)]).try_flatten();
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows.map_err(external)))
+    }
+}
+
+#[cfg(test)]
+mod tests;
