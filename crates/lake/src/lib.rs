@@ -1,1 +1,94 @@
-//! Iceberg tables.
+//! Iceberg tables: a catalog of them, sinks that append exactly once, and scans.
+//!
+//! A table is a pointer in the [`Catalog`] to a tree of immutable files. Writers add files that
+//! nothing points to yet, and a commit swaps the pointer. This crate knows no SQL, no query engine
+//! and no checkpoint format.
+
+#![allow(unexpected_cfgs, reason = "`typetag` expands to a test for a target that rustc lacks")]
+
+mod catalog;
+mod commit;
+mod io;
+mod name;
+mod options;
+mod rejects;
+mod scan;
+mod shape;
+mod sink;
+mod sqlite;
+mod table;
+mod types;
+mod write;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use freshet_core::sink::Sink;
+use freshet_core::time::Clock;
+use freshet_core::{Error, Result};
+use freshet_store::Stores;
+
+pub use crate::catalog::Catalog;
+use crate::io::Files;
+pub use crate::name::TableName;
+pub use crate::options::TableOptions;
+pub use crate::scan::{IndirectFile, PlainFile, Scan};
+pub use crate::shape::{PartitionBy, Shape};
+use crate::sink::{Role, TableSink};
+pub use crate::sqlite::SqliteCatalog;
+pub use crate::table::Table;
+
+#[derive(Clone)]
+pub struct Lake {
+    catalog: Arc<dyn Catalog>,
+    warehouse: String,
+    files: Files,
+    clock: Clock,
+}
+
+impl Lake {
+    /// New tables go under `warehouse`, a path or a URL. Nothing is touched until it is needed.
+    pub fn new(catalog: Arc<dyn Catalog>, warehouse: String, stores: Stores, clock: Clock) -> Self {
+        Self { catalog, warehouse, files: Files::new(stores), clock }
+    }
+
+    pub async fn tables(&self) -> Result<Vec<TableName>> {
+        freshet_core::retry::retry("list tables", || self.catalog.list()).await
+    }
+
+    pub async fn table(&self, name: &TableName) -> Result<Option<Table>> {
+        let table = self.load(name).await.and_then(|version| version.map(Table::new).transpose());
+        table.map_err(|error| error.context(name))
+    }
+
+    /// Creates an empty table, and its namespace if that is missing.
+    pub async fn create(&self, name: &TableName, shape: &Shape) -> Result<()> {
+        match self.create_if_missing(name, shape, HashMap::new()).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Error::invalid(format!("{name} already exists"))),
+            Err(error) => Err(error.context(name)),
+        }
+    }
+
+    /// Drops a table, and deletes as many of its files as it can. False if there is none.
+    pub async fn drop_table(&self, name: &TableName) -> Result<bool> {
+        self.remove(name).await.map_err(|error| error.context(name))
+    }
+
+    /// The target of `CREATE TABLE … AS`.
+    pub fn create_sink(&self, name: TableName, shape: Shape) -> Arc<dyn Sink> {
+        Arc::new(TableSink { lake: self.clone(), name, role: Role::Create(shape) })
+    }
+
+    /// The target of `INSERT INTO`.
+    pub fn insert_sink(&self, table: &Table) -> Arc<dyn Sink> {
+        let (name, role) = (table.name().clone(), Role::Insert(table.clone()));
+        Arc::new(TableSink { lake: self.clone(), name, role })
+    }
+
+    /// `lake.freshet.rejects`, which all pipelines share.
+    pub fn rejects_sink(&self) -> Arc<dyn Sink> {
+        let (name, role) = (TableName::rejects(), Role::Rejects(rejects::shape()));
+        Arc::new(TableSink { lake: self.clone(), name, role })
+    }
+}

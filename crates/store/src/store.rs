@@ -52,7 +52,13 @@ impl Store {
 
     #[must_use]
     pub fn child(&self, name: &str) -> Store {
-        Self { root: self.path(name), ..self.clone() }
+        self.at(self.path(name))
+    }
+
+    /// Another place on the same disk, or in the same bucket.
+    #[must_use]
+    pub fn at(&self, root: Path) -> Store {
+        Self { root, place: self.place.clone(), objects: self.objects.clone() }
     }
 
     pub fn objects(&self) -> &Arc<dyn ObjectStore> {

@@ -1,0 +1,143 @@
+//! The one way in which a table changes.
+//!
+//! Each attempt loads the table, asks the [`Change`] what it wants of that version, writes the next
+//! metadata file, and swaps the catalog's pointer if nobody else has. A swap that fails may still
+//! have happened. So a change must be able to see that it has landed, and files are deleted only
+//! when the catalog has clearly refused them.
+
+pub(crate) mod cleanup;
+mod snapshot;
+mod summary;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use freshet_core::retry::retry;
+use freshet_core::{Error, Result};
+use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
+use iceberg::{MetadataLocation, TableRequirement, TableUpdate};
+
+pub(crate) use self::snapshot::{Everything, NewSnapshot, Removal};
+use crate::catalog::{MAX_RACES, too_busy};
+use crate::io::explain;
+use crate::table::Version;
+use crate::{Lake, TableName, TableOptions};
+
+#[async_trait]
+pub(crate) trait Change: Sync {
+    /// What to make of `table`, or `None` if it already has this change. Each file that is written
+    /// for this attempt alone is noted in `drafts`.
+    async fn propose(&self, table: &Version, drafts: &mut Vec<String>) -> Result<Option<Proposal>>;
+}
+
+/// A change in the terms of Iceberg's REST protocol.
+#[derive(Default)]
+pub(crate) struct Proposal {
+    pub requirements: Vec<TableRequirement>,
+    pub updates: Vec<TableUpdate>,
+}
+
+/// What `table` would become.
+pub(crate) fn apply(table: &Version, updates: &[TableUpdate]) -> Result<TableMetadataBuildResult> {
+    let builder = table.metadata.as_ref().clone().into_builder(Some(table.location.clone()));
+    let builder = updates.iter().try_fold(builder, |builder, it| it.clone().apply(builder));
+    builder.and_then(|builder| builder.build()).map_err(explain)
+}
+
+enum Outcome {
+    Landed,
+    Overtaken,
+}
+
+/// A version that is written, but not yet the table's.
+struct Candidate {
+    version: Version,
+    garbage: cleanup::Garbage,
+}
+
+impl Lake {
+    pub(crate) async fn commit(&self, name: &TableName, change: &dyn Change) -> Result<()> {
+        let mut delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(5))
+            .with_max_delay(Duration::from_millis(500))
+            .with_max_times(MAX_RACES)
+            .with_jitter()
+            .build();
+        while let Outcome::Overtaken = retry("commit", || self.attempt(name, change)).await? {
+            tokio::time::sleep(delays.next().ok_or_else(too_busy)?).await;
+        }
+        Ok(())
+    }
+
+    async fn attempt(&self, name: &TableName, change: &dyn Change) -> Result<Outcome> {
+        let table = self.load(name).await?.ok_or_else(dropped)?;
+        let mut drafts = Vec::new();
+        match self.draft(&table, change, &mut drafts).await {
+            Ok(None) => return Ok(Outcome::Landed),
+            Ok(Some(Candidate { version, garbage })) => {
+                if self.catalog.swap(name, &table.location, &version.location).await? {
+                    garbage.delete(&version).await;
+                    return Ok(Outcome::Landed);
+                }
+            }
+            // A writer that overtook us may have cleaned away a file that we were about to read.
+            Err(_) if self.pointer(name).await?.as_ref() != Some(&table.location) => {}
+            Err(error) => {
+                self.files.discard(drafts).await;
+                return Err(error);
+            }
+        }
+        self.files.discard(drafts).await;
+        Ok(Outcome::Overtaken)
+    }
+
+    async fn draft(
+        &self,
+        table: &Version,
+        change: &dyn Change,
+        drafts: &mut Vec<String>,
+    ) -> Result<Option<Candidate>> {
+        let Some(Proposal { requirements, mut updates }) = change.propose(table, drafts).await?
+        else {
+            return Ok(None);
+        };
+        requirements.iter().try_for_each(|it| it.check(Some(&table.metadata))).map_err(explain)?;
+        let options = TableOptions::from_properties(&properties_after(table, &updates));
+        let mut garbage = cleanup::Garbage::expiring(table, &options, self.clock.now());
+        updates.extend(garbage.updates());
+        let next = apply(table, &updates)?;
+        garbage.add_metadata(&next);
+        let file = next_file(&table.location, &next.metadata).map_err(explain)?;
+        drafts.push(file.to_string());
+        next.metadata.write_to(self.files.io(), &file).await.map_err(explain)?;
+        let (location, metadata) = (file.to_string(), Arc::new(next.metadata));
+        Ok(Some(Candidate { version: Version { location, metadata, ..table.clone() }, garbage }))
+    }
+}
+
+/// A commit that lengthens the history to keep must not expire it by the old limits.
+fn properties_after(table: &Version, updates: &[TableUpdate]) -> HashMap<String, String> {
+    let mut properties = table.metadata.properties().clone();
+    for update in updates {
+        if let TableUpdate::SetProperties { updates } = update {
+            properties.extend(updates.clone());
+        }
+    }
+    properties
+}
+
+fn next_file(current: &str, next: &TableMetadata) -> iceberg::Result<MetadataLocation> {
+    match current.parse::<MetadataLocation>() {
+        Ok(current) => current.with_next_version().try_with_new_metadata(next),
+        // A table that was registered from elsewhere may name its files in another way.
+        Err(_) => MetadataLocation::try_new_with_metadata(next),
+    }
+}
+
+pub(crate) fn dropped() -> Error {
+    Error::failed("the table was dropped while it was being written")
+        .with_help("run the pipeline with --reset to write it anew")
+}

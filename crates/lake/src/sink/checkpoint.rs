@@ -1,0 +1,219 @@
+//! Turns one checkpoint's prepared work into a change to the table as it is now.
+//!
+//! The work says for itself which layout its files have, since the process that commits it may
+//! not be the one that wrote it.
+
+use std::collections::HashMap;
+
+use async_trait::async_trait;
+use freshet_core::sink::{Commit, Stamp};
+use freshet_core::{Error, Result};
+use iceberg::TableUpdate;
+use iceberg::spec::{
+    SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionField, UnboundPartitionSpec,
+};
+
+use super::{
+    CHECKPOINT, CREATOR, PIPELINE, PIPELINE_UUID, Role, TableSink, check_rejects, check_writable,
+    stamp_of, stamp_on, stamp_property,
+};
+use crate::TableOptions;
+use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply};
+use crate::io::explain;
+use crate::rejects::Outdated;
+use crate::shape::Layout;
+use crate::table::Version;
+use crate::write::Work;
+
+/// The work of several writers goes into one manifest, until that lists this many files.
+const MANIFEST_FILES: usize = 4000;
+
+pub(super) struct Checkpoint<'a> {
+    pub sink: &'a TableSink,
+    pub commit: &'a Commit,
+    pub work: &'a [Work],
+}
+
+#[async_trait]
+impl Change for Checkpoint<'_> {
+    async fn propose(&self, table: &Version, drafts: &mut Vec<String>) -> Result<Option<Proposal>> {
+        if self.work.iter().any(|work| work.table != table.metadata.uuid()) {
+            return Err(Error::failed(
+                "the table was dropped and made anew since these rows were written",
+            )
+            .with_help("run the pipeline with --reset to write it from the start"));
+        }
+        if !self.commit.is_due(self.found(table)?)? {
+            return Ok(None);
+        }
+        check_writable(table)?;
+        let mut updates = self.table_updates(table).await?;
+        let target = match self.commit.replace {
+            true => &apply(table, &updates)?.metadata,
+            false => &*table.metadata,
+        };
+        let mut snapshot = NewSnapshot::begin(table, target, drafts).await?;
+        self.remove_old_rows(table, &mut snapshot).await?;
+        self.add_new_rows(table, target, &mut snapshot).await?;
+        let mut proposal = snapshot.finish(self.summary(), self.sink.lake.clock.now()).await?;
+        updates.append(&mut proposal.updates);
+        Ok(Some(Proposal { updates, ..proposal }))
+    }
+}
+
+impl Checkpoint<'_> {
+    fn found(&self, table: &Version) -> Result<Option<Stamp>> {
+        if let Some(pipeline) = &self.commit.pipeline {
+            return stamp_of(table, pipeline);
+        }
+        let stamps = table.metadata.snapshots().filter_map(|snapshot| stamp_on(snapshot));
+        Ok(stamps.filter(|it| it.uuid == self.commit.stamp.uuid).max_by_key(|it| it.checkpoint))
+    }
+
+    fn summary(&self) -> HashMap<String, String> {
+        let Commit { pipeline, stamp, .. } = self.commit;
+        let mut summary = HashMap::from([
+            (PIPELINE_UUID.into(), stamp.uuid.to_string()),
+            (CHECKPOINT.into(), stamp.checkpoint.to_string()),
+        ]);
+        summary.extend(pipeline.clone().map(|name| (PIPELINE.into(), name)));
+        summary
+    }
+
+    /// Everything but the snapshot.
+    async fn table_updates(&self, table: &Version) -> Result<Vec<TableUpdate>> {
+        let Commit { pipeline, stamp, replace, .. } = self.commit;
+        let (mut updates, mut properties) = (Vec::new(), HashMap::new());
+        match &self.sink.role {
+            Role::Create(shape) if *replace => {
+                let layout = match self.work.first() {
+                    Some(work) => work.read(&table.files).await?.0,
+                    None => shape.layout(Some(&table.metadata))?,
+                };
+                updates = reshape(table, &layout, shape.options())?;
+                updates.push(TableUpdate::RemoveProperties { removals: vec![CREATOR.into()] });
+                properties = shape.options().initial_properties();
+                properties.extend(pipeline.clone().map(|name| (CREATOR.into(), name)));
+            }
+            Role::Create(shape) => properties = shape.options().properties(),
+            Role::Insert(_) | Role::Rejects(_) => {}
+        }
+        if let Some(pipeline) = pipeline {
+            let stamp = serde_json::to_string(stamp).map_err(Error::internal)?;
+            properties.insert(stamp_property(pipeline), stamp);
+        }
+        updates.push(TableUpdate::SetProperties { updates: properties });
+        Ok(updates)
+    }
+
+    async fn remove_old_rows(&self, table: &Version, snapshot: &mut NewSnapshot<'_>) -> Result<()> {
+        let Commit { pipeline, replace, .. } = self.commit;
+        let is_own = pipeline.is_some() && table.property(CREATOR) == pipeline.as_deref();
+        match &self.sink.role {
+            Role::Rejects(shape) => {
+                check_rejects(table, shape)?;
+                let outdated = Outdated {
+                    spec_id: table.metadata.default_partition_spec_id(),
+                    reset: pipeline.as_deref().filter(|_| *replace),
+                    now: self.sink.lake.clock.now(),
+                };
+                snapshot.remove(&outdated).await
+            }
+            _ if !replace => Ok(()),
+            Role::Insert(_) if !is_own && table.rows() != Some(0) => Err(Error::failed(
+                "this pipeline didn't create the table, so it can't replace its rows",
+            )),
+            Role::Create(_) | Role::Insert(_) => snapshot.remove(&Everything).await,
+        }
+    }
+
+    async fn add_new_rows(
+        &self,
+        table: &Version,
+        target: &TableMetadata,
+        snapshot: &mut NewSnapshot<'_>,
+    ) -> Result<()> {
+        let (mut layout, mut files) = (Layout::of(target), Vec::new());
+        for work in self.work {
+            let (written, more) = work.read(&table.files).await?;
+            let next = find_layout(target, &written)?;
+            if files.len() >= MANIFEST_FILES
+                || next.schema != layout.schema
+                || next.spec != layout.spec
+            {
+                snapshot.add(&layout, std::mem::take(&mut files)).await?;
+            }
+            layout = next;
+            files.extend(more);
+        }
+        snapshot.add(&layout, files).await
+    }
+}
+
+/// The updates that give `table` another layout.
+pub(super) fn reshape(
+    table: &Version,
+    layout: &Layout,
+    options: &TableOptions,
+) -> Result<Vec<TableUpdate>> {
+    const LAST_ADDED: i32 = TableMetadataBuilder::LAST_ADDED;
+    let metadata = &table.metadata;
+    let old = metadata.current_schema().as_struct().fields();
+    let new = layout.schema.as_struct().fields();
+    if let Some(column) =
+        new.iter().find(|it| it.id <= metadata.last_column_id() && !old.contains(it))
+    {
+        return Err(changed(&column.name));
+    }
+    let version = metadata.format_version() as u8;
+    if options.format_version.is_some_and(|wanted| wanted < version) {
+        return Err(Error::invalid(format!(
+            "the table's format_version is {version}, and can't be lowered"
+        ))
+        .with_help("drop the table first"));
+    }
+    // The table numbers partition fields, which no data file mentions.
+    let fields = layout.spec.fields().iter().cloned();
+    let fields = fields.map(|it| UnboundPartitionField { field_id: None, ..it.into_unbound() });
+    let spec = UnboundPartitionSpec::builder().add_partition_fields(fields).map_err(explain)?;
+    let format_version = options.format_version().max(metadata.format_version());
+    Ok(vec![
+        TableUpdate::UpgradeFormatVersion { format_version },
+        TableUpdate::AddSchema { schema: layout.schema.as_ref().clone() },
+        TableUpdate::SetCurrentSchema { schema_id: LAST_ADDED },
+        TableUpdate::AddSpec { spec: spec.build() },
+        TableUpdate::SetDefaultSpec { spec_id: LAST_ADDED },
+        TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() },
+        TableUpdate::SetDefaultSortOrder { sort_order_id: LAST_ADDED.into() },
+    ])
+}
+
+/// The table's own numbers for a layout that files were written with. Columns may have been added,
+/// renamed or dropped since, but none may come to read as NULL in place of what was written.
+fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
+    let had = written.schema.as_struct();
+    for column in table.current_schema().as_struct().fields() {
+        let is_needed = column.required && column.initial_default.is_none();
+        let fits = match had.field_by_id(column.id) {
+            Some(old) => old.required || !column.required,
+            None => !is_needed && had.field_by_name(&column.name).is_none(),
+        };
+        if !fits {
+            return Err(changed(&column.name));
+        }
+    }
+    let schemas = table.schemas_iter().filter(|it| it.as_struct().fields() == had.fields());
+    let specs = table.partition_specs_iter().filter(|it| it.is_compatible_with(&written.spec));
+    match (schemas.max_by_key(|it| it.schema_id()), specs.max_by_key(|it| it.spec_id())) {
+        (Some(schema), Some(spec)) => {
+            Ok(Layout { schema: schema.clone(), spec: spec.as_ref().clone() })
+        }
+        _ => Err(Error::failed("these rows were written for a shape that the table doesn't have")
+            .with_help("run the pipeline with --reset")),
+    }
+}
+
+fn changed(column: &str) -> Error {
+    Error::failed(format!("the column `{column}` has changed since these rows were written"))
+        .with_help("run the pipeline with --reset")
+}

@@ -1,0 +1,175 @@
+//! A table as a pipeline's sink.
+//!
+//! A commit leaves its stamp twice. The snapshot's summary says where those rows came from, and a
+//! table property, which outlives the snapshot, says how far the pipeline has got.
+
+mod checkpoint;
+
+use std::collections::HashMap;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use freshet_core::sink::{Commit, Sink, SinkWriter, Stamp, Target, WriteRequest};
+use freshet_core::{Error, Result};
+use iceberg::spec::{FormatVersion, Snapshot};
+
+use self::checkpoint::{Checkpoint, reshape};
+use crate::commit::{apply, dropped};
+use crate::shape::{Layout, column_difference};
+use crate::table::Version;
+use crate::write::{Destination, Work, Writer};
+use crate::{Lake, Shape, Table, TableName, TableOptions};
+
+const CREATOR: &str = "freshet.created-by";
+const PIPELINE: &str = "freshet.pipeline";
+const PIPELINE_UUID: &str = "freshet.pipeline-uuid";
+const CHECKPOINT: &str = "freshet.checkpoint";
+
+fn stamp_property(pipeline: &str) -> String {
+    format!("freshet.stamp.{pipeline}")
+}
+
+fn stamp_of(table: &Version, pipeline: &str) -> Result<Option<Stamp>> {
+    let key = stamp_property(pipeline);
+    let stamp = table.property(&key).map(serde_json::from_str).transpose();
+    stamp.map_err(|error| Error::data(format!("the table property `{key}` is damaged: {error}")))
+}
+
+fn stamp_on(snapshot: &Snapshot) -> Option<Stamp> {
+    let summary = &snapshot.summary().additional_properties;
+    let uuid = summary.get(PIPELINE_UUID)?.parse().ok()?;
+    Some(Stamp { uuid, checkpoint: summary.get(CHECKPOINT)?.parse().ok()? })
+}
+
+/// Whether one of our sinks made the snapshot.
+pub(crate) fn is_stamped(snapshot: &Snapshot) -> bool {
+    stamp_on(snapshot).is_some()
+}
+
+pub(crate) enum Role {
+    Create(Shape),
+    Insert(Table),
+    Rejects(Shape),
+}
+
+pub(crate) struct TableSink {
+    pub lake: Lake,
+    pub name: TableName,
+    pub role: Role,
+}
+
+impl TableSink {
+    async fn target(&self, pipeline: &str) -> Result<Target> {
+        let is_shared = matches!(self.role, Role::Rejects(_));
+        let Some(table) = self.lake.load(&self.name).await? else {
+            return Ok(Target { created_here: is_shared, ..Target::default() });
+        };
+        let stamp = stamp_of(&table, pipeline)?;
+        Ok(Target {
+            exists: true,
+            created_here: is_shared || table.property(CREATOR) == Some(pipeline),
+            has_rows: table.rows() != Some(0) && (!is_shared || stamp.is_some()),
+            stamp,
+        })
+    }
+
+    async fn destination(&self, request: &WriteRequest) -> Result<Destination> {
+        if let Role::Create(shape) | Role::Rejects(shape) = &self.role {
+            let creator = request.pipeline.clone().filter(|_| matches!(self.role, Role::Create(_)));
+            let mark = HashMap::from_iter(creator.map(|name| (CREATOR.into(), name)));
+            self.lake.create_if_missing(&self.name, shape, mark).await?;
+        }
+        let table = self.lake.load(&self.name).await?.ok_or_else(dropped)?;
+        check_writable(&table)?;
+        let mut layout = Layout::of(&table.metadata);
+        let mut properties = table.metadata.properties().clone();
+        match &self.role {
+            Role::Create(shape) if request.replace => {
+                layout = shape.layout(Some(&table.metadata))?;
+                // What the commit would refuse is better refused before any row is written.
+                apply(&table, &reshape(&table, &layout, shape.options())?)?;
+                properties.extend(shape.options().initial_properties());
+            }
+            Role::Create(shape) => {
+                if let Some(difference) = shape.difference(&table.metadata)? {
+                    return Err(Error::invalid(format!("the table exists, but {difference}"))
+                        .with_help("run with --reset to replace it, or write to another table"));
+                }
+                properties.extend(shape.options().properties());
+            }
+            Role::Insert(planned) => {
+                if let Some(difference) = column_difference(&layout.columns()?, &planned.schema()) {
+                    return Err(Error::failed(format!("the table has changed: {difference}"))
+                        .with_help("run the statement again"));
+                }
+            }
+            Role::Rejects(shape) => check_rejects(&table, shape)?,
+        }
+        Destination::new(&table, layout, TableOptions::from_properties(&properties))
+    }
+
+    async fn publish(&self, commit: &Commit) -> Result<()> {
+        let work = commit.work.iter().map(Work::decode).collect::<Result<Vec<_>>>()?;
+        self.lake.commit(&self.name, &Checkpoint { sink: self, commit, work: &work }).await?;
+        // From now on the stamp answers for this commit, and its lists of files are never read.
+        let lists: Vec<_> = work.into_iter().map(|work| work.list).collect();
+        self.lake.files.discard(lists).await;
+        Ok(())
+    }
+}
+
+fn check_writable(table: &Version) -> Result<()> {
+    let what = if table.metadata.format_version() == FormatVersion::V1 {
+        "a table of format version 1"
+    } else if table.property("encryption.key-id").is_some() {
+        "an encrypted table"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("writing to {what} is not supported")))
+}
+
+fn check_rejects(table: &Version, shape: &Shape) -> Result<()> {
+    shape.difference(&table.metadata)?.map_or(Ok(()), |difference| {
+        Err(Error::failed(format!("the table is not as Freshet makes it: {difference}"))
+            .with_help("drop it, and it will be made anew"))
+    })
+}
+
+#[async_trait]
+impl Sink for TableSink {
+    fn schema(&self) -> SchemaRef {
+        match &self.role {
+            Role::Create(shape) | Role::Rejects(shape) => shape.schema(),
+            Role::Insert(table) => table.schema(),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let terms = match &self.role {
+            Role::Create(shape) | Role::Rejects(shape) => shape.describe_partitioning(),
+            Role::Insert(table) => table.describe_partitioning(),
+        };
+        let partitioned = match terms.as_slice() {
+            [] => String::new(),
+            terms => format!(", partitioned by ({})", terms.join(", ")),
+        };
+        format!("appends to the Iceberg table {}{partitioned}, exactly once", self.name)
+    }
+
+    async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {
+        self.target(pipeline).await.map(Some).map_err(|error| error.context(&self.name))
+    }
+
+    async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
+        let destination = self.destination(request).await.map_err(|it| it.context(&self.name))?;
+        let destination = std::sync::Arc::new(destination);
+        let memory = request.memory / request.writers.max(1);
+        let writer = |_| Ok(Box::new(Writer::new(destination.clone(), memory)?) as _);
+        (0..request.writers).map(writer).collect::<Result<_>>().map_err(|it| it.context(&self.name))
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        self.publish(commit).await.map_err(|error| error.context(&self.name))
+    }
+}
