@@ -49,7 +49,13 @@ pub enum Command {
         /// A script; what it declares lasts until its end
         file: Option<PathBuf>,
         /// Statements to run; what they declare is stored
-        #[arg(short, long, value_name = "SQL", conflicts_with = "file", allow_hyphen_values = true)]
+        #[arg(
+            short,
+            long,
+            value_name = "SQL",
+            conflicts_with = "file",
+            allow_hyphen_values = true
+        )]
         execute: Vec<String>,
     },
     /// Check a script and print its streaming plan, touching nothing
@@ -132,9 +138,14 @@ impl Cli {
         Layers {
             config_dir: self.global.config_dir.clone(),
             config: self.global.config.clone(),
-            environment: std::env::vars_os().filter_map(|(key, value)| text(key).zip(text(value))).collect(),
+            environment: std::env::vars_os()
+                .filter_map(|(key, value)| text(key).zip(text(value)))
+                .collect(),
             set: self.global.set.clone(),
-            flags: flags.into_iter().filter_map(|(flag, key, value)| Some((flag.into(), key.into(), value?.clone()))).collect(),
+            flags: flags
+                .into_iter()
+                .filter_map(|(flag, key, value)| Some((flag.into(), key.into(), value?.clone())))
+                .collect(),
             working_dir,
         }
     }
@@ -145,7 +156,8 @@ pub fn parse() -> Cli {
     let mut cli = Cli::parse();
     // Of a global option that is given both before and after the command, clap keeps only the
     // later values.
-    let args: Vec<String> = std::env::args_os().map(|it| it.to_string_lossy().into_owned()).collect();
+    let args: Vec<String> =
+        std::env::args_os().map(|it| it.to_string_lossy().into_owned()).collect();
     let values = args.windows(2).filter_map(|pair| match pair[0].as_str() {
         "--set" => Some(pair[1].as_str()),
         _ => pair[1].strip_prefix("--set="),

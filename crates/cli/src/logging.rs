@@ -40,13 +40,19 @@ pub fn start(settings: &LoggingSettings) -> Logs {
     let bars = MultiProgress::new();
     let stderr = AboveBars(bars.clone());
     let (writer, queue) = if settings.nonblocking {
-        let (writer, queue) = NonBlockingBuilder::default().buffered_lines_limit(settings.buffered_lines_limit).finish(stderr);
+        let (writer, queue) = NonBlockingBuilder::default()
+            .buffered_lines_limit(settings.buffered_lines_limit)
+            .finish(stderr);
         (BoxMakeWriter::new(writer), Some(queue))
     } else {
         (BoxMakeWriter::new(move || stderr.clone()), None)
     };
     let (file, line) = (settings.enable_file_name, settings.enable_file_line);
-    let text = fmt::layer().log_internal_errors(false).with_target(false).with_file(file).with_line_number(line);
+    let text = fmt::layer()
+        .log_internal_errors(false)
+        .with_target(false)
+        .with_file(file)
+        .with_line_number(line);
     let layer = match settings.format {
         LogFormat::Plaintext => text.with_ansi(has_colour()).with_writer(writer).boxed(),
         LogFormat::Json => text.json().flatten_event(true).with_writer(writer).boxed(),

@@ -14,7 +14,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use freshet_config::{Config, Entry};
 use freshet_console::{Blackhole, Stdout};
-use freshet_control::{Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring};
+use freshet_control::{
+    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring,
+};
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
@@ -30,7 +32,7 @@ use crate::terminal::Terminal;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Planning recurses as deep as a statement may be. Untouched stack costs no memory.
-const STACK_BYTES: usize = 256 << 20;
+const STACK_BYTES: usize = 64 << 20;
 
 fn main() -> ExitCode {
     let cli = args::parse();
@@ -61,15 +63,26 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     }
     let working_dir = std::env::current_dir()?;
     let config = Config::load(&cli.layers(working_dir.clone()))?;
-    let mut terminal = Terminal::new(cli.global.format, logs.insert(logging::start(&config.settings().logging)));
+    let mut terminal =
+        Terminal::new(cli.global.format, logs.insert(logging::start(&config.settings().logging)));
 
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES / 8).build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES / 8)
+        .build()?;
     // Reads that are still under way have nothing left to give, so the process doesn't wait for them.
     let runtime = std::mem::ManuallyDrop::new(runtime);
-    let around = Surroundings { working_dir, secrets: Secrets::from_environment(), runtime: runtime.handle().clone() };
+    let around = Surroundings {
+        working_dir,
+        secrets: Secrets::from_environment(),
+        runtime: runtime.handle().clone(),
+    };
     let wiring = Wiring {
         connectors: vec![Arc::new(FileConnector), Arc::new(S3Connector)],
-        outlets: vec![("stdout", Arc::new(Stdout::new(cli.global.format))), ("blackhole", Arc::new(Blackhole))],
+        outlets: vec![
+            ("stdout", Arc::new(Stdout::new(cli.global.format))),
+            ("blackhole", Arc::new(Blackhole)),
+        ],
     };
     let storage = Storage::new(&config, &around)?;
     let freshet = Freshet::new(config.clone(), around, wiring, storage, Clock::system())?;
@@ -77,14 +90,25 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     let cancel = CancellationToken::new();
 
     let request = match &cli.command {
-        Command::Run(args) => Request::Run(pipeline(args, script.insert(Script::read(args.file.clone())?), &runtime, &mut terminal)?),
+        Command::Run(args) => Request::Run(pipeline(
+            args,
+            script.insert(Script::read(args.file.clone())?),
+            &runtime,
+            &mut terminal,
+        )?),
         Command::Explain { file } => Request::Explain(script.insert(Script::read(file.clone())?)),
-        Command::Sql { file: Some(file), .. } => Request::Sql { script: script.insert(Script::read(file.clone())?), cancel },
+        Command::Sql { file: Some(file), .. } => {
+            Request::Sql { script: script.insert(Script::read(file.clone())?), cancel }
+        }
         Command::Sql { execute, .. } if execute.is_empty() && std::io::stdin().is_terminal() => {
             return shell::run(&mut session, &mut terminal, &config.settings().data_dir, &runtime);
         }
         Command::Sql { execute, .. } => {
-            let text = if execute.is_empty() { Script::read_text(std::io::stdin())? } else { execute.join("\n;\n") };
+            let text = if execute.is_empty() {
+                Script::read_text(std::io::stdin())?
+            } else {
+                execute.join("\n;\n")
+            };
             Request::Sql { script: script.insert(Script { text, file: None }), cancel }
         }
         Command::Pipeline(PipelineCommand::List) => Request::ListPipelines,
@@ -92,13 +116,17 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             terminal.is_upright = true;
             Request::PipelineStatus(name)
         }
-        Command::Pipeline(PipelineCommand::Reset { name, keep_rows }) => Request::ResetPipeline { name, keep_rows: *keep_rows },
+        Command::Pipeline(PipelineCommand::Reset { name, keep_rows }) => {
+            Request::ResetPipeline { name, keep_rows: *keep_rows }
+        }
         Command::Pipeline(PipelineCommand::Drop { name }) => Request::DropPipeline(name),
         Command::Pipeline(PipelineCommand::Logs(_)) => {
             return Err(no_server("pipeline logs, stop, start, rescale, rollback and replay"));
         }
         Command::Config(ConfigCommand::Show) => return show_config(&config, &mut terminal),
-        Command::Config(ConfigCommand::Schema) => return terminal.text(&format!("{:#}\n", Config::schema().as_value())),
+        Command::Config(ConfigCommand::Schema) => {
+            return terminal.text(&format!("{:#}\n", Config::schema().as_value()));
+        }
         Command::Serve(_) => return Err(no_server("serve, worker and apply")),
     };
     session.execute(request, &mut terminal)
@@ -110,9 +138,15 @@ fn no_server(what: &str) -> Error {
 
 /// The first SIGINT or SIGTERM asks for a last checkpoint. A second ends the process at once, which
 /// loses nothing either.
-fn pipeline<'a>(args: &RunArgs, script: &'a Script, runtime: &tokio::runtime::Runtime, terminal: &mut Terminal) -> Result<Run<'a>> {
+fn pipeline<'a>(
+    args: &RunArgs,
+    script: &'a Script,
+    runtime: &tokio::runtime::Runtime,
+    terminal: &mut Terminal,
+) -> Result<Run<'a>> {
     let (monitor, _inside) = (Monitor::default(), runtime.enter());
-    let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupts, mut terminations) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let stopping = monitor.clone();
     runtime.spawn(async move {
         loop {
@@ -132,8 +166,14 @@ fn pipeline<'a>(args: &RunArgs, script: &'a Script, runtime: &tokio::runtime::Ru
 
 fn show_config(config: &Config, terminal: &mut Terminal) -> Result<()> {
     let entries = config.entries();
-    let column = |get: fn(&Entry) -> &str| -> ArrayRef { Arc::new(StringArray::from_iter_values(entries.iter().map(get))) };
-    let columns = [("key", column(|it| &it.key)), ("value", column(|it| &it.value)), ("origin", column(|it| &it.origin))];
+    let column = |get: fn(&Entry) -> &str| -> ArrayRef {
+        Arc::new(StringArray::from_iter_values(entries.iter().map(get)))
+    };
+    let columns = [
+        ("key", column(|it| &it.key)),
+        ("value", column(|it| &it.value)),
+        ("origin", column(|it| &it.origin)),
+    ];
     let rows = RecordBatch::try_from_iter(columns)?;
     terminal.rows(rows.schema(), &mut std::iter::once(Ok(rows)))
 }

@@ -5,7 +5,9 @@ use std::io::Write;
 use freshet_control::Script;
 use freshet_core::{Error, ErrorKind, Span};
 use freshet_sql::parse::{Lines, hide_secrets};
-use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Report};
+use miette::{
+    GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Report,
+};
 
 use crate::logging::{OUTCOME, has_colour};
 
@@ -15,7 +17,8 @@ const MAX_LINE_BYTES: usize = 2_000;
 pub fn error(error: &Error, script: Option<&Script>, is_structured: bool) {
     let bug = (error.kind() == ErrorKind::Internal).then_some("this is a bug in Freshet");
     let help = error.help().or(bug);
-    let file = script.and_then(|it| it.file.as_ref()).map_or("<sql>".into(), |it| it.to_string_lossy());
+    let file =
+        script.and_then(|it| it.file.as_ref()).map_or("<sql>".into(), |it| it.to_string_lossy());
     let place = error.span().map(|span| format!("{file}:{}:{}", span.start.0, span.start.1));
     if is_structured {
         tracing::error!(target: OUTCOME, place, help, "{error}");
@@ -30,7 +33,7 @@ pub fn error(error: &Error, script: Option<&Script>, is_structured: bool) {
     }
     let mut theme = if has_colour() { GraphicalTheme::ascii() } else { GraphicalTheme::none() };
     theme.characters.error = "error:".into();
-    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
+    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
     let report = Report::new(diagnostic).with_source_code(NamedSource::new(file, source));
     let mut text = String::new();
     if handler.render_report(&mut text, report.as_ref()).is_err() {
@@ -48,5 +51,6 @@ pub fn printable(text: &str) -> String {
 fn carets(span: Span, source: &str) -> Option<LabeledSpan> {
     let line = source.lines().nth(span.start.0.checked_sub(1)? as usize)?;
     let end = span.end.min((span.start.0, line.chars().count() as u64 + 1));
-    (line.len() <= MAX_LINE_BYTES).then(|| LabeledSpan::underline(Lines::new(source).range(Span { end, ..span })))
+    (line.len() <= MAX_LINE_BYTES)
+        .then(|| LabeledSpan::underline(Lines::new(source).range(Span { end, ..span })))
 }

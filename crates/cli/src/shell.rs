@@ -29,17 +29,30 @@ const LEAVE: [&str; 3] = ["\\q", "quit", "exit"];
 #[derive(Default)]
 struct Words(Vec<String>);
 
-pub fn run(session: &mut Session, terminal: &mut Terminal, data_dir: &Path, runtime: &tokio::runtime::Runtime) -> Result<()> {
-    let config = rustyline::Config::builder().completion_type(CompletionType::List).max_history_size(1_000);
+pub fn run(
+    session: &mut Session,
+    terminal: &mut Terminal,
+    data_dir: &Path,
+    runtime: &tokio::runtime::Runtime,
+) -> Result<()> {
+    let config =
+        rustyline::Config::builder().completion_type(CompletionType::List).max_history_size(1_000);
     let editor = config.and_then(|it| Editor::<Words, FileHistory>::with_config(it.build()));
     let (mut editor, history) = (editor.map_err(Error::failed)?, data_dir.join("history"));
     if history.exists() {
-        editor.load_history(&history).unwrap_or_else(|error| tracing::warn!(%error, "could not read the history"));
+        editor
+            .load_history(&history)
+            .unwrap_or_else(|error| tracing::warn!(%error, "could not read the history"));
     }
-    eprintln!("Freshet {}. End a statement with `;`. Tab completes; Ctrl-D leaves.", env!("CARGO_PKG_VERSION"));
+    eprintln!(
+        "Freshet {}. End a statement with `;`. Tab completes; Ctrl-D leaves.",
+        env!("CARGO_PKG_VERSION")
+    );
     loop {
         let mut words = Words(KEYWORDS.split_whitespace().map(String::from).collect());
-        session.execute(Request::Names, &mut words).unwrap_or_else(|error| tracing::warn!(%error, "could not list the tables"));
+        session
+            .execute(Request::Names, &mut words)
+            .unwrap_or_else(|error| tracing::warn!(%error, "could not list the tables"));
         editor.set_helper(Some(words));
         let text = match editor.readline("freshet> ") {
             Ok(text) if is_leave(&text) => return Ok(()),
@@ -56,7 +69,8 @@ pub fn run(session: &mut Session, terminal: &mut Terminal, data_dir: &Path, runt
 
         let (script, cancel) = (Script { text, file: None }, CancellationToken::new());
         let interrupted = cancel.clone();
-        let listener = runtime.spawn(async move { tokio::signal::ctrl_c().await.map(|()| interrupted.cancel()) });
+        let listener = runtime
+            .spawn(async move { tokio::signal::ctrl_c().await.map(|()| interrupted.cancel()) });
         terminal.started = Instant::now();
         if let Err(error) = session.execute(Request::Sql { script: &script, cancel }, terminal) {
             report::error(&error, Some(&script), false);
@@ -70,7 +84,11 @@ fn is_leave(text: &str) -> bool {
 }
 
 impl Reply for Words {
-    fn rows(&mut self, _: SchemaRef, batches: &mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<()> {
+    fn rows(
+        &mut self,
+        _: SchemaRef,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()> {
         for batch in batches {
             self.0.extend(batch?.column(0).as_string::<i32>().iter().flatten().map(String::from));
         }
@@ -85,15 +103,26 @@ impl Reply for Words {
 impl Completer for Words {
     type Candidate = Pair;
 
-    fn complete(&self, line: &str, at: usize, _: &Context) -> rustyline::Result<(usize, Vec<Pair>)> {
+    fn complete(
+        &self,
+        line: &str,
+        at: usize,
+        _: &Context,
+    ) -> rustyline::Result<(usize, Vec<Pair>)> {
         let before = &line[..at];
         if before.matches('\'').count() % 2 == 1 {
             return FilenameCompleter::new().complete_path(line, at);
         }
-        let start = before.trim_end_matches(|it: char| it.is_alphanumeric() || it == '_' || it == '.').len();
+        let start = before
+            .trim_end_matches(|it: char| it.is_alphanumeric() || it == '_' || it == '.')
+            .len();
         let typed = before[start..].to_lowercase();
-        let fitting = self.0.iter().filter(|it| !typed.is_empty() && it.to_lowercase().starts_with(&typed));
-        Ok((start, fitting.map(|it| Pair { display: it.clone(), replacement: it.clone() }).collect()))
+        let fitting =
+            self.0.iter().filter(|it| !typed.is_empty() && it.to_lowercase().starts_with(&typed));
+        Ok((
+            start,
+            fitting.map(|it| Pair { display: it.clone(), replacement: it.clone() }).collect(),
+        ))
     }
 }
 

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use comfy_table::{ContentArrangement, Table, presets};
 use arrow::datatypes::SchemaRef;
+use comfy_table::{ContentArrangement, Table, presets};
 use freshet_console::{OutputFormat, Printer};
 use freshet_control::{Ending, Monitor, Reply, Totals};
 use freshet_core::Result;
@@ -43,7 +43,11 @@ impl Terminal {
 }
 
 impl Reply for Terminal {
-    fn rows(&mut self, schema: SchemaRef, batches: &mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<()> {
+    fn rows(
+        &mut self,
+        schema: SchemaRef,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()> {
         if std::mem::take(&mut self.is_upright)
             && self.format == OutputFormat::Table
             && let Some(row) = batches.next()
@@ -67,8 +71,11 @@ impl Reply for Terminal {
         if shares_screen || self.is_structured || self.bars.is_hidden() {
             return;
         }
-        let style = ProgressStyle::with_template("{bar:24} {bytes}/{total_bytes} {elapsed}  {wide_msg}");
-        let bar = self.bars.add(ProgressBar::new(0).with_style(style.unwrap_or(ProgressStyle::default_bar())));
+        let style =
+            ProgressStyle::with_template("{bar:24} {bytes}/{total_bytes} {elapsed}  {wide_msg}");
+        let bar = self
+            .bars
+            .add(ProgressBar::new(0).with_style(style.unwrap_or(ProgressStyle::default_bar())));
         self.bar = Some(bar.clone());
         std::thread::spawn(move || {
             while !bar.is_finished() {

@@ -66,19 +66,23 @@ impl Batch<'_> {
     fn execute(&mut self, located: &Located, reply: &mut dyn Reply) -> Result<()> {
         let planner = &self.scope.freshet.planner;
         match &located.statement {
-            Statement::CreateTable(table) if let Some(query) = &table.query => self.create_as(table, query),
-            Statement::CreateTable(table) if is_in_lake(table) => self.create(table),
-            Statement::CreateTable(_) | Statement::CreateConnection(_) | Statement::CreateView(_) => {
-                self.scope.declare(located)
+            Statement::CreateTable(table) if let Some(query) = &table.query => {
+                self.create_as(table, query)
             }
+            Statement::CreateTable(table) if is_in_lake(table) => self.create(table),
+            Statement::CreateTable(_)
+            | Statement::CreateConnection(_)
+            | Statement::CreateView(_) => self.scope.declare(located),
             Statement::Insert { table, columns, query } => {
                 self.write(self.scope.insert(table, columns, query, &Planned::new())?, false)
             }
-            Statement::Query(query) => {
-                self.answer(planner.query(query, &self.scope)?, |mut answer| reply.rows(answer.schema(), &mut answer))
-            }
+            Statement::Query(query) => self
+                .answer(planner.query(query, &self.scope)?, |mut answer| {
+                    reply.rows(answer.schema(), &mut answer)
+                }),
             Statement::Explain { analyze, query } => {
-                let plan = LogicalPlanBuilder::new(planner.query(query, &self.scope)?).explain(false, *analyze);
+                let plan = LogicalPlanBuilder::new(planner.query(query, &self.scope)?)
+                    .explain(false, *analyze);
                 let plan = plan.and_then(LogicalPlanBuilder::build).map_err(planning)?;
                 self.answer(plan, |answer| reply.text(&inspect::plan_text(answer)?))
             }
@@ -90,8 +94,12 @@ impl Batch<'_> {
             Statement::Drop { kind, name, if_exists } => self.scope.drop(*kind, name, *if_exists),
             Statement::Show(kind) => inspect::send(inspect::show(&self.scope, *kind)?, reply),
             Statement::ShowFunctions => inspect::send(inspect::functions(planner)?, reply),
-            Statement::ShowCreate { kind, name } => inspect::send(inspect::show_create(&self.scope, *kind, name)?, reply),
-            Statement::Describe(name) => inspect::send(inspect::describe(&self.scope, name)?, reply),
+            Statement::ShowCreate { kind, name } => {
+                inspect::send(inspect::show_create(&self.scope, *kind, name)?, reply)
+            }
+            Statement::Describe(name) => {
+                inspect::send(inspect::describe(&self.scope, name)?, reply)
+            }
         }
     }
 
@@ -99,7 +107,8 @@ impl Batch<'_> {
         let freshet = self.scope.freshet;
         match self.scope.declared_in_lake(table)? {
             _ if table.if_exists == IfExists::Replace => {
-                Err(not_built("CREATE OR REPLACE of a lake table without a query").with_help("drop it first"))
+                Err(not_built("CREATE OR REPLACE of a lake table without a query")
+                    .with_help("drop it first"))
             }
             (_, Some(shape)) => freshet.wait(freshet.lake.create(&lake_name(&table.name)?, &shape)),
             (_, None) => Ok(()),
@@ -118,10 +127,13 @@ impl Batch<'_> {
             (None, _) => self.write(write, false).inspect_err(|_| {
                 // A failed statement leaves no table behind, unless rows have reached it.
                 let is_empty = |it: &freshet_lake::Table| {
-                    let found = freshet.wait(freshet.lake.insert_sink(it).inspect(&self.policy.pipeline));
+                    let found =
+                        freshet.wait(freshet.lake.insert_sink(it).inspect(&self.policy.pipeline));
                     found.is_ok_and(|it| it.is_some_and(|it| !it.has_rows))
                 };
-                if freshet.wait(freshet.lake.table(&name)).is_ok_and(|it| it.as_ref().is_some_and(is_empty))
+                if freshet
+                    .wait(freshet.lake.table(&name))
+                    .is_ok_and(|it| it.as_ref().is_some_and(is_empty))
                     && let Err(error) = freshet.wait(freshet.lake.drop_table(&name))
                 {
                     tracing::warn!(%error, "could not drop the empty table {name}");
@@ -134,7 +146,12 @@ impl Batch<'_> {
         let (freshet, settings) = (self.scope.freshet, self.config.settings());
         // Rows that are printed keep their order.
         let writers = if target.table.is_some() { settings.pipeline.parallelism } else { 1 };
-        let request = WriteRequest { pipeline: None, replace, writers, memory: writer_memory(settings.query.max_memory) };
+        let request = WriteRequest {
+            pipeline: None,
+            replace,
+            writers,
+            memory: writer_memory(settings.query.max_memory),
+        };
         let (work, written) = self.answer(query, |answer| {
             answer.write(&target.sink.schema(), freshet.wait(target.sink.open(&request))?)
         })?;
@@ -144,7 +161,11 @@ impl Batch<'_> {
     }
 
     /// Runs a query, and commits its rejects once its answer has been taken.
-    fn answer<T>(&mut self, plan: datafusion::logical_expr::LogicalPlan, take: impl FnOnce(Answer) -> Result<T>) -> Result<T> {
+    fn answer<T>(
+        &mut self,
+        plan: datafusion::logical_expr::LogicalPlan,
+        take: impl FnOnce(Answer) -> Result<T>,
+    ) -> Result<T> {
         let (freshet, settings) = (self.scope.freshet, self.config.settings());
         let resources = Resources {
             parallelism: settings.pipeline.parallelism,
@@ -153,7 +174,8 @@ impl Batch<'_> {
             cancel: self.cancel.clone(),
         };
         let rejects = freshet.lake.rejects_sink();
-        let quarantine = Quarantine::new(self.policy.clone(), rejects.clone(), resources.runtime.clone());
+        let quarantine =
+            Quarantine::new(self.policy.clone(), rejects.clone(), resources.runtime.clone());
         let taken = take(freshet_query::execute(&freshet.planner, plan, &resources, &quarantine)?)?;
         let (counts, work) = quarantine.finish()?;
         self.commit(rejects.as_ref(), work.into_iter().collect(), false)?;
@@ -167,6 +189,12 @@ impl Batch<'_> {
             return Ok(());
         }
         let stamp = Stamp { uuid: Uuid::new_v4(), checkpoint: 1 };
-        self.scope.freshet.wait(sink.commit(&Commit { pipeline: None, stamp, previous: None, replace, work }))
+        self.scope.freshet.wait(sink.commit(&Commit {
+            pipeline: None,
+            stamp,
+            previous: None,
+            replace,
+            work,
+        }))
     }
 }

@@ -35,7 +35,9 @@ pub(crate) fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
         ObjectKind::View => declared.filter(|it| it.1 == kind.to_string()).collect(),
         ObjectKind::Table => {
             let in_lake = scope.freshet.wait(scope.freshet.lake.tables())?;
-            declared.chain(in_lake.iter().map(|it| (it.to_string(), "lake table".to_owned()))).collect()
+            declared
+                .chain(in_lake.iter().map(|it| (it.to_string(), "lake table".to_owned())))
+                .collect()
         }
     };
     named("type", rows.into_iter().sorted().collect())
@@ -52,7 +54,11 @@ pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Resul
             let (table, full) = (scope.lake_table(name)?, lake_name(name)?);
             let column = |it: &Field| {
                 let required = if it.is_nullable() { "" } else { " NOT NULL" };
-                format!("{} {}{required}", Planner::quoted(it.name()), Planner::type_name(it.data_type()))
+                format!(
+                    "{} {}{required}",
+                    Planner::quoted(it.name()),
+                    Planner::type_name(it.data_type())
+                )
             };
             let columns = table.schema().fields().iter().map(|it| column(it)).join(", ");
             let partitions = match table.describe_partitioning().join(", ") {
@@ -62,7 +68,9 @@ pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Resul
             let (namespace, name) = (Planner::quoted(&full.namespace), Planner::quoted(&full.name));
             format!("CREATE TABLE lake.{namespace}.{name} ({columns}){partitions}")
         }
-        None => return Err(Error::invalid(format!("no {kind} is declared as `{name}`")).at(name.span)),
+        None => {
+            return Err(Error::invalid(format!("no {kind} is declared as `{name}`")).at(name.span));
+        }
     };
     named("sql", vec![(name.to_string(), sql)])
 }
@@ -80,8 +88,12 @@ pub(crate) fn describe(scope: &Scope, name: &Name) -> Result<RecordBatch> {
 fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
     let planner = &scope.freshet.planner;
     let relation = match scope.get(ObjectKind::Table, name).map(|it| &it.located.statement) {
-        Some(Statement::CreateTable(it)) if scope.is_outlet(it) => return planner.stored_columns(it).map(Arc::new),
-        None if let Some(path) = name.bare().filter(|it| it.contains(['.', '/'])) => scope.file(path),
+        Some(Statement::CreateTable(it)) if scope.is_outlet(it) => {
+            return planner.stored_columns(it).map(Arc::new);
+        }
+        None if let Some(path) = name.bare().filter(|it| it.contains(['.', '/'])) => {
+            scope.file(path)
+        }
         _ => scope.find(name),
     };
     match relation.map_err(|it| it.at(name.span))? {
@@ -95,7 +107,8 @@ pub(crate) fn names(freshet: &Freshet) -> Result<RecordBatch> {
     /// Each costs a read of its metadata.
     const MAX_LAKE_TABLES: usize = 100;
 
-    let mut names: BTreeSet<_> = freshet.planner.functions().into_iter().map(|(name, _)| name).collect();
+    let mut names: BTreeSet<_> =
+        freshet.planner.functions().into_iter().map(|(name, _)| name).collect();
     for (name, declared) in Scope::load(freshet, freshet.around.clone(), true)?.all() {
         names.insert(name.to_owned());
         if let Statement::CreateTable(table) = &declared.located.statement {
@@ -104,7 +117,9 @@ pub(crate) fn names(freshet: &Freshet) -> Result<RecordBatch> {
     }
     for (nth, name) in freshet.wait(freshet.lake.tables())?.iter().enumerate() {
         names.insert(name.to_string());
-        if nth < MAX_LAKE_TABLES && let Some(table) = freshet.wait(freshet.lake.table(name))? {
+        if nth < MAX_LAKE_TABLES
+            && let Some(table) = freshet.wait(freshet.lake.table(name))?
+        {
             names.extend(table.schema().fields().iter().map(|it| it.name().clone()));
         }
     }
@@ -117,7 +132,11 @@ pub(crate) fn plan_text(answer: Answer) -> Result<String> {
     for batch in answer {
         let batch = batch?;
         let column = |index: usize| batch.column(index).as_string::<i32>().iter().flatten();
-        text.extend(column(0).zip(column(1)).map(|(stage, plan)| format!("{stage}:\n{}\n", plan.trim_end())));
+        text.extend(
+            column(0)
+                .zip(column(1))
+                .map(|(stage, plan)| format!("{stage}:\n{}\n", plan.trim_end())),
+        );
     }
     Ok(text)
 }

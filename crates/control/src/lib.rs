@@ -48,15 +48,21 @@ impl Storage {
     /// the lake.
     pub fn new(config: &Config, around: &Surroundings) -> Result<Self> {
         let settings = config.settings();
-        let buckets = settings.connections.iter().filter(|(_, it)| it.get("type").is_some_and(|it| it == "s3"));
+        let buckets = settings
+            .connections
+            .iter()
+            .filter(|(_, it)| it.get("type").is_some_and(|it| it == "s3"));
         let buckets = buckets.map(|(name, options)| {
             let mut options = options.clone();
             options.remove("type");
-            options::parse::<S3Options>(&options).map_err(|it| it.context(format!("connections.{name}")))
+            options::parse::<S3Options>(&options)
+                .map_err(|it| it.context(format!("connections.{name}")))
         });
         Ok(Self {
             stores: Stores::new(around.clone(), buckets.collect::<Result<_>>()?),
-            catalog: Arc::new(SqliteCatalog::new(settings.data_dir.join("lake").join("catalog.db"))),
+            catalog: Arc::new(SqliteCatalog::new(
+                settings.data_dir.join("lake").join("catalog.db"),
+            )),
         })
     }
 }
@@ -74,10 +80,21 @@ pub struct Freshet {
 }
 
 impl Freshet {
-    pub fn new(config: Config, around: Surroundings, wiring: Wiring, storage: Storage, clock: Clock) -> Result<Self> {
+    pub fn new(
+        config: Config,
+        around: Surroundings,
+        wiring: Wiring,
+        storage: Storage,
+        clock: Clock,
+    ) -> Result<Self> {
         let (settings, Storage { stores, catalog }) = (config.settings(), storage);
         Ok(Self {
-            lake: Lake::new(catalog, settings.lake.warehouse.clone(), stores.clone(), clock.clone()),
+            lake: Lake::new(
+                catalog,
+                settings.lake.warehouse.clone(),
+                stores.clone(),
+                clock.clone(),
+            ),
             meta: Meta::new(&settings.data_dir),
             planner: Planner::new()?,
             config,

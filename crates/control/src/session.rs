@@ -32,12 +32,17 @@ impl Script {
         let limit = freshet_sql::parse::MAX_SCRIPT_BYTES as u64 + 1;
         let read = |file| Self::read_text(std::io::Read::take(file, limit));
         let text = std::fs::File::open(&path).and_then(read);
-        Ok(Self { text: text.map_err(|it| Error::invalid(it).context(path.display()))?, file: Some(path) })
+        Ok(Self {
+            text: text.map_err(|it| Error::invalid(it).context(path.display()))?,
+            file: Some(path),
+        })
     }
 
     /// Reads UTF-8, or what a byte order mark says.
     pub fn read_text(input: impl std::io::Read) -> std::io::Result<String> {
-        std::io::read_to_string(encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(input))
+        std::io::read_to_string(
+            encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(input),
+        )
     }
 
     /// The file's stem.
@@ -48,14 +53,20 @@ impl Script {
 
 pub enum Request<'a> {
     /// Runs each statement once.
-    Sql { script: &'a Script, cancel: CancellationToken },
+    Sql {
+        script: &'a Script,
+        cancel: CancellationToken,
+    },
     /// Runs a script as a pipeline.
     Run(Run<'a>),
     /// Checks a script as a pipeline, and touches nothing.
     Explain(&'a Script),
     ListPipelines,
     PipelineStatus(&'a str),
-    ResetPipeline { name: &'a str, keep_rows: bool },
+    ResetPipeline {
+        name: &'a str,
+        keep_rows: bool,
+    },
     DropPipeline(&'a str),
     /// The names of tables, columns and functions, to complete with.
     Names,
@@ -63,11 +74,15 @@ pub enum Request<'a> {
 
 /// Where a request's answers go.
 pub trait Reply {
-    fn rows(&mut self, schema: SchemaRef, batches: &mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<()>;
+    fn rows(
+        &mut self,
+        schema: SchemaRef,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()>;
 
     fn text(&mut self, text: &str) -> Result<()>;
 
-    /// A pipeline is about to run. If it `prints`, it writes to standard output.
+    /// A pipeline is about to run. If it `prints`, it may write to standard output.
     fn starting(&mut self, _prints: bool) {}
 
     /// What a pipeline or a script did, and how a pipeline ended if it ended well.
@@ -92,11 +107,15 @@ impl<'a> Session<'a> {
         let freshet = self.freshet;
         let bind = |script| Pipeline::bind(freshet, &self.config, script, freshet.around.clone());
         match request {
-            Request::Sql { script, cancel } => batch::run(freshet, &mut self.config, script, cancel, reply),
+            Request::Sql { script, cancel } => {
+                batch::run(freshet, &mut self.config, script, cancel, reply)
+            }
             Request::Run(run) => bind(run.script)?.run(&run, reply),
             Request::Explain(script) => reply.text(&bind(script)?.explain()),
             Request::ListPipelines => inspect::send(pipeline::list(freshet, None)?, reply),
-            Request::PipelineStatus(name) => inspect::send(pipeline::list(freshet, Some(name))?, reply),
+            Request::PipelineStatus(name) => {
+                inspect::send(pipeline::list(freshet, Some(name))?, reply)
+            }
             Request::ResetPipeline { name, keep_rows } => pipeline::reset(freshet, name, keep_rows),
             Request::DropPipeline(name) => pipeline::drop(freshet, name),
             Request::Names => inspect::send(inspect::names(freshet)?, reply),

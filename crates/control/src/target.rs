@@ -55,13 +55,22 @@ impl Scope<'_> {
         self.write(plan, target, &[])
     }
 
-    pub fn insert(&self, name: &Name, columns: &[Word], query: &Query, planned: &Planned) -> Result<Write> {
+    pub fn insert(
+        &self,
+        name: &Name,
+        columns: &[Word],
+        query: &Query,
+        planned: &Planned,
+    ) -> Result<Write> {
         let planner = &self.freshet.planner;
         let plan = planner.query(query, self)?;
         let target = match self.get(ObjectKind::Table, name) {
             Some(declared) => {
                 let Statement::CreateTable(table) = &declared.located.statement else {
-                    return Err(Error::invalid(format!("{name} is a view, which can't be written")).at(name.span));
+                    return Err(Error::invalid(format!(
+                        "{name} is a view, which can't be written"
+                    ))
+                    .at(name.span));
                 };
                 let columns = match table.columns.is_empty() {
                     true => planner.columns(&plan),
@@ -73,8 +82,14 @@ impl Scope<'_> {
             None => match planned.get(&lake_name(name)?.to_string()) {
                 Some(target) => target.clone(),
                 None => {
-                    let (table, sink) = (lake_name(name)?, self.freshet.lake.insert_sink(&self.lake_table(name)?));
-                    Target { name: writable(&table, name)?, role: Role::Insert, sink, table: Some(table) }
+                    let (table, sink) =
+                        (lake_name(name)?, self.freshet.lake.insert_sink(&self.lake_table(name)?));
+                    Target {
+                        name: writable(&table, name)?,
+                        role: Role::Insert,
+                        sink,
+                        table: Some(table),
+                    }
                 }
             },
         };
@@ -86,13 +101,19 @@ impl Scope<'_> {
         let query = self.freshet.planner.query(query, self)?;
         let columns = Arc::new(self.freshet.planner.columns(&query)?);
         let sink = self.connection(STDOUT)?.sink(columns, &Default::default())?;
-        Ok(Write { target: Target { name: STDOUT.into(), role: Role::Insert, sink, table: None }, query })
+        Ok(Write {
+            target: Target { name: STDOUT.into(), role: Role::Insert, sink, table: None },
+            query,
+        })
     }
 
     /// A lake table declared without a query, and its shape if it has yet to be created.
     pub fn declared_in_lake(&self, table: &CreateTable) -> Result<(Target, Option<Shape>)> {
         if table.columns.is_empty() {
-            let error = Error::invalid(format!("{} needs columns, `AS SELECT`, or a `path` to read", table.name));
+            let error = Error::invalid(format!(
+                "{} needs columns, `AS SELECT`, or a `path` to read",
+                table.name
+            ));
             return Err(error.at(table.name.span));
         }
         let (freshet, columns) = (self.freshet, self.freshet.planner.stored_columns(table)?);
@@ -101,26 +122,47 @@ impl Scope<'_> {
             return Ok((target, Some(shape)));
         };
         let describe = |schema: &Schema| {
-            schema.fields().iter().map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type()))).join(", ")
+            schema
+                .fields()
+                .iter()
+                .map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())))
+                .join(", ")
         };
         let is_same = describe(&existing.schema()) == describe(&target.sink.schema())
             && existing.describe_partitioning().len() == table.partitioned_by.len();
         if !is_same && table.if_exists != freshet_sql::parse::IfExists::Keep {
-            let message = format!("{} exists, and is declared otherwise: ({})", target.name, describe(&existing.schema()));
-            return Err(Error::invalid(message).with_help("drop it first with `DROP TABLE`").at(table.name.span));
+            let message = format!(
+                "{} exists, and is declared otherwise: ({})",
+                target.name,
+                describe(&existing.schema())
+            );
+            return Err(Error::invalid(message)
+                .with_help("drop it first with `DROP TABLE`")
+                .at(table.name.span));
         }
         target.sink = freshet.lake.insert_sink(&existing);
         Ok((target, None))
     }
 
-    fn lake_target(&self, table: &CreateTable, columns: &Schema, role: Role) -> Result<(Target, Shape)> {
+    fn lake_target(
+        &self,
+        table: &CreateTable,
+        columns: &Schema,
+        role: Role,
+    ) -> Result<(Target, Shape)> {
         if self.get(ObjectKind::Table, &table.name).is_some() {
-            return Err(Error::invalid(format!("{} is declared already", table.name)).at(table.name.span));
+            return Err(
+                Error::invalid(format!("{} is declared already", table.name)).at(table.name.span)
+            );
         }
         let partitions = table.partitioned_by.iter().map(|it| {
             let names = || columns.fields().iter().map(|it| it.name());
             let column = Planner::position(&it.column.text, names()).and_then(|it| names().nth(it));
-            PartitionBy { transform: it.transform.clone(), column: column.unwrap_or(&it.column.text).clone(), width: it.width }
+            PartitionBy {
+                transform: it.transform.clone(),
+                column: column.unwrap_or(&it.column.text).clone(),
+                width: it.width,
+            }
         });
         let mut options = table.with.options.clone();
         options.shift_remove("connection");
@@ -133,13 +175,18 @@ impl Scope<'_> {
 
     fn connected_target(&self, table: &CreateTable, columns: Schema) -> Result<Target> {
         let name = connected_name(table)?.to_owned();
-        let sink = self.connection_of(table).and_then(|(connection, options)| connection.sink(Arc::new(columns), &options));
+        let sink = self
+            .connection_of(table)
+            .and_then(|(connection, options)| connection.sink(Arc::new(columns), &options));
         let sink = sink.map_err(|error| table.with.blame(error).at(table.name.span))?;
         Ok(Target { name, role: Role::Insert, sink, table: None })
     }
 
     fn write(&self, plan: LogicalPlan, target: Target, columns: &[Word]) -> Result<Write> {
-        Ok(Write { query: self.freshet.planner.conform(plan, &target.sink.schema(), columns)?, target })
+        Ok(Write {
+            query: self.freshet.planner.conform(plan, &target.sink.schema(), columns)?,
+            target,
+        })
     }
 }
 
@@ -147,7 +194,9 @@ pub(crate) const REJECTS: &str = "lake.freshet.rejects";
 
 fn writable(table: &TableName, name: &Name) -> Result<String> {
     match table.to_string() {
-        rejects if rejects == REJECTS => Err(Error::invalid(format!("only Freshet writes {REJECTS}")).at(name.span)),
+        rejects if rejects == REJECTS => {
+            Err(Error::invalid(format!("only Freshet writes {REJECTS}")).at(name.span))
+        }
         name => Ok(name),
     }
 }

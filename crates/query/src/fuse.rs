@@ -18,7 +18,11 @@ use crate::scan::Scan;
 
 type Fallible<T> = datafusion::common::Result<T>;
 
-pub(crate) fn scans(plan: LogicalPlan, props: &ExecutionProps, quarantine: &Arc<Quarantine>) -> Result<LogicalPlan> {
+pub(crate) fn scans(
+    plan: LogicalPlan,
+    props: &ExecutionProps,
+    quarantine: &Arc<Quarantine>,
+) -> Result<LogicalPlan> {
     let fused = plan.transform_up_with_subqueries(|plan| {
         let fused = match &plan {
             LogicalPlan::TableScan(scan) if let Some(table) = SourceTable::of(scan) => {
@@ -63,7 +67,8 @@ fn hoist(aggregate: &Aggregate, props: &ExecutionProps) -> Fallible<Option<Logic
     if aggregate.group_expr.iter().any(|it| matches!(it, Expr::GroupingSet(_))) {
         return Ok(None);
     }
-    let mut values: Vec<_> = aggregate.input.schema().columns().into_iter().map(Expr::Column).collect();
+    let mut values: Vec<_> =
+        aggregate.input.schema().columns().into_iter().map(Expr::Column).collect();
     let mut lift = |expr: Expr| {
         if matches!(expr, Expr::Column(_)) || !expr.any_column_refs() {
             return expr;
@@ -73,7 +78,11 @@ fn hoist(aggregate: &Aggregate, props: &ExecutionProps) -> Fallible<Option<Logic
         ident(name)
     };
     let names = NamePreserver::new_for_projection();
-    let keys = aggregate.group_expr.iter().map(|key| names.save(key).restore(lift(key.clone().unalias()))).collect();
+    let keys = aggregate
+        .group_expr
+        .iter()
+        .map(|key| names.save(key).restore(lift(key.clone().unalias())))
+        .collect();
     let calls = aggregate.aggr_expr.iter().map(|call| {
         let lifted = call.clone().unalias().map_children(|it| Ok(Transformed::yes(lift(it))))?;
         Ok(names.save(call).restore(lifted.data))
@@ -81,6 +90,7 @@ fn hoist(aggregate: &Aggregate, props: &ExecutionProps) -> Fallible<Option<Logic
     let calls = calls.collect::<Fallible<_>>()?;
     let arguments = LogicalPlan::Projection(Projection::try_new(values, aggregate.input.clone())?);
     let Some(input) = absorb(&arguments, props) else { return Ok(None) };
-    let hoisted = Aggregate::try_new_with_schema(Arc::new(input), keys, calls, aggregate.schema.clone())?;
+    let hoisted =
+        Aggregate::try_new_with_schema(Arc::new(input), keys, calls, aggregate.schema.clone())?;
     Ok(Some(LogicalPlan::Aggregate(hoisted)))
 }

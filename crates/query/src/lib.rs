@@ -12,12 +12,12 @@ mod scan;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use freshet_core::batch::relabel;
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execute_stream;
+use freshet_core::batch::relabel;
 use freshet_core::sink::{Prepared, SinkWriter};
 use freshet_core::{Error, Result};
 use freshet_sql::Planner;
@@ -46,13 +46,19 @@ pub struct Answer {
 }
 
 /// Starts `plan`. Blocks the calling thread.
-pub fn execute(planner: &Planner, plan: LogicalPlan, resources: &Resources, quarantine: &Arc<Quarantine>) -> Result<Answer> {
+pub fn execute(
+    planner: &Planner,
+    plan: LogicalPlan,
+    resources: &Resources,
+    quarantine: &Arc<Quarantine>,
+) -> Result<Answer> {
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0).build_arc();
     let state = planner.batch_state(resources.parallelism, runtime.map_err(running)?);
     let plan = planner.optimize_batch(plan, &state)?;
     let plan = fuse::scans(plan, state.execution_props(), quarantine)?;
     let stream = resources.runtime.block_on(async {
-        let physical = state.query_planner().create_physical_plan(&plan, &state).await.map_err(planning)?;
+        let physical =
+            state.query_planner().create_physical_plan(&plan, &state).await.map_err(planning)?;
         execute_stream(physical, state.task_ctx()).map_err(running)
     })?;
     Ok(Answer { stream, resources: resources.clone() })
@@ -64,7 +70,11 @@ impl Answer {
     }
 
     /// Feeds all rows to `writers`, each on its own thread. Gives their work and the number of rows.
-    pub fn write(self, schema: &SchemaRef, writers: Vec<Box<dyn SinkWriter>>) -> Result<(Vec<Prepared>, u64)> {
+    pub fn write(
+        self,
+        schema: &SchemaRef,
+        writers: Vec<Box<dyn SinkWriter>>,
+    ) -> Result<(Vec<Prepared>, u64)> {
         let runtime = self.resources.runtime.clone();
         let answer = Mutex::new(Some(self));
         let feed = |mut writer: Box<dyn SinkWriter>| {
@@ -72,8 +82,8 @@ impl Answer {
             let next = || answer.lock().as_mut()?.next();
             while let Some(batch) = next() {
                 let batch = relabel(batch?, schema)?;
-written += batch.num_rows() as u64;
-writer.write(&batch)?;
+                written += batch.num_rows() as u64;
+                writer.write(&batch)?;
             }
             writer.end_tick()?;
             Ok((writer.prepare()?.map(|work| runtime.block_on(work)).transpose()?, written))
@@ -81,8 +91,11 @@ writer.write(&batch)?;
         // One writer's failure ends the query for the others.
         let feed = |writer| feed(writer).inspect_err(|_: &Error| drop(answer.lock().take()));
         let results = std::thread::scope(|scope| {
-            let threads: Vec<_> = writers.into_iter().map(|writer| scope.spawn(|| feed(writer))).collect();
-            let joined = threads.into_iter().map(|it| it.join().unwrap_or_else(|it| Err(Error::panicked(&*it))));
+            let threads: Vec<_> =
+                writers.into_iter().map(|writer| scope.spawn(|| feed(writer))).collect();
+            let joined = threads
+                .into_iter()
+                .map(|it| it.join().unwrap_or_else(|it| Err(Error::panicked(&*it))));
             joined.collect::<Vec<_>>()
         });
         let (work, counts): (Vec<_>, Vec<u64>) = results.into_iter().collect::<Result<_>>()?;

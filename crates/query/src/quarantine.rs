@@ -36,7 +36,8 @@ impl Quarantine {
         counts.rejected += rejects.rejected;
         let Some(rows) = rejects.take(|| self.sink.schema())? else { return Ok(()) };
         if writer.is_none() {
-            let request = WriteRequest { pipeline: None, replace: false, writers: 1, memory: WRITER_MEMORY };
+            let request =
+                WriteRequest { pipeline: None, replace: false, writers: 1, memory: WRITER_MEMORY };
             *writer = self.runtime.block_on(self.sink.open(&request))?.pop();
         }
         writer.as_mut().map_or(Ok(()), |writer| writer.write(&rows))

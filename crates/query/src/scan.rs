@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use freshet_core::batch::relabel;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -13,6 +12,7 @@ use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use freshet_core::batch::relabel;
 use freshet_core::source::{Block, ReadRequest};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows, Step};
@@ -38,7 +38,10 @@ struct Task<T> {
 }
 
 impl<T: Send + 'static> Task<T> {
-    fn spawn(capacity: usize, work: impl FnOnce(mpsc::Sender<T>) -> Result<()> + Send + 'static) -> Self {
+    fn spawn(
+        capacity: usize,
+        work: impl FnOnce(mpsc::Sender<T>) -> Result<()> + Send + 'static,
+    ) -> Self {
         let (sender, output) = mpsc::channel(capacity);
         Self { output, end: spawn_blocking(|| work(sender)) }
     }
@@ -75,11 +78,15 @@ impl Scan {
         let request = ReadRequest { columns: self.feed.inputs.clone(), from: None, peek: false };
         let listed = source.list().map_err(|error| error.at(self.feed.table.span))?;
         let mut readers = listed.iter().map(|partition| source.open(partition, &request));
-        let mut open: std::collections::VecDeque<_> = readers.by_ref().take(1 + source.read_ahead()).collect();
+        let mut open: std::collections::VecDeque<_> =
+            readers.by_ref().take(1 + source.read_ahead()).collect();
         while let Some(mut reader) = open.pop_front() {
             while let Some(block) = reader.next()? {
                 let scan = self.clone();
-                if blocks.blocking_send(Task::spawn(1, move |rows| scan.decode(block, &rows))).is_err() {
+                if blocks
+                    .blocking_send(Task::spawn(1, move |rows| scan.decode(block, &rows)))
+                    .is_err()
+                {
                     return Ok(());
                 }
             }
@@ -95,12 +102,20 @@ impl Scan {
         self.quarantine.gather(rejects)
     }
 
-    fn apply(&self, steps: &[Step], rows: Rows, rejects: &mut Rejects, out: &mpsc::Sender<RecordBatch>) -> Result<()> {
+    fn apply(
+        &self,
+        steps: &[Step],
+        rows: Rows,
+        rejects: &mut Rejects,
+        out: &mpsc::Sender<RecordBatch>,
+    ) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
         if let Some((step, rest)) = steps.split_first() {
-            return step.apply(rows, rejects)?.try_for_each(|rows| self.apply(rest, rows?, rejects, out));
+            return step
+                .apply(rows, rejects)?
+                .try_for_each(|rows| self.apply(rest, rows?, rejects, out));
         }
         let batch = relabel(rows.batch, &self.schema)?;
         out.blocking_send(batch).map_err(|_| Error::failed("the query has ended"))
@@ -114,7 +129,8 @@ impl PartitionStream for Scan {
 
     fn execute(&self, context: Arc<TaskContext>) -> SendableRecordBatchStream {
         let (scan, feed) = (Arc::new(self.clone()), self.feed.clone());
-        let blocks = Task::spawn(context.session_config().target_partitions(), move |out| scan.cut(&out));
+        let blocks =
+            Task::spawn(context.session_config().target_partitions(), move |out| scan.cut(&out));
         let start = (feed, blocks, None::<Task<RecordBatch>>);
         let batches = stream::try_unfold(start, |(feed, mut blocks, mut block)| async move {
             loop {
@@ -133,7 +149,10 @@ impl PartitionStream for Scan {
                 }
             }
         });
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), futures::StreamExt::fuse(batches)))
+        Box::pin(RecordBatchStreamAdapter::new(
+            self.schema.clone(),
+            futures::StreamExt::fuse(batches),
+        ))
     }
 }
 
@@ -155,6 +174,13 @@ impl TableProvider for Scan {
         limit: Option<usize>,
     ) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
         let partitions: Vec<Arc<dyn PartitionStream>> = vec![Arc::new(self.clone())];
-        Ok(Arc::new(StreamingTableExec::try_new(self.schema.clone(), partitions, projection, [], false, limit)?))
+        Ok(Arc::new(StreamingTableExec::try_new(
+            self.schema.clone(),
+            partitions,
+            projection,
+            [],
+            false,
+            limit,
+        )?))
     }
 }

@@ -36,7 +36,11 @@ pub(crate) struct Pipeline<'a> {
 }
 
 pub(crate) fn default_on_error(config: &Config, writes: bool) -> OnError {
-    config.settings().pipeline.on_error.unwrap_or(if writes { OnError::Quarantine } else { OnError::Fail })
+    config.settings().pipeline.on_error.unwrap_or(if writes {
+        OnError::Quarantine
+    } else {
+        OnError::Fail
+    })
 }
 
 /// What sinks may buffer. More would only make larger row groups.
@@ -53,15 +57,31 @@ struct Binder<'a> {
 
 impl<'a> Pipeline<'a> {
     /// Checks and plans a script. It changes nothing.
-    pub fn bind(freshet: &'a Freshet, config: &Config, script: &Script, around: Surroundings) -> Result<Self> {
+    pub fn bind(
+        freshet: &'a Freshet,
+        config: &Config,
+        script: &Script,
+        around: Surroundings,
+    ) -> Result<Self> {
         let path = script.file.as_ref().map(|it| around.working_dir.join(it));
-        let path = path.map(|it| it.canonicalize().unwrap_or(it).display().to_string()).unwrap_or_default();
+        let path = path
+            .map(|it| it.canonicalize().unwrap_or(it).display().to_string())
+            .unwrap_or_default();
         let statements = parse::script(&script.text)?;
         let scope = Scope::load(freshet, around, false)?;
-        let mut binder = Binder { scope, config: config.clone(), planned: Planned::new(), to_create: Vec::new() };
+        let mut binder = Binder {
+            scope,
+            config: config.clone(),
+            planned: Planned::new(),
+            to_create: Vec::new(),
+        };
         let (mut targets, mut writes) = (Vec::new(), Vec::new());
         for located in &statements {
-            let Some(Write { target, query }) = binder.bind(located).map_err(|it| point_at(it, located))? else { continue };
+            let Some(Write { target, query }) =
+                binder.bind(located).map_err(|it| point_at(it, located))?
+            else {
+                continue;
+            };
             let (name, sink) = (target.name.clone(), target.sink.clone());
             writes.push(freshet_engine::Write { name, query, sink, span: Some(located.span) });
             targets.push(target);
@@ -72,7 +92,15 @@ impl<'a> Pipeline<'a> {
         }
         let Binder { config, to_create, .. } = binder;
         let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
-        Ok(Self { freshet, path, plan: Plan::new(&freshet.planner, &writes)?, config, targets, to_create, on_error })
+        Ok(Self {
+            freshet,
+            path,
+            plan: Plan::new(&freshet.planner, &writes)?,
+            config,
+            targets,
+            to_create,
+            on_error,
+        })
     }
 
     pub fn explain(&self) -> String {
@@ -83,7 +111,10 @@ impl<'a> Pipeline<'a> {
         };
         format!(
             "{}\nWorkers: {}. Checkpoints: every {}. Rejects: on_error = {}{rejects}.\n",
-            self.plan, settings.pipeline.parallelism, settings.default_checkpoint_interval, self.on_error
+            self.plan,
+            settings.pipeline.parallelism,
+            settings.default_checkpoint_interval,
+            self.on_error
         )
     }
 }
@@ -127,7 +158,8 @@ impl Binder<'_> {
         let is_create = target.role == Role::Create;
         match self.planned.insert(target.name.clone(), target) {
             Some(earlier) if is_create || earlier.role == Role::Create => {
-                Err(Error::invalid(format!("the script has {} already", earlier.name)).with_help("add to it with `INSERT INTO`"))
+                Err(Error::invalid(format!("the script has {} already", earlier.name))
+                    .with_help("add to it with `INSERT INTO`"))
             }
             _ => Ok(()),
         }

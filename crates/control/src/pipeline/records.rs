@@ -28,7 +28,11 @@ const MAX_NAME_BYTES: usize = 128;
 
 pub(super) fn checkpoints(freshet: &Freshet, url: &str, name: &str) -> Result<Checkpoints> {
     let is_odd = |it: char| it.is_control() || matches!(it, '/' | '\\');
-    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.starts_with('.') || name.contains(is_odd) {
+    if name.is_empty()
+        || name.len() > MAX_NAME_BYTES
+        || name.starts_with('.')
+        || name.contains(is_odd)
+    {
         return Err(Error::invalid(format!("{name:?} can't be a pipeline's name")).with_help(format!(
             "give `--name` one of up to {MAX_NAME_BYTES} bytes, with no slash, and no dot in front"
         )));
@@ -78,7 +82,8 @@ fn find(freshet: &Freshet, name: &str) -> Result<PipelineRecord> {
 fn find_at_rest(freshet: &Freshet, name: &str) -> Result<(PipelineRecord, Checkpoints, Lock)> {
     let record = find(freshet, name)?;
     let lock = Lock::exclusive(freshet, name)?;
-    let lock = lock.ok_or_else(|| Error::failed(format!("{name} is running")).with_help("stop it first"))?;
+    let lock =
+        lock.ok_or_else(|| Error::failed(format!("{name} is running")).with_help("stop it first"))?;
     let checkpoints = checkpoints(freshet, &record.checkpoint_url, name)?;
     Ok((record, checkpoints, lock))
 }
@@ -96,8 +101,11 @@ pub(crate) fn list(freshet: &Freshet, only: Option<&str>) -> Result<RecordBatch>
             record.error = Some("its process ended without a last checkpoint".into());
         }
         // One store that is out of reach must not hide the other pipelines.
-        let latest = checkpoints(freshet, &record.checkpoint_url, &record.name).and_then(|it| freshet.wait(it.latest()));
-        let latest = latest.inspect_err(|error| tracing::warn!(pipeline = record.name, %error, "could not read its checkpoint"));
+        let latest = checkpoints(freshet, &record.checkpoint_url, &record.name)
+            .and_then(|it| freshet.wait(it.latest()));
+        let latest = latest.inspect_err(
+            |error| tracing::warn!(pipeline = record.name, %error, "could not read its checkpoint"),
+        );
         rows.push((record, latest.ok().flatten()));
     }
     let text = |get: fn(&PipelineRecord) -> &str| texts(rows.iter().map(|it| get(&it.0)));
@@ -105,7 +113,12 @@ pub(crate) fn list(freshet: &Freshet, only: Option<&str>) -> Result<RecordBatch>
         Arc::new(rows.iter().map(|it| get(it.1.as_ref()?).try_into().ok()).collect::<Int64Array>())
     };
     let time = |get: fn(&PipelineRecord) -> Option<Micros>| -> ArrayRef {
-        Arc::new(rows.iter().map(|it| get(&it.0)).collect::<TimestampMicrosecondArray>().with_timezone(UTC))
+        Arc::new(
+            rows.iter()
+                .map(|it| get(&it.0))
+                .collect::<TimestampMicrosecondArray>()
+                .with_timezone(UTC),
+        )
     };
     let mut columns = vec![
         ("name", text(|it| &it.name)),
@@ -124,7 +137,10 @@ pub(crate) fn list(freshet: &Freshet, only: Option<&str>) -> Result<RecordBatch>
             ("tables", texts(rows.iter().map(|it| it.1.as_ref().map(tables).unwrap_or_default()))),
             ("checkpoint", count(|it| it.sequence)),
             ("checkpoint_url", text(|it| &it.checkpoint_url)),
-            ("state_bytes", count(|it| it.states.values().flat_map(|it| &it.runs).map(|it| it.bytes).sum())),
+            (
+                "state_bytes",
+                count(|it| it.states.values().flat_map(|it| &it.runs).map(|it| it.bytes).sum()),
+            ),
             ("error", Arc::new(rows.iter().map(|it| it.0.error.as_ref()).collect::<StringArray>())),
         ]);
     }
@@ -134,15 +150,25 @@ pub(crate) fn list(freshet: &Freshet, only: Option<&str>) -> Result<RecordBatch>
 /// Does what `run --reset` does first. The tables are replaced when the pipeline next runs.
 pub(crate) fn reset(freshet: &Freshet, name: &str, keep_rows: bool) -> Result<()> {
     let (record, checkpoints, _lock) = find_at_rest(freshet, name)?;
-    let around = Surroundings { working_dir: PathBuf::from(&record.working_dir), ..freshet.around.clone() };
+    let around =
+        Surroundings { working_dir: PathBuf::from(&record.working_dir), ..freshet.around.clone() };
     let pipeline = Script::read(record.script.clone().into())
         .and_then(|script| Pipeline::bind(freshet, &freshet.config, &script, around))
-        .map_err(|it| it.without_span().context("its script").with_help("start over with `freshet run FILE --reset`"))?;
+        .map_err(|it| {
+            it.without_span()
+                .context("its script")
+                .with_help("start over with `freshet run FILE --reset`")
+        })?;
     let claim = Claim { name, checkpoints, writer: Uuid::new_v4() };
     let manifest = pipeline.take_over(&claim, Start::Reset { keep_rows }, false)?;
     freshet.wait(claim.checkpoints.clean(&manifest))?;
     let ended_at = Some(freshet.clock.now());
-    freshet.wait(freshet.meta.record(&PipelineRecord { state: STOPPED.into(), error: None, ended_at, ..record }))
+    freshet.wait(freshet.meta.record(&PipelineRecord {
+        state: STOPPED.into(),
+        error: None,
+        ended_at,
+        ..record
+    }))
 }
 
 /// Deletes a pipeline's checkpoints and its record. Its tables stay.

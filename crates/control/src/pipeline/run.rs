@@ -18,7 +18,6 @@ use uuid::Uuid;
 use super::records::{self, Lock};
 use super::start::{Claim, Start};
 use super::{Pipeline, writer_memory};
-use crate::scope::STDOUT;
 use crate::target::{REJECTS, Target};
 use crate::{Reply, Script};
 
@@ -34,7 +33,11 @@ pub struct Run<'a> {
 impl Pipeline<'_> {
     pub fn run(&self, run: &Run, reply: &mut dyn Reply) -> Result<()> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
-        let claim = Claim { name: &run.name, checkpoints: records::checkpoints(freshet, url, &run.name)?, writer: Uuid::new_v4() };
+        let claim = Claim {
+            name: &run.name,
+            checkpoints: records::checkpoints(freshet, url, &run.name)?,
+            writer: Uuid::new_v4(),
+        };
         let _lock = Lock::shared(freshet, &run.name)?;
         let manifest = self.take_over(&claim, run.start, false)?;
         let mut record = PipelineRecord {
@@ -49,9 +52,15 @@ impl Pipeline<'_> {
             ended_at: None,
         };
         freshet.wait(freshet.meta.record(&record))?;
-        let (is_resumed, workers) = (!manifest.states.is_empty(), self.config.settings().pipeline.parallelism);
-        tracing::info!(pipeline = run.name, workers, "{}", if is_resumed { "resuming" } else { "starting" });
-        reply.starting(self.targets.iter().any(|it| it.sink.describe().contains(STDOUT) || it.name == STDOUT));
+        let (is_resumed, workers) =
+            (!manifest.states.is_empty(), self.config.settings().pipeline.parallelism);
+        tracing::info!(
+            pipeline = run.name,
+            workers,
+            "{}",
+            if is_resumed { "resuming" } else { "starting" }
+        );
+        reply.starting(self.targets.iter().any(|it| it.table.is_none()));
 
         let result = self.supervise(run, &claim, manifest);
         reply.summary(run.monitor.progress().totals, result.as_ref().ok().copied());
@@ -61,7 +70,8 @@ impl Pipeline<'_> {
             Err(error) if error.kind() == ErrorKind::Closed => records::STOPPED,
             Err(_) => records::FAILED,
         };
-        record.error = result.as_ref().err().filter(|_| state == records::FAILED).map(ToString::to_string);
+        record.error =
+            result.as_ref().err().filter(|_| state == records::FAILED).map(ToString::to_string);
         (record.state, record.ended_at) = (state.into(), Some(freshet.clock.now()));
         let recorded = freshet.wait(freshet.meta.record(&record));
         result.and(recorded)
@@ -73,7 +83,8 @@ impl Pipeline<'_> {
         let (mut delays, mut first) = (budget(), Some(manifest));
         loop {
             let began = Instant::now();
-            let manifest = first.take().map_or_else(|| self.take_over(claim, Start::Resume, true), Ok);
+            let manifest =
+                first.take().map_or_else(|| self.take_over(claim, Start::Resume, true), Ok);
             let error = match manifest.and_then(|manifest| self.attempt(run, claim, manifest)) {
                 Err(error) if error.kind() == ErrorKind::Unavailable => error,
                 result => return result,
@@ -102,7 +113,12 @@ impl Pipeline<'_> {
         }
         let mut targets = self.targets.clone();
         if self.plan.keeps_rejects(self.on_error) {
-            targets.push(Target { name: REJECTS.into(), role: Role::Rejects, sink: freshet.lake.rejects_sink(), table: None });
+            targets.push(Target {
+                name: REJECTS.into(),
+                role: Role::Rejects,
+                sink: freshet.lake.rejects_sink(),
+                table: None,
+            });
         }
         let memory = writer_memory(settings.pipeline.max_memory);
         let mut outputs = self.open(&targets, run, &manifest, memory)?;
@@ -110,7 +126,12 @@ impl Pipeline<'_> {
             plan: &self.plan,
             rejects: outputs.split_off(self.targets.len()).pop(),
             outputs,
-            policy: RejectPolicy { pipeline: run.name.as_str().into(), on_error: self.on_error, clock: freshet.clock.clone(), seen: None },
+            policy: RejectPolicy {
+                pipeline: run.name.as_str().into(),
+                on_error: self.on_error,
+                clock: freshet.clock.clone(),
+                seen: None,
+            },
             checkpoints: claim.checkpoints.clone(),
             manifest,
             parallelism: settings.pipeline.parallelism,
@@ -123,7 +144,13 @@ impl Pipeline<'_> {
     }
 
     /// Opens each target. Writes that share a lake table share one opening, and so one commit.
-    fn open(&self, targets: &[Target], run: &Run, manifest: &Manifest, memory: usize) -> Result<Vec<Output>> {
+    fn open(
+        &self,
+        targets: &[Target],
+        run: &Run,
+        manifest: &Manifest,
+        memory: usize,
+    ) -> Result<Vec<Output>> {
         let workers = self.config.settings().pipeline.parallelism;
         let in_lake = targets.iter().filter(|it| it.table.is_some()).counts_by(|it| &it.name);
         let share = memory / in_lake.values().sum::<usize>().max(1);

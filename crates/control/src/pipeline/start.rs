@@ -20,7 +20,9 @@ const MAX_ATTEMPTS: usize = 100;
 pub enum Start {
     Resume,
     /// Start over. Unless rows are kept, the pipeline's own tables are replaced by its first commit.
-    Reset { keep_rows: bool },
+    Reset {
+        keep_rows: bool,
+    },
 }
 
 pub(super) struct Claim<'a> {
@@ -35,12 +37,19 @@ impl Pipeline<'_> {
     /// since the last one may have.
     fn sinks(&self) -> BTreeMap<String, (Role, Arc<dyn Sink>)> {
         let targets = self.targets.iter().map(|it| (it.name.clone(), (it.role, it.sink.clone())));
-        targets.chain([(REJECTS.to_owned(), (Role::Rejects, self.freshet.lake.rejects_sink()))]).collect()
+        targets
+            .chain([(REJECTS.to_owned(), (Role::Rejects, self.freshet.lake.rejects_sink()))])
+            .collect()
     }
 
     /// Gives the manifest that this run has published. A run that `has_begun` never takes the
     /// pipeline back from a successor.
-    pub(super) fn take_over(&self, claim: &Claim, start: Start, has_begun: bool) -> Result<Manifest> {
+    pub(super) fn take_over(
+        &self,
+        claim: &Claim,
+        start: Start,
+        has_begun: bool,
+    ) -> Result<Manifest> {
         let (freshet, checkpoints) = (self.freshet, &claim.checkpoints);
         freshet.wait(checkpoints.check_store())?;
         for _ in 0..MAX_ATTEMPTS {
@@ -55,31 +64,46 @@ impl Pipeline<'_> {
                 return Err(freshet_engine::fenced(claim.name));
             }
             let manifest = match self.decide(claim, saved.as_ref(), start) {
-                Ok(manifest) => Manifest { sequence: last.unwrap_or(0) + 1, writer: claim.writer, ..manifest },
+                Ok(manifest) => {
+                    Manifest { sequence: last.unwrap_or(0) + 1, writer: claim.writer, ..manifest }
+                }
                 // The targets may only have seemed ahead because a run is still going.
                 Err(_) if freshet.wait(checkpoints.last_sequence())? != last => continue,
                 Err(error) => return Err(error),
             };
             if freshet.wait(checkpoints.publish(&manifest))? {
-                let sinks = self.sinks().into_iter().map(|(name, (_, sink))| (name, sink)).collect();
+                let sinks =
+                    self.sinks().into_iter().map(|(name, (_, sink))| (name, sink)).collect();
                 freshet.wait(freshet_engine::commit_pending(&manifest, &sinks))?;
                 return Ok(manifest);
             }
         }
-        Err(Error::failed(format!("another run of {} is going, and could not be taken over", claim.name))
-            .with_help("stop it first"))
+        Err(Error::failed(format!(
+            "another run of {} is going, and could not be taken over",
+            claim.name
+        ))
+        .with_help("stop it first"))
     }
 
     fn decide(&self, claim: &Claim, saved: Option<&Manifest>, start: Start) -> Result<Manifest> {
-        let mut outline = Outline { script: self.path.clone(), states: self.plan.states(), ..Outline::default() };
+        let mut outline =
+            Outline { script: self.path.clone(), states: self.plan.states(), ..Outline::default() };
         for (name, (role, sink)) in self.sinks() {
-            let found = self.freshet.wait(sink.inspect(claim.name)).map_err(|it| it.context(&name))?;
+            let found =
+                self.freshet.wait(sink.inspect(claim.name)).map_err(|it| it.context(&name))?;
             outline.sinks.extend(found.map(|target| (name, (role, target))));
         }
-        let Start::Reset { keep_rows } = start else { return recovery::resume(saved, &outline, Uuid::new_v4()) };
+        let Start::Reset { keep_rows } = start else {
+            return recovery::resume(saved, &outline, Uuid::new_v4());
+        };
         let manifest = recovery::reset(&outline, keep_rows, Uuid::new_v4())?;
-        let replaced = outline.sinks.iter().find(|(_, (role, target))| *role == Role::Create && target.has_rows);
-        let (Some(saved), Some((table, _)), false) = (saved, replaced, keep_rows) else { return Ok(manifest) };
+        let replaced = outline
+            .sinks
+            .iter()
+            .find(|(_, (role, target))| *role == Role::Create && target.has_rows);
+        let (Some(saved), Some((table, _)), false) = (saved, replaced, keep_rows) else {
+            return Ok(manifest);
+        };
         match self.plan.lost_partition(saved, &claim.checkpoints, &self.freshet.around.runtime) {
             Ok(Some(lost)) => Err(Error::invalid(format!(
                 "starting over would replace the rows of {table}, but their source can no longer give them all: {lost} is gone"

@@ -20,7 +20,9 @@ impl Scope<'_> {
         let connection = match options.shift_remove("connection") {
             None => self.connection(LOCAL)?,
             Some(serde_json::Value::String(name)) => self.connection(&name)?,
-            Some(_) => return Err(Error::invalid("option `connection`: it must be a connection's name")),
+            Some(_) => {
+                return Err(Error::invalid("option `connection`: it must be a connection's name"));
+            }
         };
         Ok((connection, options))
     }
@@ -28,21 +30,32 @@ impl Scope<'_> {
     /// Whether a table's connection is one that can't be read.
     pub fn is_outlet(&self, table: &CreateTable) -> bool {
         let name = table.with.options.get("connection").and_then(|it| it.as_str());
-        self.freshet.wiring.outlets.iter().any(|(outlet, _)| name.is_some_and(|it| it.eq_ignore_ascii_case(outlet)))
+        self.freshet
+            .wiring
+            .outlets
+            .iter()
+            .any(|(outlet, _)| name.is_some_and(|it| it.eq_ignore_ascii_case(outlet)))
     }
 
     pub fn connection(&self, name: &str) -> Result<Arc<dyn Connection>> {
         let all = self.connections();
         let exact = all.iter().find(|it| it.0 == name);
-        let Some((name, kind)) = exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name))) else {
+        let Some((name, kind)) =
+            exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name)))
+        else {
             let names = || all.iter().map(|it| &it.0);
-            let help = did_you_mean(name, names()).unwrap_or(format!("there are {}", names().join(", ")));
-            return Err(Error::invalid(format!("option `connection`: none is named {name}")).with_help(help));
+            let help =
+                did_you_mean(name, names()).unwrap_or(format!("there are {}", names().join(", ")));
+            return Err(Error::invalid(format!("option `connection`: none is named {name}"))
+                .with_help(help));
         };
-        if let Some(declared) = self.get(ObjectKind::Connection, &Name { parts: vec![name.clone()], span: None })
+        if let Some(declared) =
+            self.get(ObjectKind::Connection, &Name { parts: vec![name.clone()], span: None })
             && let Statement::CreateConnection(it) = &declared.located.statement
         {
-            return self.connect(kind, &it.with.options).map_err(|error| declared.locate(name, error));
+            return self
+                .connect(kind, &it.with.options)
+                .map_err(|error| declared.locate(name, error));
         }
         if let Some((_, outlet)) = self.freshet.wiring.outlets.iter().find(|it| it.0 == name) {
             return Ok(outlet.clone());
@@ -52,30 +65,37 @@ impl Scope<'_> {
             None => [("root".to_owned(), ".".into())].into_iter().collect(),
         };
         options.shift_remove("type");
-        self.connect(kind, &options).map_err(|it| it.context(format!("the setting connections.{name}")))
+        self.connect(kind, &options)
+            .map_err(|it| it.context(format!("the setting connections.{name}")))
     }
 
     pub(super) fn connect(&self, kind: &str, options: &Options) -> Result<Arc<dyn Connection>> {
         let connectors = &self.freshet.wiring.connectors;
         let connector = connectors.iter().find(|it| it.kind() == kind).ok_or_else(|| {
-            Error::invalid(format!("connections of type `{kind}` are not supported"))
-                .with_help(format!("the types are {}", connectors.iter().map(|it| it.kind()).join(", ")))
+            Error::invalid(format!("connections of type `{kind}` are not supported")).with_help(
+                format!("the types are {}", connectors.iter().map(|it| it.kind()).join(", ")),
+            )
         })?;
         connector.connect(options, &self.around)
     }
 
     pub(super) fn is_built_in(&self, name: &str) -> bool {
-        name == LOCAL || name == super::LAKE || self.freshet.wiring.outlets.iter().any(|it| it.0 == name)
+        name == LOCAL
+            || name == super::LAKE
+            || self.freshet.wiring.outlets.iter().any(|it| it.0 == name)
     }
 
     /// Each connection's name and type.
     pub fn connections(&self) -> Vec<(String, String)> {
-        let declared = self.all().filter_map(|(name, declared)| match &declared.located.statement {
-            Statement::CreateConnection(it) => Some((name, it.kind.text.as_str())),
-            _ => None,
-        });
+        let declared =
+            self.all().filter_map(|(name, declared)| match &declared.located.statement {
+                Statement::CreateConnection(it) => Some((name, it.kind.text.as_str())),
+                _ => None,
+            });
         let in_settings = self.freshet.config.settings().connections.iter();
-        let in_settings = in_settings.map(|(name, it)| (name.as_str(), it.get("type").and_then(|it| it.as_str()).unwrap_or("")));
+        let in_settings = in_settings.map(|(name, it)| {
+            (name.as_str(), it.get("type").and_then(|it| it.as_str()).unwrap_or(""))
+        });
         let built_in = self.freshet.wiring.outlets.iter().map(|(name, _)| (*name, *name));
         let all = declared.chain(in_settings).chain([(LOCAL, "file")]).chain(built_in);
         all.unique_by(|it| it.0).map(|(name, kind)| (name.to_owned(), kind.to_owned())).collect()

@@ -29,16 +29,26 @@ impl Scope<'_> {
             Some(old) if old.is_stored && !self.is_lasting => {}
             Some(old) if old.located.fingerprint == located.fingerprint => return Ok(()),
             Some(old) if if_exists == IfExists::Refuse || old.kind() != kind => {
-                let error = Error::invalid(format!("the {} {name} exists, and is declared otherwise", old.kind()));
-                return Err(error.with_help("drop it first, or write `CREATE OR REPLACE`").at(span));
+                let error = Error::invalid(format!(
+                    "the {} {name} exists, and is declared otherwise",
+                    old.kind()
+                ));
+                return Err(error
+                    .with_help("drop it first, or write `CREATE OR REPLACE`")
+                    .at(span));
             }
             _ => {}
         }
         self.sources.get_mut().remove(name);
         let old = self.declared.insert(key.clone(), new);
         let kept = self.check(&key).and_then(|()| {
-            let definition = Definition { kind: key.0.into(), name: name.into(), sql: located.text.clone() };
-            if self.is_lasting { self.freshet.wait(self.freshet.meta.define(&definition)) } else { Ok(()) }
+            let definition =
+                Definition { kind: key.0.into(), name: name.into(), sql: located.text.clone() };
+            if self.is_lasting {
+                self.freshet.wait(self.freshet.meta.define(&definition))
+            } else {
+                Ok(())
+            }
         });
         if kept.is_err() {
             self.declared.remove(&key);
@@ -50,7 +60,9 @@ impl Scope<'_> {
     fn check(&self, key: &(&'static str, String)) -> Result<()> {
         let (name, declared) = (&key.1, &self.declared[key]);
         let checked = match &declared.located.statement {
-            Statement::CreateConnection(it) => self.connect(&it.kind.text, &it.with.options).map(drop),
+            Statement::CreateConnection(it) => {
+                self.connect(&it.kind.text, &it.with.options).map(drop)
+            }
             Statement::CreateTable(it) if self.is_outlet(it) => {
                 let (connection, options) = self.connection_of(it)?;
                 let columns = self.freshet.planner.stored_columns(it)?;
@@ -65,7 +77,9 @@ impl Scope<'_> {
         let freshet = self.freshet;
         let was_there = match self.get(kind, name) {
             Some(declared) if declared.kind() != kind => {
-                return Err(Error::invalid(format!("{name} is a {}", declared.kind())).at(name.span));
+                return Err(
+                    Error::invalid(format!("{name} is a {}", declared.kind())).at(name.span)
+                );
             }
             Some(declared) => {
                 self.refuse_if_used(kind, name)?;
@@ -74,7 +88,9 @@ impl Scope<'_> {
                 }
                 self.declared.remove(&(space(kind), name.to_string())).is_some()
             }
-            None if kind == ObjectKind::Table => freshet.wait(freshet.lake.drop_table(&lake_name(name)?))?,
+            None if kind == ObjectKind::Table => {
+                freshet.wait(freshet.lake.drop_table(&lake_name(name)?))?
+            }
             None => false,
         };
         if was_there || if_exists {
@@ -90,7 +106,9 @@ impl Scope<'_> {
             connection.is_some_and(|it| it.eq_ignore_ascii_case(&name.to_string()))
         };
         match self.all().find(|(_, it)| kind == ObjectKind::Connection && uses(it)) {
-            Some((table, _)) => Err(Error::invalid(format!("the table {table} uses this connection")).at(name.span)),
+            Some((table, _)) => {
+                Err(Error::invalid(format!("the table {table} uses this connection")).at(name.span))
+            }
             None => Ok(()),
         }
     }

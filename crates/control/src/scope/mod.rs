@@ -14,7 +14,9 @@ use datafusion::datasource::provider_as_source;
 use freshet_core::connector::Surroundings;
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_lake::{Table, TableName};
-use freshet_sql::parse::{self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With};
+use freshet_sql::parse::{
+    self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
+};
 use freshet_sql::{Relation, Relations, SourceTable};
 
 pub(crate) use self::connections::STDOUT;
@@ -76,13 +78,22 @@ impl<'a> Scope<'a> {
         let mut declared = BTreeMap::new();
         for definition in freshet.wait(freshet.meta.definitions())? {
             let parsed = parse::script(&definition.sql);
-            let parsed = parsed.map_err(|it| it.without_span().context(format!("the stored {}", definition.name)))?;
+            let parsed = parsed.map_err(|it| {
+                it.without_span().context(format!("the stored {}", definition.name))
+            })?;
             for located in parsed {
                 let stored = Declared { located, is_stored: true };
                 declared.insert((space(stored.kind()), definition.name.clone()), stored);
             }
         }
-        Ok(Self { freshet, around, is_lasting, declared, sources: RefCell::default(), views: RefCell::default() })
+        Ok(Self {
+            freshet,
+            around,
+            is_lasting,
+            declared,
+            sources: RefCell::default(),
+            views: RefCell::default(),
+        })
     }
 
     /// Lets the next statement look at its sources anew.
@@ -107,11 +118,19 @@ impl<'a> Scope<'a> {
         }
         let typed = name.to_string();
         let in_lake = freshet.wait(freshet.lake.tables())?;
-        let same = in_lake.iter().find(|it| it.name == lake_name.name).map(|it| format!("did you mean `{it}`?"));
-        let declared = self.all().filter(|(_, it)| it.kind() != ObjectKind::Connection).map(|(name, _)| name.to_owned());
+        let same = in_lake
+            .iter()
+            .find(|it| it.name == lake_name.name)
+            .map(|it| format!("did you mean `{it}`?"));
+        let declared = self
+            .all()
+            .filter(|(_, it)| it.kind() != ObjectKind::Connection)
+            .map(|(name, _)| name.to_owned());
         let help = match self.around.working_dir.join(&typed).is_file() {
             true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),
-            false => same.or_else(|| did_you_mean(&typed, declared.chain(in_lake.iter().map(TableName::to_string)))),
+            false => same.or_else(|| {
+                did_you_mean(&typed, declared.chain(in_lake.iter().map(TableName::to_string)))
+            }),
         };
         Err(Error::invalid(format!("there is no table `{typed}`")).or_help(help).at(name.span))
     }
@@ -134,11 +153,14 @@ impl<'a> Scope<'a> {
             return Err(Error::invalid(format!("the view {name} reads itself")));
         }
         if self.views.borrow().len() >= MAX_VIEW_DEPTH {
-            return Err(Error::invalid(format!("views are nested more than {MAX_VIEW_DEPTH} deep")));
+            return Err(Error::invalid(format!(
+                "views are nested more than {MAX_VIEW_DEPTH} deep"
+            )));
         }
         self.views.borrow_mut().push(name.clone());
         let planner = &self.freshet.planner;
-        let plan = planner.query(&view.query, self).and_then(|plan| planner.rename(plan, &view.columns));
+        let plan =
+            planner.query(&view.query, self).and_then(|plan| planner.rename(plan, &view.columns));
         self.views.borrow_mut().pop();
         Ok(Relation::View(Arc::new(plan?)))
     }
@@ -151,7 +173,9 @@ impl Relations for Scope<'_> {
             return Ok(Relation::Table(provider_as_source(provider)));
         };
         let relation = match &declared.located.statement {
-            Statement::CreateTable(table) => self.source(name.to_string(), table, declared.is_stored),
+            Statement::CreateTable(table) => {
+                self.source(name.to_string(), table, declared.is_stored)
+            }
             Statement::CreateView(view) => self.view(view),
             _ => Err(Error::internal("a relation is neither a table nor a view")),
         };
@@ -185,7 +209,9 @@ pub(crate) fn lake_name(name: &Name) -> Result<TableName> {
         [catalog, namespace, table] if catalog == LAKE => (namespace.as_str(), table),
         _ => {
             let error = Error::invalid(format!("`{name}` is in no catalog"));
-            return Err(error.with_help("the built-in one is `lake`: write `lake.namespace.table`").at(name.span));
+            return Err(error
+                .with_help("the built-in one is `lake`: write `lake.namespace.table`")
+                .at(name.span));
         }
     };
     Ok(TableName { namespace: namespace.to_owned(), name: table.clone() })

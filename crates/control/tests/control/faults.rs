@@ -7,7 +7,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use freshet_config::{Config, Layers};
-use freshet_control::{Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring};
+use freshet_control::{
+    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring,
+};
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{ErrorKind, Result, Secrets};
@@ -33,7 +35,11 @@ const EXPECTED: [&str; 3] = ["[1,2,12,13,14,25]", "[1,1,1,2]", "decode late"];
 struct Cells(Vec<String>);
 
 impl Reply for Cells {
-    fn rows(&mut self, _: SchemaRef, batches: &mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<()> {
+    fn rows(
+        &mut self,
+        _: SchemaRef,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()> {
         for batch in batches {
             self.0.extend(freshet_formats::encode::cells(batch?.column(0))?.into_iter().flatten());
         }
@@ -50,7 +56,11 @@ fn process(dir: &Path, faults: &Faults, workers: usize, request: Request) -> Res
     let runtime = Runtime::new()?;
     let set = vec![format!("pipeline.parallelism={workers}")];
     let config = Config::load(&Layers { set, working_dir: dir.into(), ..Layers::default() })?;
-    let around = Surroundings { working_dir: dir.into(), secrets: Secrets::new(|_| None), runtime: runtime.handle().clone() };
+    let around = Surroundings {
+        working_dir: dir.into(),
+        secrets: Secrets::new(|_| None),
+        runtime: runtime.handle().clone(),
+    };
     let Storage { stores, catalog } = Storage::new(&config, &around)?;
     let storage = Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog) };
     let wiring = Wiring { connectors: vec![Arc::new(FileConnector)], outlets: Vec::new() };
@@ -59,7 +69,13 @@ fn process(dir: &Path, faults: &Faults, workers: usize, request: Request) -> Res
     Session::new(&freshet, Principal::Local).execute(request, &mut cells).map(|()| cells.0)
 }
 
-fn run(dir: &Path, faults: &Faults, workers: usize, start: Start, until_caught_up: bool) -> Result<()> {
+fn run(
+    dir: &Path,
+    faults: &Faults,
+    workers: usize,
+    start: Start,
+    until_caught_up: bool,
+) -> Result<()> {
     let script = &Script { text: PIPELINE.into(), file: Some("p.sql".into()) };
     let run = Run { script, name: "p".into(), start, until_caught_up, monitor: Monitor::default() };
     process(dir, faults, workers, Request::Run(run)).map(drop)
@@ -75,7 +91,8 @@ fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
         let added = INPUT.get(stage).into_iter().flat_map(|it| it.split(' '));
         lines.extend(added.map(|it| format!("{{\"s\": {it}}}\n")));
         std::fs::write(dir.join("in.json"), &lines).unwrap();
-        let start = if stage < INPUT.len() { Start::Resume } else { Start::Reset { keep_rows: false } };
+        let start =
+            if stage < INPUT.len() { Start::Resume } else { Start::Reset { keep_rows: false } };
         if stage != hit {
             run(dir, &sound, 2, start, stage == 0).unwrap();
             continue;
@@ -85,12 +102,17 @@ fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
         faults.power_off();
         if let Err(error) = result {
             assert!(faults.struck() && error.kind() != ErrorKind::Internal, "{plan:?}: {error}");
-            run(dir, &sound, 3, Start::Resume, stage == 0).unwrap_or_else(|it| panic!("{plan:?}: {it}"));
+            run(dir, &sound, 3, Start::Resume, stage == 0)
+                .unwrap_or_else(|it| panic!("{plan:?}: {it}"));
         }
     }
     let script = &Script { text: CHECK.into(), file: None };
     let found = process(dir, &sound, 1, Request::Sql { script, cancel: Default::default() });
-    assert_eq!(found.map_err(|it| it.to_string()), Ok(EXPECTED.map(String::from).into()), "{plan:?} in stage {hit}");
+    assert_eq!(
+        found.map_err(|it| it.to_string()),
+        Ok(EXPECTED.map(String::from).into()),
+        "{plan:?} in stage {hit}"
+    );
     faults.struck()
 }
 

@@ -15,9 +15,12 @@ use serde_json::Value;
 /// What a value may be, in words.
 fn accepted(schema: &Value) -> Vec<String> {
     let list = |key: &str| schema[key].as_array().cloned().unwrap_or_default();
-    let literals = list("enum").into_iter().chain(schema.get("const").cloned()).filter(|it| !it.is_null());
+    let literals =
+        list("enum").into_iter().chain(schema.get("const").cloned()).filter(|it| !it.is_null());
     let choices = literals.map(|it| format!("`{}`", it.to_string().trim_matches('"')));
-    let choices = choices.chain([list("oneOf"), list("anyOf")].concat().iter().flat_map(accepted)).collect_vec();
+    let choices = choices
+        .chain([list("oneOf"), list("anyOf")].concat().iter().flat_map(accepted))
+        .collect_vec();
     if !choices.is_empty() {
         return choices;
     }
@@ -32,9 +35,11 @@ fn rows(prefix: &str, schema: &Value, page: &mut String) {
             rows(&format!("{prefix}{key}."), option, page);
             continue;
         }
-        let meaning = option["description"].as_str().unwrap_or_else(|| panic!("{key} has no description"));
+        let meaning =
+            option["description"].as_str().unwrap_or_else(|| panic!("{key} has no description"));
         let meaning = meaning.split_whitespace().join(" ").replace('|', "\\|");
-        writeln!(page, "| `{prefix}{key}` | {} | {meaning} |", accepted(option).join(", ")).unwrap();
+        writeln!(page, "| `{prefix}{key}` | {} | {meaning} |", accepted(option).join(", "))
+            .unwrap();
     }
 }
 

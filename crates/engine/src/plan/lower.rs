@@ -57,7 +57,7 @@ pub(super) fn lower(planner: &Planner, writes: &[Write]) -> Result<Plan> {
     };
     for (index, write) in writes.iter().enumerate() {
         lowering.target = &write.name;
-        let label = format!("Write {}: {}", write.name, write.sink.describe());
+        let label = format!("Write: {}", write.sink.describe());
         let sink = lowering.add(OperatorPlan::Sink(index), None, Some(label));
         let lowered = planner.optimize_stream(write.query.clone()).and_then(|query| {
             lowering.lower(&query, Demand { next: sink, time: None, aggregate: None })

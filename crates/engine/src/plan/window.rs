@@ -198,5 +198,6 @@ fn meaning(
         .join(", ");
     let by = if keys.is_empty() { keys } else { format!(" by {keys}") };
     let apart = if is_sliced || window.slide == window.size { "" } else { ", each window apart" };
-    format!("[{}]{by}, over {window}{apart}", fields.join(", "))
+    let calls = fields.join(", ").replace("count(Int64(1))", "count(*)");
+    format!("[{calls}]{by}, over {window}{apart}")
 }

@@ -25,7 +25,7 @@ use crate::operators::SinkOperator;
 use crate::sources::{SharedSource, saved_keys};
 
 /// Expressions are evaluated by recursion, as deep as the parser lets them be.
-const STACK_BYTES: usize = 64 << 20;
+const STACK_BYTES: usize = 16 << 20;
 
 /// A sink that has been opened.
 pub struct Output {

@@ -1,31 +1,66 @@
 //! Integer arithmetic that fails where DataFusion's would wrap around, and the `NOT NULL` check.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Datum};
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType;
-use arrow::error::ArrowError;
 use datafusion::common::{Result, exec_err};
-use datafusion::logical_expr::{ColumnarValue, Expr, Operator, ScalarFunctionArgs, ScalarUDF, lit};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    Volatility, lit,
+};
 use datafusion::physical_expr_common::datum::apply;
 
 use super::{Function, column, constant};
 
-/// The checked form of `operator`, for two integers of one type.
-pub(crate) fn arithmetic(operator: Operator) -> Option<Arc<ScalarUDF>> {
-    type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<ArrayRef, ArrowError>;
-    fn call(args: ScalarFunctionArgs, kernel: Kernel) -> Result<ColumnarValue> {
-        apply(&args.args[0], &args.args[1], kernel)
+/// `left operator right`, for two integers of one type. A chain such as `a + b - c` becomes one call,
+/// since DataFusion takes cubic time to plan calls nested in each other.
+pub(crate) fn arithmetic(left: Expr, operator: Operator, right: Expr) -> Expr {
+    let (mut operators, mut operands) = match &left {
+        Expr::ScalarFunction(call)
+            if let Some(chain) = call.func.inner().downcast_ref::<Chain>() =>
+        {
+            (chain.operators.clone(), call.args.clone())
+        }
+        _ => (Vec::new(), vec![left]),
+    };
+    operators.push(operator);
+    operands.push(right);
+    let name = format!("checked[{}]", itertools::join(&operators, ""));
+    let signature = Signature::variadic_any(Volatility::Immutable);
+    ScalarUDF::from(Chain { name, operators, signature }).call(operands)
+}
+
+pub(crate) fn can_overflow(operator: Operator) -> bool {
+    matches!(operator, Operator::Plus | Operator::Minus | Operator::Multiply)
+}
+
+/// Applies its operators from left to right.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Chain {
+    name: String,
+    operators: Vec<Operator>,
+    signature: Signature,
+}
+
+impl ScalarUDFImpl for Chain {
+    fn name(&self) -> &str {
+        &self.name
     }
 
-    let define =
-        |name, call| Function::define(name, Function::as_given, Function::like_first, call);
-    match operator {
-        Operator::Plus => Some(define("checked_add", |args| call(args, numeric::add))),
-        Operator::Minus => Some(define("checked_subtract", |args| call(args, numeric::sub))),
-        Operator::Multiply => Some(define("checked_multiply", |args| call(args, numeric::mul))),
-        _ => None,
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        Ok(types[0].clone())
+    }
+
+    fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let mut steps = self.operators.iter().zip(&args.args[1..]);
+        steps.try_fold(args.args[0].clone(), |left, (operator, right)| match operator {
+            Operator::Plus => apply(&left, right, numeric::add),
+            Operator::Minus => apply(&left, right, numeric::sub),
+            _ => apply(&left, right, numeric::mul),
+        })
     }
 }
 

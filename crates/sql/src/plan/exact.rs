@@ -47,11 +47,11 @@ fn is_integer(expr: &Expr, schema: &DFSchema) -> bool {
 fn check_arithmetic(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     match expr {
         Expr::BinaryExpr(BinaryExpr { left, op, right })
-            if let Some(function) = checked::arithmetic(op)
+            if checked::can_overflow(op)
                 && is_integer(&right, schema)
                 && is_integer(&left, schema) =>
         {
-            Transformed::yes(function.call(vec![*left, *right]))
+            Transformed::yes(checked::arithmetic(*left, op, *right))
         }
         Expr::Negative(value) if is_integer(&value, schema) => {
             Transformed::yes(checked::negate(*value))

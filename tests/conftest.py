@@ -1,0 +1,105 @@
+import os
+import socket
+import subprocess
+import urllib.request
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import boto3
+import pytest
+
+from harness import Project, until
+
+KEY_ID, SECRET = "test-key-id", "test-secret-value"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--kills", type=int, default=20, help="how often each pipeline is killed")
+    parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
+
+
+@pytest.fixture
+def project(tmp_path: Path) -> Project:
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    folder = tmp_path_factory.mktemp("minio")
+    settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
+    server = subprocess.Popen(
+        ["minio", "server", "--quiet", folder / "data", "--address", address],
+        env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
+        stdout=subprocess.DEVNULL,
+    )
+
+    def is_ready() -> bool:
+        assert server.poll() is None, "MinIO has exited"
+        try:
+            return urllib.request.urlopen(f"http://{address}/minio/health/cluster").status == 200
+        except OSError:
+            return False
+
+    try:
+        until(is_ready, "MinIO")
+        yield f"http://{address}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@dataclass
+class Bucket:
+    name: str
+    endpoint: str
+    client: Any
+
+    def put(self, key: str, content: str | bytes) -> None:
+        self.client.put_object(Bucket=self.name, Key=key, Body=content)
+
+    def keys(self, prefix: str) -> list[str]:
+        listing = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix)
+        return [entry["Key"] for entry in listing.get("Contents", [])]
+
+    def connection(self) -> str:
+        return f"""CREATE CONNECTION bucket TYPE s3 WITH (
+            bucket = '{self.name}', endpoint = '{self.endpoint}',
+            access_key_id = '${{KEY_ID}}', secret_access_key = '${{SECRET}}');"""
+
+    def hold(self, project: Project) -> None:
+        """Moves the project's checkpoints and tables here."""
+        project.env |= {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY_ID,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "FRESHET__CHECKPOINT_URL": f"s3://{self.name}/checkpoints",
+            "FRESHET__LAKE__WAREHOUSE": f"s3://{self.name}/lake",
+        }
+        project.catalog_options = {
+            "s3.endpoint": self.endpoint,
+            "s3.access-key-id": KEY_ID,
+            "s3.secret-access-key": SECRET,
+            "s3.region": "us-east-1",
+            "s3.resolve-region": "false",
+        }
+
+
+@pytest.fixture
+def bucket(minio: str, project: Project, monkeypatch: pytest.MonkeyPatch) -> Bucket:
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    client = boto3.client(
+        "s3",
+        endpoint_url=minio,
+        aws_access_key_id=KEY_ID,
+        aws_secret_access_key=SECRET,
+        region_name="us-east-1",
+    )
+    name = f"test-{uuid.uuid4().hex}"
+    client.create_bucket(Bucket=name)
+    project.env |= {"KEY_ID": KEY_ID, "SECRET": SECRET}
+    return Bucket(name, minio, client)
