@@ -92,3 +92,6 @@ impl Lake {
         Arc::new(TableSink { lake: self.clone(), name, role })
     }
 }
+
+#[cfg(test)]
+mod tests;
