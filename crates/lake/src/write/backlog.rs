@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::{Buffer, MutableBuffer};
-use arrow::compute::interleave_record_batch;
+use arrow::compute::{concat_batches, interleave_record_batch};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use freshet_core::{Error, Result};
@@ -24,6 +24,7 @@ const MAX_RUNS: usize = 250_000;
 const MAX_BATCHES: usize = 1024;
 
 const RUN_ROWS: usize = 8192;
+const JOINED_BYTES: u64 = 512 << 10;
 
 #[derive(Default)]
 struct Waiting {
@@ -127,7 +128,16 @@ impl Backlog {
     ) -> Result<()> {
         let Waiting { runs, rows } = std::mem::take(self.waiting(id));
         if let Some(file) = &self.file {
-            runs.into_iter().try_for_each(|run| take(read(file, run)?))?;
+            // Among many partitions a run has few rows, and the encoder is faster on more.
+            let mut runs = runs.into_iter().peekable();
+            while runs.peek().is_some() {
+                let (mut pieces, mut bytes) = (Vec::new(), 0);
+                while let Some(run) = runs.next_if(|_| bytes < JOINED_BYTES) {
+                    bytes += run.end - run.start;
+                    pieces.push(read(file, run)?);
+                }
+                take(concat_batches(pieces[0].schema_ref(), &pieces)?)?;
+            }
         }
         let batches: Vec<_> = self.batches.iter().collect();
         rows.chunks(RUN_ROWS).try_for_each(|rows| take(interleave_record_batch(&batches, rows)?))

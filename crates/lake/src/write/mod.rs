@@ -5,7 +5,7 @@
 //! order of time. All other rows wait in the [`Backlog`], and are written a partition at a time when
 //! the checkpoint comes. So scattered input costs neither memory nor a flood of small files.
 //!
-//! Of a writer's memory, a third each goes to the backlog, the open row group and the uploads.
+//! Of a writer's memory, the backlog gets half, the open row group a third, and uploads the rest.
 
 mod backlog;
 mod encoding;
@@ -74,12 +74,18 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn new(destination: Arc<Destination>, memory: usize) -> Result<Self> {
-        let share = (memory / 3).clamp(1 << 20, 128 << 20);
-        let uploads = Uploads::new(destination.table.files.clone(), share);
+        let memory = memory.clamp(2 << 20, 384 << 20);
+        let uploads = Uploads::new(destination.table.files.clone(), memory / 6);
         Ok(Self {
             partitions: Partitions::new(&destination.layout)?,
-            backlog: Backlog::new(share),
-            output: Output { destination, uploads, memory: share, open: None, closed: Vec::new() },
+            backlog: Backlog::new(memory / 2),
+            output: Output {
+                destination,
+                uploads,
+                memory: memory / 3,
+                open: None,
+                closed: Vec::new(),
+            },
         })
     }
 

@@ -45,8 +45,7 @@ pub(super) struct Uploads {
 
 impl Uploads {
     pub fn new(files: Files, memory: usize) -> Self {
-        // One more part is being filled.
-        let capacity = memory.saturating_sub(PART_BYTES).max(PART_BYTES);
+        let capacity = memory.max(PART_BYTES);
         let room = Arc::new(Semaphore::new(capacity));
         let shared = Arc::new(Shared { room, capacity, failure: OnceLock::new() });
         Self { files, shared, tasks: Vec::new() }

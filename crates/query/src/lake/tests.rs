@@ -19,7 +19,7 @@ use tempfile::TempDir;
 const ROWS: &str = "
     SELECT nullif(value, 7) AS id,
         CAST(value % 3 AS INT) AS small,
-        CASE WHEN value % 5 > 0 THEN 'a/b#c %' || value % 4 || repeat('z', 70) END AS \"the text\",
+        CASE WHEN value % 5 > 0 THEN 'a/b#c %' || (value % 4) || repeat('z', 70) END AS \"the text\",
         CASE WHEN value = 9 THEN CAST('NaN' AS DOUBLE) ELSE value / 2.0 END AS ratio,
         CAST(value * 1.25 AS DECIMAL(9, 2)) AS price,
         value % 2 = 0 AS even,
@@ -27,7 +27,7 @@ const ROWS: &str = "
         CAST(CAST(value AS INT) AS DATE) AS day,
         [named_struct('n', value, 'tags', ['x', NULL])] AS list,
         named_struct('inner', named_struct('n', value), 'label', 'l') AS pair,
-        map(['k'], [value]) AS lookup
+        map(['k' || value], [value]) AS lookup
     FROM range(-8, 16)";
 
 const FILTERS: &[&str] = &[
