@@ -1,7 +1,7 @@
 //! Between Arrow's many types and Iceberg's few.
 //!
-//! Each Iceberg type has one *plain* Arrow type, which is what writers take and scans give. Only
-//! a Parquet file's own schema carries field ids and Iceberg's names for the parts of lists and maps.
+//! Each Iceberg type has one *plain* Arrow type, which is what writers take and scans give. Only a
+//! Parquet file's own schema carries field ids and Iceberg's names for the parts of lists and maps.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -56,7 +56,7 @@ fn suits_dictionary(data_type: &DataType, pieces: &[&dyn Array]) -> bool {
 /// Whether at least one value in eight is a repeat. Among 4,096 values, that is so for a column of
 /// up to some 15,000 equally common ones, whose dictionary fits its page.
 fn repeats<T: Hash + Eq>(values: impl Iterator<Item = T>) -> bool {
-    let mut distinct = HashSet::new();
+    let mut distinct = HashSet::with_capacity(SAMPLE_ROWS);
     let count = values.take(SAMPLE_ROWS).map(|value| distinct.insert(value)).count();
     distinct.len() * 8 <= count * 7
 }

@@ -1,7 +1,7 @@
 //! What a manifest says of a file's columns, so that readers can skip it.
 //!
-//! A bound may be loose, but never wrong: a shortened upper bound is rounded up. What lies in a list
-//! or a map has only a size, since Iceberg's filters don't reach there.
+//! A bound may be loose, but never wrong: a shortened upper bound is rounded up. What lies in a
+//! list or a map has only a size, since Iceberg's filters don't reach there.
 
 use std::collections::HashMap;
 

@@ -2,8 +2,8 @@
 //!
 //! A writer has one file open at a time, whatever the number of partitions. Rows of that file's
 //! partition are encoded as they come, which covers tables without partitions and input in the
-//! order of time. All other rows wait in the [`Backlog`], and are written a partition at a time when
-//! the checkpoint comes. So scattered input costs neither memory nor a flood of small files.
+//! order of time. All other rows wait in the [`Backlog`], and are written a partition at a time
+//! when the checkpoint comes. So scattered input costs neither memory nor a flood of small files.
 //!
 //! Of a writer's memory, the backlog gets half, the open row group a third, and uploads the rest.
 

@@ -83,7 +83,8 @@ fn column<'a>(table: &'a Table, operand: &Expr) -> Option<&'a NestedField> {
 }
 
 /// A constant of exactly the column's type. Floats are left out, since SQL orders NaN among the
-/// numbers and Iceberg doesn't. So are integers near the ends, where the crate's arithmetic overflows.
+/// numbers and Iceberg doesn't. So are integers near the ends, where the crate's arithmetic
+/// overflows.
 fn datum(table: &Table, column: &NestedField, operand: &Expr) -> Option<Datum> {
     use {PrimitiveType as Is, ScalarValue as Value};
     let Expr::Literal(value, _) = operand else { return None };
