@@ -65,6 +65,8 @@ def test_sql_errors_point_at_the_mistake(
         ("SELECT * FROM t TABLESAMPLE (1 PERCENT)", "TABLESAMPLE"),
         ("SELECT * FROM t FOR VERSION AS OF 1", "AS OF"),
         ("INSERT INTO t SELECT * FROM t", "not"),
+        ("FROM t", "SELECT *"),
+        ("SELECT * FROM hop(t, ts, INTERVAL '2 hours', INTERVAL '1 hour')", "slide comes first"),
         ("DROP TABLE t", "no place in a pipeline"),
         ("SELECT " + "(" * 5000 + "1" + ")" * 5000, "nested too deeply"),
         ("SELECT 1" + " + 1" * 200_000, "deep"),

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import subprocess
 import sys
 from datetime import date, datetime
@@ -98,6 +99,13 @@ def test_inferred_names_keep_their_spelling_and_are_found_in_any_case(project: P
         "SELECT userid, home.zipcode AS zip, a.USERID + 1 AS userid2 FROM 'a.json' WHERE userId = 1"
     )
     assert project.sql(query).rows == [{"userId": 1, "zip": "007", "userid2": 2}]
+
+
+def test_a_column_that_is_only_in_a_folders_name_is_not_read_as_null(project: Project) -> None:
+    project.write("in/k=7/a.parquet", encoded("a.parquet"))
+    script = "CREATE TABLE t (id INT, {}) WITH (path = 'in'); SELECT k FROM t WHERE id = 0"
+    advice = re.findall("`(.*?)`", project.run(script.format("k INT"), code=2).err)[1:]
+    assert project.run(script.format(", ".join(advice))).rows == [{"k": "7"}]
 
 
 def test_an_empty_file_has_no_rows(project: Project) -> None:

@@ -57,7 +57,8 @@ def test_reset_refuses_to_lose_or_double_rows(project: Project) -> None:
     project.run(insert, file="other.sql")
     assert "append" in project.run(insert, "--reset", file="other.sql", code=2).err
     (project.dir / "in/a.json").unlink()
-    assert "in/a.json is gone" in project.run(SOURCE + COPY, "--reset", code=2).err
+    for script in [SOURCE + COPY, (SOURCE + COPY).replace(" t", " renamed")]:
+        assert "in/a.json is gone" in project.run(script, "--reset", code=2).err
     project.run(SOURCE + COPY, "--reset", "--keep-rows")
     assert project.column("n.t", "id") == [-2, -1, 1, 2, 2]
 
@@ -95,11 +96,43 @@ def test_edits_keep_the_state_that_fits(project: Project) -> None:
     project.write("more/a.json", ids(2001))
     project.run(SOURCE + WINDOW, "--until-caught-up")
     changed = project.run(SOURCE + WINDOW.replace("count(*)", "max(id)"), code=2).err
-    assert "count(*)" in changed and "max(t.id)" in changed
+    assert "count(*)" in changed and "max(id)" in changed
     union = SOURCE.replace("TABLE t", "TABLE more").replace("'in'", "'more'")
     union += "CREATE VIEW v AS SELECT * FROM t UNION ALL SELECT * FROM more;"
     project.run(SOURCE + union + WINDOW.replace("(t,", "(v,"))
     assert project.column("n.w", "n") == [3]
+
+
+def test_one_windows_state_never_goes_to_another(project: Project) -> None:
+    project.write("in/a.json", ids(1, 2, 3))
+    count = """SELECT count(DISTINCT id) FROM tumble(t, to_timestamp(id), INTERVAL '1 hour')
+        WHERE id {} GROUP BY window_start;"""
+    low, high = count.format("< 3"), count.format("> 2")
+    project.run(SOURCE + low + high, "--until-caught-up")
+    project.run(SOURCE + high, code=2)
+    assert "of INT" in project.run(SOURCE.replace("BIGINT", "INT") + low + high, code=2).err
+    swapped = project.run(SOURCE + high + low.replace("SELECT", "select"))
+    assert sorted(n for row in swapped.rows for n in row.values()) == [1, 2]
+
+
+def test_an_edit_that_cannot_start_is_harmless(project: Project) -> None:
+    project.write("in/a.json", ids(1))
+    project.run(SOURCE + WINDOW, "--until-caught-up")
+    project.run(SOURCE.replace("'in'", "'nowhere'") + "SELECT * FROM t", code=2)
+    assert "of this name" in project.run(SOURCE + "SELECT * FROM t", file="x/p.sql", code=2).err
+    project.run(SOURCE + WINDOW)
+    assert project.column("n.w", "n") == [1]
+
+
+def test_the_working_directory_may_change(project: Project) -> None:
+    project.write("in/a.json", ids(1))
+    project.write("p.sql", SOURCE.replace("'in'", f"'{project.dir}/in'") + COPY)
+    for id, folder in enumerate([".", "in", "elsewhere", "."], 2):
+        project.append("in/a.json", ids(id))
+        (project.dir / folder).mkdir(exist_ok=True)
+        flags = ["--data-dir", project.dir / ".freshet"]
+        Project(project.dir / folder).freshet("run", project.dir / "p.sql", *flags)
+    assert project.column("n.t", "id") == [1, 2, 3, 4, 5]
 
 
 def test_checkpoints_are_incremental_and_old_ones_are_cleaned(project: Project) -> None:

@@ -60,6 +60,15 @@ def test_fail_commits_nothing(project: Project, execute: Execute) -> None:
     assert project.count("n.t") == 0
 
 
+def test_a_record_is_bad_in_both_modes_or_in_neither(project: Project, execute: Execute) -> None:
+    project.write("in.json", jsonl([{"a": 1, "b": "x"}, {"a": 2, "ts": "x"}, {"a": 3, "c": "x"}]))
+    execute("""CREATE TABLE t (a INT, b INT, c INT, ts TIMESTAMP, WATERMARK FOR ts AS ts)
+            WITH (path = 'in.json');
+        CREATE TABLE lake.n.a AS SELECT a FROM t; CREATE TABLE lake.n.b AS SELECT b FROM t""")
+    assert project.column("n.a", "a") == [3]
+    assert project.rejects() == [("in.json:1", "decode"), ("in.json:2", "decode")]
+
+
 def test_integers_never_wrap(project: Project, execute: Execute) -> None:
     project.write("in.json", jsonl({"id": id} for id in [1, 2**63 - 1, 2**62, 2**62]))
     execute(source() + "CREATE TABLE lake.n.t AS SELECT id + 1 AS next FROM t")
@@ -67,6 +76,7 @@ def test_integers_never_wrap(project: Project, execute: Execute) -> None:
     assert project.rejects() == [("in.json:2", "expression")]
     project.sql("SELECT sum(id) FROM 'in.json'", code=1)
     project.sql("SELECT sum(id) OVER () FROM 'in.json'", code=1)
+    project.sql(f"SELECT sum(CAST('{'9' * 38}' AS DECIMAL(38, 0)) - id) FROM 'in.json'", code=1)
 
 
 def test_a_failure_past_an_aggregate_has_the_row_as_its_payload(project: Project) -> None:

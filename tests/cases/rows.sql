@@ -53,3 +53,17 @@ SELECT id, date_bin(INTERVAL '1 day', ts + INTERVAL '400 years') AS day
 FROM events WHERE ts + INTERVAL '400 years' BETWEEN '2370-01-01' AND '9999-12-31';
 -- duckdb:
 SELECT id, date_trunc('day', ts + INTERVAL '400 years')::timestamp AS day FROM events WHERE ts >= '1970-01-01';
+
+-- case: a guard before a division
+SELECT id, CASE WHEN n <> 3 THEN 100 % (n - 3) > 1 END AS odd FROM events WHERE n <> 0 AND 100 % n > 1;
+
+-- case: rounding decimals
+SELECT id, round(price * 1.19, 1) AS gross, round(price, -1) AS tens FROM events WHERE round(price, 1) <> price;
+
+-- case: JSON arrows bind tightly
+SELECT id, doc ->> 'c' || '!' AS loud FROM events WHERE 'u' = doc ->> 'c' AND doc ->> 'c' <> 'v';
+-- duckdb:
+SELECT id, 'u!' AS loud FROM events WHERE (doc ->> 'c') = 'u';
+
+-- case: a map of constant keys
+SELECT MAP {'id': id, 'twice': id * 2} AS numbers FROM events;

@@ -25,12 +25,6 @@ FROM hop(events, ts, INTERVAL '6 seconds', INTERVAL '15 seconds') GROUP BY n, wi
 -- duckdb:
 SELECT n, window_end, sum(id) AS ids FROM windows(6, 15) GROUP BY ALL;
 
--- case: hop with gaps
-SELECT window_start, count(*) AS rows
-FROM hop(events, ts, INTERVAL '10 seconds', INTERVAL '3 seconds') GROUP BY window_start;
--- duckdb:
-SELECT window_start, count(*) AS rows FROM windows(10, 3) GROUP BY ALL;
-
 -- case: hop whose edges are computed on
 SELECT window_start, count(*) FILTER (WHERE ts < window_start + INTERVAL '3 seconds') AS early, max(window_end) AS until
 FROM hop(events, ts, INTERVAL '4 seconds', INTERVAL '10 seconds')
@@ -99,3 +93,24 @@ SELECT id, window_start FROM hop(events, ts, INTERVAL '5 seconds', INTERVAL '10 
 UNION ALL SELECT count(*), window_start FROM tumble(events, ts, INTERVAL '1 minute') GROUP BY window_start;
 -- duckdb:
 SELECT id, window_start FROM windows(5, 10) UNION ALL SELECT count(*), window_start FROM windows(60, 60) GROUP BY ALL;
+
+-- case: aggregates whose partials are merged from several panes
+SELECT window_start, percentile_cont(0.9) WITHIN GROUP (ORDER BY ratio) AS high, median(ratio) AS median,
+       var_pop(n) AS spread, covar_pop(n, ratio) AS together, max(n ORDER BY id) AS top, avg(n ORDER BY id) AS mean
+FROM hop(events, ts, INTERVAL '10 seconds', INTERVAL '1 minute') GROUP BY window_start;
+-- duckdb:
+SELECT window_start, quantile_cont(ratio, 0.9) AS high, median(ratio) AS median,
+       var_pop(n) AS spread, covar_pop(n, ratio) AS together, max(n) AS top, avg(n) AS mean
+FROM windows(10, 60) GROUP BY ALL;
+
+-- case: bit_xor of distinct values
+SELECT window_start, bit_xor(DISTINCT n) AS bits FROM tumble(events, ts, INTERVAL '10 seconds') GROUP BY window_start;
+-- duckdb:
+SELECT window_start, bit_xor(DISTINCT n) AS bits FROM windows(10, 10) GROUP BY ALL;
+
+-- case: FILTER guards its aggregate's argument
+SELECT window_start, count(*) AS rows, sum(100 % n) FILTER (WHERE n <> 0) AS rest, round(sum(price), 1) AS spent
+FROM tumble(events, ts, INTERVAL '1 minute') GROUP BY window_start;
+-- duckdb:
+SELECT window_start, count(*) AS rows, sum(100 % nullif(n, 0)) AS rest, round(sum(price), 1) AS spent
+FROM windows(60, 60) GROUP BY ALL;

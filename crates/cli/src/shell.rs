@@ -24,6 +24,13 @@ const KEYWORDS: &str = "SELECT FROM WHERE GROUP BY HAVING ORDER LIMIT DISTINCT J
     PARTITIONED GENERATED METADATA INTERVAL TIMESTAMP VARCHAR BIGINT DOUBLE DECIMAL BOOLEAN DROP SHOW \
     DESCRIBE EXPLAIN window_start window_end";
 const LEAVE: [&str; 3] = ["\\q", "quit", "exit"];
+const HELP_WORDS: [&str; 3] = ["help", "\\?", "\\h"];
+const HELP: &str = "\
+SELECT * FROM 'file.json';   query a file, a folder or a glob
+SHOW TABLES;                 also VIEWS, CONNECTIONS and FUNCTIONS
+DESCRIBE name;               a table's columns, or those of 'file.json'
+quit                         or Ctrl-D; Ctrl-C cancels a query
+";
 
 /// What can be completed to.
 #[derive(Default)]
@@ -55,7 +62,11 @@ pub fn run(
             .unwrap_or_else(|error| tracing::warn!(%error, "could not list the tables"));
         editor.set_helper(Some(words));
         let text = match editor.readline("freshet> ") {
-            Ok(text) if is_leave(&text) => return Ok(()),
+            Ok(text) if is_one_of(&LEAVE, &text) => return Ok(()),
+            Ok(text) if is_one_of(&HELP_WORDS, &text) => {
+                terminal.text(HELP)?;
+                continue;
+            }
             Ok(text) => text,
             Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => return Ok(()),
@@ -79,8 +90,8 @@ pub fn run(
     }
 }
 
-fn is_leave(text: &str) -> bool {
-    LEAVE.contains(&text.trim().trim_end_matches(';').to_lowercase().as_str())
+fn is_one_of(words: &[&str], text: &str) -> bool {
+    words.contains(&text.trim().trim_end_matches(';').to_lowercase().as_str())
 }
 
 impl Reply for Words {
@@ -128,7 +139,8 @@ impl Completer for Words {
 
 impl Validator for Words {
     fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
-        let is_done = is_complete(context.input()) || is_leave(context.input());
+        let is_done = is_complete(context.input())
+            || is_one_of(&[LEAVE, HELP_WORDS].concat(), context.input());
         Ok(if is_done { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }

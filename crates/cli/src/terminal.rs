@@ -19,6 +19,7 @@ const REDRAW: Duration = Duration::from_millis(200);
 pub struct Terminal {
     format: OutputFormat,
     is_structured: bool,
+    is_resumed: bool,
     bars: MultiProgress,
     bar: Option<ProgressBar>,
     pub started: Instant,
@@ -34,6 +35,7 @@ impl Terminal {
             format,
             is_structured: logs.is_structured,
             bars: logs.bars.clone(),
+            is_resumed: false,
             bar: None,
             started: Instant::now(),
             pipeline: None,
@@ -65,7 +67,8 @@ impl Reply for Terminal {
         Ok(std::io::stdout().write_all(text.as_bytes())?)
     }
 
-    fn starting(&mut self, prints: bool) {
+    fn starting(&mut self, is_resumed: bool, prints: bool) {
+        self.is_resumed = is_resumed;
         let shares_screen = prints && std::io::IsTerminal::is_terminal(&std::io::stdout());
         let Some((_, monitor)) = self.pipeline.clone() else { return };
         if shares_screen || self.is_structured || self.bars.is_hidden() {
@@ -108,7 +111,7 @@ impl Reply for Terminal {
         }
         let who = pipeline.map(|name| format!("{name} ")).unwrap_or_default();
         let mut text = format!("{who}{outcome} in {seconds:.2}s: {}\n", counts(totals));
-        if ending == Some(Ending::Finished) && totals.read == 0 {
+        if ending == Some(Ending::Finished) && self.is_resumed && totals.read == 0 {
             text += "There was nothing new to read. To start over, add --reset.\n";
         }
         let _ = std::io::stderr().write_all(text.as_bytes());

@@ -7,14 +7,15 @@ use freshet_config::Config;
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp, WriteRequest};
 use freshet_core::{Error, Result};
 use freshet_eval::RejectPolicy;
-use freshet_query::{Answer, Quarantine, Resources};
+use freshet_query::{Answer, Checked, Quarantine, Resources};
+use freshet_sql::Relations;
 use freshet_sql::error::{not_built, planning};
 use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::pipeline::{default_on_error, writer_memory};
+use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::scope::{Scope, lake_name};
 use crate::target::{Planned, Write, is_in_lake};
 use crate::{Freshet, Reply, Script, inspect};
@@ -27,6 +28,7 @@ struct Batch<'a> {
     /// Whether any statement of the script writes.
     writes: bool,
     totals: Totals,
+    checked: Checked,
 }
 
 pub(crate) fn run(
@@ -45,7 +47,15 @@ pub(crate) fn run(
         seen: Some(Arc::default()),
     };
     let scope = Scope::load(freshet, freshet.around.clone(), script.file.is_none())?;
-    let mut batch = Batch { scope, config, cancel, policy, writes, totals: Totals::default() };
+    // A record is bad if any column that the whole pipeline would read is, so that both modes keep
+    // the same rows. A script that is no pipeline has nothing to agree with.
+    let as_pipeline = script
+        .file
+        .as_ref()
+        .and_then(|_| Pipeline::bind(freshet, config, script, freshet.around.clone()).ok());
+    let checked = as_pipeline.map(|it| it.plan.columns_read()).unwrap_or_default();
+    let mut batch =
+        Batch { scope, config, cancel, policy, writes, totals: Totals::default(), checked };
     let result = statements.iter().try_for_each(|located| {
         batch.scope.forget_sources();
         batch.execute(located, reply).map_err(|error| point_at(error, located))
@@ -93,12 +103,16 @@ impl Batch<'_> {
             }
             Statement::Drop { kind, name, if_exists } => self.scope.drop(*kind, name, *if_exists),
             Statement::Show(kind) => inspect::send(inspect::show(&self.scope, *kind)?, reply),
+            Statement::DescribeFile(path) => {
+                let columns = inspect::columns_of(&self.scope, self.scope.file(path)?)?;
+                inspect::send(inspect::describe(&columns)?, reply)
+            }
             Statement::ShowFunctions => inspect::send(inspect::functions(planner)?, reply),
             Statement::ShowCreate { kind, name } => {
                 inspect::send(inspect::show_create(&self.scope, *kind, name)?, reply)
             }
             Statement::Describe(name) => {
-                inspect::send(inspect::describe(&self.scope, name)?, reply)
+                inspect::send(inspect::describe(&inspect::columns(&self.scope, name)?)?, reply)
             }
         }
     }
@@ -176,7 +190,13 @@ impl Batch<'_> {
         let rejects = freshet.lake.rejects_sink();
         let quarantine =
             Quarantine::new(self.policy.clone(), rejects.clone(), resources.runtime.clone());
-        let taken = take(freshet_query::execute(&freshet.planner, plan, &resources, &quarantine)?)?;
+        let taken = take(freshet_query::execute(
+            &freshet.planner,
+            plan,
+            &self.checked,
+            &resources,
+            &quarantine,
+        )?)?;
         let (counts, work) = quarantine.finish()?;
         self.commit(rejects.as_ref(), work.into_iter().collect(), false)?;
         self.totals.read += counts.read;

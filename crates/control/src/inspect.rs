@@ -75,8 +75,7 @@ pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Resul
     named("sql", vec![(name.to_string(), sql)])
 }
 
-pub(crate) fn describe(scope: &Scope, name: &Name) -> Result<RecordBatch> {
-    let schema = columns(scope, name)?;
+pub(crate) fn describe(schema: &SchemaRef) -> Result<RecordBatch> {
     let fields = || schema.fields().iter();
     Ok(RecordBatch::try_from_iter([
         ("name", texts(fields().map(|it| it.name()))),
@@ -85,20 +84,19 @@ pub(crate) fn describe(scope: &Scope, name: &Name) -> Result<RecordBatch> {
     ])?)
 }
 
-fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
-    let planner = &scope.freshet.planner;
-    let relation = match scope.get(ObjectKind::Table, name).map(|it| &it.located.statement) {
+pub(crate) fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
+    match scope.get(ObjectKind::Table, name).map(|it| &it.located.statement) {
         Some(Statement::CreateTable(it)) if scope.is_outlet(it) => {
-            return planner.stored_columns(it).map(Arc::new);
+            scope.freshet.planner.stored_columns(it).map(Arc::new)
         }
-        None if let Some(path) = name.bare().filter(|it| it.contains(['.', '/'])) => {
-            scope.file(path)
-        }
-        _ => scope.find(name),
-    };
-    match relation.map_err(|it| it.at(name.span))? {
+        _ => columns_of(scope, scope.find(name).map_err(|it| it.at(name.span))?),
+    }
+}
+
+pub(crate) fn columns_of(scope: &Scope, relation: Relation) -> Result<SchemaRef> {
+    match relation {
         Relation::Table(table) => Ok(table.schema()),
-        Relation::View(plan) => planner.columns(&plan).map(Arc::new),
+        Relation::View(plan) => scope.freshet.planner.columns(&plan).map(Arc::new),
     }
 }
 

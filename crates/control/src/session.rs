@@ -83,7 +83,7 @@ pub trait Reply {
     fn text(&mut self, text: &str) -> Result<()>;
 
     /// A pipeline is about to run. If it `prints`, it may write to standard output.
-    fn starting(&mut self, _prints: bool) {}
+    fn starting(&mut self, _is_resumed: bool, _prints: bool) {}
 
     /// What a pipeline or a script did, and how a pipeline ended if it ended well.
     fn summary(&mut self, _totals: Totals, _ending: Option<Ending>) {}

@@ -121,20 +121,14 @@ impl Scope<'_> {
         let Some(existing) = freshet.wait(freshet.lake.table(&lake_name(&table.name)?))? else {
             return Ok((target, Some(shape)));
         };
-        let describe = |schema: &Schema| {
-            schema
-                .fields()
-                .iter()
-                .map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())))
-                .join(", ")
-        };
-        let is_same = describe(&existing.schema()) == describe(&target.sink.schema())
+        let is_same = describe_columns(&existing.schema())
+            == describe_columns(&target.sink.schema())
             && existing.describe_partitioning().len() == table.partitioned_by.len();
         if !is_same && table.if_exists != freshet_sql::parse::IfExists::Keep {
             let message = format!(
                 "{} exists, and is declared otherwise: ({})",
                 target.name,
-                describe(&existing.schema())
+                describe_columns(&existing.schema())
             );
             return Err(Error::invalid(message)
                 .with_help("drop it first with `DROP TABLE`")
@@ -199,4 +193,12 @@ fn writable(table: &TableName, name: &Name) -> Result<String> {
         }
         name => Ok(name),
     }
+}
+
+pub(crate) fn describe_columns(schema: &Schema) -> String {
+    schema
+        .fields()
+        .iter()
+        .map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())))
+        .join(", ")
 }

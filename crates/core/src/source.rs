@@ -39,6 +39,16 @@ pub trait Source: Send + Sync {
         0
     }
 
+    /// What partitions' keys are relative to, if that can differ from run to run.
+    fn anchor(&self) -> String {
+        String::new()
+    }
+
+    /// The key now of a partition that was saved as `key`, under another `anchor`.
+    fn rekey(&self, key: Arc<str>, _anchor: &str) -> Arc<str> {
+        key
+    }
+
     /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.
     fn still_has(&self, key: &str) -> Result<bool>;
 }
@@ -75,6 +85,11 @@ pub trait PartitionReader: Send {
 
     /// How many of [`Partition::bytes`] lie behind the reader, for showing progress.
     fn bytes_done(&self) -> u64;
+
+    /// Whether another reader could go on from here at little cost.
+    fn is_cheap_to_reopen(&self) -> bool {
+        false
+    }
 }
 
 /// Whole records, not yet decoded. There may be none, if only the position moved.

@@ -62,10 +62,16 @@ impl Checkpointer {
             state.meaning.clone_from(meaning);
             runs::apply(state, uploads.iter().filter(|it| it.name == *name));
         }
-        let is_owed = !prepared.is_empty() || next.sinks.values().any(|sink| sink.replace);
+        let is_owed = !prepared.is_empty()
+            || next.sinks.iter().any(|(name, sink)| sink.replace && self.sinks.contains_key(name));
         if !is_owed && next == self.manifest {
             return Ok(());
         }
+        // A window or a target that this script lacks has now missed rows, and must not come back.
+        next.states.retain(|name, state| {
+            state.kind == StateKind::Source || self.states.contains_key(name)
+        });
+        next.sinks.retain(|name, _| self.sinks.contains_key(name));
         let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
         for (name, sink) in &mut next.sinks {
             let work: Vec<_> =

@@ -25,7 +25,8 @@ pub struct Feed {
     pub table: Arc<SourceTable>,
     /// The columns to ask of the source.
     pub inputs: Arc<[usize]>,
-    /// The columns of its rows.
+    /// The columns of its rows, by their place in the table, and as a schema.
+    pub columns: Vec<usize>,
     pub schema: Schema,
     generate: Step,
     quality: Mutex<Quality>,
@@ -60,6 +61,7 @@ impl Feed {
         Ok(Arc::new(Self {
             table,
             inputs: inputs.into(),
+            columns: columns.to_vec(),
             schema,
             generate,
             quality: Mutex::default(),

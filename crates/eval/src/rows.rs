@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -81,6 +82,11 @@ impl Rows {
             batch: filter_record_batch(&self.batch, &BooleanArray::new(keep, None))?,
             origin,
         })
+    }
+
+    pub(crate) fn slice(&self, rows: Range<usize>) -> Self {
+        let batch = self.batch.slice(rows.start, rows.len());
+        Self { batch, origin: self.origin.as_ref().map(|origin| origin.select(rows)) }
     }
 
     /// `batch`, each of whose rows was made from the row that `parents` names.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_empty_array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::prep_null_mask_filter;
+use arrow::compute::{concat, prep_null_mask_filter};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::cast::as_boolean_array;
@@ -17,7 +17,7 @@ use freshet_core::{Error, Result};
 use freshet_sql::error::{planning, running};
 
 use crate::unnest::Unnest;
-use crate::{Reason, Rejects, Rows};
+use crate::{BATCH_ROWS, Reason, Rejects, Rows};
 
 /// What a step makes of one batch, in pieces of bounded size.
 pub type Pieces = Box<dyn Iterator<Item = Result<Rows>>>;
@@ -30,6 +30,8 @@ enum Kind {
     Project(Vec<Arc<dyn PhysicalExpr>>, SchemaRef),
     Filter(Arc<dyn PhysicalExpr>),
     Unnest(Arc<Unnest>),
+    /// Cuts batches to this many rows, ahead of a step that makes much of each.
+    Slice(usize),
 }
 
 pub fn compile(
@@ -58,6 +60,14 @@ impl Step {
         }))
     }
 
+    /// The step that must come before that of `plan`, so that a hop's windows fit in memory.
+    pub fn before(plan: &LogicalPlan) -> Option<Self> {
+        const WINDOWS_AT_ONCE: usize = 32 * BATCH_ROWS;
+        let LogicalPlan::Projection(projection) = plan else { return None };
+        let overlap = projection.expr.iter().filter_map(freshet_sql::window::overlap).max()?;
+        Some(Self(Kind::Slice(WINDOWS_AT_ONCE.div_ceil(overlap))))
+    }
+
     pub fn project(values: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Self {
         Self(Kind::Project(values, nullable(schema)))
     }
@@ -65,6 +75,12 @@ impl Step {
     pub fn apply(&self, rows: Rows, rejects: &mut Rejects) -> Result<Pieces> {
         match &self.0 {
             Kind::Unnest(unnest) => Ok(unnest.clone().pieces(rows)),
+            &Kind::Slice(most) => {
+                let firsts = (0..rows.len()).step_by(most);
+                Ok(Box::new(
+                    firsts.map(move |first| Ok(rows.slice(first..rows.len().min(first + most)))),
+                ))
+            }
             _ => Ok(Box::new(std::iter::once(Ok(self.apply_whole(rows, rejects)?)))),
         }
     }
@@ -81,14 +97,15 @@ impl Step {
                 Ok(rows.with_columns(assemble(schema, columns, rows.len())?))
             }
             Kind::Filter(predicate) => {
-                let (rows, mask) =
-                    isolate(rows, rejects, |batch| evaluate(predicate, batch, &DataType::Boolean))?;
-                let mask = as_boolean_array(&mask).map_err(running)?;
+                let (rows, mask) = isolate(rows, rejects, |batch| {
+                    Ok(vec![evaluate(predicate, batch, &DataType::Boolean)?])
+                })?;
+                let mask = as_boolean_array(&mask[0]).map_err(running)?;
                 let mask =
                     if mask.null_count() > 0 { prep_null_mask_filter(mask) } else { mask.clone() };
                 rows.filter(mask.into_parts().0)
             }
-            Kind::Unnest(_) => Err(Error::internal("UNNEST gives its rows in pieces")),
+            _ => Err(Error::internal("this step gives its rows in pieces")),
         }
     }
 }
@@ -108,43 +125,43 @@ fn evaluate(
     if batch.num_rows() == 0 {
         return Ok(new_empty_array(data_type));
     }
-    let evaluate = || expr.evaluate(batch).and_then(|it| it.into_array(batch.num_rows()));
+    let evaluate = || {
+        let values = expr.evaluate(batch)?;
+        // Folding a function's arguments can change its type from the one that was planned.
+        values.cast_to(data_type, None)?.into_array(batch.num_rows())
+    };
     match catch_unwind(AssertUnwindSafe(evaluate)) {
         Ok(result) => result.map_err(running),
         Err(_) => Err(Error::data("a function can't cope with one of this row's values")),
     }
 }
 
-/// Computes on the rows for which that succeeds, and rejects the others, found by bisection.
-fn isolate<T>(
-    mut rows: Rows,
+/// Computes columns for the rows on which that succeeds, and rejects the others, found by bisection.
+///
+/// A batch can fail where none of its rows would: in `x <> 0 AND 1 / x > 0`, DataFusion skips the
+/// division only if no row needs it. So the result is put together from the pieces that succeed.
+fn isolate(
+    rows: Rows,
     rejects: &mut Rejects,
-    compute: impl Fn(&RecordBatch) -> Result<T>,
-) -> Result<(Rows, T)> {
-    loop {
-        let error = match compute(&rows.batch) {
-            Ok(result) => return Ok((rows, result)),
-            Err(error) => error,
-        };
-        let mut keep = vec![true; rows.len()];
-        let mut suspects = vec![(0..rows.len(), error.clone())];
-        while let Some((range, error)) = suspects.pop() {
-            if range.len() == 1 {
-                keep[range.start] = false;
-                rejects.row(&rows, range.start, Reason::Expression, error)?;
-                continue;
-            }
-            let middle = range.start.midpoint(range.end);
-            for half in
-                [middle..range.end, range.start..middle].into_iter().filter(|it| !it.is_empty())
-            {
-                let error = compute(&rows.batch.slice(half.start, half.len())).err();
-                suspects.extend(error.map(|error| (half, error)));
-            }
-        }
-        if keep.iter().all(|it| *it) {
-            return Err(error);
-        }
-        rows = rows.filter(BooleanBuffer::from(keep))?;
+    compute: impl Fn(&RecordBatch) -> Result<Vec<ArrayRef>>,
+) -> Result<(Rows, Vec<ArrayRef>)> {
+    if let Ok(columns) = compute(&rows.batch) {
+        return Ok((rows, columns));
     }
+    let (mut keep, mut pieces) = (vec![true; rows.len()], vec![compute(&rows.batch.slice(0, 0))?]);
+    let mut pending = vec![(0, rows.len())];
+    while let Some((first, count)) = pending.pop() {
+        match compute(&rows.batch.slice(first, count)) {
+            Ok(columns) => pieces.push(columns),
+            Err(error) if count == 1 => {
+                keep[first] = false;
+                rejects.row(&rows, first, Reason::Expression, error)?;
+            }
+            Err(_) => pending.extend([(first + count / 2, count - count / 2), (first, count / 2)]),
+        }
+    }
+    let whole =
+        |column: usize| concat(&pieces.iter().map(|it| it[column].as_ref()).collect::<Vec<_>>());
+    let columns = (0..pieces[0].len()).map(whole).collect::<Result<_, _>>()?;
+    Ok((rows.filter(BooleanBuffer::from(keep))?, columns))
 }

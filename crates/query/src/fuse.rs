@@ -8,28 +8,39 @@ use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, Projection, TableScan, ident};
+use datafusion::physical_expr::expressions::Column;
 use freshet_core::Result;
 use freshet_eval::{Feed, Step};
 use freshet_sql::SourceTable;
 use freshet_sql::error::{external, planning};
 
-use crate::Quarantine;
 use crate::scan::Scan;
+use crate::{Checked, Quarantine};
 
 type Fallible<T> = datafusion::common::Result<T>;
 
 pub(crate) fn scans(
     plan: LogicalPlan,
     props: &ExecutionProps,
+    checked: &Checked,
     quarantine: &Arc<Quarantine>,
 ) -> Result<LogicalPlan> {
     let fused = plan.transform_up_with_subqueries(|plan| {
         let fused = match &plan {
             LogicalPlan::TableScan(scan) if let Some(table) = SourceTable::of(scan) => {
                 let all = || (0..table.schema.fields().len()).collect();
-                let columns: Vec<usize> = scan.projection.clone().unwrap_or_else(all);
+                let mut columns: Vec<usize> = scan.projection.clone().unwrap_or_else(all);
+                let own = scan.projected_schema.as_arrow();
+                let kept = own
+                    .fields()
+                    .iter()
+                    .enumerate()
+                    .map(|(index, it)| Arc::new(Column::new(it.name(), index)) as _);
+                let keep = Step::project(kept.collect(), own);
+                let others = checked.get(&table.name).into_iter().flatten();
+                columns.extend(others.filter(|it| !columns.contains(it)).collect::<Vec<_>>());
                 let feed = Feed::new(table, &columns, props).map_err(external)?;
-                Some(stand_in(&plan, Scan::new(feed, quarantine.clone())))
+                Some(stand_in(&plan, Scan::new(feed, quarantine.clone()).then(keep)))
             }
             LogicalPlan::Aggregate(aggregate) => hoist(aggregate, props)?,
             _ => absorb(&plan, props),
@@ -59,7 +70,10 @@ fn absorb(plan: &LogicalPlan, props: &ExecutionProps) -> Option<LogicalPlan> {
     let scan = provider.downcast_ref::<Scan>()?.clone();
     match plan {
         LogicalPlan::SubqueryAlias(_) => Some(stand_in(plan, scan)),
-        _ => Some(stand_in(plan, scan.then(Step::of(plan, props).ok()??))),
+        _ => {
+            let steps = Step::before(plan).into_iter().chain([Step::of(plan, props).ok()??]);
+            Some(stand_in(plan, steps.fold(scan, Scan::then)))
+        }
     }
 }
 

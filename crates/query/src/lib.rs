@@ -9,6 +9,7 @@ mod lake;
 mod quarantine;
 mod scan;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -39,6 +40,9 @@ pub struct Resources {
     pub cancel: CancellationToken,
 }
 
+/// By source table: columns to decode whether or not the query reads them.
+pub type Checked = HashMap<String, Vec<usize>>;
+
 /// A running query. Taking a batch blocks the calling thread.
 pub struct Answer {
     stream: SendableRecordBatchStream,
@@ -49,13 +53,14 @@ pub struct Answer {
 pub fn execute(
     planner: &Planner,
     plan: LogicalPlan,
+    checked: &Checked,
     resources: &Resources,
     quarantine: &Arc<Quarantine>,
 ) -> Result<Answer> {
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0).build_arc();
     let state = planner.batch_state(resources.parallelism, runtime.map_err(running)?);
     let plan = planner.optimize_batch(plan, &state)?;
-    let plan = fuse::scans(plan, state.execution_props(), quarantine)?;
+    let plan = fuse::scans(plan, state.execution_props(), checked, quarantine)?;
     let stream = resources.runtime.block_on(async {
         let physical =
             state.query_planner().create_physical_plan(&plan, &state).await.map_err(planning)?;

@@ -27,6 +27,7 @@ use crate::functions::{Function, column, constant};
 
 pub const START: &str = "window_start";
 pub const END: &str = "window_end";
+const HOP_STARTS: &str = "hop_starts";
 
 /// Windows of `size` that start at every multiple of `slide`. A tumbling window slides by its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd)]
@@ -126,7 +127,7 @@ impl WindowNode {
             plan.project(columns().chain([start.call(args).alias(START)]))?
         } else {
             let list = |types: &[DataType]| DataType::new_list(types[0].clone(), true);
-            let starts = Function::define("hop_starts", Function::as_given, list, hop_starts);
+            let starts = Function::define(HOP_STARTS, Function::as_given, list, hop_starts);
             let options = UnnestOptions::new().with_preserve_nulls(false);
             plan.project(columns().chain([starts.call(args).alias(START)]))?
                 .unnest_column_with_options(Column::from_name(START), options)?
@@ -135,6 +136,21 @@ impl WindowNode {
             Function::define("window_end", Function::as_given, Function::like_first, window_end);
         let end = end.call(vec![ident(START), lit(window.slide), lit(window.size)]);
         plan.project(columns().chain([ident(START), end.alias(END)]))?.build()
+    }
+}
+
+/// How many windows a row may be in, if `expr` lists those of a hop.
+pub fn overlap(expr: &Expr) -> Option<usize> {
+    let call = match expr {
+        Expr::Alias(alias) => return overlap(&alias.expr),
+        Expr::ScalarFunction(call) if call.name() == HOP_STARTS => call,
+        _ => return None,
+    };
+    match (call.args[1].as_literal()?, call.args[2].as_literal()?) {
+        (ScalarValue::Int64(Some(slide)), ScalarValue::Int64(Some(size))) => {
+            (size / slide + 1).try_into().ok()
+        }
+        _ => None,
     }
 }
 
@@ -258,13 +274,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn windows_floor_before_1970_and_may_leave_gaps() {
+    fn windows_floor_before_1970() {
         let starts =
             |slide, size, time| Window { slide, size }.starts(time).unwrap().collect::<Vec<_>>();
         assert_eq!(starts(10, 10, -1), [-10]);
         assert_eq!(starts(4, 10, 1), [-8, -4, 0]);
         assert_eq!(starts(4, 10, 2), [-4, 0]);
-        assert_eq!(starts(10, 4, 5), [0; 0]);
         assert_eq!(Window { slide: 4, size: 10 }.last_end(5), 2);
         assert_eq!(Window { slide: 4, size: 10 }.slice(), 2);
     }

@@ -67,7 +67,17 @@ pub fn resume(saved: Option<&Manifest>, outline: &Outline, uuid: Uuid) -> Result
         ))
         .with_help(format!("run that script to its end first, or {START_OVER}")));
     }
-    // A target that the script no longer writes is forgotten, so that it can't return with a gap.
+    let is_other_script = has_read && manifest.script != outline.script;
+    if let Some(name) = old.keys().next().filter(|_| is_other_script) {
+        return Err(Error::invalid(format!(
+            "another script of this name ({}) has the checkpoints: it writes {name}, and this one doesn't",
+            manifest.script
+        ))
+        .with_help(START_OVER));
+    }
+    // What the script leaves out is forgotten only by its first checkpoint, so an edit that fails to
+    // start can be undone.
+    manifest.sinks.extend(old);
     manifest.script.clone_from(&outline.script);
     Ok(manifest)
 }
@@ -167,8 +177,8 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
         }
     }
     // A source that was taken out keeps its positions, so that putting it back doubles nothing.
-    unused.retain(|_, state| state.kind == StateKind::Source);
-    if let Some((new, old)) = new_source.zip(unused.keys().next()) {
+    let old_source = unused.iter().find(|(_, state)| state.kind == StateKind::Source);
+    if let Some((new, (old, _))) = new_source.zip(old_source) {
         return refuse(format!(
             "the saved pipeline of this name ({}) read {old}; {new} takes its place, and might \
              give the same rows again",

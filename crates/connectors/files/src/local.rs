@@ -20,7 +20,7 @@ use crate::storage::{Content, Facts, MAX_NAMES, Storage, Version, Visitor, vanis
 const REST_PER_SCAN: u32 = 500;
 
 pub struct Local {
-    root: PathBuf,
+    pub root: PathBuf,
 }
 
 impl Local {

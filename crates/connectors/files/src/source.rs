@@ -219,6 +219,19 @@ impl Source for Files {
         self.place.get().map_or(0, |place| place.storage.read_ahead())
     }
 
+    fn anchor(&self) -> String {
+        let root = |place: Arc<Place>| Some(place.storage.as_local()?.root.display().to_string());
+        self.place.get().ok().and_then(root).unwrap_or_default()
+    }
+
+    /// A file that the table still reaches is the same file from any root. Otherwise the files have
+    /// moved with the root, and keep their keys.
+    fn rekey(&self, key: Arc<str>, anchor: &str) -> Arc<str> {
+        let path = std::path::Path::new(anchor).join(&*key);
+        let place = self.place.get().ok().filter(|it| path.starts_with(&it.selection.base));
+        place.and_then(|it| it.storage.as_local()?.key(&path).ok()).unwrap_or(key)
+    }
+
     fn still_has(&self, key: &str) -> Result<bool> {
         self.place.get()?.storage.has(key)
     }

@@ -27,7 +27,7 @@ pub(crate) struct Pipeline<'a> {
     config: Config,
     /// Where the script is.
     path: String,
-    plan: Plan,
+    pub plan: Plan,
     /// One for each write. Several writes may share a target.
     targets: Vec<Target>,
     /// Declared without a query, and missing.
@@ -83,7 +83,8 @@ impl<'a> Pipeline<'a> {
                 continue;
             };
             let (name, sink) = (target.name.clone(), target.sink.clone());
-            writes.push(freshet_engine::Write { name, query, sink, span: Some(located.span) });
+            let (span, fingerprint) = (Some(located.span), located.fingerprint.clone());
+            writes.push(freshet_engine::Write { name, query, sink, span, fingerprint });
             targets.push(target);
         }
         if writes.is_empty() {

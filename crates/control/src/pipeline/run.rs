@@ -60,7 +60,7 @@ impl Pipeline<'_> {
             "{}",
             if is_resumed { "resuming" } else { "starting" }
         );
-        reply.starting(self.targets.iter().any(|it| it.table.is_none()));
+        reply.starting(is_resumed, self.targets.iter().any(|it| it.table.is_none()));
 
         let result = self.supervise(run, &claim, manifest);
         reply.summary(run.monitor.progress().totals, result.as_ref().ok().copied());
@@ -126,6 +126,7 @@ impl Pipeline<'_> {
             plan: &self.plan,
             rejects: outputs.split_off(self.targets.len()).pop(),
             outputs,
+            sinks: self.committers(),
             policy: RejectPolicy {
                 pipeline: run.name.as_str().into(),
                 on_error: self.on_error,

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use freshet_core::sink::Sink;
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_state::recovery::{self, Outline, Role};
-use freshet_state::{Checkpoints, Manifest};
+use freshet_state::{Checkpoints, Manifest, SavedSink};
 use uuid::Uuid;
 
 use super::Pipeline;
-use crate::target::REJECTS;
+use crate::target::{REJECTS, describe_columns};
 
 /// A run that is still going may take the next checkpoint first, again and again.
 const MAX_ATTEMPTS: usize = 100;
@@ -42,6 +42,32 @@ impl Pipeline<'_> {
             .collect()
     }
 
+    pub(super) fn committers(&self) -> BTreeMap<String, Arc<dyn Sink>> {
+        self.sinks().into_iter().map(|(name, (_, sink))| (name, sink)).collect()
+    }
+
+    /// Refuses to go on writing a table whose columns are no longer the query's.
+    fn check_columns(&self, manifest: Manifest) -> Result<Manifest> {
+        let is_replaced =
+            |it: &SavedSink| it.replace || it.pending.as_ref().is_some_and(|it| it.replace);
+        let own = self.targets.iter().filter(|it| it.role == Role::Create);
+        for target in own.filter(|it| !manifest.sinks.get(&it.name).is_some_and(is_replaced)) {
+            let Some(name) = &target.table else { continue };
+            let Some(table) = self.freshet.wait(self.freshet.lake.table(name))? else { continue };
+            let (found, given) =
+                (describe_columns(&table.schema()), describe_columns(&target.sink.schema()));
+            if found != given {
+                let message =
+                    format!("{name} has the columns ({found}), but the query now gives ({given})");
+                return Err(Error::invalid(message).with_help(
+                    "start over with `--reset`; or, if new files have changed what is inferred, \
+                     declare the source's columns",
+                ));
+            }
+        }
+        Ok(manifest)
+    }
+
     /// Gives the manifest that this run has published. A run that `has_begun` never takes the
     /// pipeline back from a successor.
     pub(super) fn take_over(
@@ -63,7 +89,10 @@ impl Pipeline<'_> {
             if has_begun && saved.as_ref().is_none_or(|it| it.writer != claim.writer) {
                 return Err(freshet_engine::fenced(claim.name));
             }
-            let manifest = match self.decide(claim, saved.as_ref(), start) {
+            let manifest = match self
+                .decide(claim, saved.as_ref(), start)
+                .and_then(|it| self.check_columns(it))
+            {
                 Ok(manifest) => {
                     Manifest { sequence: last.unwrap_or(0) + 1, writer: claim.writer, ..manifest }
                 }
@@ -72,9 +101,7 @@ impl Pipeline<'_> {
                 Err(error) => return Err(error),
             };
             if freshet.wait(checkpoints.publish(&manifest))? {
-                let sinks =
-                    self.sinks().into_iter().map(|(name, (_, sink))| (name, sink)).collect();
-                freshet.wait(freshet_engine::commit_pending(&manifest, &sinks))?;
+                freshet.wait(freshet_engine::commit_pending(&manifest, &self.committers()))?;
                 return Ok(manifest);
             }
         }

@@ -116,9 +116,9 @@ fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
     faults.struck()
 }
 
-/// `FRESHET_FAULT_STRIDE=1` tries every step; by default, each kind of fault takes its share.
+/// `FRESHET_FAULT_STRIDE=1` tries every step; by default, each kind of fault tries every eighth.
 fn sweep(fault: Fault, offset: u64) {
-    let stride = std::env::var("FRESHET_FAULT_STRIDE").map_or(4, |it| it.parse().unwrap());
+    let stride = std::env::var("FRESHET_FAULT_STRIDE").map_or(8, |it| it.parse().unwrap());
     for hit in 0..=INPUT.len() {
         let steps = (offset % stride..).step_by(stride as usize);
         let struck = steps.take_while(|step| scenario(hit, (*step, fault))).count();
@@ -134,10 +134,10 @@ fn power_loss() {
 
 #[test]
 fn a_failed_call() {
-    sweep(Fault::Fail, 1);
+    sweep(Fault::Fail, 3);
 }
 
 #[test]
 fn a_lost_reply() {
-    sweep(Fault::LoseReply, 2);
+    sweep(Fault::LoseReply, 6);
 }

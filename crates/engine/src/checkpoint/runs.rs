@@ -45,8 +45,9 @@ pub(crate) struct RunLog {
     owned: KeyGroups,
     runs: usize,
     rows: usize,
-    /// The runs were written at another parallelism. Every owner then replaces its own at once.
-    is_rescaled: bool,
+    /// The runs can't be added to, as when they were written at another parallelism. Every owner
+    /// then replaces its own at once.
+    pub is_outdated: bool,
 }
 
 /// What one owner adds to a checkpoint.
@@ -69,9 +70,9 @@ impl RunLog {
     pub fn new(name: String, owned: KeyGroups, restored: Option<&Restored>) -> Self {
         let all = restored.iter().flat_map(|it| &it.runs).map(|(run, _)| run);
         let own: Vec<_> = all.filter(|run| run.key_groups.overlaps(&owned)).collect();
-        let is_rescaled = own.iter().any(|run| run.key_groups != owned);
+        let is_outdated = own.iter().any(|run| run.key_groups != owned);
         let rows = own.iter().map(|run| run.rows as usize).sum();
-        Self { name, owned, runs: own.len(), rows, is_rescaled }
+        Self { name, owned, runs: own.len(), rows, is_outdated }
     }
 
     /// Saves `changed`, or else `all`, which has `live_rows`.
@@ -84,7 +85,7 @@ impl RunLog {
     ) -> Result<StateChange> {
         self.runs += usize::from(changed.is_some());
         self.rows += changed.as_ref().map_or(0, RecordBatch::num_rows);
-        let replaces = std::mem::take(&mut self.is_rescaled)
+        let replaces = std::mem::take(&mut self.is_outdated)
             || self.runs > MAX_RUNS
             || self.rows > 3 * live_rows;
         if replaces {

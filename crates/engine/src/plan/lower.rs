@@ -13,6 +13,7 @@ use freshet_sql::window::WindowNode;
 use freshet_sql::{Planner, SourceTable, reads_clock};
 use freshet_state::StateKind;
 use itertools::Itertools;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Node, NodeId, OperatorPlan, Plan, Reader, SourcePlan, Write, trace};
 use crate::operators::window::{WindowInput, WindowPlan};
@@ -26,7 +27,8 @@ pub(super) struct Lowering<'a> {
     pub windows: Vec<Option<WindowPlan>>,
     /// The readers' columns are the table's until all readers are known.
     sources: Vec<(Arc<SourceTable>, StateKind, Vec<Reader>)>,
-    target: &'a str,
+    target: String,
+    pub statement: Option<u32>,
     names: BTreeSet<String>,
 }
 
@@ -52,19 +54,31 @@ pub(super) fn lower(planner: &Planner, writes: &[Write]) -> Result<Plan> {
         nodes: Vec::new(),
         windows: Vec::new(),
         sources: Vec::new(),
-        target: "",
+        target: String::new(),
+        statement: None,
         names: BTreeSet::new(),
     };
-    for (index, write) in writes.iter().enumerate() {
-        lowering.target = &write.name;
+    let optimize =
+        |it: &Write| planner.optimize_stream(it.query.clone()).map_err(|error| error.at(it.span));
+    let queries = writes.iter().map(optimize).collect::<Result<Vec<_>>>()?;
+    for (index, (write, query)) in writes.iter().zip(&queries).enumerate() {
+        // A target's only window is known by the target, so it survives an edit. Of several, a number
+        // could come to mean another one, so they are known by their statement's text too.
+        let same_target = writes.iter().zip(&queries).filter(|(other, _)| other.name == write.name);
+        lowering.target = write.name.clone();
+        lowering.statement = (same_target.map(|(_, query)| aggregates(query)).sum::<usize>() > 1)
+            .then(|| xxh3_64(write.fingerprint.as_bytes()) as u32);
         let label = format!("Write: {}", write.sink.describe());
         let sink = lowering.add(OperatorPlan::Sink(index), None, Some(label));
-        let lowered = planner.optimize_stream(write.query.clone()).and_then(|query| {
-            lowering.lower(&query, Demand { next: sink, time: None, aggregate: None })
-        });
+        let lowered = lowering.lower(query, Demand { next: sink, time: None, aggregate: None });
         lowered.map_err(|error| error.at(write.span))?;
     }
     lowering.finish()
+}
+
+fn aggregates(plan: &LogicalPlan) -> usize {
+    usize::from(matches!(plan, LogicalPlan::Aggregate(_)))
+        + plan.inputs().into_iter().map(aggregates).sum::<usize>()
 }
 
 /// The refusal of a query that only a batch can answer so far.
@@ -149,7 +163,9 @@ impl Lowering<'_> {
     ) -> Result<NodeId> {
         let step =
             Step::of(plan, &self.props)?.ok_or_else(|| Error::internal("a node is no step"))?;
-        Ok(self.add(OperatorPlan::Step(step), Some(next), label))
+        let next = self.add(OperatorPlan::Step(step), Some(next), label);
+        Ok(Step::before(plan)
+            .map_or(next, |step| self.add(OperatorPlan::Step(step), Some(next), None)))
     }
 
     fn read(

@@ -6,7 +6,7 @@ mod lower;
 mod trace;
 mod window;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
@@ -27,6 +27,8 @@ pub struct Write {
     pub query: LogicalPlan,
     pub sink: Arc<dyn Sink>,
     pub span: Option<Span>,
+    /// Of the statement's text.
+    pub fingerprint: String,
 }
 
 pub struct Plan {
@@ -121,6 +123,14 @@ impl Plan {
             || tables.any(|it| {
                 it.watermark.is_some() || it.on_error.unwrap_or(on_error) == OnError::Quarantine
             })
+    }
+
+    /// The columns that are decoded, by source table.
+    pub fn columns_read(&self) -> HashMap<String, Vec<usize>> {
+        self.sources
+            .iter()
+            .map(|it| (it.feed.table.name.clone(), it.feed.columns.clone()))
+            .collect()
     }
 
     pub fn is_bounded(&self) -> bool {

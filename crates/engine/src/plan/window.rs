@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{FieldRef, Schema};
 use datafusion::logical_expr::{Aggregate, EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
@@ -45,7 +45,7 @@ impl Lowering<'_> {
             windowed.observe(expr, input);
         }
         let window = windowed.node.window;
-        let is_sliced = !windowed.is_observed && window.slide <= window.size;
+        let is_sliced = !windowed.is_observed;
 
         let values = [pane].into_iter().chain(keys.iter().copied());
         let mut values =
@@ -57,8 +57,9 @@ impl Lowering<'_> {
 
         let pane_width = if is_sliced { window.slice() } else { window.size };
         let mut plan = WindowPlan {
-            name: self.name("window"),
-            meaning: meaning(aggregate, window, is_sliced, &edges),
+            name: self
+                .name(&self.statement.map_or("window".into(), |it| format!("window {it:08x}"))),
+            meaning: meaning(aggregate, windowed.node, is_sliced, &edges, &calls, &arguments),
             window,
             pane_width,
             pane_offset: if pane_edge == Edge::End { pane_width } else { 0 },
@@ -183,21 +184,37 @@ fn without_window() -> Error {
 /// What the state's rows stand for. State is kept across an edit only if this stays the same.
 fn meaning(
     aggregate: &Aggregate,
-    window: Window,
+    node: &WindowNode,
     is_sliced: bool,
     edges: &[Option<Edge>],
+    calls: &[Call],
+    arguments: &Schema,
 ) -> String {
-    let fields = aggregate.schema.fields().iter();
-    let mut fields =
-        fields.map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())));
-    let keys = edges
-        .iter()
-        .zip(fields.by_ref())
-        .filter(|(edge, _)| edge.is_none())
-        .map(|it| it.1)
-        .join(", ");
+    let type_of = |field: &FieldRef| Planner::type_name(field.data_type());
+    let (keys, results) = aggregate.schema.fields().split_at(edges.len());
+    let keys = keys.iter().zip(edges).filter(|(_, edge)| edge.is_none());
+    let keys = keys.map(|(key, _)| format!("{} {}", key.name(), type_of(key))).join(", ");
+    let calls = results.iter().zip(calls).map(|(result, call)| match result.name().as_str() {
+        "count(Int64(1))" => "count(*)".to_owned(),
+        name => format!(
+            "{name} of {}",
+            arguments.fields()[call.arguments.clone()].iter().map(type_of).join(" and ")
+        ),
+    });
     let by = if keys.is_empty() { keys } else { format!(" by {keys}") };
-    let apart = if is_sliced || window.slide == window.size { "" } else { ", each window apart" };
-    let calls = fields.join(", ").replace("count(Int64(1))", "count(*)");
-    format!("[{calls}]{by}, over {window}{apart}")
+    let apart =
+        if is_sliced || node.window.slide == node.window.size { "" } else { ", each window apart" };
+    let text = format!(
+        "[{}]{by}, over {} on {}{apart}",
+        calls.format(", "),
+        node.window,
+        node.time.schema_name()
+    );
+    // A column is the same one under another table's or view's name.
+    let schemas = [aggregate.input.schema(), node.input.schema()];
+    let tables = schemas
+        .into_iter()
+        .flat_map(|it| it.iter())
+        .filter_map(|(table, field)| Some((table?, field.name())));
+    tables.fold(text, |text, (table, column)| text.replace(&format!("{table}.{column}"), column))
 }

@@ -5,7 +5,7 @@ mod monitor;
 mod ticks;
 mod worker;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,6 +40,8 @@ pub struct Job<'a> {
     /// One for each of the plan's writes.
     pub outputs: Vec<Output>,
     pub rejects: Option<Output>,
+    /// All that may be owed a commit, by name, whether or not this run writes to them.
+    pub sinks: BTreeMap<String, Arc<dyn Sink>>,
     pub policy: RejectPolicy,
     pub checkpoints: Checkpoints,
     /// The latest, published by this run, with all its commits done.
@@ -77,13 +79,11 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     let _attached = monitor.attach(shared.clone());
 
     let write_count = job.outputs.len();
-    let mut sinks = BTreeMap::new();
     let mut writers: Vec<Vec<SinkOperator>> = (0..parallelism).map(|_| Vec::new()).collect();
     for Output { name, sink, writers: own } in job.outputs.into_iter().chain(job.rejects) {
         for (all, writer) in writers.iter_mut().zip(own) {
             all.push(SinkOperator { name: name.clone(), schema: sink.schema(), writer });
         }
-        sinks.insert(name, sink);
     }
     let checkpointer = Checkpointer {
         pipeline: job.policy.pipeline.to_string(),
@@ -91,7 +91,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         earlier_runs: job.manifest.totals,
         manifest: job.manifest,
         states,
-        sinks,
+        sinks: job.sinks,
     };
     let (handovers, received) = mpsc::unbounded_channel();
     let checkpointing = runtime.spawn(take_checkpoints(checkpointer, received, shared.clone()));
@@ -214,12 +214,15 @@ impl Plan {
         checkpoints: &Checkpoints,
         runtime: &tokio::runtime::Handle,
     ) -> Result<Option<String>> {
-        for plan in self.sources.iter().filter(|it| it.kind == StateKind::Source) {
-            let Some(saved) = manifest.states.get(&plan.name) else { continue };
-            let source = &plan.feed.table.source;
-            let listed: std::collections::HashSet<_> =
-                source.list()?.into_iter().map(|it| it.key).collect();
-            for key in saved_keys(&runtime.block_on(Restored::read(checkpoints, saved))?)? {
+        for (name, saved) in manifest.states.iter().filter(|(_, it)| it.kind == StateKind::Source) {
+            // The script may know it by another name now, so without a namesake any source will do.
+            let sources = || self.sources.iter().filter(|it| it.kind == StateKind::Source);
+            let namesake = sources().find(|it| it.name == *name);
+            let alike = || sources().find(|it| it.feed.table.source.describe() == saved.meaning);
+            let Some(plan) = namesake.or_else(alike).or_else(|| sources().next()) else { continue };
+            let source = plan.feed.table.source.as_ref();
+            let listed: HashSet<_> = source.list()?.into_iter().map(|it| it.key).collect();
+            for key in saved_keys(&runtime.block_on(Restored::read(checkpoints, saved))?, source)? {
                 if !listed.contains(&key) && !source.still_has(&key)? {
                     return Ok(Some(key.to_string()));
                 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use event_time::Mark;
-use freshet_core::source::{Block, Partition, ReadRequest};
+use freshet_core::source::{Block, Partition, ReadRequest, Source};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows};
@@ -64,16 +64,19 @@ impl SharedSource {
             read_ahead: source.read_ahead(),
             started: clock.now(),
         });
+        let mut log = RunLog::new(plan.name.clone(), KeyGroups::ALL, restored);
         if let Some(restored) = restored {
-            feed.restore_decoded(restored.header::<saved::Header>()?.has_decoded);
-            saved::read(restored, |key, position, max_time| {
+            let header: saved::Header = restored.header()?;
+            feed.restore_decoded(header.has_decoded);
+            log.is_outdated |= header.anchor != source.anchor();
+            saved::read(restored, source.as_ref(), |key, position, max_time| {
                 partitions.restore(key, position, max_time)
             })?;
         }
         for partition in &listed {
             partitions.offer(partition.clone());
         }
-        let log = Mutex::new(RunLog::new(plan.name.clone(), KeyGroups::ALL, restored));
+        let log = Mutex::new(log);
         Ok((
             Self {
                 feed,
@@ -167,15 +170,18 @@ impl SharedSource {
     pub fn save(&self) -> Result<StateChange> {
         let mut partitions = self.partitions.lock();
         let changed = saved::batch(partitions.take_changed())?;
-        let header = saved::Header { has_decoded: self.feed.has_decoded() };
+        let header = saved::Header {
+            has_decoded: self.feed.has_decoded(),
+            anchor: self.feed.table.source.anchor(),
+        };
         let all = || Ok(saved::batch(partitions.positions())?.into_iter().collect());
         self.log.lock().save(&header, changed, partitions.position_count(), all)
     }
 }
 
 /// The partitions that a saved source has read from.
-pub(crate) fn saved_keys(restored: &Restored) -> Result<Vec<Arc<str>>> {
+pub(crate) fn saved_keys(restored: &Restored, source: &dyn Source) -> Result<Vec<Arc<str>>> {
     let mut keys = Vec::new();
-    saved::read(restored, |key, _, _| keys.push(key))?;
+    saved::read(restored, source, |key, _, _| keys.push(key))?;
     Ok(keys)
 }

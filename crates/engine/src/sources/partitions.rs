@@ -142,6 +142,7 @@ impl Partitions {
         &mut self,
         open: impl Fn(&Partition, Option<Position>, bool) -> Box<dyn PartitionReader>,
     ) -> Turn {
+        self.make_room();
         let best = loop {
             let eligible =
                 self.open.iter().enumerate().filter(|(_, it)| it.reader.is_some() || it.is_quick);
@@ -272,6 +273,25 @@ impl Partitions {
 
     pub fn take_changed(&mut self) -> impl Iterator<Item = (&str, &Position, Micros)> {
         std::mem::take(&mut self.changed).into_iter().filter_map(|id| self.all[id].saved())
+    }
+
+    /// With more files over the same time than can be open, those that wait would hold every window
+    /// open. So the reader furthest ahead gives way, if it can return cheaply.
+    fn make_room(&mut self) {
+        let Some(&(behind, ..)) = self.waiting.first().filter(|_| self.open.len() >= MAX_OPEN)
+        else {
+            return;
+        };
+        let movable = self
+            .open
+            .iter()
+            .filter(|it| it.reader.as_ref().is_some_and(|it| it.is_cheap_to_reopen()));
+        if let Some((_, _, id)) =
+            movable.map(|it| self.rank(it.id)).max().filter(|it| it.0 > behind)
+        {
+            self.open.retain(|it| it.id != id);
+            self.update(id, |entry| entry.status = Status::Waiting);
+        }
     }
 
     fn advances_from(&self) -> Option<Micros> {

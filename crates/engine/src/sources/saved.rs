@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BinaryBuilder, Int64Builder, RecordBatch, StringBuilder};
 use arrow::datatypes::Int64Type;
-use freshet_core::source::Position;
+use freshet_core::source::{Position, Source};
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_state::KeyGroups;
@@ -15,6 +15,7 @@ use crate::checkpoint::Restored;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
     pub has_decoded: bool,
+    pub anchor: String,
 }
 
 pub(super) fn batch<'a>(
@@ -37,8 +38,12 @@ pub(super) fn batch<'a>(
 
 pub(super) fn read(
     restored: &Restored,
+    source: &dyn Source,
     mut each: impl FnMut(Arc<str>, Position, Micros),
 ) -> Result<()> {
+    let anchor = Some(restored.header::<Header>()?.anchor).filter(|it| *it != source.anchor());
+    let key =
+        |key: &str| anchor.as_ref().map_or_else(|| key.into(), |it| source.rekey(key.into(), it));
     for batch in restored.batches(&KeyGroups::ALL) {
         let columns = match batch.columns() {
             [keys, positions, times] => (keys.as_string_opt::<i32>())
@@ -49,7 +54,7 @@ pub(super) fn read(
         let ((keys, positions), times) =
             columns.ok_or_else(|| Error::data("a source's saved state is damaged"))?;
         for row in 0..batch.num_rows() {
-            each(keys.value(row).into(), Position(positions.value(row).into()), times.value(row));
+            each(key(keys.value(row)), Position(positions.value(row).into()), times.value(row));
         }
     }
     Ok(())

@@ -85,6 +85,21 @@ impl ParquetReader {
         }
         let found: Vec<_> = footer.metadata.schema().fields().iter().map(|it| it.name()).collect();
         let places = names::locate(columns.fields().iter().map(|it| it.name().as_str()), &found);
+        // Hive's layout keeps a partition's column in the folder's name only. NULL would be wrong.
+        let absent =
+            wanted.iter().filter(|at| places[**at].is_none()).map(|at| columns.field(*at).name());
+        let is_folder = |column: &&String| {
+            name.split('/')
+                .filter_map(|it| it.split_once('='))
+                .any(|it| it.0.eq_ignore_ascii_case(column))
+        };
+        if let Some(column) = absent.into_iter().find(is_folder) {
+            let message = format!("{name}: the column `{column}` is only in the folder's name");
+            return Err(Error::invalid(message).with_help(format!(
+                "declare `file VARCHAR METADATA FROM 'file'`, and `{column} AS (regexp_match(file, \
+                 '{column}=([^/]*)')[1])`"
+            )));
+        }
         let mut read = wanted.to_vec();
         for (at, field) in columns.fields().iter().enumerate().filter(|(_, it)| !it.is_nullable()) {
             match places[at] {

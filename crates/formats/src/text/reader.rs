@@ -142,6 +142,11 @@ impl TextReader {
         self.position
     }
 
+    /// Whether a reader at its position would seek there, and not read all that comes before.
+    pub fn can_seek(&self) -> bool {
+        self.stream.is_plain()
+    }
+
     /// Whether a growing file's compressed data ended in the middle. Known once `next` gives `None`.
     pub fn is_cut_short(&self) -> bool {
         self.stream.is_cut_short()

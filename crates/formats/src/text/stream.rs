@@ -146,6 +146,10 @@ impl Stream {
         }
     }
 
+    pub fn is_plain(&self) -> bool {
+        matches!(self.source, Source::Plain(_))
+    }
+
     /// Whether the source has given its last byte. Some may not have been read from here yet.
     pub fn has_ended(&self) -> bool {
         self.has_ended

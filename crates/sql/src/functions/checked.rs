@@ -84,6 +84,3 @@ pub(crate) fn not_null(value: Expr, name: &str) -> Expr {
     Function::define("not_null", Function::as_given, Function::like_first, call)
         .call(vec![value, lit(name)])
 }
-
-/// The type in which integers are summed: no number of rows that a table can hold overflows it.
-pub(crate) const WIDE_SUM: DataType = DataType::Decimal128(38, 0);

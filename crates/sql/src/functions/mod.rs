@@ -18,6 +18,18 @@ pub(crate) fn replacements() -> Vec<Arc<ScalarUDF>> {
     time::clocks().into_iter().chain([time::to_timestamp(), time::date_bin()]).collect()
 }
 
+/// DataFusion's `map` fails on constant keys with values that vary, so it is given only columns.
+pub(crate) fn map() -> Arc<ScalarUDF> {
+    use datafusion::functions_nested::map::map_udf;
+    let coerce = |types: &[DataType]| map_udf().return_type(types).map(|_| types.to_vec());
+    let returns = |types: &[DataType]| map_udf().return_type(types).unwrap_or(DataType::Null);
+    Function::define("map", coerce, returns, |args| {
+        let columns = (0..args.args.len()).map(|index| column(&args, index).map(Into::into));
+        map_udf()
+            .invoke_with_args(ScalarFunctionArgs { args: columns.collect::<Result<_>>()?, ..args })
+    })
+}
+
 /// Whether `expr` calls `now()` or one of its kin.
 pub fn reads_clock(expr: &Expr) -> bool {
     let is_clock = |expr: &Expr| {

@@ -63,6 +63,10 @@ impl Visitor for Check {
     }
 
     fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+        if select.projection.is_empty() {
+            let error = Error::invalid("this query selects no column");
+            return ControlFlow::Break(error.with_help("begin it with `SELECT *`"));
+        }
         if select.into.is_some() {
             let help = "write `CREATE TABLE … AS SELECT`";
             return ControlFlow::Break(not_built("SELECT … INTO").with_help(help));

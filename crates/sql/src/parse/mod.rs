@@ -3,6 +3,7 @@
 
 mod check;
 mod create;
+mod dialect;
 mod statement;
 mod syntax;
 mod text;
@@ -52,7 +53,7 @@ fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Locate
     let Some((first, last)) = words.first().zip(words.last()) else { return Ok(None) };
     let Some(span) = error::span(first.span.union(&last.span)) else { return Ok(None) };
     check::tokens(&words)?;
-    let parser = Parser::new(&GenericDialect)
+    let parser = Parser::new(&dialect::Freshet)
         .with_recursion_limit(MAX_NESTING)
         .with_tokens_with_locations(tokens.to_vec());
     let statement =

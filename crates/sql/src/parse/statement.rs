@@ -48,6 +48,12 @@ impl Grammar<'_> {
             }
             "SHOW" if self.eat("FUNCTIONS") => Statement::ShowFunctions,
             "SHOW" => Statement::Show(self.kind("SHOW", "S")?),
+            "DESCRIBE" | "DESC"
+                if let Token::SingleQuotedString(path) = self.0.peek_token().token =>
+            {
+                self.0.advance_token();
+                Statement::DescribeFile(path)
+            }
             "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
             "ALTER" => {
                 let help = "declare it again with `CREATE OR REPLACE`";

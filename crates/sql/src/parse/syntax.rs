@@ -20,6 +20,7 @@ pub enum Statement {
     ShowFunctions,
     ShowCreate { kind: ObjectKind, name: Name },
     Describe(Name),
+    DescribeFile(String),
 }
 
 impl Statement {

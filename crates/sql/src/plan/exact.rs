@@ -5,16 +5,16 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{DFSchema, Result};
+use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::logical_expr::expr::WindowFunctionDefinition;
 use datafusion::logical_expr::expr_rewriter::{FunctionRewrite, NamePreserver};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    Aggregate, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Projection, Window, cast,
+    Aggregate, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Projection, Window, cast, lit, when,
 };
 use datafusion::optimizer::AnalyzerRule;
 
-use crate::functions::checked::{self, WIDE_SUM};
+use crate::functions::{checked, map};
 
 /// Integer overflow is an error. This runs after type coercion, so both operands have one type.
 #[derive(Debug)]
@@ -31,7 +31,9 @@ impl AnalyzerRule for CheckedIntegers {
             let names = NamePreserver::new(&plan);
             let plan = plan.map_expressions(|expr| {
                 let name = names.save(&expr);
-                let checked = expr.transform_up(|expr| Ok(check_arithmetic(expr, &schema)))?;
+                let checked = expr.transform_up(|expr| {
+                    check_arithmetic(expr, &schema).transform_data(mend_aggregate)
+                })?;
                 Ok(checked.update_data(|expr| name.restore(expr)))
             })?;
             plan.transform_data(|plan| widen_sums(plan, &schema))
@@ -60,7 +62,34 @@ fn check_arithmetic(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     }
 }
 
-/// Sums integers as wide decimals, and casts the totals back, which fails if they don't fit.
+/// An aggregate's `FILTER` also guards its arguments, and its `ORDER BY` goes unless the order
+/// matters: accumulators take the ordering columns for further arguments.
+fn mend_aggregate(mut expr: Expr) -> Result<Transformed<Expr>> {
+    const ORDERED: [&str; 5] =
+        ["array_agg", "string_agg", "first_value", "last_value", "nth_value"];
+    let Expr::AggregateFunction(call) = &mut expr else { return Ok(Transformed::no(expr)) };
+    if !(ORDERED.contains(&call.func.name()) || call.func.supports_within_group_clause()) {
+        call.params.order_by.clear();
+    }
+    if let Some(filter) = &call.params.filter {
+        let may_fail = |it: &&mut Expr| it.any_column_refs() && !matches!(it, Expr::Column(_));
+        for argument in call.params.args.iter_mut().filter(may_fail) {
+            *argument = when(filter.as_ref().clone(), argument.clone()).end()?;
+        }
+    }
+    Ok(Transformed::yes(expr))
+}
+
+/// A type in which a sum of such values can't overflow, if their own sum's could.
+fn wide_sum(value: &Expr, schema: &DFSchema) -> Option<DataType> {
+    match value.get_type(schema).ok()? {
+        integer if integer.is_integer() => Some(DataType::Decimal128(38, 0)),
+        DataType::Decimal128(29.., scale) => Some(DataType::Decimal256(76, scale)),
+        _ => None,
+    }
+}
+
+/// Sums in a wider type, and casts the totals back, which fails if they don't fit.
 fn widen_sums(plan: LogicalPlan, schema: &DFSchema) -> Result<Transformed<LogicalPlan>> {
     let widen = |calls: &[Expr]| -> Result<Option<Vec<Expr>>> {
         let names = NamePreserver::new_for_projection();
@@ -77,10 +106,8 @@ fn widen_sums(plan: LogicalPlan, schema: &DFSchema) -> Result<Transformed<Logica
                 _ => &mut [],
             };
             let [value] = args else { return call.clone() };
-            if !is_integer(value, schema) {
-                return call.clone();
-            }
-            (*value, changed) = (cast(value.clone(), WIDE_SUM), true);
+            let Some(wide) = wide_sum(value, schema) else { return call.clone() };
+            (*value, changed) = (cast(value.clone(), wide), true);
             names.save(call).restore(widened)
         });
         let widened = widened.collect();
@@ -147,5 +174,36 @@ impl FunctionRewrite for MicrosecondComparisons {
             }
         }
         Ok(Transformed::new_transformed(expr, changed))
+    }
+}
+
+/// Two functions, before their arguments are coerced.
+#[derive(Debug)]
+pub(super) struct Arguments;
+
+impl FunctionRewrite for Arguments {
+    fn name(&self) -> &str {
+        "arguments"
+    }
+
+    fn rewrite(
+        &self,
+        mut expr: Expr,
+        _: &DFSchema,
+        _: &ConfigOptions,
+    ) -> Result<Transformed<Expr>> {
+        let Expr::ScalarFunction(call) = &mut expr else { return Ok(Transformed::no(expr)) };
+        match (call.func.name(), call.args.as_mut_slice()) {
+            // The result's scale follows the digits, but only while they are a literal, not a cast.
+            ("round", [_, digits])
+                if let Some(&ScalarValue::Int64(Some(wide))) = digits.as_literal()
+                    && let Ok(narrow) = i32::try_from(wide) =>
+            {
+                *digits = lit(narrow);
+            }
+            ("map", _) => call.func = map(),
+            _ => return Ok(Transformed::no(expr)),
+        }
+        Ok(Transformed::yes(expr))
     }
 }

@@ -83,6 +83,7 @@ impl Planner {
         state
             .register_function_rewrite(Arc::new(exact::MicrosecondComparisons))
             .map_err(planning)?;
+        state.register_function_rewrite(Arc::new(exact::Arguments)).map_err(planning)?;
         for function in functions::replacements() {
             state.register_udf(function).map_err(planning)?;
         }

@@ -110,6 +110,14 @@ fn window(
         }
     };
     let window = Window { slide: length(slide, context)?, size: length(size, context)? };
+    if window.slide > window.size {
+        let error = Error::invalid(
+            "this hop's slide is longer than its size, so rows would be in no window",
+        );
+        return Err(external(
+            error.with_help("the slide comes first: `hop(table, time, slide, size)`"),
+        ));
+    }
     if window.size / window.slide > MAX_OVERLAP {
         let message = format!("a hop may be at most {MAX_OVERLAP} times as long as its slide");
         return Err(external(Error::invalid(message)));

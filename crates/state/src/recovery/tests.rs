@@ -125,7 +125,7 @@ fn a_changed_aggregate_or_target_is_refused_by_name() {
     let changed = edited(|it| it.states.get_mut("window 1").unwrap().1 = "sum(x)".into());
     assert!(refusal(changed).contains("it was count(*), and is now sum(x)"));
     let added =
-        edited(|it| drop(it.sinks.insert("lake.n.u".into(), (Role::Create, Target::default()))));
+        edited(|it| it.sinks.extend([("lake.n.u".into(), (Role::Create, Target::default()))]));
     assert!(refusal(added).contains("doesn't write lake.n.u"));
     assert!(refusal(edited(|it| it.sinks.clear())).contains("writes lake.n.t"));
 }

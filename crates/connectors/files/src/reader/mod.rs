@@ -31,6 +31,10 @@ struct Step {
 trait Cursor: Send {
     /// Isn't called again after the last step. `None` if there is nothing yet to note.
     fn step(&mut self, file: &OpenFile) -> Result<Option<Step>>;
+
+    fn can_seek(&self) -> bool {
+        false
+    }
 }
 
 /// What a cursor needs to know.
@@ -74,6 +78,7 @@ pub struct FileReader {
     state: State,
     position: Option<Position>,
     bytes_done: u64,
+    is_local: bool,
 }
 
 impl FileReader {
@@ -84,8 +89,16 @@ impl FileReader {
         request: &ReadRequest,
     ) -> Self {
         let (listed, position) = (listed.clone(), request.from.clone());
-        let mut reader =
-            Self { table, listed, content: None, state: State::Done, position, bytes_done: 0 };
+        let is_local = storage.as_ref().is_ok_and(|it| it.as_local().is_some());
+        let mut reader = Self {
+            table,
+            listed,
+            content: None,
+            state: State::Done,
+            position,
+            bytes_done: 0,
+            is_local,
+        };
         reader.state = reader.prepare(storage, request).unwrap_or_else(State::Failed);
         reader
     }
@@ -169,6 +182,10 @@ impl PartitionReader for FileReader {
             self.content = None;
         }
         result
+    }
+
+    fn is_cheap_to_reopen(&self) -> bool {
+        self.is_local && matches!(&self.state, State::Reading(_, cursor) if cursor.can_seek())
     }
 
     fn bytes_done(&self) -> u64 {

@@ -87,6 +87,10 @@ impl TextCursor {
 }
 
 impl Cursor for TextCursor {
+    fn can_seek(&self) -> bool {
+        self.reader.can_seek()
+    }
+
     fn step(&mut self, file: &OpenFile) -> Result<Option<Step>> {
         let step = self.ahead.take().unwrap_or_else(|| self.cut(file))?;
         // Finding the end now saves each small file, and each appended line, a second block.

@@ -95,27 +95,37 @@ type Fallible<T> = datafusion::common::Result<T>;
 
 fn accumulator(function: &Arc<AggregateFunctionExpr>) -> Fallible<Box<dyn GroupsAccumulator>> {
     let needs_order = function.order_sensitivity().hard_requires();
-    if function.groups_accumulator_supported() && !needs_order {
+    // The others that claim to handle DISTINCT in groups ignore it.
+    let is_exact = !function.is_distinct() || function.fun().name() == "count";
+    if function.groups_accumulator_supported() && is_exact && !needs_order {
         return function.create_groups_accumulator();
     }
     function.create_accumulator()?;
     let function = function.clone();
     Ok(Box::new(GroupsAccumulatorAdapter::new(move || {
-        let all = function.create_accumulator()?;
-        Ok(if needs_order { Box::new(Sorting { function: function.clone(), all }) } else { all })
+        Ok(Box::new(OneGroup {
+            all: function.create_accumulator()?,
+            function: function.clone(),
+            needs_order,
+        }))
     })))
 }
 
-/// For an accumulator that takes its rows to be in order, as a stream's never are. Each batch is
-/// sorted and accumulated apart, and then merged in, which such accumulators do by the order.
+/// One group's accumulator, used only in the ways that DataFusion's own plans use it.
 #[derive(Debug)]
-struct Sorting {
+struct OneGroup {
     function: Arc<AggregateFunctionExpr>,
     all: Box<dyn Accumulator>,
+    /// It takes its rows to be in order, as a stream's never are. Each batch is then sorted and
+    /// accumulated apart, and merged in, which such accumulators do by the order.
+    needs_order: bool,
 }
 
-impl Accumulator for Sorting {
+impl Accumulator for OneGroup {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Fallible<()> {
+        if !self.needs_order {
+            return self.all.update_batch(values);
+        }
         let orders = self.function.order_bys();
         let by = values[values.len() - orders.len()..].iter().zip(orders);
         let by = by.map(|(values, order)| SortColumn {
@@ -131,8 +141,11 @@ impl Accumulator for Sorting {
         self.all.merge_batch(&partial)
     }
 
+    /// One partial at a time: some accumulators read only the first of those they are given.
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Fallible<()> {
-        self.all.merge_batch(states)
+        (0..states[0].len()).try_for_each(|row| {
+            self.all.merge_batch(&states.iter().map(|it| it.slice(row, 1)).collect::<Vec<_>>())
+        })
     }
 
     fn state(&mut self) -> Fallible<Vec<ScalarValue>> {

@@ -179,7 +179,7 @@ impl Operator for Merge {
             self.due = self.due.max(self.plan.ends(latest).1);
         }
         if self.batches().map(RecordBatch::get_array_memory_size).sum::<usize>() > self.max_bytes {
-            let limit = Size(self.max_bytes as u64 >> 20 << 20);
+            let limit = Size(self.max_bytes as u64 >> 10 << 10);
             return Err(Error::failed(format!(
                 "{} needs more than its share of memory, {limit} for each worker",
                 self.plan.name

@@ -15,6 +15,10 @@ impl PartitionReader for Unread {
     fn bytes_done(&self) -> u64 {
         0
     }
+
+    fn is_cheap_to_reopen(&self) -> bool {
+        true
+    }
 }
 
 fn followed(idle_advance: bool, keys: &[&str]) -> Partitions {
@@ -113,6 +117,25 @@ fn a_block_learns_the_greatest_time_before_it_whichever_is_decoded_first() {
     assert_eq!(second.wait(|| true), None);
     partitions.settle(first, 9);
     assert_eq!(second.wait(|| true), Some(9));
+}
+
+#[test]
+fn more_files_than_can_be_open_advance_together() {
+    let mut partitions = followed(false, &[]);
+    (0..3 * MAX_OPEN).for_each(|file| offer(&mut partitions, &file.to_string()));
+    let mut times = [0; 3 * MAX_OPEN];
+    while times.iter().all(|time| *time < 10) {
+        let leased = lease(&mut partitions);
+        if leased.is_peek {
+            partitions.peeked(leased, 0);
+            continue;
+        }
+        times[leased.id] += 1;
+        let time = times[leased.id];
+        let ticket = partitions.cut(leased, Position([].into()), Duration::ZERO);
+        partitions.settle(ticket, time);
+    }
+    assert_eq!(partitions.mark(0), Mark::Active(9));
 }
 
 #[test]
