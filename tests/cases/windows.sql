@@ -95,11 +95,11 @@ UNION ALL SELECT count(*), window_start FROM tumble(events, ts, INTERVAL '1 minu
 SELECT id, window_start FROM windows(5, 10) UNION ALL SELECT count(*), window_start FROM windows(60, 60) GROUP BY ALL;
 
 -- case: aggregates whose partials are merged from several panes
-SELECT window_start, percentile_cont(0.9) WITHIN GROUP (ORDER BY ratio) AS high, median(ratio) AS median,
+SELECT window_start, percentile_cont(0.75) WITHIN GROUP (ORDER BY ratio) AS high, median(ratio) AS median,
        var_pop(n) AS spread, covar_pop(n, ratio) AS together, max(n ORDER BY id) AS top, avg(n ORDER BY id) AS mean
 FROM hop(events, ts, INTERVAL '10 seconds', INTERVAL '1 minute') GROUP BY window_start;
 -- duckdb:
-SELECT window_start, quantile_cont(ratio, 0.9) AS high, median(ratio) AS median,
+SELECT window_start, quantile_cont(ratio, 0.75) AS high, median(ratio) AS median,
        var_pop(n) AS spread, covar_pop(n, ratio) AS together, max(n) AS top, avg(n) AS mean
 FROM windows(10, 60) GROUP BY ALL;
 

@@ -9,7 +9,7 @@ use comfy_table::{ContentArrangement, Table, presets};
 use freshet_console::{OutputFormat, Printer};
 use freshet_control::{Ending, Monitor, Reply, Totals};
 use freshet_core::Result;
-use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::logging::{Logs, OUTCOME};
 use crate::report::printable;
@@ -119,7 +119,6 @@ impl Reply for Terminal {
 }
 
 fn counts(Totals { read, written, rejected, late }: Totals) -> String {
-    let [read, written, rejected, late] = [read, written, rejected, late].map(HumanCount);
     format!("{read} rows read, {written} written, {rejected} rejected, {late} late")
 }
 

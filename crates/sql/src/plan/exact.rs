@@ -82,8 +82,11 @@ fn mend_aggregate(mut expr: Expr) -> Result<Transformed<Expr>> {
 
 /// A type in which a sum of such values can't overflow, if their own sum's could.
 fn wide_sum(value: &Expr, schema: &DFSchema) -> Option<DataType> {
+    const FOR_INTEGERS: DataType = DataType::Decimal128(38, 0);
     match value.get_type(schema).ok()? {
-        integer if integer.is_integer() => Some(DataType::Decimal128(38, 0)),
+        integer if integer.is_integer() => Some(FOR_INTEGERS),
+        // A plan may be analysed twice.
+        FOR_INTEGERS if matches!(value, Expr::Cast(cast) if is_integer(&cast.expr, schema)) => None,
         DataType::Decimal128(29.., scale) => Some(DataType::Decimal256(76, scale)),
         _ => None,
     }
