@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 from harness import Project, jsonl
 
@@ -170,7 +171,7 @@ def test_a_stalled_run_that_wakes_is_fenced(project: Project) -> None:
     assert project.freshet("pipeline", "list", "--format", "json").rows[0]["state"] == "stopped"
 
 
-def test_an_idle_pipeline_commits_nothing(project: Project) -> None:
+def test_an_idle_pipeline_sleeps_and_commits_nothing(project: Project) -> None:
     project.write("in/a.json", ids(1))
     with project.start(FOLLOWED + COPY + "SELECT * FROM t", *FAST) as running:
         running.until(lambda: project.count("n.t") == 1)
@@ -178,6 +179,10 @@ def test_an_idle_pipeline_commits_nothing(project: Project) -> None:
         project.write("in/b.json", "\n")
         project.append("in/a.json", "2}\n")
         running.until(lambda: project.count("n.t") == 2)
+        threads = Path(f"/proc/{running.process.pid}/task")
+        workers = [it for it in threads.iterdir() if (it / "comm").read_text().startswith("worker")]
+        assert workers
+        running.until(lambda: all(") S " in (it / "stat").read_text() for it in workers))
         assert running.stop().rows == [{"id": 1}, {"id": 2}]
     assert len(project.table("n.t").snapshots()) == 2
 

@@ -44,7 +44,9 @@ pub(super) fn run(
 ) -> Result<Option<Ending>> {
     // Peers wait for each other here, so nothing that can fail comes before it.
     let allocator = Allocator::Process(channels.build());
-    let mut timely = timely::worker::Worker::new(WorkerConfig::default(), allocator, None);
+    // Without a timer, timely spins where it would park.
+    let timer = Some(std::time::Instant::now());
+    let mut timely = timely::worker::Worker::new(WorkerConfig::default(), allocator, timer);
     let worker = Rc::new(RefCell::new(worker()?));
     let mut input = InputHandle::<u64, Addressed>::new();
     let probe = ProbeHandle::new();

@@ -74,6 +74,8 @@ impl Planner {
         options.sql_parser.parse_float_as_decimal = true;
         options.sql_parser.map_string_types_to_utf8view = false;
         options.sql_parser.collect_spans = true;
+        // People expect a view with ORDER BY to give its rows in that order.
+        options.sql_parser.enable_subquery_sort_elimination = false;
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_default_features()
