@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlanBuilder;
 use freshet_config::Config;
-use freshet_core::sink::{Commit, Prepared, Sink, Stamp, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Prepared, Sink, Stamp, WriteRequest};
 use freshet_core::{Error, Result};
 use freshet_eval::RejectPolicy;
 use freshet_query::{Answer, Checked, Quarantine, Resources};
@@ -162,6 +162,7 @@ impl Batch<'_> {
         let writers = if target.table.is_some() { settings.pipeline.parallelism } else { 1 };
         let request = WriteRequest {
             pipeline: None,
+            changes: Changes::Appends,
             replace,
             writers,
             memory: writer_memory(settings.query.max_memory),

@@ -23,6 +23,17 @@ pub trait Sink: Send + Sync {
     /// What is written and with what guarantee, in a line that holds no secret.
     fn describe(&self) -> String;
 
+    /// Refuses changes that this sink can't apply. Asked while planning.
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        match changes {
+            Changes::Appends => Ok(()),
+            _ => {
+                Err(Error::invalid("this target only takes new rows, but the query's rows change")
+                    .with_help("select from `changes(…)` to write each change as a row"))
+            }
+        }
+    }
+
     /// What the target knows of `pipeline`; `None` for a sink that keeps no stamps. Changes nothing.
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>>;
 
@@ -43,12 +54,26 @@ pub struct Target {
     pub stamp: Option<Stamp>,
 }
 
-#[derive(Clone, Debug)]
+/// How a result changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Changes {
+    /// Rows only come.
+    #[default]
+    Appends,
+    /// Rows come and go, and no two at a time are equal in these columns, NULL being equal to NULL.
+    /// With no columns, there is one row at most.
+    Keyed(Vec<usize>),
+    /// Rows come and go, and may be there more than once.
+    Unkeyed,
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct WriteRequest {
     /// Who writes. A batch statement has no name, and leaves no lasting mark as a creator.
     pub pipeline: Option<String>,
     /// The first commit will replace what this pipeline wrote before, so the shape may change.
     pub replace: bool,
+    pub changes: Changes,
     pub writers: usize,
     /// What all the writers together may hold in memory.
     pub memory: usize,
@@ -58,6 +83,15 @@ pub struct WriteRequest {
 /// worker that is outrunning the target.
 pub trait SinkWriter: Send {
     fn write(&mut self, rows: &RecordBatch) -> Result<()>;
+
+    /// Takes the place of [`Self::write`] where rows come and go. Each weight says how many copies
+    /// of its row come or, if negative, go; none is 0. A row that goes is whole, and was there.
+    ///
+    /// Within a run, all changes of one key, or without a key of one row, reach one writer, in
+    /// order. A key's old row goes before its new one comes.
+    fn change(&mut self, _rows: &RecordBatch, _weights: &[i64]) -> Result<()> {
+        Err(Error::internal("a sink was given changes that it hadn't accepted"))
+    }
 
     /// No more rows are ready for now. A sink that sends at once must have sent them on return.
     fn end_tick(&mut self) -> Result<()> {

@@ -7,7 +7,7 @@ use arrow::array::{AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema};
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
-use freshet_core::sink::{Commit, Stamp, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Stamp, WriteRequest};
 use freshet_core::time::Clock;
 use freshet_core::{Result, Secrets};
 use freshet_faults::{Fault, Faults};
@@ -43,7 +43,13 @@ async fn resume(lake: &Lake, checkpoints: &mut Vec<Commit>) -> Result<()> {
     }
     for (number, (replace, _)) in SCRIPT.into_iter().enumerate().skip(checkpoints.len()) {
         let pipeline = Some("p".to_owned());
-        let request = WriteRequest { pipeline: pipeline.clone(), replace, writers: 1, memory: 0 };
+        let request = WriteRequest {
+            pipeline: pipeline.clone(),
+            changes: Changes::Appends,
+            replace,
+            writers: 1,
+            memory: 0,
+        };
         let mut writer = sink.open(&request).await?.remove(0);
         let column = Arc::new(Int64Array::from(vec![number as i64]));
         writer.write(&RecordBatch::try_new(schema.clone(), vec![column])?)?;

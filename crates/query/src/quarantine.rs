@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use freshet_core::Result;
-use freshet_core::sink::{Prepared, Sink, SinkWriter, WriteRequest};
+use freshet_core::sink::{Changes, Prepared, Sink, SinkWriter, WriteRequest};
 use freshet_eval::{RejectPolicy, Rejects};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -36,8 +36,13 @@ impl Quarantine {
         counts.rejected += rejects.rejected;
         let Some(rows) = rejects.take(|| self.sink.schema())? else { return Ok(()) };
         if writer.is_none() {
-            let request =
-                WriteRequest { pipeline: None, replace: false, writers: 1, memory: WRITER_MEMORY };
+            let request = WriteRequest {
+                pipeline: None,
+                changes: Changes::Appends,
+                replace: false,
+                writers: 1,
+                memory: WRITER_MEMORY,
+            };
             *writer = self.runtime.block_on(self.sink.open(&request))?.pop();
         }
         writer.as_mut().map_or(Ok(()), |writer| writer.write(&rows))

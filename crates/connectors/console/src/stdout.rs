@@ -143,7 +143,13 @@ mod tests {
 
     fn writers(out: io::PipeWriter, writers: usize) -> Vec<Box<dyn SinkWriter>> {
         let sink = Printing::new(OutputFormat::Csv, numbers(0..0).schema(), out);
-        let request = WriteRequest { pipeline: None, replace: false, writers, memory: 0 };
+        let request = WriteRequest {
+            pipeline: None,
+            changes: Default::default(),
+            replace: false,
+            writers,
+            memory: 0,
+        };
         block_on(sink.open(&request)).unwrap()
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use freshet_core::retry::backoff;
-use freshet_core::sink::WriteRequest;
+use freshet_core::sink::{Changes, WriteRequest};
 use freshet_core::{ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
 use freshet_eval::RejectPolicy;
@@ -163,6 +163,7 @@ impl Pipeline<'_> {
                 let writes = in_lake.get(&name).copied().unwrap_or(1);
                 let request = WriteRequest {
                     pipeline: Some(run.name.clone()),
+                    changes: Changes::Appends,
                     replace: manifest.sinks.get(&name).is_some_and(|it| it.replace),
                     writers: workers * writes,
                     memory: if role == Role::Rejects { memory / 8 } else { share * writes },

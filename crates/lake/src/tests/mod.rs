@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::Int64Type;
 use freshet_core::connector::Surroundings;
-use freshet_core::sink::{Commit, Prepared, Sink, Stamp, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Prepared, Sink, Stamp, WriteRequest};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Result, Secrets};
 use freshet_store::Stores;
@@ -96,8 +96,13 @@ impl World {
         rows: &[RecordBatch],
     ) -> Result<Commit> {
         let pipeline = pipeline.to_owned();
-        let request =
-            WriteRequest { pipeline: Some(pipeline.clone()), replace, writers: 1, memory: 0 };
+        let request = WriteRequest {
+            pipeline: Some(pipeline.clone()),
+            changes: Changes::Appends,
+            replace,
+            writers: 1,
+            memory: 0,
+        };
         let mut writer = self.wait(sink.open(&request))?.remove(0);
         rows.iter().try_for_each(|rows| writer.write(rows))?;
         let work: Option<Prepared> = writer.prepare()?.map(|work| self.wait(work)).transpose()?;

@@ -67,7 +67,13 @@ fn files_are_rolled_at_their_target_size_and_large_ones_go_in_parts() {
 fn a_dropped_writer_leaves_no_file() {
     let world = World::new();
     let sink = world.sink(&noise(0..0), &[], json!({"target_file_size": "7MiB"}));
-    let request = WriteRequest { pipeline: None, replace: false, writers: 1, memory: 0 };
+    let request = WriteRequest {
+        pipeline: None,
+        changes: Changes::Appends,
+        replace: false,
+        writers: 1,
+        memory: 0,
+    };
     let mut writer = world.wait(sink.open(&request)).unwrap().remove(0);
     (0..27).for_each(|it| writer.write(&noise(it * 500..(it + 1) * 500)).unwrap());
     let wait_for = |count| {

@@ -10,7 +10,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use freshet_core::Secrets;
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
-use freshet_core::sink::{Commit, Stamp, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Stamp, WriteRequest};
 use freshet_core::time::Clock;
 use freshet_lake::{Lake, PartitionBy, Shape, SqliteCatalog, TableName};
 use freshet_store::Stores;
@@ -95,7 +95,13 @@ impl Fixture {
         let rows: Vec<_> = rows.iter().map(storable).collect();
 
         let sink = lake.create_sink(name.clone(), shape);
-        let request = WriteRequest { pipeline: None, replace: false, writers: 1, memory: 1 << 26 };
+        let request = WriteRequest {
+            pipeline: None,
+            changes: Changes::Appends,
+            replace: false,
+            writers: 1,
+            memory: 1 << 26,
+        };
         let mut writer = sink.open(&request).await.unwrap().remove(0);
         let batches = rows.clone();
         let prepared = tokio::task::spawn_blocking(move || {
