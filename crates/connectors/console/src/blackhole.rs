@@ -7,7 +7,7 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use freshet_core::connector::{Connection, TableRequest};
 use freshet_core::options::{self, Options};
-use freshet_core::sink::{Commit, Sink, SinkWriter, Target, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Target, WriteRequest};
 use freshet_core::source::Source;
 use freshet_core::{Error, Result};
 use schemars::JsonSchema;
@@ -49,6 +49,10 @@ impl Sink for Discard {
         "blackhole, which discards its rows".into()
     }
 
+    fn accepts(&self, _: &Changes) -> Result<()> {
+        Ok(())
+    }
+
     async fn inspect(&self, _: &str) -> Result<Option<Target>> {
         Ok(None)
     }
@@ -64,6 +68,10 @@ impl Sink for Discard {
 
 impl SinkWriter for Discard {
     fn write(&mut self, _: &RecordBatch) -> Result<()> {
+        Ok(())
+    }
+
+    fn change(&mut self, _: &RecordBatch, _: &[i64]) -> Result<()> {
         Ok(())
     }
 }

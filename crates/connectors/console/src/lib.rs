@@ -4,6 +4,7 @@
 //! This crate knows nothing of SQL or of checkpoints. What it is given, it sends at once.
 
 mod blackhole;
+mod changes;
 mod printer;
 mod stdout;
 mod table;
@@ -13,7 +14,7 @@ use serde::Deserialize;
 
 pub use crate::blackhole::{Blackhole, BlackholeOptions};
 pub use crate::printer::{OutputFormat, Printer};
-pub use crate::stdout::{Stdout, StdoutOptions};
+pub use crate::stdout::{Stdout, StdoutFormat, StdoutOptions};
 
 /// The one guarantee that a sink without transactions can give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::table::{Cells, Table};
 
-const ROWS_AT_ONCE: usize = 1024;
+pub(crate) const ROWS_AT_ONCE: usize = 1024;
 const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -98,6 +98,11 @@ impl<W: Write> Printer<W> {
             self.table.draw_header(&mut self.lines);
         }
         self.flush()
+    }
+
+    /// For use before anything is written.
+    pub(crate) fn set_columns(&mut self, columns: SchemaRef) {
+        (self.table, self.columns) = (Table::new(&columns), columns);
     }
 
     pub(crate) fn print(&mut self, encoded: Encoded) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The `stdout` connection. Each worker encodes its own rows, and takes the table's one printer
 //! only to hand them over, so the header is written once and lines stay whole.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::sync::Arc;
 
@@ -9,34 +10,71 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use freshet_core::connector::{Connection, TableRequest};
 use freshet_core::options::{self, Options};
-use freshet_core::sink::{Commit, Sink, SinkWriter, Target, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Target, WriteRequest};
 use freshet_core::source::Source;
 use freshet_core::{Error, Result};
+use freshet_formats::encode::debezium_json;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Delivery;
-use crate::printer::{OutputFormat, Printer, encode};
+use crate::changes::{self, OP};
+use crate::printer::{Encoded, OutputFormat, Printer, encode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StdoutFormat {
+    Table,
+    Json,
+    Csv,
+    DebeziumJson,
+}
+
+impl StdoutFormat {
+    fn layout(self) -> OutputFormat {
+        match self {
+            Self::Table => OutputFormat::Table,
+            Self::Json | Self::DebeziumJson => OutputFormat::Json,
+            Self::Csv => OutputFormat::Csv,
+        }
+    }
+}
+
+impl From<OutputFormat> for StdoutFormat {
+    fn from(format: OutputFormat) -> Self {
+        match format {
+            OutputFormat::Table => Self::Table,
+            OutputFormat::Json => Self::Json,
+            OutputFormat::Csv => Self::Csv,
+        }
+    }
+}
+
+impl fmt::Display for StdoutFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
 
 /// A table that is printed.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct StdoutOptions {
     /// How rows are printed. By default, as `--format` says.
-    pub format: Option<OutputFormat>,
+    pub format: Option<StdoutFormat>,
     /// Always `at_least_once`: rows are printed at once, and some again after a crash.
     pub delivery: Option<Delivery>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stdout {
-    format: OutputFormat,
+    format: StdoutFormat,
 }
 
 impl Stdout {
     /// `format` is for the tables that name none.
     pub fn new(format: OutputFormat) -> Self {
-        Self { format }
+        Self { format: format.into() }
     }
 }
 
@@ -52,7 +90,7 @@ impl Connection for Stdout {
 }
 
 struct Printing<W: Write> {
-    format: OutputFormat,
+    format: StdoutFormat,
     columns: SchemaRef,
     shared: Arc<Mutex<Shared<W>>>,
 }
@@ -63,9 +101,13 @@ struct Shared<W: Write> {
 }
 
 impl<W: Write> Printing<W> {
-    fn new(format: OutputFormat, columns: SchemaRef, out: W) -> Self {
-        let shared = Shared { printer: Printer::new(format, columns.clone(), out), opened: false };
-        Self { format, columns, shared: Arc::new(Mutex::new(shared)) }
+    fn new(format: StdoutFormat, columns: SchemaRef, out: W) -> Self {
+        let printer = Printer::new(format.layout(), columns.clone(), out);
+        Self { format, columns, shared: Arc::new(Mutex::new(Shared { printer, opened: false })) }
+    }
+
+    fn shows_op(&self, changes: &Changes) -> bool {
+        *changes != Changes::Appends && self.format != StdoutFormat::DebeziumJson
     }
 }
 
@@ -89,13 +131,34 @@ impl<W: Write + Send + 'static> Sink for Printing<W> {
         format!("standard output as {}, at least once", self.format)
     }
 
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        if self.shows_op(changes) && self.columns.column_with_name(OP).is_some() {
+            let message =
+                format!("changing rows are printed with `{OP}`, which is a column already");
+            return Err(Error::invalid(message).with_help("give the column another name with `AS`"));
+        }
+        Ok(())
+    }
+
     async fn inspect(&self, _: &str) -> Result<Option<Target>> {
         Ok(None)
     }
 
     async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
-        self.shared.lock().opened = true;
-        let writer = || Writer { format: self.format, shared: self.shared.clone(), wrote: false };
+        let mut shared = self.shared.lock();
+        if !std::mem::replace(&mut shared.opened, true) && self.shows_op(&request.changes) {
+            shared.printer.set_columns(changes::columns_with_op(&self.columns));
+        }
+        let key = match &request.changes {
+            Changes::Keyed(key) => Some(key),
+            Changes::Appends | Changes::Unkeyed => None,
+        };
+        let writer = || Writer {
+            format: self.format,
+            key: key.cloned(),
+            shared: self.shared.clone(),
+            wrote: false,
+        };
         Ok((0..request.writers).map(|_| Box::new(writer()) as _).collect())
     }
 
@@ -105,18 +168,43 @@ impl<W: Write + Send + 'static> Sink for Printing<W> {
 }
 
 struct Writer<W: Write> {
-    format: OutputFormat,
+    format: StdoutFormat,
+    key: Option<Vec<usize>>,
     shared: Arc<Mutex<Shared<W>>>,
     wrote: bool,
 }
 
+impl<W: Write> Writer<W> {
+    fn print(&mut self, encoded: Encoded) -> Result<()> {
+        self.wrote = true;
+        self.shared.lock().printer.print(encoded)
+    }
+
+    fn print_rows(&mut self, rows: &RecordBatch) -> Result<()> {
+        encode(self.format.layout(), rows).try_for_each(|encoded| self.print(encoded?))
+    }
+}
+
 impl<W: Write + Send> SinkWriter for Writer<W> {
     fn write(&mut self, rows: &RecordBatch) -> Result<()> {
-        self.wrote = true;
-        encode(self.format, rows).try_for_each(|encoded| {
-            let encoded = encoded?;
-            self.shared.lock().printer.print(encoded)
-        })
+        match self.format {
+            StdoutFormat::DebeziumJson => self.change(rows, &vec![1; rows.num_rows()]),
+            _ => self.print_rows(rows),
+        }
+    }
+
+    fn change(&mut self, rows: &RecordBatch, weights: &[i64]) -> Result<()> {
+        for copies in changes::copies(rows, weights) {
+            let (rows, is_gone) = copies?;
+            if self.format == StdoutFormat::DebeziumJson {
+                let mut lines = Vec::new();
+                debezium_json(&rows, &is_gone, self.key.as_deref(), &mut lines)?;
+                self.print(Encoded::Lines(lines))?;
+            } else {
+                self.print_rows(&changes::with_op(&rows, &is_gone)?)?;
+            }
+        }
+        Ok(())
     }
 
     fn end_tick(&mut self) -> Result<()> {
@@ -142,7 +230,7 @@ mod tests {
     }
 
     fn writers(out: io::PipeWriter, writers: usize) -> Vec<Box<dyn SinkWriter>> {
-        let sink = Printing::new(OutputFormat::Csv, numbers(0..0).schema(), out);
+        let sink = Printing::new(StdoutFormat::Csv, numbers(0..0).schema(), out);
         let request = WriteRequest {
             pipeline: None,
             changes: Default::default(),
@@ -170,6 +258,44 @@ mod tests {
         let mut rows: Vec<i64> = rows.map(|line| line.parse().unwrap()).collect();
         rows.sort();
         assert!(rows.into_iter().eq(0..200_000));
+    }
+
+    /// What is printed when these numbers, each with its weight, come or go.
+    fn changed(format: StdoutFormat, changes: Changes, rows: &[(i64, i64)]) -> String {
+        let (pipe, out) = io::pipe().unwrap();
+        let (values, weights): (Vec<i64>, Vec<i64>) = rows.iter().copied().unzip();
+        let column: ArrayRef = Arc::new(Int64Array::from(values));
+        let rows = RecordBatch::try_from_iter([("n", column)]).unwrap();
+        let sink = Printing::new(format, rows.schema(), out);
+        sink.accepts(&changes).unwrap();
+        let request = WriteRequest { changes, writers: 1, ..Default::default() };
+        block_on(sink.open(&request)).unwrap()[0].change(&rows, &weights).unwrap();
+        drop(sink);
+        io::read_to_string(pipe).unwrap()
+    }
+
+    #[test]
+    fn each_copy_of_a_changing_row_is_a_line_with_its_op() {
+        let printed = |format, rows| changed(format, Changes::Unkeyed, rows);
+        let csv = printed(StdoutFormat::Csv, &[(1, 2), (2, -1)]);
+        assert_eq!(csv, "n,_op\n1,insert\n1,insert\n2,delete\n");
+        assert_eq!(printed(StdoutFormat::Csv, &[]), "n,_op\n");
+        assert_eq!(printed(StdoutFormat::Csv, &[(1, -2500), (2, 1)]).lines().count(), 2502);
+        assert_eq!(printed(StdoutFormat::Json, &[(2, -1)]), "{\"n\":2,\"_op\":\"delete\"}\n");
+        assert_eq!(printed(StdoutFormat::Table, &[(2, 1)]), "n | _op\n--+-------\n2 | insert\n");
+    }
+
+    #[test]
+    fn an_envelope_is_an_update_only_where_the_key_stays() {
+        let printed = |key| changed(StdoutFormat::DebeziumJson, key, &[(1, -1), (2, 1)]);
+        let apart = [
+            r#"{"before":{"n":1},"after":null,"op":"d"}"#,
+            r#"{"before":null,"after":{"n":2},"op":"c"}"#,
+        ];
+        assert!(printed(Changes::Keyed(vec![0])).lines().eq(apart));
+        assert!(printed(Changes::Unkeyed).lines().eq(apart));
+        let update = r#"{"before":{"n":1},"after":{"n":2},"op":"u"}"#;
+        assert!(printed(Changes::Keyed(vec![])).lines().eq([update]));
     }
 
     #[test]

@@ -3,12 +3,14 @@
 //! All three spell a value alike. Numbers are exact, timestamps are ISO 8601 (in UTC with a `Z` if
 //! they have a zone), binary is hexadecimal, and nested values are JSON.
 
+mod debezium;
 mod scalar;
 mod writer;
 
 use arrow::array::{Array, RecordBatch};
 use freshet_core::{Error, Result};
 
+pub use self::debezium::debezium_json;
 use self::writer::{Class, Writer};
 use crate::value::number::Digits;
 
