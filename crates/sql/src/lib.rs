@@ -4,12 +4,15 @@
 //! tables, and mends DataFusion where its defaults would give a wrong answer. It executes nothing,
 //! and knows no connector, catalog or store: names are resolved through [`Relations`].
 
+pub mod asof;
 pub mod error;
 mod functions;
 pub mod parse;
 mod plan;
+pub mod session;
 mod table;
 pub mod window;
+pub mod zoned;
 
 pub use functions::reads_clock;
 pub use plan::{Planner, Relation, Relations};

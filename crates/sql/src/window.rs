@@ -86,6 +86,14 @@ pub(crate) fn fixed_micros(interval: IntervalMonthDayNano) -> Option<Micros> {
     days.checked_add(nanoseconds / 1000)
 }
 
+/// The columns of `input`, then [`START`] and [`END`] in the type of `time`.
+pub(crate) fn with_edges(input: &LogicalPlan, time: &Expr) -> Result<DFSchemaRef> {
+    let data_type = time.get_type(input.schema())?;
+    let edges = [START, END].map(|name| Field::new(name, data_type.clone(), true));
+    let edges = DFSchema::try_from(Schema::new(edges.to_vec()))?;
+    Ok(Arc::new(input.schema().join(&edges)?))
+}
+
 /// Its input's columns, then [`START`] and [`END`], once for each window that holds a row's time.
 /// A row without a time is in no window.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -99,10 +107,7 @@ pub struct WindowNode {
 
 impl WindowNode {
     pub(crate) fn new(input: LogicalPlan, time: Expr, window: Window) -> Result<Self> {
-        let data_type = time.get_type(input.schema())?;
-        let edges = [START, END].map(|name| Field::new(name, data_type.clone(), true));
-        let edges = DFSchema::try_from(Schema::new(edges.to_vec()))?;
-        let schema = Arc::new(input.schema().join(&edges)?);
+        let schema = with_edges(&input, &time)?;
         Ok(Self { input, time, window, schema })
     }
 
@@ -144,6 +149,7 @@ pub fn overlap(expr: &Expr) -> Option<usize> {
     let call = match expr {
         Expr::Alias(alias) => return overlap(&alias.expr),
         Expr::ScalarFunction(call) if call.name() == HOP_STARTS => call,
+        Expr::ScalarFunction(call) => return crate::zoned::overlap(&call.func),
         _ => return None,
     };
     match (call.args[1].as_literal()?, call.args[2].as_literal()?) {
@@ -170,7 +176,7 @@ fn arguments(args: &ScalarFunctionArgs) -> Result<(TimestampMicrosecondArray, Wi
     }
 }
 
-fn out_of_range() -> ArrowError {
+pub(crate) fn out_of_range() -> ArrowError {
     ArrowError::CastError("the time is too far out for its window to be told".into())
 }
 

@@ -2,9 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use datafusion::sql::sqlparser::ast::{
-    Expr, Query, Select, SetExpr, SetOperator, SetQuantifier, TableFactor, Visit, Visitor,
-};
+use datafusion::sql::sqlparser::ast::{Expr, Query, Select, SetExpr, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use freshet_core::{Error, Result};
 
@@ -48,14 +46,9 @@ impl Visitor for Check {
         }
         let mut pending = vec![(query.body.as_ref(), self.depth)];
         while let Some((set, depth)) = pending.pop() {
-            let SetExpr::SetOperation { left, op, set_quantifier, right } = set else { continue };
+            let SetExpr::SetOperation { left, right, .. } = set else { continue };
             if depth > MAX_DEPTH {
                 return ControlFlow::Break(too_deep());
-            }
-            // DataFusion plans these as plain semi and anti joins, which miscount duplicates.
-            if *op != SetOperator::Union && *set_quantifier == SetQuantifier::All {
-                let help = format!("`{op}` alone works, on distinct rows");
-                return ControlFlow::Break(not_built(format!("{op} ALL")).with_help(help));
             }
             pending.extend([(left.as_ref(), depth + 1), (right.as_ref(), depth + 1)]);
         }

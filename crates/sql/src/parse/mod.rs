@@ -1,6 +1,7 @@
 //! Scripts, as statements. Freshet's own are parsed here, with `sqlparser`'s public methods;
 //! queries and expressions are left to it whole.
 
+pub(crate) mod asof;
 mod check;
 mod create;
 mod dialect;
@@ -55,7 +56,7 @@ fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Locate
     check::tokens(&words)?;
     let parser = Parser::new(&dialect::Freshet)
         .with_recursion_limit(MAX_NESTING)
-        .with_tokens_with_locations(tokens.to_vec());
+        .with_tokens_with_locations(asof::respell(tokens)?);
     let statement =
         statement::Grammar(parser).statement().map_err(|it| it.at(error::span(last.span)))?;
     let text = lines.slice(span).to_owned();

@@ -1,18 +1,21 @@
 //! From a parsed query to a logical plan, and on to the optimised plan of either mode.
 
+mod asof;
+mod batch;
 mod context;
 mod declare;
 mod exact;
 mod lateral;
+mod multiset;
 mod relations;
 mod spelling;
 mod types;
+mod windows;
 
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::Transformed;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::{ExprPlanner, RelationPlanner};
@@ -28,7 +31,6 @@ use freshet_core::{Error, Result, did_you_mean};
 use crate::error::planning;
 use crate::functions::{self, checked};
 use crate::parse::{Name, Query, Word};
-use crate::window::WindowNode;
 
 /// Where a query's names are looked up.
 pub trait Relations {
@@ -80,6 +82,7 @@ impl Planner {
             .with_config(config)
             .with_default_features()
             .with_analyzer_rule(Arc::new(exact::CheckedIntegers))
+            .with_analyzer_rule(Arc::new(crate::asof::CommonTypes))
             .build();
         datafusion_functions_json::register_all(&mut state).map_err(planning)?;
         state
@@ -116,7 +119,7 @@ impl Planner {
             .chain(state.aggregate_functions().keys().map(|it| (it.clone(), "aggregate")))
             .chain(state.window_functions().keys().map(|it| (it.clone(), "window")))
             .chain(state.table_functions().keys().map(|it| (it.clone(), "table")))
-            .chain(["tumble", "hop"].map(|it| (it.to_owned(), "table")))
+            .chain(["tumble", "hop", "session"].map(|it| (it.to_owned(), "table")))
             .collect();
         all.sort();
         all
@@ -127,7 +130,7 @@ impl Planner {
         let plan = spelling::forgiving(query, |query| {
             context.sql_to_rel().sql_statement_to_plan(SqlStatement::Query(Box::new(query)))
         });
-        plan.and_then(lateral::flatten).map_err(planning)
+        plan.and_then(lateral::flatten).and_then(multiset::count_duplicates).map_err(planning)
     }
 
     /// Which of `names` a name in a statement means.
@@ -219,13 +222,7 @@ impl Planner {
 
     /// `state` is from [`Self::batch_state`].
     pub fn optimize_batch(&self, plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-        let expanded = plan.transform_up_with_subqueries(|plan| {
-            let Some(node) = WindowNode::of(&plan) else { return Ok(Transformed::no(plan)) };
-            let timed = LogicalPlanBuilder::new(node.input.clone())
-                .filter(node.time.clone().is_not_null())?;
-            node.expand(timed.build()?, node.window).map(Transformed::yes)
-        });
-        expanded.and_then(|plan| state.optimize(&plan.data)).map_err(planning)
+        batch::optimize(plan, state).map_err(planning)
     }
 
     fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {

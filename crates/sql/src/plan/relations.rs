@@ -1,30 +1,22 @@
-//! The relations that DataFusion doesn't know: `'path'`, `tumble(…)` and `hop(…)`.
+//! The relations that DataFusion doesn't know: `'path'`, windows and `ASOF JOIN`.
 
-use std::sync::Arc;
-
-use arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
+use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::{DFSchema, Result, ScalarValue, TableReference};
+use datafusion::common::{Result, ScalarValue, TableReference};
 use datafusion::logical_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
-use datafusion::logical_expr::{
-    Expr, ExprSchemable, Extension, LogicalPlan, LogicalPlanBuilder, cast,
-};
-use datafusion::sql::sqlparser::ast::{
-    Expr as SqlExpr, FunctionArg, FunctionArgExpr, Ident, ObjectName, Spanned, TableFactor,
-};
-use freshet_core::Error;
-use freshet_core::time::{Micros, TIMESTAMP};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::sql::sqlparser::ast::{Expr as SqlExpr, Ident, ObjectName, Spanned, TableFactor};
+use freshet_core::time::Micros;
 
-use super::Planner;
 use super::context::{FILES, fold};
+use super::{asof, windows};
 use crate::error::{external, not_built, planning, span};
-use crate::window::{END, START, Window, WindowNode, fixed_micros};
+use crate::parse::asof::is_asof;
+use crate::window::fixed_micros;
 
-/// Each row of a hop is in up to this many windows.
-const MAX_OVERLAP: Micros = 10_000;
-const MAX_DAYS: Micros = 365_000;
+pub(super) const MAX_DAYS: i64 = 365_000;
 
 #[derive(Debug)]
 pub(super) struct Special;
@@ -35,6 +27,15 @@ impl RelationPlanner for Special {
         relation: TableFactor,
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
+        if let TableFactor::NestedJoin { table_with_joins: from, alias } = &relation
+            && from.joins.last().is_some_and(is_asof)
+        {
+            let plan = asof::join(from.as_ref().clone(), context)?;
+            return Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
+                plan,
+                alias.clone(),
+            ))));
+        }
         let TableFactor::Table { name, alias, args, .. } = &relation else {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
@@ -43,8 +44,8 @@ impl RelationPlanner for Special {
         let plan = match (only, args) {
             (Some(path), None) if path.quote_style == Some('\'') => file(&path.value, context),
             (Some(function), Some(args)) => match function.value.to_lowercase().as_str() {
-                name @ ("tumble" | "hop") => window(name, &args.args, context),
-                "session" | "changes" => Err(external(not_built(format!("{function}(…)")))),
+                name @ ("tumble" | "hop" | "session") => windows::plan(name, &args.args, context),
+                "changes" => Err(external(not_built(format!("{function}(…)")))),
                 _ => return Ok(RelationPlanning::Original(Box::new(relation))),
             },
             _ => return Ok(RelationPlanning::Original(Box::new(relation))),
@@ -66,66 +67,8 @@ fn file(path: &str, context: &mut dyn RelationPlannerContext) -> Result<LogicalP
     LogicalPlanBuilder::scan(TableReference::bare(stem), table, None)?.build()
 }
 
-fn window(
-    name: &str,
-    args: &[FunctionArg],
-    context: &mut dyn RelationPlannerContext,
-) -> Result<LogicalPlan> {
-    let usage = || {
-        let lengths = if name == "hop" { "INTERVAL '10 seconds', " } else { "" };
-        let help = format!("write `{name}(table, time_column, {lengths}INTERVAL '1 minute')`");
-        external(Error::invalid(format!("these are not the arguments of {name}")).with_help(help))
-    };
-    let args = args.iter().map(|arg| match arg {
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Ok(expr),
-        named if named.to_string().to_lowercase().starts_with("zone ") => {
-            Err(external(not_built("a window in a time zone").at(span(named.span()))))
-        }
-        _ => Err(usage()),
-    });
-    let (table, time, slide, size) = match (name, args.collect::<Result<Vec<_>>>()?.as_slice()) {
-        ("tumble", &[table, time, size]) => (table, time, size, size),
-        ("hop", &[table, time, slide, size]) => (table, time, slide, size),
-        _ => return Err(usage()),
-    };
-    let input = context.plan(table_factor(table).ok_or_else(usage)?)?;
-    if let Some(taken) =
-        [START, END].iter().find(|it| input.schema().has_column_with_unqualified_name(it))
-    {
-        let error = Error::invalid(format!("the input of {name} has a column `{taken}` already"));
-        return Err(external(error.with_help("give that column another name in a view or a CTE")));
-    }
-    let place = span(time.span());
-    let time = context.sql_to_expr(time.clone(), input.schema())?;
-    let time = match time.get_type(input.schema())? {
-        DataType::Timestamp(_, zone) => {
-            time.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, zone), input.schema())?
-        }
-        DataType::Date32 | DataType::Date64 => cast(time, TIMESTAMP),
-        other => {
-            let message =
-                format!("a window needs a timestamp, and this is {}", Planner::type_name(&other));
-            let help = "make one in a generated column, such as with `to_timestamp_millis`";
-            return Err(external(Error::invalid(message).with_help(help).at(place)));
-        }
-    };
-    let window = Window { slide: length(slide, context)?, size: length(size, context)? };
-    if window.slide > window.size {
-        let error = Error::invalid(
-            "this hop's slide is longer than its size, so rows would be in no window",
-        );
-        return Err(external(
-            error.with_help("the slide comes first: `hop(table, time, slide, size)`"),
-        ));
-    }
-    if window.size / window.slide > MAX_OVERLAP {
-        let message = format!("a hop may be at most {MAX_OVERLAP} times as long as its slide");
-        return Err(external(Error::invalid(message)));
-    }
-    Ok(LogicalPlan::Extension(Extension { node: Arc::new(WindowNode::new(input, time, window)?) }))
-}
-
-fn table_factor(expr: &SqlExpr) -> Option<TableFactor> {
+/// The relation that a table function's argument names.
+pub(super) fn table_factor(expr: &SqlExpr) -> Option<TableFactor> {
     let parts = match expr {
         SqlExpr::Identifier(name) => vec![name.clone()],
         SqlExpr::CompoundIdentifier(parts) => parts.clone(),
@@ -157,21 +100,15 @@ fn table_factor(expr: &SqlExpr) -> Option<TableFactor> {
     })
 }
 
-fn length(expr: &SqlExpr, context: &mut dyn RelationPlannerContext) -> Result<Micros> {
-    let interval = context.sql_to_expr(expr.clone(), &DFSchema::empty())?;
-    duration(interval, context.context_provider().options()).filter(|it| *it > 0).ok_or_else(|| {
-        let error = Error::invalid("a window's length must be a positive interval of fixed length");
-        let help = "write it like `INTERVAL '10 seconds'`; months and years vary in length";
-        external(error.with_help(help).at(span(expr.span())))
-    })
+/// The length of a constant interval, if it has a fixed one of at most a thousand years.
+pub(super) fn duration(value: Expr, options: &ConfigOptions) -> Option<Micros> {
+    fixed_micros(interval(value, options)?)
+        .filter(|it| (0..=MAX_DAYS * 86_400_000_000).contains(it))
 }
 
-/// The length of a constant interval, if it has a fixed one of at most a thousand years.
-pub(super) fn duration(interval: Expr, options: &ConfigOptions) -> Option<Micros> {
-    match fold(cast(interval, DataType::Interval(IntervalUnit::MonthDayNano)), options).ok()? {
-        Expr::Literal(ScalarValue::IntervalMonthDayNano(Some(interval)), _) => {
-            fixed_micros(interval).filter(|it| (0..=MAX_DAYS * 86_400_000_000).contains(it))
-        }
+pub(super) fn interval(value: Expr, options: &ConfigOptions) -> Option<IntervalMonthDayNano> {
+    match fold(cast(value, DataType::Interval(IntervalUnit::MonthDayNano)), options).ok()? {
+        Expr::Literal(ScalarValue::IntervalMonthDayNano(interval), _) => interval,
         _ => None,
     }
 }

@@ -1,0 +1,78 @@
+"""The edges of Freshet's own SQL: sessions, windows in a time zone and ASOF joins."""
+
+import pytest
+
+from harness import Project
+
+T = "CREATE VIEW t (id, ts) AS VALUES (1, TIMESTAMP '2024-03-31 12:00:00'), (2, NULL);\n"
+DAY = "INTERVAL '1 day'"
+
+
+@pytest.mark.parametrize(
+    ("relation", "said"),
+    [
+        ("session(t, ts)", "not the arguments of session"),
+        (f"session(t, ts, {DAY}, zone => 'UTC')", "not the arguments of session"),
+        (f"session(t, ts, {DAY}, id, {DAY})", "max_length =>"),
+        ("session(t, ts, INTERVAL '0 seconds')", "positive interval"),
+        (f"session(t, ts, {DAY}, max_length => INTERVAL '1 month')", "fixed length"),
+        (f"tumble(t, ts, {DAY}, max_length => {DAY})", "not the arguments of tumble"),
+        (f"tumble(t, ts, {DAY}, zone => 'Europe/Bern')", "no time zone 'Europe/Bern'"),
+        (f"tumble(t, ts, {DAY}, zone => id)", "no time zone id"),
+        (f"tumble(t, ts::date, {DAY}, zone => 'UTC')", "needs a timestamp"),
+        ("tumble(t, ts, INTERVAL '24 hours', zone => 'UTC')", "not INTERVAL '24 hours'"),
+        ("tumble(t, ts, INTERVAL '1 month 1 day', zone => 'UTC')", "whole days or whole months"),
+        (f"hop(t, ts, {DAY}, INTERVAL '1 month', zone => 'UTC')", "both be days"),
+        (f"hop(t, ts, INTERVAL '2 days', {DAY}, zone => 'UTC')", "slide comes first"),
+        ("t a ASOF JOIN t b", "no condition"),
+        ("t a ASOF JOIN t b ON a.id = b.id", "exactly one of"),
+        ("t a ASOF JOIN t b ON a.id > b.id AND a.ts > b.ts", "exactly one of"),
+        ("t a ASOF JOIN t b ON a.ts > b.ts AND b.id = 1", "only compares its two sides"),
+        ("t a ASOF JOIN t b ON a.ts > b.ts OR a.id = b.id", "only compares its two sides"),
+        ("t a ASOF JOIN t b ON a.ts > b.tss", "did you mean `ts`"),
+        ("t a ASOF JOIN t b ON a.ts > (b.id = 1)", "Timestamp"),
+        ("t a ASOF JOIN t b USING (id, ts)", "USING"),
+        ("t a ASOF FULL JOIN t b ON a.ts > b.ts", "ASOF FULL JOIN"),
+        ("t a ASOF INNER JOIN t b MATCH_CONDITION (a.ts > b.ts)", "without a match is kept"),
+        ("t" + " ASOF JOIN t b ON t.ts > b.ts" * 33, "at most 32"),
+    ],
+    ids=lambda text: text[:60],
+)
+def test_what_has_no_clear_meaning_is_refused(project: Project, relation: str, said: str) -> None:
+    assert said in project.batch(f"{T}SELECT * FROM {relation}", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("window", "start", "end"),
+    [
+        (f"session(t, ts, {DAY})", "2024-03-31T12:00:00", "2024-04-01T12:00:00"),
+        (
+            f"tumble(t, ts, {DAY}, zone => 'Europe/Berlin')",
+            "2024-03-30T23:00:00",
+            "2024-03-31T22:00:00",
+        ),
+    ],
+)
+def test_a_row_without_a_time_is_in_no_window(
+    project: Project, window: str, start: str, end: str
+) -> None:
+    rows = project.batch(f"{T}SELECT id, window_start, window_end FROM {window}").rows
+    assert rows == [{"id": 1, "window_start": start, "window_end": end}]
+
+
+def test_asof_is_still_a_name(project: Project) -> None:
+    query = """WITH asof AS (SELECT id AS asof FROM t)
+        SELECT count(*) AS n FROM asof JOIN t a ON a.id = asof LEFT JOIN t b ON b.id = asof.asof"""
+    assert project.batch(T + query).rows == [{"n": 2}]
+
+
+def test_an_asof_join_stands_wherever_a_join_does(project: Project) -> None:
+    query = """SELECT x.id, (SELECT count(*) FROM t a ASOF JOIN t b ON a.ts >= b.ts::date) AS n
+        FROM (t x JOIN t y ON x.id = y.id ASOF LEFT JOIN t z ON y.id > z.id) JOIN t w ON w.id = z.id"""
+    assert project.batch(T + query).rows == [{"id": 2, "n": 1}]
+
+
+def test_an_asof_join_of_one_key_is_not_quadratic(project: Project) -> None:
+    query = """SELECT sum(a.value - b.value) AS behind
+        FROM range(300000) a ASOF JOIN range(0, 300000, 2) b ON a.value >= b.value"""
+    assert project.batch(query).rows == [{"behind": 150_000}]
