@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,6 +44,16 @@ def until(condition: Callable[[], object], what: str = "the condition") -> None:
 
 def jsonl(rows: Iterable[Row]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def apply_changes(rows: Counter[str], printed: Iterable[Row]) -> None:
+    """Counts each row, as JSON, in or out of `rows`. A row that goes must be there."""
+    for row in printed:
+        text = json.dumps({name: value for name, value in row.items() if name != "_op"})
+        rows[text] += -1 if row.get("_op") == "delete" else 1
+        assert rows[text] >= 0, f"{text} was deleted, but wasn't there"
+        if not rows[text]:
+            del rows[text]
 
 
 @dataclass

@@ -12,8 +12,15 @@ use serde_json::{Map, Value};
 static DECODERS: LazyLock<[Arc<TextDecoder>; 2]> =
     LazyLock::new(|| [true, false].map(|all| decoder(Format::Json, &TextOptions::default(), all)));
 
+static EVENTS: LazyLock<Arc<TextDecoder>> =
+    LazyLock::new(|| decoder(Format::DebeziumJson, &TextOptions::default(), true));
+
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let [all, none] = &*DECODERS;
+    if file.windows(4).any(|it| it == br#""op""#) {
+        check(file, &EVENTS);
+        check_inferred(file, Format::DebeziumJson);
+    }
     match file.len() % 4 {
         0 => check_inferred(file, Format::Json),
         1 => drop(check(file, all)),

@@ -43,6 +43,8 @@ pub struct TableRequest {
     pub columns: Option<SchemaRef>,
     /// The keys of its `METADATA FROM 'key'` columns.
     pub metadata: Vec<String>,
+    /// The names in its `PRIMARY KEY`, as written. Some may not be of stored columns.
+    pub key: Vec<String>,
     /// Its `WITH` options, less those that every table has.
     pub options: Options,
 }

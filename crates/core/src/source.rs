@@ -14,8 +14,13 @@ use crate::Result;
 use crate::time::Micros;
 
 pub trait Source: Send + Sync {
-    /// The stored columns, followed by one column for each metadata key that was asked for.
+    /// The stored columns, followed by one column for each metadata key that was asked for, and
+    /// then by the [`Self::log_columns`].
     fn schema(&self) -> SchemaRef;
+
+    fn log_columns(&self) -> LogColumns {
+        LogColumns::default()
+    }
 
     /// What is read, in a line that holds no secret: `json files at bids/*.json`.
     fn describe(&self) -> String;
@@ -51,6 +56,24 @@ pub trait Source: Send + Sync {
 
     /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.
     fn still_has(&self, key: &str) -> Result<bool>;
+}
+
+/// The last columns of a source whose records replace or delete earlier ones. Each of its rows is
+/// then an *image* of a row of the table, and a record may give none, one or several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LogColumns {
+    /// The first is a boolean, set in the image of a row that goes. If the table has a key, such an
+    /// image may be NULL in its other columns.
+    pub has_deletes: bool,
+    /// If the table has a key, so many follow by which a later image sorts after an earlier one.
+    /// No two images are equal in all of them, and each has the same values at every reading.
+    pub order: usize,
+}
+
+impl LogColumns {
+    pub fn count(self) -> usize {
+        usize::from(self.has_deletes) + self.order
+    }
 }
 
 pub type Watcher = Box<dyn Fn(Result<Partition>) + Send + Sync>;

@@ -11,6 +11,7 @@ use arrow::buffer::{NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::*;
 use freshet_core::{Error, Result};
 
+use crate::debezium::Coding;
 use crate::json::{Keys, Members};
 use crate::value::{self, Spelling, Unfit, number, time};
 
@@ -141,6 +142,14 @@ impl Plan {
                     "{shown} is an ambiguous date; set `{option}`, like '%d{mark}%m{mark}%Y{clock}' or '%m{mark}%d{mark}%Y{clock}'"
                 )
             }
+            (Unfit::NotBase64, _) => format!("{shown} is not base64"),
+            (Unfit::Base64OrText, _) => format!(
+                "{shown} is both a number and base64; set `decimal_format` to 'text' or 'base64'"
+            ),
+            (Unfit::Epoch, Kind::Time) => format!(
+                "{shown} is a number of unknown unit; declare the column as BIGINT, or have \
+                 events written with their schema"
+            ),
             (Unfit::Epoch, _) => format!(
                 "{shown} is a number of unknown unit; set `{option}` to 'epoch_seconds', \
                  'epoch_millis', 'epoch_micros' or 'epoch_nanos'"
@@ -162,6 +171,7 @@ impl Plan {
 pub struct Column<'a> {
     pub plan: &'a Plan,
     pub kind: Kind,
+    pub coding: Coding,
     /// One for each row. It holds the value if that fits (floats as their bits); for text, binary,
     /// lists and maps, where the row ends in `bytes` or the children.
     pub words: Vec<i64>,
@@ -179,6 +189,7 @@ impl<'a> Column<'a> {
         Self {
             plan,
             kind: plan.kind,
+            coding: Coding::Plain,
             words: Vec::with_capacity(rows),
             decimals: Vec::new(),
             bytes: Vec::new(),
@@ -254,12 +265,7 @@ impl<'a> Column<'a> {
                 value as i64
             }
             Kind::Decimal { precision, scale } => {
-                let value = number::scaled(bare, point, scale)?;
-                if !Decimal128Type::is_valid_decimal_precision(value, precision) {
-                    return Err(Unfit::OutOfRange);
-                }
-                self.decimals.push(value);
-                0
+                return self.push_decimal(number::scaled(bare, point, scale)?, precision);
             }
             Kind::Binary => {
                 value::hex(bare, &mut self.bytes)?;
@@ -275,6 +281,26 @@ impl<'a> Column<'a> {
         };
         self.words.push(word);
         Ok(())
+    }
+
+    /// Appends an unscaled value to a column of decimals.
+    #[inline]
+    pub fn push_decimal(&mut self, value: i128, precision: u8) -> Result<(), Unfit> {
+        if !Decimal128Type::is_valid_decimal_precision(value, precision) {
+            return Err(Unfit::OutOfRange);
+        }
+        self.decimals.push(value);
+        self.words.push(0);
+        Ok(())
+    }
+
+    pub fn ends_in_null(&self) -> bool {
+        self.nulls.last().is_some_and(|&row| row as usize + 1 == self.len())
+    }
+
+    /// The last row of a column of text or binary.
+    pub fn last_bytes(&self) -> &[u8] {
+        &self.bytes[self.words.iter().nth_back(1).map_or(0, |&end| end as usize)..]
     }
 
     /// Keeps the first `rows` rows, and nothing of a row that was begun after them.

@@ -1,4 +1,5 @@
-//! Bytes to Arrow and back: JSON, CSV and Parquet in; JSON, CSV and table cells out.
+//! Bytes to Arrow and back: JSON, CSV, Parquet and Debezium's events in; all but Parquet, and
+//! table cells, out.
 //!
 //! Every reader has two halves. The first cuts a file into chunks of whole records, in order and
 //! cheaply. The second decodes a chunk, on any thread. A record that doesn't fit is set aside with
@@ -9,6 +10,7 @@
 
 mod column;
 mod csv;
+mod debezium;
 pub mod encode;
 mod infer;
 mod json;
@@ -19,10 +21,11 @@ mod text;
 mod value;
 mod vector;
 
-use arrow::array::Int64Array;
+use arrow::array::{BooleanArray, Int64Array};
 
 pub use self::infer::Inference;
-pub use self::options::{Format, NullValues, TextOptions};
+pub use self::names::locate;
+pub use self::options::{DecimalFormat, Format, NullValues, TextOptions};
 pub use self::parquet::Ranges;
 pub use self::text::{Chunk, Input, TextDecoder, TextPosition, TextReader};
 
@@ -33,6 +36,8 @@ pub struct Places {
     pub lines: Int64Array,
     /// Bytes into the decompressed text. For Parquet, the rows before this one.
     pub offsets: Int64Array,
+    /// For change events, whether it is the image of a row that goes.
+    pub is_deleted: Option<BooleanArray>,
 }
 
 /// The most of a record that a reject keeps.

@@ -19,6 +19,7 @@ pub enum Format {
     Csv,
     #[serde(alias = "PARQUET")]
     Parquet,
+    DebeziumJson,
 }
 
 impl Format {
@@ -33,6 +34,11 @@ impl Format {
             _ => None,
         }
     }
+
+    /// The format that the names of its files speak of.
+    pub fn carrier(self) -> Self {
+        if self == Self::DebeziumJson { Self::Json } else { self }
+    }
 }
 
 impl fmt::Display for Format {
@@ -41,6 +47,7 @@ impl fmt::Display for Format {
             Self::Json => "json",
             Self::Csv => "csv",
             Self::Parquet => "parquet",
+            Self::DebeziumJson => "debezium_json",
         })
     }
 }
@@ -75,6 +82,9 @@ pub struct TextOptions {
     /// How dates are written: a strftime pattern like `'%d/%m/%Y'`, or one of the `epoch_` units.
     /// ISO 8601 needs no format.
     pub date_format: Option<String>,
+    /// Debezium: what a string in a `DECIMAL` column is, in events without a schema. By default
+    /// whichever it can be, and a string that could be both is a reject.
+    pub decimal_format: Option<DecimalFormat>,
     /// The encoding of files without a byte-order mark, like `'windows-1252'` or `'shift_jis'`.
     /// By default, UTF-8.
     pub encoding: Option<String>,
@@ -83,6 +93,13 @@ pub struct TextOptions {
     /// How many times its size a compressed file may expand to, over any long stretch, before it
     /// is refused as a compression bomb. By default, 500.
     pub max_compression_ratio: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DecimalFormat {
+    Base64,
+    Text,
 }
 
 /// Words separated by commas, or a list of words.
@@ -118,7 +135,9 @@ impl TextOptions {
         ];
         let csv = csv.iter().filter(|_| format != Format::Csv);
         let text = text.iter().filter(|_| format == Format::Parquet);
-        match csv.chain(text).find(|(_, is_set)| *is_set) {
+        let debezium = [("decimal_format", self.decimal_format.is_some())];
+        let debezium = debezium.iter().filter(|_| format != Format::DebeziumJson);
+        match csv.chain(text).chain(debezium).find(|(_, is_set)| *is_set) {
             Some((name, _)) => {
                 Err(Error::invalid(format!("option `{name}` doesn't apply to {format} files"))
                     .with_help("remove it, or set `format`"))
@@ -138,6 +157,7 @@ pub(crate) struct Settings {
     pub allow_missing_columns: bool,
     pub null_values: Vec<String>,
     pub spelling: Spelling,
+    pub decimal_format: Option<DecimalFormat>,
     /// `None` is UTF-8.
     pub encoding: Option<&'static Encoding>,
     pub max_record_size: usize,
@@ -206,6 +226,7 @@ impl Settings {
             allow_missing_columns: options.allow_missing_columns.unwrap_or(false),
             null_values,
             spelling,
+            decimal_format: options.decimal_format,
             encoding: encoding.filter(|it| *it != encoding_rs::UTF_8),
             max_record_size: max_record_size.bytes(),
             max_compression_ratio: options.max_compression_ratio.unwrap_or(500),

@@ -5,6 +5,8 @@
 //! and knows no connector, catalog or store: names are resolved through [`Relations`].
 
 pub mod asof;
+pub mod changes;
+mod current;
 pub mod error;
 mod functions;
 pub mod parse;

@@ -18,7 +18,8 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 pub struct ReadOptions {
     /// What becomes of a record that can't be decoded, or on which an expression fails. The default
-    /// is `quarantine` if the script writes somewhere, and otherwise `fail`.
+    /// is `quarantine` if the script writes somewhere and the table's rows don't change, and
+    /// otherwise `fail`.
     pub on_error: Option<OnError>,
     /// Fail once more than this share of the recent records, from 0 to 1, has been rejected. Late
     /// rows don't count.

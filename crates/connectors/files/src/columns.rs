@@ -1,12 +1,14 @@
-//! A file table's columns: the stored ones, then those that tell where a record came from.
+//! A file table's columns: the stored ones, then those that tell where a record came from, and
+//! then, if records replace or delete earlier ones, the columns of the log.
 
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, RecordBatch, RecordBatchOptions, StringArray, TimestampMicrosecondArray,
+    ArrayRef, BinaryArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
+    TimestampMicrosecondArray,
 };
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use freshet_core::source::{Decoded, Record, Records};
+use freshet_core::source::{Decoded, LogColumns, Record, Records};
 use freshet_core::time::{Micros, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_formats::Places;
@@ -17,6 +19,23 @@ enum Metadata {
     Line,
     Offset,
     ModifiedAt,
+    IsDeleted,
+    Rank,
+    /// Where an image comes within its file.
+    Turn,
+}
+
+impl Metadata {
+    fn field(self, name: &str) -> Arc<Field> {
+        let data_type = match self {
+            Self::File => DataType::Utf8,
+            Self::Line | Self::Offset | Self::Turn => DataType::Int64,
+            Self::ModifiedAt => timestamptz(),
+            Self::IsDeleted => DataType::Boolean,
+            Self::Rank => DataType::Binary,
+        };
+        Arc::new(Field::new(name, data_type, false))
+    }
 }
 
 const METADATA: [(&str, Metadata); 4] = [
@@ -29,11 +48,17 @@ const METADATA: [(&str, Metadata); 4] = [
 pub struct Columns {
     pub stored: SchemaRef,
     pub all: SchemaRef,
+    pub log: LogColumns,
     metadata: Vec<Metadata>,
 }
 
 impl Columns {
-    pub fn new(stored: SchemaRef, keys: &[String]) -> Result<Self> {
+    pub fn new(
+        stored: SchemaRef,
+        keys: &[String],
+        has_deletes: bool,
+        is_keyed: bool,
+    ) -> Result<Self> {
         let mut fields = stored.fields().to_vec();
         let mut metadata = Vec::new();
         for key in keys {
@@ -43,15 +68,18 @@ impl Columns {
                 return Err(Error::invalid(format!("files have no metadata `{key}`"))
                     .with_help(did_you_mean(key, names).unwrap_or(all)));
             };
-            let data_type = match kind {
-                Metadata::File => DataType::Utf8,
-                Metadata::Line | Metadata::Offset => DataType::Int64,
-                Metadata::ModifiedAt => timestamptz(),
-            };
-            fields.push(Arc::new(Field::new(key, data_type, false)));
+            fields.push(kind.field(key));
             metadata.push(*kind);
         }
-        Ok(Self { stored, all: Arc::new(Schema::new(fields)), metadata })
+        let order: &[_] =
+            if is_keyed { &[("rank", Metadata::Rank), ("turn", Metadata::Turn)] } else { &[] };
+        let deletes = has_deletes.then_some(("is_deleted", Metadata::IsDeleted));
+        for (name, kind) in deletes.iter().chain(order) {
+            fields.push(kind.field(name));
+            metadata.push(*kind);
+        }
+        let log = LogColumns { has_deletes, order: order.len() };
+        Ok(Self { stored, all: Arc::new(Schema::new(fields)), log, metadata })
     }
 
     pub fn project(&self, wanted: &[usize]) -> Result<Projection> {
@@ -72,7 +100,9 @@ pub struct Projection {
 
 impl Projection {
     pub fn needs_places(&self) -> bool {
-        self.metadata.iter().any(|it| matches!(it, Metadata::Line | Metadata::Offset))
+        self.metadata
+            .iter()
+            .any(|it| matches!(it, Metadata::Line | Metadata::Offset | Metadata::Turn))
     }
 
     /// Adds the metadata to the stored columns.
@@ -81,6 +111,7 @@ impl Projection {
         mut decoded: Decoded,
         places: Option<Places>,
         key: &str,
+        rank: &[u8],
         modified: Micros,
     ) -> Result<Decoded> {
         if self.metadata.is_empty() {
@@ -95,7 +126,12 @@ impl Projection {
                 (Metadata::ModifiedAt, _) => Arc::new(
                     TimestampMicrosecondArray::from_value(modified, rows).with_timezone(UTC),
                 ),
-                (_, None) => return Err(Error::internal("the decoder kept no line numbers")),
+                (Metadata::IsDeleted, Some(Places { is_deleted: Some(is_deleted), .. })) => {
+                    Arc::new(is_deleted.clone())
+                }
+                (Metadata::Rank, _) => Arc::new(BinaryArray::new_repeated(rank, rows)),
+                (Metadata::Turn, Some(places)) => Arc::new(turns(places)),
+                _ => return Err(Error::internal("the decoder kept no places")),
             };
             columns.push(column);
         }
@@ -108,6 +144,13 @@ impl Projection {
         let rows = RecordBatch::new_empty(self.schema.clone());
         Decoded { rows, bad: Vec::new(), records: Box::new(NoRecords(key)) }
     }
+}
+
+/// Of an update's two images, the one that goes is the earlier.
+fn turns(Places { offsets, is_deleted, .. }: &Places) -> Int64Array {
+    let comes = |row| is_deleted.as_ref().is_none_or(|it| !it.value(row));
+    let turns = offsets.values().iter().enumerate().map(|(row, at)| 2 * at + i64::from(comes(row)));
+    Int64Array::from_iter_values(turns)
 }
 
 struct NoRecords(Arc<str>);

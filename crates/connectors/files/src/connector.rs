@@ -20,7 +20,7 @@ use crate::source::Files;
 use crate::storage::Storage;
 
 const MIN_POLL_INTERVAL: Period = Period(Duration::from_millis(10));
-const FORMATS_NOT_BUILT: [&str; 4] = ["avro", "protobuf", "debezium_json", "raw"];
+const FORMATS_NOT_BUILT: [&str; 3] = ["avro", "protobuf", "raw"];
 
 /// A folder on this machine.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -55,7 +55,7 @@ impl FileTableOptions {
                 return Err(Error::invalid(format!(
                     "this version can't read the format `{format}`"
                 ))
-                .with_help("the formats are json, csv and parquet"));
+                .with_help("the formats are json, csv, parquet and debezium_json"));
             }
         }
         // A flattened option's mistake would not name it, so those are first read on their own.

@@ -14,6 +14,7 @@ mod listing;
 mod local;
 mod names;
 mod position;
+mod rank;
 mod reader;
 mod s3;
 mod seen;

@@ -47,7 +47,7 @@ pub struct Admission {
 impl Admission {
     pub fn admits(&self, key: &str) -> bool {
         let format = Format::of_path(key);
-        if format == Some(self.format) || file_name(key) == self.asked_for {
+        if format == Some(self.format.carrier()) || file_name(key) == self.asked_for {
             return true;
         }
         let own = extension(key);
@@ -70,7 +70,7 @@ pub fn natural_order(a: &str, b: &str) -> Ordering {
 }
 
 /// Each number, or other byte, as something that sorts in its place.
-fn words(name: &[u8]) -> impl Iterator<Item = (u8, usize, &[u8])> {
+pub fn words(name: &[u8]) -> impl Iterator<Item = (u8, usize, &[u8])> {
     name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()).map(|word| {
         let digits = &word[word.iter().take_while(|it| **it == b'0').count()..];
         if word[0].is_ascii_digit() { (b'0', digits.len(), digits) } else { (word[0], 0, word) }

@@ -9,17 +9,21 @@
 //! | 8 | bytes seen | size |
 //! | 4 | their checksum | the footer's fingerprint |
 //! | the rest | 4 for the digest of their tail, then the decoder's position as JSON | 8 for rows read |
+//!
+//! In a table with a key, that follows form 3 and a 4-byte digest of the file's rank.
 
 use bytes::{Buf, BufMut};
 use freshet_core::source::Position;
 use freshet_core::{Error, Result};
 use freshet_formats::TextPosition;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::seen::Seen;
 use crate::storage::Version;
 
 const TEXT: u8 = 1;
 const PARQUET: u8 = 2;
+const RANKED: u8 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Bookmark {
@@ -43,6 +47,10 @@ pub enum Mark {
     Parquet { size: u64, fingerprint: u32, rows: u64 },
 }
 
+fn digest(rank: &[u8]) -> [u8; 4] {
+    (xxh3_64(rank) as u32).to_le_bytes()
+}
+
 impl Bookmark {
     /// Whether this `version` of the file has nothing more to give.
     pub fn is_at_end_of(&self, version: Version, following: bool) -> bool {
@@ -50,9 +58,14 @@ impl Bookmark {
             && (self.reach == Reach::Finished || (self.reach == Reach::CaughtUp && following))
     }
 
-    pub fn encode(&self) -> Result<Position> {
+    pub fn encode(&self, rank: Option<&[u8]>) -> Result<Position> {
         let form = if matches!(self.mark, Mark::Text { .. }) { TEXT } else { PARQUET };
-        let mut bytes = vec![form, self.reach as u8];
+        let mut bytes = Vec::new();
+        if let Some(rank) = rank {
+            bytes.put_u8(RANKED);
+            bytes.put_slice(&digest(rank));
+        }
+        bytes.put_slice(&[form, self.reach as u8]);
         bytes.put_u64_le(self.version.0);
         match self.mark {
             Mark::Text { seen, at } => {
@@ -70,8 +83,19 @@ impl Bookmark {
         Ok(Position(bytes.into()))
     }
 
-    pub fn decode(position: &Position) -> Result<Self> {
-        Self::read(&position.0).ok_or_else(|| {
+    pub fn decode(position: &Position, rank: Option<&[u8]>) -> Result<Self> {
+        let (was, bytes) = match *position.0 {
+            [RANKED, a, b, c, d, ref rest @ ..] => (Some([a, b, c, d]), rest),
+            ref all => (None, all),
+        };
+        if was.zip(rank).is_some_and(|(was, rank)| was != digest(rank)) {
+            return Err(Error::invalid(
+                "the table's `path` now starts in another folder, so the records that have been \
+                 read can't be ordered against the new ones",
+            )
+            .with_help("put the `path` back, or start over with `freshet run --reset`"));
+        }
+        Self::read(bytes).ok_or_else(|| {
             Error::failed(
                 "its saved position is in a form that this version of Freshet doesn't know",
             )

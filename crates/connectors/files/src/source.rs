@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use freshet_core::connector::TableRequest;
-use freshet_core::source::{Partition, PartitionReader, ReadRequest, Source, Watcher};
+use freshet_core::source::{LogColumns, Partition, PartitionReader, ReadRequest, Source, Watcher};
 use freshet_core::{Error, Result};
-use freshet_formats::{Format, Inference, TextDecoder, TextOptions, parquet};
+use freshet_formats::{Format, Inference, TextDecoder, TextOptions, locate, parquet};
 use parking_lot::Mutex;
 
 use crate::columns::{Columns, Projection};
@@ -16,6 +16,7 @@ use crate::connector::{FileTableOptions, OpenStorage};
 use crate::follow::{Following, Unfinished};
 use crate::listing::{Place, format_of};
 use crate::names::{Admission, file_name};
+use crate::rank::rank;
 use crate::reader::{FileReader, Pinned, is_whole, named};
 use crate::seen::{Check, Seen, Witness};
 
@@ -34,6 +35,9 @@ pub struct Table {
     pub format: Format,
     pub follow: bool,
     pub columns: Columns,
+    /// The stored columns as they were declared, and which of them are in the key, if there is one.
+    declared: SchemaRef,
+    key: Option<Vec<usize>>,
     text: TextOptions,
     decodings: Mutex<HashMap<Arc<[usize]>, Arc<Decoding>>>,
     /// The identity of each large file that this process has read, or checked, from its first byte.
@@ -56,11 +60,11 @@ impl Table {
         }
         let columns = self.columns.project(wanted)?;
         let text = (self.format != Format::Parquet).then(|| {
-            let stored = self.columns.stored.clone();
-            TextDecoder::new(
+            TextDecoder::with_key(
                 self.format,
                 &self.text,
-                stored,
+                self.declared.clone(),
+                self.key.as_deref(),
                 &columns.stored,
                 columns.needs_places(),
             )
@@ -104,7 +108,7 @@ impl Files {
         text.check(format)?;
         let asked_for = file_name(&path).to_owned();
         let admission = Admission { format, stated: stated.is_some(), asked_for };
-        let stored = match &request.columns {
+        let declared = match &request.columns {
             Some(columns) => columns.clone(),
             None => {
                 let place = place.get()?;
@@ -117,10 +121,22 @@ impl Files {
                 )?
             }
         };
+        let names: Vec<_> = declared.fields().iter().map(|it| it.name()).collect();
+        let key = locate(request.key.iter().map(String::as_str), &names).into_iter().flatten();
+        let key: Option<Vec<_>> = (!request.key.is_empty()).then(|| key.collect());
+        let has_deletes = format == Format::DebeziumJson;
+        let mut stored = declared.clone();
+        if has_deletes {
+            let all: Vec<_> = (0..names.len()).collect();
+            stored =
+                TextDecoder::with_key(format, &text, stored, key.as_deref(), &all, false)?.schema();
+        }
         let table = Table {
             format,
             follow,
-            columns: Columns::new(stored, &request.metadata)?,
+            columns: Columns::new(stored, &request.metadata, has_deletes, key.is_some())?,
+            declared,
+            key,
             text,
             decodings: Mutex::default(),
             verified: Mutex::default(),
@@ -181,6 +197,10 @@ impl Source for Files {
         self.table.columns.all.clone()
     }
 
+    fn log_columns(&self) -> LogColumns {
+        self.table.columns.log
+    }
+
     fn describe(&self) -> String {
         let followed = if self.table.follow { ", followed" } else { "" };
         format!("{} files at {}{followed}", self.table.format, self.place.path)
@@ -211,8 +231,11 @@ impl Source for Files {
     }
 
     fn open(&self, partition: &Partition, request: &ReadRequest) -> Box<dyn PartitionReader> {
-        let storage = self.place.get().map(|place| place.storage.clone());
-        Box::new(FileReader::new(self.table.clone(), storage, partition, request))
+        let place = self.place.get();
+        let ranked = place.as_ref().ok().filter(|_| self.table.key.is_some());
+        let rank = ranked.map(|it| rank(&self.anchor(), &it.selection.base, &partition.key).into());
+        let storage = place.map(|place| place.storage.clone());
+        Box::new(FileReader::new(self.table.clone(), storage, partition, rank, request))
     }
 
     fn read_ahead(&self) -> usize {

@@ -11,13 +11,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_lake::{Table, TableName};
 use freshet_sql::parse::{
     self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
 };
-use freshet_sql::{Relation, Relations, SourceTable};
+use freshet_sql::{Relation, Relations};
 
 pub(crate) use self::connections::STDOUT;
 pub(crate) use self::declare::connected_name;
@@ -68,7 +69,7 @@ pub(crate) struct Scope<'a> {
     is_lasting: bool,
     declared: BTreeMap<(&'static str, String), Declared>,
     /// Each source is bound once, so that all who read it can share one reading.
-    sources: RefCell<HashMap<String, Arc<SourceTable>>>,
+    sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
     /// The views being planned, outermost first.
     views: RefCell<Vec<String>>,
 }
@@ -140,9 +141,8 @@ impl<'a> Scope<'a> {
             return Ok(Relation::Table(bound.clone()));
         }
         let (connection, options) = self.connection_of(table)?;
-        let mut bound = self.freshet.planner.source_table(table, options, connection.as_ref())?;
-        bound.span.take_if(|_| is_stored);
-        let bound = Arc::new(bound);
+        let planner = &self.freshet.planner;
+        let bound = planner.source_table(table, options, connection.as_ref(), !is_stored)?;
         self.sources.borrow_mut().insert(key, bound.clone());
         Ok(Relation::Table(bound))
     }
@@ -189,6 +189,7 @@ impl Relations for Scope<'_> {
             name: Name { parts: vec![name.clone()], span: None },
             if_exists: IfExists::Refuse,
             columns: Vec::new(),
+            key: Vec::new(),
             watermark: None,
             partitioned_by: Vec::new(),
             with: With { options, keys: Vec::new() },

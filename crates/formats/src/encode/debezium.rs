@@ -1,11 +1,17 @@
 //! Changes as Debezium's envelopes, one a line, without the `schema` wrapper. Values are spelled as
-//! in JSON lines, so that they can be read without knowing their units.
+//! in JSON lines, so that they can be read without knowing their units; but binary is
+//! base64, as Debezium has it.
 
 use arrow::array::RecordBatch;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use freshet_core::Result;
 use hashbrown::HashMap;
 
 use super::writer::Writer;
+
+fn base64(bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(BASE64_STANDARD.encode(bytes).as_bytes());
+}
 
 /// Writes each row as created, or as deleted where `is_gone` says so. If rows have a `key`, one
 /// that goes and a later one that comes with the same key are written as one update.
@@ -19,7 +25,7 @@ pub fn debezium_json(
     let mut partners = vec![None; rows.num_rows()];
     if let Some(key) = key.filter(|_| is_gone.contains(&true)) {
         let keys = rows.project(key)?;
-        let writer = Writer::object(keys.schema_ref().fields(), keys.columns())?;
+        let writer = Writer::object(keys.schema_ref().fields(), keys.columns(), base64)?;
         let mut gone = HashMap::new();
         for (row, &is_gone) in is_gone.iter().enumerate() {
             let mut key = Vec::new();
@@ -31,7 +37,7 @@ pub fn debezium_json(
             }
         }
     }
-    let object = Writer::object(rows.schema_ref().fields(), rows.columns())?;
+    let object = Writer::object(rows.schema_ref().fields(), rows.columns(), base64)?;
     for (row, (is_gone, partner)) in is_gone.iter().zip(partners).enumerate() {
         let (before, after, op) = match (is_gone, partner) {
             (true, Some(_)) => continue,

@@ -16,7 +16,7 @@ use crate::value::number::Digits;
 
 /// One object a line, its keys in the order of the columns.
 pub fn json_lines(rows: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
-    let object = Writer::object(rows.schema_ref().fields(), rows.columns())?;
+    let object = Writer::object(rows.schema_ref().fields(), rows.columns(), scalar::hex)?;
     for row in 0..rows.num_rows() {
         object.json(row, out)?;
         out.push(b'\n');
@@ -27,7 +27,8 @@ pub fn json_lines(rows: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
 /// NULL is an empty field, and empty text is `""`. Text that a spreadsheet would run as a formula
 /// gets a `'` in front.
 pub fn csv(rows: &RecordBatch, header: bool, out: &mut Vec<u8>) -> Result<()> {
-    let writers = rows.columns().iter().map(|it| Writer::new(it)).collect::<Result<Vec<_>>>()?;
+    let writers =
+        rows.columns().iter().map(|it| Writer::new(it, scalar::hex)).collect::<Result<Vec<_>>>()?;
     if header {
         for (at, field) in rows.schema_ref().fields().iter().enumerate() {
             out.extend((at > 0).then_some(b','));
@@ -53,13 +54,19 @@ pub fn csv(rows: &RecordBatch, header: bool, out: &mut Vec<u8>) -> Result<()> {
 
 /// Each value as text, or `None` for NULL.
 pub fn cells(column: &dyn Array) -> Result<Vec<Option<String>>> {
-    let writer = Writer::new(column)?;
+    let writer = Writer::new(column, scalar::hex)?;
     let cell = |row| {
         let mut cell = Vec::new();
         let is_null = writer.plain(row, &mut cell)? == Class::Null;
         (!is_null).then(|| String::from_utf8(cell).map_err(Error::internal)).transpose()
     };
     (0..column.len()).map(cell).collect()
+}
+
+pub(crate) fn decimal_text(unscaled: i128, scale: i8) -> Vec<u8> {
+    let mut text = Vec::new();
+    scalar::decimal(&unscaled.to_string(), scale, &mut text);
+    text
 }
 
 fn is_formula(text: &[u8]) -> bool {

@@ -25,6 +25,9 @@ pub enum Class {
 
 type Write<'a> = Box<dyn Fn(usize, &mut Vec<u8>) -> Result<Class> + 'a>;
 
+/// How binary values are spelled.
+pub type Bytes = fn(&[u8], &mut Vec<u8>);
+
 pub struct Writer<'a> {
     nulls: Option<NullBuffer>,
     write: Write<'a>,
@@ -33,17 +36,17 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(array: &'a dyn Array) -> Result<Self> {
+    pub fn new(array: &'a dyn Array, bytes: Bytes) -> Result<Self> {
         let data_type = array.data_type();
         let is_stringy =
             !data_type.is_numeric() && !data_type.is_nested() && *data_type != DataType::Boolean;
-        Ok(Self { nulls: array.logical_nulls(), write: write(array)?, is_stringy })
+        Ok(Self { nulls: array.logical_nulls(), write: write(array, bytes)?, is_stringy })
     }
 
-    pub fn object(fields: &Fields, columns: &'a [ArrayRef]) -> Result<Self> {
+    pub fn object(fields: &Fields, columns: &'a [ArrayRef], bytes: Bytes) -> Result<Self> {
         let member = |(at, (field, column)): (usize, (&FieldRef, &'a ArrayRef))| {
             let name = serde_json::to_string(field.name()).map_err(Error::internal)?;
-            Ok((format!("{}{name}:", if at == 0 { "" } else { "," }), Self::new(column)?))
+            Ok((format!("{}{name}:", if at == 0 { "" } else { "," }), Self::new(column, bytes)?))
         };
         let members =
             fields.iter().zip(columns).enumerate().map(member).collect::<Result<Vec<_>>>()?;
@@ -175,8 +178,12 @@ fn sequence<'a>(
     })
 }
 
-fn list<'a>(items: &'a ArrayRef, span: impl Fn(usize) -> Range<usize> + 'a) -> Result<Write<'a>> {
-    let items = Writer::new(items)?;
+fn list<'a>(
+    items: &'a ArrayRef,
+    bytes: Bytes,
+    span: impl Fn(usize) -> Range<usize> + 'a,
+) -> Result<Write<'a>> {
+    let items = Writer::new(items, bytes)?;
     Ok(sequence(*b"[]", span, move |at, out| items.json(at, out)))
 }
 
@@ -184,15 +191,18 @@ fn between<O: OffsetSizeTrait>(offsets: &[O]) -> impl Fn(usize) -> Range<usize> 
     |row| offsets[row].as_usize()..offsets[row + 1].as_usize()
 }
 
-fn list_view<O: OffsetSizeTrait>(array: &GenericListViewArray<O>) -> Result<Write<'_>> {
-    list(array.values(), |row| {
+fn list_view<O: OffsetSizeTrait>(
+    array: &GenericListViewArray<O>,
+    bytes: Bytes,
+) -> Result<Write<'_>> {
+    list(array.values(), bytes, |row| {
         let start = array.value_offset(row).as_usize();
         start..start + array.value_size(row).as_usize()
     })
 }
 
-fn map(array: &MapArray) -> Result<Write<'_>> {
-    let (keys, values) = (Writer::new(array.keys())?, Writer::new(array.values())?);
+fn map(array: &MapArray, bytes: Bytes) -> Result<Write<'_>> {
+    let (keys, values) = (Writer::new(array.keys(), bytes)?, Writer::new(array.values(), bytes)?);
     Ok(sequence(*b"{}", between(array.value_offsets()), move |at, out| {
         out.push(b'"');
         let start = out.len();
@@ -204,11 +214,11 @@ fn map(array: &MapArray) -> Result<Write<'_>> {
 }
 
 /// The JSON functions return a union, whose `array` and `object` members hold JSON as text.
-fn union<'a>(array: &'a UnionArray, fields: &UnionFields) -> Result<Write<'a>> {
+fn union<'a>(array: &'a UnionArray, fields: &UnionFields, bytes: Bytes) -> Result<Write<'a>> {
     let member = |(id, field): (i8, &FieldRef)| {
         let is_json =
             matches!(field.name().as_str(), "array" | "object") && !field.metadata().is_empty();
-        Ok((id, (Writer::new(array.child(id))?, is_json)))
+        Ok((id, (Writer::new(array.child(id), bytes)?, is_json)))
     };
     let members = fields.iter().map(member).collect::<Result<hashbrown::HashMap<_, _>>>()?;
     Ok(Box::new(move |row, out| {
@@ -223,12 +233,16 @@ fn union<'a>(array: &'a UnionArray, fields: &UnionFields) -> Result<Write<'a>> {
     }))
 }
 
-fn indirect<'a>(values: &'a ArrayRef, place: impl Fn(usize) -> usize + 'a) -> Result<Write<'a>> {
-    let values = Writer::new(values)?;
+fn indirect<'a>(
+    values: &'a ArrayRef,
+    bytes: Bytes,
+    place: impl Fn(usize) -> usize + 'a,
+) -> Result<Write<'a>> {
+    let values = Writer::new(values, bytes)?;
     Ok(Box::new(move |row, out| values.plain(place(row), out)))
 }
 
-fn write(array: &dyn Array) -> Result<Write<'_>> {
+fn write(array: &dyn Array, bytes: Bytes) -> Result<Write<'_>> {
     Ok(match array.data_type() {
         DataType::Boolean => each(array.as_boolean(), Class::Number, |it, out| {
             out.extend_from_slice(if it { b"true" } else { b"false" });
@@ -257,12 +271,10 @@ fn write(array: &dyn Array) -> Result<Write<'_>> {
         DataType::Utf8 => text(array.as_string::<i32>()),
         DataType::LargeUtf8 => text(array.as_string::<i64>()),
         DataType::Utf8View => text(array.as_string_view()),
-        DataType::Binary => each(array.as_binary::<i32>(), Class::Spelled, scalar::hex),
-        DataType::LargeBinary => each(array.as_binary::<i64>(), Class::Spelled, scalar::hex),
-        DataType::BinaryView => each(array.as_binary_view(), Class::Spelled, scalar::hex),
-        DataType::FixedSizeBinary(_) => {
-            each(array.as_fixed_size_binary(), Class::Spelled, scalar::hex)
-        }
+        DataType::Binary => each(array.as_binary::<i32>(), Class::Spelled, bytes),
+        DataType::LargeBinary => each(array.as_binary::<i64>(), Class::Spelled, bytes),
+        DataType::BinaryView => each(array.as_binary_view(), Class::Spelled, bytes),
+        DataType::FixedSizeBinary(_) => each(array.as_fixed_size_binary(), Class::Spelled, bytes),
         DataType::Date32 => ticks(array, scalar::date)?,
         DataType::Date64 => ticks(array, |it, out| scalar::date(it.div_euclid(86_400_000), out))?,
         DataType::Time32(unit) | DataType::Time64(unit) => {
@@ -274,28 +286,32 @@ fn write(array: &dyn Array) -> Result<Write<'_>> {
         })?,
         DataType::List(_) => {
             let array = array.as_list::<i32>();
-            list(array.values(), between(array.value_offsets()))?
+            list(array.values(), bytes, between(array.value_offsets()))?
         }
         DataType::LargeList(_) => {
             let array = array.as_list::<i64>();
-            list(array.values(), between(array.value_offsets()))?
+            list(array.values(), bytes, between(array.value_offsets()))?
         }
-        DataType::ListView(_) => list_view(array.as_list_view::<i32>())?,
-        DataType::LargeListView(_) => list_view(array.as_list_view::<i64>())?,
+        DataType::ListView(_) => list_view(array.as_list_view::<i32>(), bytes)?,
+        DataType::LargeListView(_) => list_view(array.as_list_view::<i64>(), bytes)?,
         &DataType::FixedSizeList(_, size) => {
             let size = size as usize;
-            list(array.as_fixed_size_list().values(), move |row| row * size..(row + 1) * size)?
+            list(array.as_fixed_size_list().values(), bytes, move |row| {
+                row * size..(row + 1) * size
+            })?
         }
-        DataType::Struct(fields) => Writer::object(fields, array.as_struct().columns())?.write,
-        DataType::Map(..) => map(array.as_map())?,
-        DataType::Union(fields, _) => union(array.as_union(), fields)?,
+        DataType::Struct(fields) => {
+            Writer::object(fields, array.as_struct().columns(), bytes)?.write
+        }
+        DataType::Map(..) => map(array.as_map(), bytes)?,
+        DataType::Union(fields, _) => union(array.as_union(), fields, bytes)?,
         DataType::Dictionary(..) => {
             let array = array.as_any_dictionary();
             let keys = if array.values().is_empty() { Vec::new() } else { array.normalized_keys() };
-            indirect(array.values(), move |row| keys[row])?
+            indirect(array.values(), bytes, move |row| keys[row])?
         }
         DataType::RunEndEncoded(..) => downcast_run_array! {
-            array => indirect(array.values(), |row| array.get_physical_index(row))?,
+            array => indirect(array.values(), bytes, |row| array.get_physical_index(row))?,
             other => return Err(Error::internal(format!("{other} is no valid type"))),
         },
         DataType::Null | DataType::Duration(_) | DataType::Interval(_) => {

@@ -7,11 +7,12 @@ mod shape;
 
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use freshet_core::{Error, Result};
 
 use self::shape::{MAX_COLUMNS, Object, Shape};
 use crate::csv::{Header, Row};
+use crate::debezium::{Description, Envelope};
 use crate::json::{Problem, Scanner, Syntax};
 use crate::text::{BOM, Framing};
 use crate::{Format, Input, NullValues, TextDecoder, TextOptions, TextReader, value};
@@ -29,6 +30,9 @@ pub struct Inference {
     options: TextOptions,
     decoder: Result<Arc<TextDecoder>>,
     columns: Object,
+    /// The columns that the schemas of change events name, and the last of those schemas.
+    described: Vec<FieldRef>,
+    last_schema: Vec<u8>,
     /// How many shapes have been made, at any depth.
     shapes: usize,
     files: usize,
@@ -46,6 +50,8 @@ impl Inference {
             options: options.clone(),
             decoder: TextDecoder::for_inference(format, options).map(Arc::new),
             columns: Object::default(),
+            described: Vec::new(),
+            last_schema: Vec::new(),
             shapes: 0,
             files: 0,
             bytes: 0,
@@ -80,6 +86,10 @@ impl Inference {
             sampled = reader.position().offset as usize;
             match &header {
                 Some(header) => self.add_csv(chunk.text(), header, &decoder),
+                None if decoder.settings.format == Format::DebeziumJson => chunk
+                    .json_records()
+                    .into_iter()
+                    .for_each(|it| self.add_event(name, it, &decoder)),
                 None => chunk
                     .json_records()
                     .into_iter()
@@ -126,9 +136,15 @@ impl Inference {
             self.columns.take_decimal_commas();
         }
         self.decoder?;
+        let mut fields = self.columns.fields().to_vec();
+        for field in &mut fields {
+            if let Some(described) = self.described.iter().find(|it| it.name() == field.name()) {
+                *field = described.clone();
+            }
+        }
         match self.first_fault {
-            Some(fault) if self.columns.len() == 0 => Err(fault),
-            _ => Ok(Arc::new(Schema::new(self.columns.fields()))),
+            Some(fault) if fields.is_empty() => Err(fault),
+            _ => Ok(Arc::new(Schema::new(fields))),
         }
     }
 
@@ -170,6 +186,40 @@ impl Inference {
         }
     }
 
+    fn add_event(&mut self, name: &str, record: &[u8], decoder: &TextDecoder) {
+        let text = record.strip_prefix(BOM).unwrap_or(record).trim_ascii();
+        if text.is_empty() {
+            return;
+        }
+        let scanner = &Scanner { text, multiline: true };
+        let read = Envelope::read(scanner, 0, &self.last_schema, |_, _| None);
+        let read = read.map_err(|syntax| syntax.explain(text, 0..text.len()));
+        let (schema, images) =
+            match read.and_then(|(it, _)| Ok((it.schema.clone(), it.images(text, true)?))) {
+                Ok(event) => event,
+                Err(why) => return self.note_fault(name, why),
+            };
+        for start in images.into_iter().flatten() {
+            if let Ok(end) = scanner.value(start, 0) {
+                self.add_json(name, &text[start..end], decoder);
+            }
+        }
+        if let Some(schema) = schema.map(|it| &text[it]).filter(|it| **it != self.last_schema) {
+            self.last_schema = schema.to_vec();
+            let newer = Description::of_row(schema).unwrap_or_default().columns();
+            self.described.retain(|old| newer.find(old.name()).is_none());
+            self.described.extend(newer.iter().cloned());
+        }
+    }
+
+    fn note_fault(&mut self, name: &str, why: String) {
+        self.first_fault.get_or_insert_with(|| {
+            Error::data(format!(
+                "{name}: no columns can be inferred, as no record can be read: {why}"
+            ))
+        });
+    }
+
     fn add_json(&mut self, name: &str, record: &[u8], decoder: &TextDecoder) {
         let text = record.strip_prefix(BOM).unwrap_or(record).trim_ascii();
         if text.is_empty() {
@@ -189,10 +239,7 @@ impl Inference {
             broken => broken,
         };
         if let (Err(syntax), None) = (walked, &self.first_fault) {
-            let why = syntax.explain(text, 0..text.len());
-            let message =
-                format!("{name}: no columns can be inferred, as no record can be read: {why}");
-            self.first_fault = Some(Error::data(message));
+            self.note_fault(name, syntax.explain(text, 0..text.len()));
         }
     }
 }

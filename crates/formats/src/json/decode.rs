@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use super::keys::{Action, Members};
 use super::scan::{Problem, Scanner, Syntax};
 use crate::column::{Column, Kind};
+use crate::debezium::Coding;
 use crate::text::{BOM, Rows};
 use crate::value::{Spelling, Unfit, excerpt};
 use crate::vector::{Baseline, Vector};
@@ -62,7 +63,7 @@ impl Fault {
 
     /// The message for a fault in the record that lies at `record` in `text`.
     #[cold]
-    fn explain(self, text: &[u8], record: Range<usize>) -> String {
+    pub fn explain(self, text: &[u8], record: Range<usize>) -> String {
         match self {
             Self::Syntax(it) => it.explain(text, record),
             Self::Misfit(it) => format!("column `{}`: {}", &it.path[1..], it.why),
@@ -162,6 +163,19 @@ impl<'a> Decoder<'a> {
         let scanner = &Scanner { text, multiline: true };
         let end = scanner.space(self.any(scanner, 0, column, 1)?);
         if end < text.len() { Ok(Problem::End.at(end)?) } else { Ok(()) }
+    }
+
+    /// Gives each of `columns`, which have `row` rows, one more from the object at `at`, which lies
+    /// within a record.
+    pub fn row(
+        &mut self,
+        scanner: &Scanner,
+        at: usize,
+        members: &mut Members,
+        columns: &mut [Column],
+        row: usize,
+    ) -> Result<usize, Fault> {
+        self.object(Baseline, scanner, at, members, columns, row, 3)
     }
 
     /// Reads a record and, if it is a line, the space up to the line's end.
@@ -326,7 +340,11 @@ impl<'a> Decoder<'a> {
                 (&scanner.text[at..end], end)
             }
         };
-        match column.push_text(text, self.spelling) {
+        let pushed = match column.coding {
+            Coding::Plain => column.push_text(text, self.spelling),
+            coding => coding.push(scanner.byte(at), text, column, self.spelling),
+        };
+        match pushed {
             Ok(()) => Ok(end),
             Err(Unfit::NotUtf8) if str::from_utf8(&scanner.text[at..end]).is_ok() => {
                 let shown = excerpt(&scanner.text[at..end]);

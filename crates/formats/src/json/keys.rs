@@ -35,6 +35,8 @@ pub struct Key {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Skip,
+    /// The value isn't wanted, but it matters whether it is there.
+    Count,
     /// The value isn't wanted, but must be there.
     Require,
     /// Append the value to this column.
@@ -56,6 +58,23 @@ impl Keys {
             keys.folded.entry(fold(field.name()).as_bytes().into()).or_insert(at as u32);
         }
         keys
+    }
+
+    /// Lets [`Members::had`] answer for every field.
+    pub fn counting_all(mut self) -> Self {
+        for key in self.fields.iter_mut().filter(|it| it.action == Action::Skip) {
+            key.action = Action::Count;
+        }
+        self.needed = self.fields.len();
+        self
+    }
+
+    /// The fields that are read, each with its column.
+    pub fn read(&self) -> impl Iterator<Item = (&FieldRef, usize)> {
+        self.fields.iter().filter_map(|key| match key.action {
+            Action::Read(column) => Some((&key.field, column as usize)),
+            _ => None,
+        })
     }
 
     /// Reads from just after a `{` or `,` up to the value, the ordinary way.
@@ -150,6 +169,11 @@ impl<'a> Members<'a> {
     pub fn new(keys: &'a Keys) -> Self {
         let seen = vec![0; keys.fields.len()];
         Self { keys, known: Vec::new(), by_hash: HashTable::new(), first: NONE, stamp: 0, seen }
+    }
+
+    /// Whether the last object had this field, unless that is skipped.
+    pub fn had(&self, field: usize) -> bool {
+        self.seen[field] >= self.stamp
     }
 
     #[inline(always)]

@@ -220,8 +220,11 @@ impl ParquetChunk {
             .map(|(row, error)| BadRecord { record: records.at(row), error })
             .collect();
         let offsets = || records.good.iter().map(|&row| (self.rows.start + row as u64) as i64);
-        let places =
-            Places { lines: offsets().map(|it| it + 1).collect(), offsets: offsets().collect() };
+        let places = Places {
+            lines: offsets().map(|it| it + 1).collect(),
+            offsets: offsets().collect(),
+            is_deleted: None,
+        };
         Ok((Decoded { rows, bad, records: Box::new(records) }, places))
     }
 }

@@ -11,6 +11,7 @@ use freshet_core::{Error, Result};
 use super::block::{Block, Spares};
 use super::{Framing, TextPosition};
 use crate::column::{Column, Plan};
+use crate::debezium::{self, Images};
 use crate::json::{self, Keys, Members};
 use crate::options::Settings;
 use crate::{Format, Places, TextOptions, csv};
@@ -32,6 +33,8 @@ pub struct TextDecoder {
     wanted: SchemaRef,
     plans: Vec<Plan>,
     keys: Keys,
+    /// Only for change events.
+    images: Option<Images>,
     places: bool,
 }
 
@@ -45,7 +48,25 @@ impl TextDecoder {
         wanted: &[usize],
         places: bool,
     ) -> Result<Arc<Self>> {
+        Self::with_key(format, options, columns, None, wanted, places)
+    }
+
+    /// For a table whose rows are identified by the columns of `key`, if it has one. Change events
+    /// always have their places, and their deletes then need hold nothing but the key.
+    pub fn with_key(
+        format: Format,
+        options: &TextOptions,
+        mut columns: SchemaRef,
+        key: Option<&[usize]>,
+        wanted: &[usize],
+        places: bool,
+    ) -> Result<Arc<Self>> {
         let blank = Self::for_inference(format, options)?;
+        let images =
+            (format == Format::DebeziumJson).then(|| Images::new(columns.fields(), key, wanted));
+        if let Some(images) = &images {
+            columns = Arc::new(Schema::new(images.columns.clone()));
+        }
         let projected = Arc::new(columns.project(wanted)?);
         columns.fields().iter().try_for_each(|field| Plan::new(field).map(drop))?;
         let plans = projected.fields().iter().map(Plan::new).collect::<Result<Vec<_>>>()?;
@@ -57,9 +78,15 @@ impl TextDecoder {
             wanted: projected,
             plans,
             keys,
-            places,
+            places: places || images.is_some(),
+            images,
             ..blank
         }))
+    }
+
+    /// The columns of its rows.
+    pub fn schema(&self) -> SchemaRef {
+        self.wanted.clone()
     }
 
     pub(crate) fn for_inference(format: Format, options: &TextOptions) -> Result<Self> {
@@ -74,6 +101,7 @@ impl TextDecoder {
             wanted: Arc::new(Schema::empty()),
             plans: Vec::new(),
             keys: Keys::default(),
+            images: None,
             places: false,
         })
     }
@@ -103,7 +131,12 @@ impl Chunk {
             most_bytes: text.len(),
         };
         let settings = &decoder.settings;
+        let mut is_deleted = None;
         match &framing {
+            Framing::Json(_) if let Some(images) = &decoder.images => {
+                let spans = spans.as_deref();
+                is_deleted = Some(debezium::decode_rows(&text, spans, images, settings, &mut rows));
+            }
             Framing::Json(_) => {
                 let members = Members::new(&decoder.keys);
                 json::decode_rows(&text, spans.as_deref(), members, &settings.spelling, &mut rows);
@@ -119,6 +152,7 @@ impl Chunk {
         let places = decoder.places.then(|| Places {
             lines: good.iter().map(|it| (start.line + u64::from(it.line) + 1) as i64).collect(),
             offsets: good.iter().map(|it| (start.offset + u64::from(it.start)) as i64).collect(),
+            is_deleted: is_deleted.map(Into::into),
         });
         let records = TextRecords { name, text, first_line: start.line + 1, good };
         let bad =

@@ -56,6 +56,9 @@ pub enum Unfit {
     /// It doesn't follow the format that was given.
     OffFormat,
     NotUtf8,
+    NotBase64,
+    /// A decimal could be read either way.
+    Base64OrText,
 }
 
 pub fn boolean(text: &[u8]) -> Result<bool, Unfit> {

@@ -57,7 +57,10 @@ pub struct Outcome {
 impl Outcome {
     pub fn add(&mut self, decoded: Decoded, places: &freshet_formats::Places) {
         decoded.rows.columns().iter().for_each(|it| it.to_data().validate_full().unwrap());
-        self.rows.extend(json_lines(&decoded.rows));
+        for (row, text) in json_lines(&decoded.rows).into_iter().enumerate() {
+            let is_deleted = places.is_deleted.as_ref().is_some_and(|it| it.value(row));
+            self.rows.push(if is_deleted { format!("-{text}") } else { text });
+        }
         for (row, line) in places.lines.values().iter().enumerate() {
             self.records.push(decoded.records.record(row));
             assert_eq!(self.records.last().unwrap().position, format!("f:{line}"));
@@ -84,6 +87,7 @@ pub struct Table {
     pub columns: SchemaRef,
     pub options: TextOptions,
     pub wanted: Vec<usize>,
+    pub key: Option<Vec<usize>>,
 }
 
 impl Table {
@@ -93,6 +97,7 @@ impl Table {
             wanted: (0..columns.fields().len()).collect(),
             columns,
             options: TextOptions::default(),
+            key: None,
         }
     }
 
@@ -118,8 +123,14 @@ impl Table {
         from: Option<TextPosition>,
         growing: bool,
     ) -> Result<TextReader> {
-        let decoder =
-            TextDecoder::new(self.format, &self.options, self.columns.clone(), &self.wanted, true)?;
+        let decoder = TextDecoder::with_key(
+            self.format,
+            &self.options,
+            self.columns.clone(),
+            self.key.as_deref(),
+            &self.wanted,
+            true,
+        )?;
         TextReader::open("f".into(), Box::new(Cursor::new(file.to_vec())), decoder, from, growing)
     }
 

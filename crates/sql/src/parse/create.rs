@@ -76,6 +76,7 @@ impl Grammar<'_> {
             name: self.name()?,
             if_exists,
             columns: Vec::new(),
+            key: Vec::new(),
             watermark: None,
             partitioned_by: Vec::new(),
             with: With::default(),
@@ -110,8 +111,12 @@ impl Grammar<'_> {
             table.watermark = Some(WatermarkDef { column, expr: self.expr()? });
             return Ok(());
         }
-        self.refuse_key()?;
-        let column = self.column()?;
+        if self.eat_key(table)? {
+            table.key = self.list(Self::word)?;
+            self.eat_not_enforced();
+            return Ok(());
+        }
+        let column = self.column(table)?;
         if table.columns.iter().any(|other| other.name.text == column.name.text) {
             let message = format!("the column `{}` is declared twice", column.name.text);
             return Err(Error::invalid(message).at(column.name.span));
@@ -120,16 +125,18 @@ impl Grammar<'_> {
         Ok(())
     }
 
-    fn column(&mut self) -> Result<ColumnDef> {
+    fn column(&mut self, table: &mut CreateTable) -> Result<ColumnDef> {
         let name = self.word()?;
         let next = self.0.peek_token().token.to_string().to_uppercase();
         let is_typed = !matches!(next.as_str(), "AS" | "GENERATED" | "METADATA");
         let data_type = is_typed.then(|| self.0.parse_data_type()).transpose().syntax()?;
         let mut column = ColumnDef { name, data_type, nullable: true, value: ColumnValue::Stored };
         loop {
-            self.refuse_key()?;
             let is_stored = column.value == ColumnValue::Stored;
-            if self.0.parse_keywords(&[Keyword::NOT, Keyword::NULL]) {
+            if self.eat_key(table)? {
+                table.key = vec![column.name.clone()];
+                self.eat_not_enforced();
+            } else if self.0.parse_keywords(&[Keyword::NOT, Keyword::NULL]) {
                 column.nullable = false;
             } else if is_stored
                 && (self.0.parse_keywords(&[Keyword::GENERATED, Keyword::ALWAYS, Keyword::AS])
@@ -165,11 +172,19 @@ impl Grammar<'_> {
         Ok(expr)
     }
 
-    fn refuse_key(&mut self) -> Result<()> {
-        if self.0.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]) {
-            return Err(not_built("PRIMARY KEY").at(self.last_span()));
+    fn eat_key(&mut self, table: &CreateTable) -> Result<bool> {
+        let is_key = self.0.parse_keywords(&[Keyword::PRIMARY, Keyword::KEY]);
+        if is_key && !table.key.is_empty() {
+            return Err(Error::invalid("a table has one PRIMARY KEY at most")
+                .with_help("write a key of several columns as `PRIMARY KEY (a, b)`")
+                .at(self.last_span()));
         }
-        Ok(())
+        Ok(is_key)
+    }
+
+    /// Flink requires these words, and they are true here too: a repeated key is no error.
+    fn eat_not_enforced(&mut self) {
+        let _ = self.0.parse_keywords(&[Keyword::NOT, Keyword::ENFORCED]);
     }
 
     fn partition(&mut self) -> Result<PartitionDef> {

@@ -125,6 +125,8 @@ pub struct CreateTable {
     pub name: Name,
     pub if_exists: IfExists,
     pub columns: Vec<ColumnDef>,
+    /// Its `PRIMARY KEY`; empty if it has none.
+    pub key: Vec<Word>,
     pub watermark: Option<WatermarkDef>,
     pub partitioned_by: Vec<PartitionDef>,
     pub with: With,

@@ -10,6 +10,8 @@ use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
 use crate::asof::AsofNode;
+use crate::changes::ChangesNode;
+use crate::current::fences_to_limits;
 use crate::session::SessionNode;
 use crate::window::WindowNode;
 use crate::zoned::ZonedNode;
@@ -24,7 +26,7 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
         let pruning = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
         plan = pruning.optimize(plan, state, |_, _| {})?;
     }
-    state.optimize(&plan.transform_up_with_subqueries(expand).data()?)
+    fences_to_limits(state.optimize(&plan.transform_up_with_subqueries(expand).data()?)?)
 }
 
 fn expand(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
@@ -38,6 +40,7 @@ fn expand(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         it if let Some(node) = ZonedNode::of(it) => node.expand(timed(&node.input, &node.time)?),
         it if let Some(node) = SessionNode::of(it) => node.expand(),
         it if let Some(node) = AsofNode::of(it) => node.expand(),
+        it if let Some(node) = ChangesNode::of(it) => node.expand(),
         _ => return Ok(Transformed::no(plan)),
     };
     expanded.map(Transformed::yes)

@@ -1,4 +1,4 @@
-//! Binds a `CREATE TABLE`: its types, its generated and metadata columns, and its watermark.
+//! Binds a `CREATE TABLE`: its types, its generated and metadata columns, its key and its watermark.
 
 use std::sync::Arc;
 
@@ -7,20 +7,22 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{
     BinaryExpr, EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator,
-    ident,
+    TableSource, ident,
 };
 use datafusion::sql::planner::PlannerContext;
 use datafusion::sql::sqlparser::ast::Spanned;
+use freshet_config::OnError;
 use freshet_core::connector::{Connection, TableRequest};
 use freshet_core::options::{self, Options, Period};
 use freshet_core::time::micros;
 use freshet_core::{Error, Result, did_you_mean};
 
 use super::context::Context;
+use super::log::{Bound, Log};
 use super::types::{Types, in_micros};
 use super::{Planner, relations, spelling};
+use crate::current::Current;
 use crate::error::{planning, span};
-use crate::functions::checked;
 use crate::parse::{ColumnDef, ColumnValue, CreateTable, SqlExpr, WatermarkDef};
 use crate::{ReadOptions, SourceTable, Watermark};
 
@@ -33,16 +35,23 @@ impl Planner {
             let message = "only a source has generated columns, metadata columns or a watermark";
             return Err(Error::invalid(message).at(name.span));
         }
+        if let Some(name) = table.key.first() {
+            return Err(Error::invalid("only a source has a PRIMARY KEY")
+                .with_help("leave it out: a target's key is that of the query that writes it")
+                .at(name.span));
+        }
         self.stored(&table.columns).map(Schema::new)
     }
 
     /// Opens a declared table for reading. `options` are its own, less its connection.
+    /// Errors while it is read point at its name, if it `is_at_hand` in the script.
     pub fn source_table(
         &self,
         table: &CreateTable,
         mut options: Options,
         connection: &dyn Connection,
-    ) -> Result<SourceTable> {
+        is_at_hand: bool,
+    ) -> Result<Arc<dyn TableSource>> {
         let read: ReadOptions = options::take(&mut options)?;
         if read.max_reject_ratio.is_some_and(|it| !(0.0..=1.0).contains(&it)) {
             return Err(Error::invalid("option `max_reject_ratio`: it must be from 0 to 1"));
@@ -55,6 +64,7 @@ impl Planner {
         let request = TableRequest {
             columns: (!stored.is_empty()).then(|| Arc::new(Schema::new(stored))),
             metadata: keys.collect(),
+            key: table.key.iter().map(|it| it.text.clone()).collect(),
             options,
         };
         let source = connection.source(&request).map_err(|error| suggest_ours(error, &request))?;
@@ -64,23 +74,38 @@ impl Planner {
         let inputs = inputs.map(|(index, it)| it.as_ref().clone().with_name(input(index)));
         let inputs =
             DFSchema::try_from(Schema::new(inputs.collect::<Vec<_>>())).map_err(planning)?;
-        let columns = self.bind_columns(table, &given, &request, &inputs)?;
+        let log = source.log_columns();
+        let stored = given.fields().len() - request.metadata.len() - log.count();
+        let bound = self.bind_columns(table, &given, stored, &inputs)?;
+        let (columns, changing) = if log.has_deletes || !table.key.is_empty() {
+            let Log { columns, declared, key } = Log::bind(table, bound, &inputs, log)?;
+            (columns, Some((declared, key)))
+        } else {
+            (bound.into_iter().map(Bound::checked).collect(), None)
+        };
         let (fields, values): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         let schema = Arc::new(Schema::new(fields));
         let watermark = match &table.watermark {
             Some(declared) => Some(self.watermark(declared, &schema, &read)?),
             None => refuse_time_options(&read).map(|()| None)?,
         };
-        Ok(SourceTable {
+        let source = Arc::new(SourceTable {
             name: table.name.to_string(),
-            span: table.name.span,
+            span: table.name.span.filter(|_| is_at_hand),
             values: self.prepare(values, &inputs)?,
             source,
             inputs,
             schema,
             watermark,
-            on_error: read.on_error,
+            // A change that is left out leaves a wrong row, and not just a missing one.
+            on_error: read.on_error.or(changing.as_ref().map(|_| OnError::Fail)),
             max_reject_ratio: read.max_reject_ratio,
+        });
+        Ok(match changing {
+            Some((declared, key)) => {
+                Arc::new(Current::new(source, declared, &key).map_err(planning)?)
+            }
+            None => source,
         })
     }
 
@@ -110,11 +135,14 @@ impl Planner {
         &self,
         table: &CreateTable,
         given: &Schema,
-        request: &TableRequest,
+        stored: usize,
         inputs: &DFSchema,
-    ) -> Result<Vec<(Field, Expr)>> {
-        let stored = given.fields().len() - request.metadata.len();
-        let from_input = |index: usize| (given.field(index).clone(), ident(input(index)));
+    ) -> Result<Vec<Bound>> {
+        let from_input = |index: usize| Bound {
+            field: given.field(index).clone(),
+            value: ident(input(index)),
+            needs_check: false,
+        };
         let mut bound: Vec<_> = (0..stored).map(from_input).collect();
         let mut metadata = (stored..).map(|index| ident(input(index)));
         let is_generated = |it: &&ColumnDef| matches!(it.value, ColumnValue::Generated(_));
@@ -132,25 +160,25 @@ impl Planner {
                 Ok((value.cast_to(&data_type, inputs).map_err(planning)?, data_type))
             });
             let (value, data_type) = typed.map_err(|it| it.at(column.name.span))?;
-            if bound.iter().any(|(field, _)| field.name() == name) {
+            if bound.iter().any(|it| it.field.name() == name) {
                 let message = format!("the source has a column `{name}` already");
                 return Err(Error::invalid(message).at(column.name.span));
             }
-            let value = if column.nullable { value } else { checked::not_null(value, name) };
-            bound.push((Field::new(name, data_type, true), value));
+            let field = Field::new(name, data_type, true);
+            bound.push(Bound { field, value, needs_check: !column.nullable });
         }
-        bound.sort_by_key(|(field, _)| {
+        bound.sort_by_key(|Bound { field, .. }| {
             table.columns.iter().position(|it| it.name.text == *field.name())
         });
         Ok(bound)
     }
 
     /// `expr` over the source's own columns. It may name any column in `bound`.
-    fn generated(&self, expr: &SqlExpr, bound: &[(Field, Expr)]) -> Result<Expr> {
-        let schema = Schema::new(bound.iter().map(|(field, _)| field.clone()).collect::<Vec<_>>());
+    fn generated(&self, expr: &SqlExpr, bound: &[Bound]) -> Result<Expr> {
+        let schema = Schema::new(bound.iter().map(|it| it.field.clone()).collect::<Vec<_>>());
         let inlined = self.expr(expr, &schema)?.transform_up(|expr| match &expr {
             Expr::Column(column) => {
-                Ok(Transformed::yes(bound[schema.index_of(column.name())?].1.clone()))
+                Ok(Transformed::yes(bound[schema.index_of(column.name())?].value.clone()))
             }
             Expr::AggregateFunction(_)
             | Expr::WindowFunction(_)

@@ -6,6 +6,7 @@ mod context;
 mod declare;
 mod exact;
 mod lateral;
+mod log;
 mod multiset;
 mod relations;
 mod spelling;
@@ -119,7 +120,7 @@ impl Planner {
             .chain(state.aggregate_functions().keys().map(|it| (it.clone(), "aggregate")))
             .chain(state.window_functions().keys().map(|it| (it.clone(), "window")))
             .chain(state.table_functions().keys().map(|it| (it.clone(), "table")))
-            .chain(["tumble", "hop", "session"].map(|it| (it.to_owned(), "table")))
+            .chain(["changes", "tumble", "hop", "session"].map(|it| (it.to_owned(), "table")))
             .collect();
         all.sort();
         all
@@ -217,7 +218,8 @@ impl Planner {
         optimizer.rules.retain(|rule| rules.contains(&rule.name()));
         let config = OptimizerContext::new_with_config_options(self.state.config_options().clone())
             .without_query_execution_start_time();
-        optimizer.optimize(self.analyze(plan)?, &config, |_, _| {}).map_err(planning)
+        let optimized = optimizer.optimize(self.analyze(plan)?, &config, |_, _| {});
+        optimized.and_then(crate::current::remove_fences).map_err(planning)
     }
 
     /// `state` is from [`Self::batch_state`].

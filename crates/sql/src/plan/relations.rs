@@ -1,4 +1,4 @@
-//! The relations that DataFusion doesn't know: `'path'`, windows and `ASOF JOIN`.
+//! The relations that DataFusion doesn't know: `'path'`, windows, `changes` and `ASOF JOIN`.
 
 use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion::common::config::ConfigOptions;
@@ -7,12 +7,15 @@ use datafusion::logical_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use datafusion::sql::sqlparser::ast::{Expr as SqlExpr, Ident, ObjectName, Spanned, TableFactor};
+use datafusion::sql::sqlparser::ast::{
+    Expr as SqlExpr, FunctionArg, FunctionArgExpr, Ident, ObjectName, Spanned, TableFactor,
+};
+use freshet_core::Error;
 use freshet_core::time::Micros;
 
 use super::context::{FILES, fold};
 use super::{asof, windows};
-use crate::error::{external, not_built, planning, span};
+use crate::error::{external, planning, span};
 use crate::parse::asof::is_asof;
 use crate::window::fixed_micros;
 
@@ -45,7 +48,7 @@ impl RelationPlanner for Special {
             (Some(path), None) if path.quote_style == Some('\'') => file(&path.value, context),
             (Some(function), Some(args)) => match function.value.to_lowercase().as_str() {
                 name @ ("tumble" | "hop" | "session") => windows::plan(name, &args.args, context),
-                "changes" => Err(external(not_built(format!("{function}(…)")))),
+                "changes" => changes(&args.args, context),
                 _ => return Ok(RelationPlanning::Original(Box::new(relation))),
             },
             _ => return Ok(RelationPlanning::Original(Box::new(relation))),
@@ -65,6 +68,16 @@ fn file(path: &str, context: &mut dyn RelationPlannerContext) -> Result<LogicalP
     let name = path.trim_end_matches('/').rsplit('/').next().unwrap_or(path);
     let stem = name.split('.').next().unwrap_or(name).to_lowercase();
     LogicalPlanBuilder::scan(TableReference::bare(stem), table, None)?.build()
+}
+
+fn changes(args: &[FunctionArg], context: &mut dyn RelationPlannerContext) -> Result<LogicalPlan> {
+    if let [FunctionArg::Unnamed(FunctionArgExpr::Expr(table))] = args
+        && let Some(table) = table_factor(table)
+    {
+        return crate::changes::plan(context.plan(table)?);
+    }
+    let help = "write `changes(name)`, or `changes((SELECT …))`";
+    Err(external(Error::invalid("changes takes one table, view or query").with_help(help)))
 }
 
 /// The relation that a table function's argument names.

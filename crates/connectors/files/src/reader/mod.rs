@@ -74,6 +74,8 @@ enum State {
 pub struct FileReader {
     table: Arc<Table>,
     listed: Partition,
+    /// Its place among the files, if the table has a key.
+    rank: Option<Arc<[u8]>>,
     content: Option<Arc<dyn Content>>,
     state: State,
     position: Option<Position>,
@@ -86,6 +88,7 @@ impl FileReader {
         table: Arc<Table>,
         storage: Result<Arc<dyn Storage>>,
         listed: &Partition,
+        rank: Option<Arc<[u8]>>,
         request: &ReadRequest,
     ) -> Self {
         let (listed, position) = (listed.clone(), request.from.clone());
@@ -93,6 +96,7 @@ impl FileReader {
         let mut reader = Self {
             table,
             listed,
+            rank,
             content: None,
             state: State::Done,
             position,
@@ -108,13 +112,14 @@ impl FileReader {
         storage: Result<Arc<dyn Storage>>,
         request: &ReadRequest,
     ) -> Result<State> {
-        let from = request.from.as_ref().map(Bookmark::decode).transpose()?;
-        let version = Version::of(&self.listed.version);
+        let storage = storage?;
+        let from = request.from.as_ref().map(|it| Bookmark::decode(it, self.rank.as_deref()));
+        let (from, version) = (from.transpose()?, Version::of(&self.listed.version));
         if from.is_some_and(|it| it.is_at_end_of(version, self.table.follow)) {
             return Ok(State::Done);
         }
         let decoding = self.table.decoding(&request.columns)?;
-        self.content = Some(storage?.open(&self.listed, self.table.format));
+        self.content = Some(storage.open(&self.listed, self.table.format));
         Ok(State::Waiting { decoding, from, peek: request.peek })
     }
 
@@ -142,7 +147,7 @@ impl FileReader {
             return Ok(None);
         };
         self.bytes_done = bytes_done;
-        let end = end.encode()?;
+        let end = end.encode(self.rank.as_deref())?;
         if records.is_none() && self.position.as_ref() == Some(&end) {
             return Ok(None);
         }
@@ -150,10 +155,11 @@ impl FileReader {
 
         let (decoding, key, modified) =
             (file.decoding.clone(), file.key.clone(), file.facts.modified);
+        let rank = self.rank.clone().unwrap_or_default();
         let decode = Box::new(move || {
             let Some(records) = records else { return Ok(decoding.columns.no_rows(key)) };
             let (decoded, places) = records().map_err(|error| named(&key, error))?;
-            decoding.columns.complete(decoded, places, &key, modified)
+            decoding.columns.complete(decoded, places, &key, &rank, modified)
         });
         if !is_last {
             self.state = State::Reading(file, cursor);

@@ -106,7 +106,7 @@ impl Object {
 impl Download {
     pub fn begin(bucket: Bucket, listed: Partition, format: Format) -> Self {
         let first = match format {
-            Format::Json | Format::Csv => 0,
+            Format::Json | Format::Csv | Format::DebeziumJson => 0,
             Format::Parquet => listed.bytes.saturating_sub(FIRST_PIECE),
         };
         let object = Arc::new(Object { bucket, listed, gone: AtomicBool::new(false) });
