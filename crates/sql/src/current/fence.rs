@@ -8,9 +8,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TransformedResult};
 use datafusion::common::{DFSchemaRef, Result, internal_err};
-use datafusion::logical_expr::{
-    Expr, Extension, Limit, LogicalPlan, UserDefinedLogicalNodeCore, lit,
-};
+use datafusion::logical_expr::{Expr, Extension, Limit, LogicalPlan, UserDefinedLogicalNodeCore};
 
 /// Its input's rows. No engine sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd)]
@@ -37,11 +35,10 @@ pub(crate) fn remove_fences(plan: LogicalPlan) -> Result<LogicalPlan> {
 }
 
 /// For a batch's optimised plan. DataFusion merges filters once more in its physical plan, but not
-/// across a limit.
+/// across a limit, even one that lets every row pass.
 pub(crate) fn fences_to_limits(plan: LogicalPlan) -> Result<LogicalPlan> {
     replace(plan, |input| {
-        let fetch = Some(Box::new(lit(i64::MAX)));
-        LogicalPlan::Limit(Limit { skip: None, fetch, input: Arc::new(input) })
+        LogicalPlan::Limit(Limit { skip: None, fetch: None, input: Arc::new(input) })
     })
 }
 
