@@ -1,22 +1,23 @@
-"""Each query in `cases/` must give DuckDB's answer: as a batch, as a stream, and as a stream that is
-stopped twice and restored at other parallelisms.
+"""The SQL cases in `cases/`, all run by `freshet test`. A `*.test` file is run as it is.
 
-A case starts with `-- case: NAME`. If DuckDB spells it otherwise, that follows `-- duckdb:`.
+In a `*.sql` file, each query must give DuckDB's answer: as a batch, as a stream, and as a stream that
+is stopped twice and restored at other parallelisms. A case starts with `-- case: NAME`. If DuckDB
+spells it otherwise, that follows `-- duckdb:`. The queries in `cases/time/` wait for event time, and
+are compared once the input has ended. The others are compared after each step.
 """
 
 import json
 import random
-import re
 from datetime import datetime, timedelta
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pytest
 
-from harness import Project, Row, jsonl
+from harness import ROOT, Project, Row, jsonl
 
+CASES = Path(__file__).parent / "cases"
 COLUMNS = {
     "id": "BIGINT",
     "ts": "TIMESTAMP",
@@ -36,12 +37,25 @@ DECLARED = ", ".join(f'"{name}" {kind}' for name, kind in COLUMNS.items()).repla
 SOURCE = f"""CREATE TABLE events ({DECLARED}, WATERMARK FOR ts AS ts - INTERVAL '5 seconds')
 WITH (path = 'in', format = 'json');
 """
-# The windows of `slide` and `size` seconds that hold each event, by plain arithmetic.
-WINDOWS = """CREATE MACRO windows(slide, size) AS TABLE
+MACROS = """
+-- The windows of `slide` and `size` seconds that hold each event, by plain arithmetic.
+CREATE MACRO windows(slide, size) AS TABLE
 SELECT events.*, make_timestamp(s * 1000000) AS window_start,
        make_timestamp((s + size) * 1000000) AS window_end
 FROM events, range(-1200, 1200) AS starts(s)
-WHERE s % slide = 0 AND s <= epoch(ts) AND epoch(ts) < s + size"""
+WHERE s % slide = 0 AND s <= epoch(ts) AND epoch(ts) < s + size;
+
+CREATE MACRO sessions(gap, key) AS TABLE
+WITH keyed AS (SELECT *, key AS k FROM events),
+marked AS (SELECT *, ts >= lag(ts) OVER (PARTITION BY k ORDER BY ts) + to_seconds(gap) AS starts FROM keyed),
+numbered AS (SELECT *, count(*) FILTER (starts) OVER (PARTITION BY k ORDER BY ts) AS nth FROM marked)
+SELECT *, min(ts) OVER own AS window_start, max(ts) OVER own + to_seconds(gap) AS window_end
+FROM numbered WINDOW own AS (PARTITION BY k, nth);
+
+-- From an instant in UTC to what a zone's clocks show, and back.
+CREATE MACRO local(t, zone) AS timezone(zone, timezone('UTC', t));
+CREATE MACRO instant(t, zone) AS timezone('UTC', timezone(zone, t::timestamp));
+"""
 
 
 def events() -> list[Row]:
@@ -71,9 +85,9 @@ def events() -> list[Row]:
     ]
 
 
-def cases() -> list[Any]:
+def cases(pattern: str) -> list[Any]:
     found = []
-    for file in sorted((Path(__file__).parent / "cases").glob("*.sql")):
+    for file in sorted(CASES.glob(pattern)):
         for case in file.read_text().split("-- case: ")[1:]:
             name, _, queries = case.partition("\n")
             ours, _, theirs = queries.partition("-- duckdb:")
@@ -81,42 +95,58 @@ def cases() -> list[Any]:
     return found
 
 
-def plain(value: object) -> object:
-    match value:
-        case dict():
-            return {key: plain(item) for key, item in value.items()}
-        case list():
-            return [plain(item) for item in value]
-        case bool() | None:
-            return value
-        case int() | float() | Decimal():
-            return f"{float(value) + 0.0:.9g}"
-        case str() if re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+", value):
-            return str(datetime.fromisoformat(value))
-        case _:
-            return str(value)
+def command(head: str, rows: list[Row]) -> str:
+    return head + "\n" + "".join(f"  {json.dumps(row, default=str)}\n" for row in rows)
 
 
-def bag(rows: list[Row]) -> list[str]:
-    return sorted(json.dumps(plain(row)) for row in rows)
+def answer(project: Project, oracle: str, rows: list[Row]) -> list[Row]:
+    path = project.write("oracle.json", jsonl(rows))
+    with duckdb.connect() as database:
+        database.sql(f"CREATE TABLE events AS FROM read_json('{path}', columns={COLUMNS})")
+        database.sql(MACROS)
+        found = database.sql(oracle)
+        return [dict(zip(found.columns, row, strict=True)) for row in found.fetchall()]
 
 
-@pytest.mark.parametrize(("query", "oracle"), cases())
-def test_case(project: Project, query: str, oracle: str) -> None:
-    rows, streamed = events(), []
-    for part, workers in enumerate([3, 1, 2]):
-        for file in range(2):
-            project.append(f"in/{file}.json", jsonl(rows[part * 300 + file : (part + 1) * 300 : 2]))
-        flags = ["--until-caught-up"] if part < 2 else []
-        streamed += project.run(SOURCE + query, "--parallelism", workers, *flags).rows
+def insert(rows: list[Row]) -> str:
+    """One step, in two partitions."""
+    return "and ".join(command(f"insert into events partition {it}", rows[it::2]) for it in (0, 1))
 
-    database = duckdb.connect()
-    database.sql(f"CREATE VIEW events AS FROM read_json('{project.dir}/in/*', columns={COLUMNS})")
-    database.sql(WINDOWS)
-    answer = database.sql(oracle)
-    expected = bag([dict(zip(answer.columns, row, strict=True)) for row in answer.fetchall()])
 
+def check(project: Project, script: str, tests: str) -> None:
+    project.write("case.sql", script)
+    project.write("case.test", tests)
+    done = project.freshet("test", code=None)
+    assert done.code == 0, done.out + done.err
+
+
+def check_appended(project: Project, query: str, oracle: str, waits: bool) -> None:
+    rows, steps = events(), ""
+    for end in (300, 600):
+        steps += insert(rows[end - 300 : end])
+        steps += "" if waits else command("expect", answer(project, oracle, rows[:end]))
+    expected = answer(project, oracle, rows)
     assert expected
-    assert bag(project.batch(SOURCE + query).rows) == expected
-    assert bag(project.run(SOURCE + query, "--name", "whole").rows) == expected
-    assert bag(streamed) == expected
+    last = "and end\n" + command("expect", expected)
+    in_steps = f"test in steps\n{steps}{insert(rows[600:])}{last}"
+    check(project, SOURCE + query, f"{in_steps}test at once\n{insert(rows)}{last}expect batch\n")
+
+
+@pytest.mark.parametrize(("query", "oracle"), cases("*.sql"))
+def test_after_each_step(project: Project, query: str, oracle: str) -> None:
+    check_appended(project, query, oracle, waits=False)
+
+
+@pytest.mark.parametrize(("query", "oracle"), cases("time/*.sql"))
+def test_at_the_end(project: Project, query: str, oracle: str) -> None:
+    check_appended(project, query, oracle, waits=True)
+
+
+@pytest.mark.parametrize(
+    "file",
+    sorted([*CASES.rglob("*.test"), *(ROOT / "examples").rglob("*.test")]),
+    ids=lambda it: it.name,
+)
+def test_file(project: Project, file: Path) -> None:
+    done = project.freshet("test", file, code=None)
+    assert done.code == 0, done.out + done.err

@@ -1,7 +1,7 @@
 """Runs the examples in the README and the docs, and checks the flights against DuckDB.
 
-On each page, a `sql` or `python` block whose first line is a comment with a file name is saved
-under that name. In a `console` block, each `$` line is run, and must print what follows it.
+On each page, a block whose first line is a comment with a file name is saved under that name.
+In a `console` block, each `$` line is run, and must print what follows it.
 """
 
 import re

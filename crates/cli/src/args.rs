@@ -60,6 +60,8 @@ pub enum Command {
     },
     /// Check a script and print its streaming plan, touching nothing
     Explain { file: PathBuf },
+    /// Test scripts on the rows that test files give, touching no real data
+    Test(TestArgs),
     /// Look at, reset or drop the pipelines of the data directory
     #[command(subcommand)]
     Pipeline(PipelineCommand),
@@ -88,6 +90,16 @@ pub struct RunArgs {
     /// With --reset: keep every table as it is, and drop only the state
     #[arg(long, requires = "reset")]
     pub keep_rows: bool,
+}
+
+#[derive(Args)]
+pub struct TestArgs {
+    /// Test files, or folders to search for *.test
+    #[arg(default_value = ".", value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Run only the tests whose names contain this
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub filter: String,
 }
 
 #[derive(Subcommand)]

@@ -6,6 +6,7 @@ mod logging;
 mod report;
 mod shell;
 mod terminal;
+mod verdicts;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Planning recurses as deep as a statement may be. Untouched stack costs no memory.
 const STACK_BYTES: usize = 64 << 20;
+const LOG_LEVEL: &str = "logging.level";
 
 fn main() -> ExitCode {
     let cli = args::parse();
@@ -62,7 +64,12 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         return Err(no_server("--url, --token and FRESHET_URL"));
     }
     let working_dir = std::env::current_dir()?;
-    let config = Config::load(&cli.layers(working_dir.clone()))?;
+    let mut config = Config::load(&cli.layers(working_dir.clone()))?;
+    // Each step of a test is a run, which would say that it starts.
+    let is_unset = |it: &Entry| it.key == LOG_LEVEL && it.origin == "default";
+    if matches!(cli.command, Command::Test(_)) && config.entries().iter().any(is_unset) {
+        config = config.pinned(LOG_LEVEL, "warn", "freshet test")?;
+    }
     let mut terminal =
         Terminal::new(cli.global.format, logs.insert(logging::start(&config.settings().logging)));
 
@@ -97,6 +104,9 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             &mut terminal,
         )?),
         Command::Explain { file } => Request::Explain(script.insert(Script::read(file.clone())?)),
+        Command::Test(args) => {
+            return verdicts::run(args, cli.global.format, &mut session, &mut terminal);
+        }
         Command::Sql { file: Some(file), .. } => {
             Request::Sql { script: script.insert(Script::read(file.clone())?), cancel }
         }

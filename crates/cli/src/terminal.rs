@@ -42,6 +42,16 @@ impl Terminal {
             is_upright: false,
         }
     }
+
+    /// The last line of a command that went well.
+    pub fn conclude(&self, outcome: &str) {
+        let seconds = self.started.elapsed().as_secs_f64();
+        if self.is_structured {
+            tracing::info!(target: OUTCOME, seconds, "{outcome}");
+        } else {
+            let _ = writeln!(std::io::stderr(), "{outcome} in {seconds:.2}s");
+        }
+    }
 }
 
 impl Reply for Terminal {

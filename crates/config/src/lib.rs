@@ -83,6 +83,15 @@ impl Config {
         }
         Ok(config)
     }
+
+    /// Sets the setting of exactly this key as a flag does, so that no script can change it.
+    pub fn pinned(&self, key: &str, value: &str, origin: &str) -> Result<Self> {
+        let mut config = self.clone();
+        let assignment = Assignment { by_flag: true, ..Assignment::new(key, value, origin) };
+        config.written.insert(key.into(), assignment);
+        config.settings = resolve::settings(&config.written, &self.working_dir, &self.environment)?;
+        Ok(config)
+    }
 }
 
 impl fmt::Debug for Config {

@@ -11,6 +11,7 @@ mod pipeline;
 mod scope;
 mod session;
 mod target;
+mod testing;
 
 use std::sync::Arc;
 
@@ -27,6 +28,7 @@ pub use freshet_state::Totals;
 use freshet_store::{S3Options, Stores};
 pub use pipeline::{Run, Start};
 pub use session::{Principal, Reply, Request, Script, Session};
+pub use testing::{Cell, Difference, Failure, Reject, Verdict};
 
 /// The connectors of a build.
 #[derive(Clone)]
@@ -77,6 +79,8 @@ pub struct Freshet {
     stores: Stores,
     lake: Lake,
     meta: Meta,
+    /// Only while a script is being tested.
+    stand_ins: Option<Arc<testing::StandIns>>,
 }
 
 impl Freshet {
@@ -96,7 +100,8 @@ impl Freshet {
                 clock.clone(),
             ),
             meta: Meta::new(&settings.data_dir),
-            planner: Planner::new()?,
+            planner: Planner::with_clock(clock.clone())?,
+            stand_ins: None,
             config,
             around,
             wiring,

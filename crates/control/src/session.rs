@@ -11,7 +11,7 @@ use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 
 use crate::pipeline::{self, Pipeline, Run};
-use crate::{Freshet, batch, inspect};
+use crate::{Freshet, Verdict, batch, inspect, testing};
 
 /// Who asks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,6 +61,11 @@ pub enum Request<'a> {
     Run(Run<'a>),
     /// Checks a script as a pipeline, and touches nothing.
     Explain(&'a Script),
+    /// Runs the tests of a file whose names contain `filter`, each in a data directory of its own.
+    Test {
+        file: &'a Script,
+        filter: &'a str,
+    },
     ListPipelines,
     PipelineStatus(&'a str),
     ResetPipeline {
@@ -87,6 +92,11 @@ pub trait Reply {
 
     /// What a pipeline or a script did, and how a pipeline ended if it ended well.
     fn summary(&mut self, _totals: Totals, _ending: Option<Ending>) {}
+
+    /// How a test went.
+    fn verdict(&mut self, _verdict: Verdict) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub struct Session<'a> {
@@ -112,6 +122,9 @@ impl<'a> Session<'a> {
             }
             Request::Run(run) => bind(run.script)?.run(&run, reply),
             Request::Explain(script) => reply.text(&bind(script)?.explain()),
+            Request::Test { file, filter } => {
+                testing::run(freshet, &self.config, file, filter, reply)
+            }
             Request::ListPipelines => inspect::send(pipeline::list(freshet, None)?, reply),
             Request::PipelineStatus(name) => {
                 inspect::send(pipeline::list(freshet, Some(name))?, reply)

@@ -101,6 +101,7 @@ impl Scope<'_> {
         let query = self.freshet.planner.query(query, self)?;
         let columns = Arc::new(self.freshet.planner.columns(&query)?);
         let sink = self.connection(STDOUT)?.sink(columns, &Default::default())?;
+        let sink = self.stand_in(None, sink);
         Ok(Write {
             target: Target { name: STDOUT.into(), role: Role::Insert, sink, table: None },
             query,
@@ -176,7 +177,16 @@ impl Scope<'_> {
         Ok(Target { name, role: Role::Insert, sink, table: None })
     }
 
-    fn write(&self, plan: LogicalPlan, target: Target, columns: &[Word]) -> Result<Write> {
+    /// `sink`, or what takes its place in a test.
+    fn stand_in(&self, name: Option<&str>, sink: Arc<dyn Sink>) -> Arc<dyn Sink> {
+        match &self.freshet.stand_ins {
+            Some(stand_ins) => stand_ins.targets.replace(name, sink),
+            None => sink,
+        }
+    }
+
+    fn write(&self, plan: LogicalPlan, mut target: Target, columns: &[Word]) -> Result<Write> {
+        target.sink = self.stand_in(Some(&target.name), target.sink);
         Ok(Write {
             query: self.freshet.planner.conform(plan, &target.sink.schema(), columns)?,
             target,

@@ -141,8 +141,12 @@ impl<'a> Scope<'a> {
             return Ok(Relation::Table(bound.clone()));
         }
         let (connection, options) = self.connection_of(table)?;
+        let (table, options, connection) = match &self.freshet.stand_ins {
+            Some(stand_ins) => stand_ins.sources.replace(table, options)?,
+            None => (table.clone(), options, connection),
+        };
         let planner = &self.freshet.planner;
-        let bound = planner.source_table(table, options, connection.as_ref(), !is_stored)?;
+        let bound = planner.source_table(&table, options, connection.as_ref(), !is_stored)?;
         self.sources.borrow_mut().insert(key, bound.clone());
         Ok(Relation::Table(bound))
     }

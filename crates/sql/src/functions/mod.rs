@@ -14,9 +14,10 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+use freshet_core::time::Clock;
 
-pub(crate) fn replacements() -> Vec<Arc<ScalarUDF>> {
-    time::clocks().into_iter().chain([time::to_timestamp(), time::date_bin()]).collect()
+pub(crate) fn replacements(clock: &Clock) -> Vec<Arc<ScalarUDF>> {
+    time::clocks(clock).into_iter().chain([time::to_timestamp(), time::date_bin()]).collect()
 }
 
 /// DataFusion's `map` fails on constant keys with values that vary, so it is given only columns.

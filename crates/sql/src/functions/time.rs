@@ -1,5 +1,6 @@
 //! Time functions in microseconds. DataFusion's work in nanoseconds, which end in 2262.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, TimestampMicrosecondArray};
@@ -23,23 +24,38 @@ use crate::window::{fixed_micros, floor};
 
 pub(super) const CLOCKS: [&str; 3] = ["now", "current_date", "current_time"];
 
-pub(super) fn clocks() -> Vec<Arc<ScalarUDF>> {
+pub(super) fn clocks(clock: &Clock) -> Vec<Arc<ScalarUDF>> {
     let types = [time::timestamptz(), DataType::Date32, DataType::Time64(TimeUnit::Microsecond)];
     let aliases = [vec!["current_timestamp".to_owned()], vec!["today".to_owned()], vec![]];
     let reading = |(name, data_type, aliases)| {
         let signature = Signature::nullary(Volatility::Volatile);
-        Arc::new(ClockReading { name, aliases, data_type, signature }.into())
+        Arc::new(ClockReading { name, aliases, data_type, signature, clock: clock.clone() }.into())
     };
     itertools::izip!(CLOCKS, types, aliases).map(reading).collect()
 }
 
 /// A batch query has a start time, and this folds into it. A stream has none, and reads the clock.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
 struct ClockReading {
     name: &'static str,
     aliases: Vec<String>,
     data_type: DataType,
     signature: Signature,
+    clock: Clock,
+}
+
+impl PartialEq for ClockReading {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for ClockReading {}
+
+impl Hash for ClockReading {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }
 
 impl ClockReading {
@@ -66,7 +82,7 @@ impl ScalarUDFImpl for ClockReading {
     }
 
     fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        Ok(self.at(Clock::system().now())?.into())
+        Ok(self.at(self.clock.now())?.into())
     }
 
     fn simplify(&self, args: Vec<Expr>, info: &SimplifyContext) -> Result<ExprSimplifyResult> {

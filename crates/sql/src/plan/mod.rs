@@ -26,7 +26,7 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::{Optimizer, OptimizerContext};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
-use freshet_core::time::UTC;
+use freshet_core::time::{Clock, UTC};
 use freshet_core::{Error, Result, did_you_mean};
 
 use crate::error::planning;
@@ -65,12 +65,18 @@ const STREAM_RULES: [&str; 9] = [
 #[derive(Clone)]
 pub struct Planner {
     state: Arc<SessionState>,
+    clock: Clock,
     expr_planners: Vec<Arc<dyn ExprPlanner>>,
     relation_planners: Vec<Arc<dyn RelationPlanner>>,
 }
 
 impl Planner {
     pub fn new() -> Result<Self> {
+        Self::with_clock(Clock::system())
+    }
+
+    /// `clock` is the one that `now()` reads.
+    pub fn with_clock(clock: Clock) -> Result<Self> {
         let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
         let options = config.options_mut();
         options.execution.time_zone = Some(UTC.to_owned());
@@ -90,13 +96,13 @@ impl Planner {
             .register_function_rewrite(Arc::new(exact::MicrosecondComparisons))
             .map_err(planning)?;
         state.register_function_rewrite(Arc::new(exact::Arguments)).map_err(planning)?;
-        for function in functions::replacements() {
+        for function in functions::replacements(&clock) {
             state.register_udf(function).map_err(planning)?;
         }
         let mut expr_planners: Vec<Arc<dyn ExprPlanner>> = vec![Arc::new(spelling::StructFields)];
         expr_planners.extend_from_slice(state.expr_planners());
         let relation_planners: Vec<Arc<dyn RelationPlanner>> = vec![Arc::new(relations::Special)];
-        Ok(Self { state: Arc::new(state), expr_planners, relation_planners })
+        Ok(Self { state: Arc::new(state), clock, expr_planners, relation_planners })
     }
 
     pub fn state(&self) -> &SessionState {
@@ -109,6 +115,8 @@ impl Planner {
         let builder = SessionStateBuilder::new_from_existing(self.state.as_ref().clone());
         let mut state = builder.with_config(config).with_runtime_env(runtime).build();
         state.mark_start_execution();
+        state.execution_props_mut().query_execution_start_time =
+            chrono::DateTime::from_timestamp_micros(self.clock.now());
         state
     }
 

@@ -1,0 +1,68 @@
+//! The SQL of a test: its `script`s one after the other, and the way back to where each was written.
+
+use std::path::Path;
+
+use freshet_core::{Error, Result, Span};
+
+use super::Failure;
+use super::file::Command;
+use crate::Script;
+
+pub(super) struct Sql {
+    /// It has a file's name, so that what it declares isn't stored.
+    pub whole: Script,
+    parts: Vec<Part>,
+}
+
+struct Part {
+    /// The lines of the whole that come before it.
+    after: u64,
+    origin: Script,
+    /// The lines of its origin that come before it.
+    skipped: u64,
+}
+
+impl Sql {
+    /// Without any `script`, `sales.test` tests `sales.sql`.
+    pub fn gather(file: &Script, scripts: &[Command]) -> Result<Self> {
+        let path = file.file.as_deref().unwrap_or(Path::new(""));
+        let whole = Script { text: String::new(), file: Some("script.sql".into()) };
+        let mut sql = Self { whole, parts: Vec::new() };
+        if scripts.is_empty() {
+            let script = Script::read(path.with_extension("sql"));
+            let script = script.map_err(|it| it.with_help("name the script with `script PATH`"))?;
+            sql.add(&script.text, &script, 0);
+        }
+        for command in scripts {
+            let Command { line, argument, body } = command;
+            if !argument.is_empty() {
+                command.refuse_body()?;
+                let script = Script::read(path.parent().unwrap_or(path).join(argument));
+                let script = script.map_err(|it| it.at(line.span()))?;
+                sql.add(&script.text, &script, 0);
+                continue;
+            }
+            let last =
+                body.last().ok_or_else(|| line.wrong("no path and no indented SQL follow"))?;
+            let lines = file.text.lines().take(last.number as usize).skip(line.number as usize);
+            sql.add(&itertools::join(lines, "\n"), file, line.number);
+        }
+        Ok(sql)
+    }
+
+    fn add(&mut self, text: &str, origin: &Script, skipped: u64) {
+        let after = self.whole.text.matches('\n').count() as u64;
+        self.parts.push(Part { after, origin: origin.clone(), skipped });
+        self.whole.text.extend([text, "\n;\n"]);
+    }
+
+    /// An error that points into the whole, as one that points to where that was written.
+    pub fn locate(&self, error: &Error) -> Option<Failure> {
+        let span = error.span()?;
+        let part = self.parts.iter().rfind(|it| it.after < span.start.0)?;
+        let shift =
+            |(line, column): (u64, u64)| (line.saturating_sub(part.after) + part.skipped, column);
+        let span = Span { start: shift(span.start), end: shift(span.end) };
+        Some(Failure::Error(error.clone().without_span().at(span), part.origin.clone()))
+    }
+}
