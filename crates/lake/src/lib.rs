@@ -1,4 +1,4 @@
-//! Iceberg tables: a catalog of them, sinks that append exactly once, and scans.
+//! Iceberg tables: a catalog of them, sinks that append and upsert exactly once, and scans.
 //!
 //! A table is a pointer in the [`Catalog`] to a tree of immutable files. Writers add files that
 //! nothing points to yet, and a commit swaps the pointer. This crate knows no SQL, no query engine
@@ -8,16 +8,22 @@
 
 mod catalog;
 mod commit;
+mod deletes;
+mod fingerprint;
 mod io;
 mod name;
 mod options;
+mod read;
 mod rejects;
 mod scan;
+mod scratch;
 mod shape;
 mod sink;
+mod sorted;
 mod sqlite;
 mod table;
 mod types;
+mod upsert;
 mod write;
 
 use std::collections::HashMap;
@@ -77,19 +83,21 @@ impl Lake {
 
     /// The target of `CREATE TABLE … AS`.
     pub fn create_sink(&self, name: TableName, shape: Shape) -> Arc<dyn Sink> {
-        Arc::new(TableSink { lake: self.clone(), name, role: Role::Create(shape) })
+        self.sink(name, Role::Create(shape))
     }
 
     /// The target of `INSERT INTO`.
     pub fn insert_sink(&self, table: &Table) -> Arc<dyn Sink> {
-        let (name, role) = (table.name().clone(), Role::Insert(table.clone()));
-        Arc::new(TableSink { lake: self.clone(), name, role })
+        self.sink(table.name().clone(), Role::Insert(table.clone().into()))
     }
 
     /// `lake.freshet.rejects`, which all pipelines share.
     pub fn rejects_sink(&self) -> Arc<dyn Sink> {
-        let (name, role) = (TableName::rejects(), Role::Rejects(rejects::shape()));
-        Arc::new(TableSink { lake: self.clone(), name, role })
+        self.sink(TableName::rejects(), Role::Rejects(rejects::shape()))
+    }
+
+    fn sink(&self, name: TableName, role: Role) -> Arc<dyn Sink> {
+        Arc::new(TableSink { lake: self.clone(), name, role, upserts: Default::default() })
     }
 }
 

@@ -1,14 +1,14 @@
-//! Finds the files that a query must read, and how each can be read.
+//! Finds the files that a query must read, which of their rows are live, and how each can be read.
 //!
 //! Iceberg knows columns by id, and Parquet readers by name. A *plain* file is one where that comes
-//! to the same, and no row is deleted: any reader will do. An *indirect* file goes through the
-//! `iceberg` crate's reader. What neither would read correctly is refused.
+//! to the same: any reader will do that can skip the deleted rows. An *indirect* file goes through
+//! [`Table::read`].
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+use arrow::array::RecordBatch;
+use freshet_core::batch::assemble;
 use freshet_core::{Error, Result};
 use freshet_store::Store;
 use futures::stream::BoxStream;
@@ -16,13 +16,18 @@ use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::expr::Predicate;
 use iceberg::scan::FileScanTask;
 use iceberg::spec::{DataContentType, DataFileFormat};
-use parquet::arrow::async_reader::{AsyncFileReader, ParquetObjectReader};
-use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, parquet_to_arrow_schema};
+use itertools::Itertools;
+use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
+use roaring::RoaringBitmap;
 
 use crate::Table;
+use crate::deletes::{DeleteFile, equality, live_rows};
 use crate::io::{CONCURRENCY, explain};
-use crate::shape::Layout;
-use crate::types::{Form, arrow_schema};
+use crate::read::{Stored, check_readable, miscounted};
+
+/// A selection takes 32 bytes for each deleted row, for as long as the query runs. Files that would
+/// bring a scan past this many are read indirectly.
+const MAX_SKIPPED: u64 = 1 << 20;
 
 /// Both lists are in the order in which the files were written.
 #[derive(Debug, Default)]
@@ -36,20 +41,37 @@ pub struct PlainFile {
     /// The file itself is this store's root.
     pub store: Store,
     pub bytes: u64,
+    /// Not counting deleted ones.
     pub rows: u64,
+    /// The live rows of each row group, if any row of the file is deleted.
+    pub live: Option<Vec<RowSelection>>,
 }
 
 /// To be read with [`Table::read`].
 #[derive(Clone, Debug)]
-pub struct IndirectFile(FileScanTask);
+pub struct IndirectFile {
+    stored: Stored,
+    deleted: Arc<RoaringBitmap>,
+    is_by_name: bool,
+}
 
 impl Table {
     /// The files that may hold rows for which `filter` is true, to be read for `columns`.
     pub async fn scan(&self, columns: &[usize], filter: Predicate) -> Result<Scan> {
-        self.plan(columns, filter).await.map_err(|error| error.context(self.name()))
+        let scan = async { self.sort_out(self.plan(columns, filter).await?).await };
+        scan.await.map_err(|error| error.context(self.name()))
     }
 
-    async fn plan(&self, columns: &[usize], filter: Predicate) -> Result<Scan> {
+    /// Every live row, a file at a time.
+    pub async fn read_all(
+        &self,
+        columns: &[usize],
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let files = self.plan(columns, Predicate::AlwaysTrue).await;
+        self.read(&files.map_err(|error| error.context(self.name()))?, columns)
+    }
+
+    async fn plan(&self, columns: &[usize], filter: Predicate) -> Result<Vec<IndirectFile>> {
         let (table, metadata) = (self.version.iceberg()?, self.metadata());
         let mut scan = table.scan().select_empty();
         // The crate looks names up in the snapshot's schema, where they may mean other columns.
@@ -65,154 +87,135 @@ impl Table {
                 task.data_file_path().rsplit('/').next().map(String::from),
             )
         });
-
-        let layout = Layout::of(metadata);
-        let wanted = arrow_schema(&layout.schema, Form::InFile)?.project(columns)?.fields;
-        let suffix = layout.file_suffix();
-        let sorted = stream::iter(tasks).map(|task| async {
-            let plain = self.as_plain(&task, &wanted, &suffix).await;
-            Ok::<_, Error>((plain.map_err(|error| error.context(task.data_file_path()))?, task))
+        let mut deleted = self.deleted_positions(&tasks).await?;
+        let keys = equality::Keys::read(self, &tasks).await?;
+        let files = tasks.iter().map(|task| {
+            let deleted = deleted.remove(task.data_file_path()).unwrap_or_default();
+            self.check(task, columns, deleted, &keys)
         });
-        let (mut sorted, mut scan) = (sorted.buffered(CONCURRENCY), Scan::default());
-        while let Some((plain, task)) = sorted.try_next().await? {
-            match plain {
-                Some(file) => scan.plain.push(file),
-                None => scan.indirect.push(IndirectFile(task)),
+        stream::iter(files.collect_vec()).buffered(CONCURRENCY).try_collect().await
+    }
+
+    /// By the location of their data file.
+    async fn deleted_positions<'a>(
+        &self,
+        tasks: &'a [FileScanTask],
+    ) -> Result<HashMap<&'a str, RoaringBitmap>> {
+        let mut subjects = HashMap::<DeleteFile, Vec<_>>::new();
+        for task in tasks {
+            for file in
+                task.deletes().iter().filter(|it| it.file_type == DataContentType::PositionDeletes)
+            {
+                let is_vector = file.file_format == DataFileFormat::Puffin;
+                let format = if is_vector { DataFileFormat::Parquet } else { file.file_format };
+                check_readable(format, file.key_metadata.as_deref())
+                    .map_err(|error| error.context(&file.file_path))?;
+                subjects.entry(file.into()).or_default().push(task.data_file_path());
             }
         }
-        Ok(scan)
+        let reads = subjects.keys().map(|file| file.read(&self.version.files)).collect_vec();
+        let (mut reads, mut all) = (stream::iter(reads).buffered(CONCURRENCY), HashMap::new());
+        for locations in subjects.values() {
+            let mut deleted = reads.try_next().await?.unwrap_or_default();
+            for location in locations {
+                let rows: &mut RoaringBitmap = all.entry(*location).or_default();
+                *rows |= deleted.remove(*location).unwrap_or_default();
+            }
+        }
+        Ok(all)
     }
 
-    async fn as_plain(
+    async fn check(
         &self,
         task: &FileScanTask,
-        wanted: &Fields,
-        own_suffix: &str,
-    ) -> Result<Option<PlainFile>> {
-        check_readable(task)?;
-        let (store, bytes) =
-            (self.version.files.open(task.data_file_path())?, task.file_size_in_bytes());
-        let by_name = wanted.is_empty()
-            || task.data_file_path().ends_with(own_suffix)
-            || reads_by_name(wanted, &fields_of(&store, bytes).await?)?;
-        let rows = task.record_count().filter(|_| by_name && task.deletes().is_empty());
-        Ok(rows.map(|rows| PlainFile { store, bytes, rows }))
+        columns: &[usize],
+        mut deleted: RoaringBitmap,
+        keys: &equality::Keys,
+    ) -> Result<IndirectFile> {
+        let mut stored = Stored {
+            location: task.data_file_path().into(),
+            bytes: task.file_size_in_bytes(),
+            rows: task.record_count().ok_or_else(|| Error::internal("a file was split"))?,
+            partition: task.partition().cloned().zip(task.partition_spec().cloned()),
+        };
+        let is_by_name = async {
+            check_readable(task.data_file_format(), task.key_metadata())?;
+            self.reads_by_name(&stored, columns).await
+        };
+        let is_by_name = is_by_name.await.map_err(|error| error.context(task.data_file_path()))?;
+        deleted |= keys.matches(self, task, &stored).await?;
+        if let Ok(end) = u32::try_from(stored.rows) {
+            deleted.remove_range(end..);
+        }
+        stored.partition.take_if(|_| is_by_name);
+        Ok(IndirectFile { stored, deleted: Arc::new(deleted), is_by_name })
     }
 
-    /// The live rows of `files`, in the table's types. It must be called on the runtime.
+    async fn sort_out(&self, files: Vec<IndirectFile>) -> Result<Scan> {
+        let mut skipped = 0;
+        let (plain, indirect): (Vec<_>, _) = files.into_iter().partition(|file| {
+            let is_plain = file.is_by_name && skipped + file.deleted.len() <= MAX_SKIPPED;
+            skipped += if is_plain { file.deleted.len() } else { 0 };
+            is_plain
+        });
+        let plain = plain.iter().map(|file| self.as_plain(file)).collect_vec();
+        Ok(Scan { plain: stream::iter(plain).buffered(CONCURRENCY).try_collect().await?, indirect })
+    }
+
+    async fn as_plain(&self, file: &IndirectFile) -> Result<PlainFile> {
+        let IndirectFile { stored, deleted, .. } = file;
+        let (store, mut live) = (self.version.files.open(&stored.location)?, None);
+        if !deleted.is_empty() {
+            let footer = self.footer(stored).await.map_err(|it| it.context(&stored.location))?;
+            let groups = footer.row_groups().iter().map(|it| it.num_rows() as u64).collect_vec();
+            let rows = groups.iter().fold(0u64, |sum, rows| sum.saturating_add(*rows));
+            if rows != stored.rows {
+                return Err(miscounted(rows, stored.rows).context(&stored.location));
+            }
+            live = Some(selections(&groups, deleted));
+        }
+        Ok(PlainFile { store, bytes: stored.bytes, rows: stored.rows - deleted.len(), live })
+    }
+
+    /// The live rows of `files`, in the table's types. It must be polled on the runtime.
     pub fn read(
         &self,
         files: &[IndirectFile],
         columns: &[usize],
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        let (schema, name) = (self.metadata().current_schema(), self.name().clone());
-        let wanted = Arc::new(self.schema().project(columns)?);
-        // Rows can't be counted without reading some column.
-        let columns = if columns.is_empty() { &[0] } else { columns };
-        let ids: Vec<_> = columns.iter().map(|it| schema.as_struct().fields()[*it].id).collect();
-        let with_current_schema = |IndirectFile(task): &IndirectFile| {
-            FileScanTask::builder()
-                .with_data_file_path(task.data_file_path().into())
-                .with_data_file_format(task.data_file_format())
-                .with_file_size_in_bytes(task.file_size_in_bytes())
-                .with_start(task.start())
-                .with_length(task.length())
-                .with_record_count(task.record_count())
-                .with_deletes(task.deletes().to_vec())
-                .with_partition(task.partition().cloned())
-                .with_partition_spec(task.partition_spec().cloned())
-                .with_name_mapping(task.name_mapping().cloned())
-                .with_case_sensitive(true)
-                .with_schema(schema.clone())
-                .with_project_field_ids(ids.clone())
-                .build()
+        let (table, columns, name) = (self.clone(), columns.to_vec(), self.name().clone());
+        let schema = Arc::new(self.schema().project(&columns)?);
+        let open = move |IndirectFile { stored, deleted, .. }| {
+            if columns.is_empty() {
+                let (rows, schema) = ((stored.rows - deleted.len()) as usize, schema.clone());
+                let batch = move |start| assemble(&schema, vec![], usize::min(rows - start, 8192));
+                return Ok(stream::iter((0..rows).step_by(8192).map(batch)).boxed());
+            }
+            let mut end = 0;
+            let live = table.rows_of(&stored, &columns)?.map(move |rows| {
+                let (rows, start) = (rows?, end);
+                end += rows.num_rows() as u64;
+                live_rows(rows, start, &deleted)
+            });
+            Ok::<_, Error>(live.boxed())
         };
-        let tasks = stream::iter(files.iter().map(with_current_schema).collect::<Vec<_>>());
-        let reader = self.version.iceberg()?.reader_builder().with_batch_size(8192);
-        let rows = reader.with_data_file_concurrency_limit(1).build().read(tasks.boxed());
-        let rows = rows
-            .map_err(explain)?
-            .stream()
-            .map(move |rows| conform(&rows.map_err(explain)?, &wanted));
+        let rows = stream::iter(files.to_vec()).map(open).try_flatten();
         Ok(rows.map_err(move |error| error.context(&name)).boxed())
     }
 }
 
-fn check_readable(task: &FileScanTask) -> Result<()> {
-    let what = if task.data_file_format() != DataFileFormat::Parquet {
-        format!("{} data files", task.data_file_format())
-    } else if task.key_metadata().is_some() {
-        "encrypted files".into()
-    } else if task.deletes().iter().any(|it| it.file_type == DataContentType::EqualityDeletes) {
-        "files with equality deletes".into()
-    } else {
-        return Ok(());
+/// The rows that are left of row groups of these sizes.
+fn selections(groups: &[u64], deleted: &RoaringBitmap) -> Vec<RowSelection> {
+    let (mut deleted, mut next) = (deleted.iter().map(u64::from).peekable(), 0);
+    let select = |rows: &u64| {
+        let (end, mut selectors) = (next + rows, Vec::new());
+        while let Some(row) = deleted.next_if(|row| *row < end) {
+            selectors.extend([RowSelector::select((row - next) as usize), RowSelector::skip(1)]);
+            next = row + 1;
+        }
+        selectors.push(RowSelector::select((end - next) as usize));
+        next = end;
+        RowSelection::from_iter(selectors)
     };
-    Err(unsupported(&what))
-}
-
-fn unsupported(what: &str) -> Error {
-    Error::failed(format!("reading {what} is not supported"))
-        .with_help("rewrite the table's data files with the engine that wrote them")
-}
-
-async fn fields_of(file: &Store, bytes: u64) -> Result<Fields> {
-    let mut reader = ParquetObjectReader::new(file.objects().clone(), file.root().clone())
-        .with_file_size(bytes)
-        .with_footer_size_hint(64 << 10);
-    let footer = reader.get_metadata(None).await.map_err(Error::data)?;
-    let schema = parquet_to_arrow_schema(footer.file_metadata().schema_descr(), None);
-    Ok(schema.map_err(Error::data)?.fields)
-}
-
-fn id(field: &Field) -> Option<&String> {
-    field.metadata().get(PARQUET_FIELD_ID_META_KEY)
-}
-
-/// Whether each wanted column is in the file, under the same name and id.
-fn reads_by_name(wanted: &Fields, found: &Fields) -> Result<bool> {
-    let mut by_name = true;
-    for column in wanted {
-        let same_id = found.iter().find(|it| id(it) == id(column));
-        let unnumbered = || found.iter().find(|it| id(it).is_none() && it.name() == column.name());
-        let counterpart = same_id.or_else(unnumbered);
-        if counterpart.is_some_and(|it| !nests_alike(column.data_type(), it.data_type())) {
-            let name = column.name();
-            return Err(unsupported(&format!("a file from before the fields in `{name}` changed")));
-        }
-        by_name &= same_id.is_some_and(|it| it.name() == column.name());
-    }
-    Ok(by_name)
-}
-
-/// Neither reader follows a change inside a column.
-fn nests_alike(wanted: &DataType, found: &DataType) -> bool {
-    let alike = |wanted: &Field, found: &Field| {
-        id(found).is_none_or(|found| id(wanted) == Some(found))
-            && nests_alike(wanted.data_type(), found.data_type())
-    };
-    match (wanted, found) {
-        (DataType::List(wanted), DataType::List(found)) => alike(wanted, found),
-        (DataType::Map(wanted, _), DataType::Map(found, _)) => {
-            nests_alike(wanted.data_type(), found.data_type())
-        }
-        (DataType::Struct(wanted), DataType::Struct(found)) => {
-            wanted.len() == found.len()
-                && wanted.iter().zip(found).all(|(a, b)| a.name() == b.name() && alike(a, b))
-        }
-        _ => !wanted.is_nested() && !found.is_nested(),
-    }
-}
-
-fn conform(rows: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
-    let strictly = CastOptions { safe: false, ..CastOptions::default() };
-    let columns = rows.columns().iter().zip(wanted.fields());
-    let columns =
-        columns.map(|(column, field)| cast_with_options(column, field.data_type(), &strictly));
-    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
-    Ok(RecordBatch::try_new_with_options(
-        wanted.clone(),
-        columns.collect::<Result<_, _>>()?,
-        &options,
-    )?)
+    groups.iter().map(select).collect()
 }

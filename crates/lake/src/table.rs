@@ -87,11 +87,19 @@ pub(crate) fn damaged(location: &str, error: iceberg::Error) -> Error {
 pub struct Table {
     pub(crate) version: Version,
     columns: SchemaRef,
+    /// How the names end of the files that we wrote with these columns.
+    pub(crate) own_suffix: String,
 }
 
 impl Table {
     pub(crate) fn new(version: Version) -> Result<Self> {
-        Ok(Self { columns: Arc::new(Layout::of(&version.metadata).columns()?), version })
+        let layout = Layout::of(&version.metadata);
+        Ok(Self { columns: Arc::new(layout.columns()?), own_suffix: layout.file_suffix(), version })
+    }
+
+    /// Blocks a thread that isn't one of the runtime's own.
+    pub(crate) fn wait<T>(&self, future: impl Future<Output = T>) -> T {
+        self.version.files.stores().runtime().block_on(future)
     }
 
     pub fn name(&self) -> &TableName {

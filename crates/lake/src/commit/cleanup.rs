@@ -10,9 +10,12 @@ use freshet_core::Result;
 use freshet_core::time::{Micros, micros};
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::TableUpdate;
-use iceberg::spec::{ManifestFile, ManifestStatus, SnapshotRef, TableMetadataBuildResult};
+use iceberg::spec::{
+    ManifestEntry, ManifestFile, ManifestStatus, SnapshotRef, TableMetadataBuildResult,
+};
 
 use crate::TableOptions;
+use crate::deletes::vector;
 use crate::io::CONCURRENCY;
 use crate::options::DELETE_OLD_METADATA;
 use crate::sink::is_stamped;
@@ -94,6 +97,7 @@ impl Garbage {
                 let manifest = table.manifest(file).await?;
                 let entries = manifest.entries().iter();
                 let removed = entries.filter(|it| it.status() == ManifestStatus::Deleted);
+                let removed = removed.filter(|it| !may_share_its_file(it));
                 files.extend(removed.map(|it| it.file_path().to_owned()));
             }
         }
@@ -102,6 +106,11 @@ impl Garbage {
         files.extend(self.expired.iter().map(|it| it.manifest_list().to_owned()));
         Ok(files)
     }
+}
+
+/// Another engine's deletion vector may lie beside others that are still in use.
+fn may_share_its_file(entry: &ManifestEntry) -> bool {
+    entry.data_file().content_offset().is_some() && !entry.file_path().ends_with(vector::SUFFIX)
 }
 
 /// Deletes every file that a dropped table refers to. Its folder may be shared, as with a new

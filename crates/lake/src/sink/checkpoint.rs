@@ -10,23 +10,28 @@ use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, Result};
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionField, UnboundPartitionSpec,
+    DataFile, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionField,
+    UnboundPartitionSpec,
 };
+use itertools::Itertools;
 
 use super::{
     CHECKPOINT, CREATOR, PIPELINE, PIPELINE_UUID, Role, TableSink, check_rejects, check_writable,
     stamp_of, stamp_on, stamp_property,
 };
-use crate::TableOptions;
 use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply};
 use crate::io::explain;
 use crate::rejects::Outdated;
 use crate::shape::Layout;
 use crate::table::Version;
+use crate::upsert::{Amount, Edit};
 use crate::write::Work;
+use crate::{Table, TableOptions};
 
 /// The work of several writers goes into one manifest, until that lists this many files.
 const MANIFEST_FILES: usize = 4000;
+
+type Written = (Layout, Vec<DataFile>);
 
 pub(super) struct Checkpoint<'a> {
     pub sink: &'a TableSink,
@@ -52,9 +57,16 @@ impl Change for Checkpoint<'_> {
             true => &apply(table, &updates)?.metadata,
             false => &*table.metadata,
         };
+        let mut new = self.new_rows(table, target).await?;
+        let mut edit = self.edit(table, &new, drafts).await?;
+        new.push((Layout::of(target), std::mem::take(&mut edit.rewritten)));
         let mut snapshot = NewSnapshot::begin(table, target, drafts).await?;
         self.remove_old_rows(table, &mut snapshot).await?;
-        self.add_new_rows(table, target, &mut snapshot).await?;
+        snapshot.remove(&edit).await?;
+        let new: Vec<_> = new.into_iter().coalesce(share_manifest).collect();
+        for (layout, files) in new.into_iter().chain(edit.deletes.into_values()) {
+            snapshot.add(&layout, files).await?;
+        }
         let mut proposal = snapshot.finish(self.summary(), self.sink.lake.clock.now()).await?;
         updates.append(&mut proposal.updates);
         Ok(Some(Proposal { updates, ..proposal }))
@@ -127,27 +139,43 @@ impl Checkpoint<'_> {
         }
     }
 
-    async fn add_new_rows(
+    async fn new_rows(&self, table: &Version, target: &TableMetadata) -> Result<Vec<Written>> {
+        let mut all = Vec::new();
+        for work in self.work {
+            let (layout, files) = work.read(&table.files).await?;
+            all.push((find_layout(target, &layout)?, files));
+        }
+        Ok(all)
+    }
+
+    /// Takes out the rows that the work removes, unless all rows go anyway.
+    async fn edit(
         &self,
         table: &Version,
-        target: &TableMetadata,
-        snapshot: &mut NewSnapshot<'_>,
-    ) -> Result<()> {
-        let (mut layout, mut files) = (Layout::of(target), Vec::new());
-        for work in self.work {
-            let (written, more) = work.read(&table.files).await?;
-            let next = find_layout(target, &written)?;
-            if files.len() >= MANIFEST_FILES
-                || next.schema != layout.schema
-                || next.spec != layout.spec
-            {
-                snapshot.add(&layout, std::mem::take(&mut files)).await?;
-            }
-            layout = next;
-            files.extend(more);
+        new: &[Written],
+        drafts: &mut Vec<String>,
+    ) -> Result<Edit> {
+        let removed: Vec<_> = self.work.iter().filter_map(|it| it.removed.clone()).collect();
+        if removed.is_empty() || self.commit.replace {
+            return Ok(Edit::default());
         }
-        snapshot.add(&layout, files).await
+        let files = || new.iter().flat_map(|(_, files)| files);
+        let added = Amount {
+            files: files().count() as u64,
+            rows: files().map(DataFile::record_count).sum(),
+        };
+        self.sink.upserts.edit(Table::new(table.clone())?, removed, added, drafts).await
     }
+}
+
+#[allow(clippy::result_large_err, reason = "`coalesce` asks for this type")]
+fn share_manifest(mut first: Written, second: Written) -> Result<Written, (Written, Written)> {
+    let is_alike = first.0.schema == second.0.schema && first.0.spec == second.0.spec;
+    if !is_alike || first.1.len() >= MANIFEST_FILES {
+        return Err((first, second));
+    }
+    first.1.extend(second.1);
+    Ok(first)
 }
 
 /// The updates that give `table` another layout.
@@ -213,7 +241,7 @@ fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
     }
 }
 
-fn changed(column: &str) -> Error {
+pub(crate) fn changed(column: &str) -> Error {
     Error::failed(format!("the column `{column}` has changed since these rows were written"))
         .with_help("run the pipeline with --reset")
 }

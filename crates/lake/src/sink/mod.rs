@@ -9,15 +9,17 @@ use std::collections::HashMap;
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use freshet_core::sink::{Commit, Sink, SinkWriter, Stamp, Target, WriteRequest};
+use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Stamp, Target, WriteRequest};
 use freshet_core::{Error, Result};
 use iceberg::spec::{FormatVersion, Snapshot};
 
+pub(crate) use self::checkpoint::changed;
 use self::checkpoint::{Checkpoint, reshape};
 use crate::commit::{apply, dropped};
 use crate::shape::{Layout, column_difference};
 use crate::table::Version;
-use crate::write::{Destination, Work, Writer};
+use crate::upsert::Upserts;
+use crate::write::{ChangeWriter, Destination, Work, Writer};
 use crate::{Lake, Shape, Table, TableName, TableOptions};
 
 const CREATOR: &str = "freshet.created-by";
@@ -48,7 +50,7 @@ pub(crate) fn is_stamped(snapshot: &Snapshot) -> bool {
 
 pub(crate) enum Role {
     Create(Shape),
-    Insert(Table),
+    Insert(Box<Table>),
     Rejects(Shape),
 }
 
@@ -56,6 +58,7 @@ pub(crate) struct TableSink {
     pub lake: Lake,
     pub name: TableName,
     pub role: Role,
+    pub upserts: Upserts,
 }
 
 impl TableSink {
@@ -112,8 +115,7 @@ impl TableSink {
         let work = commit.work.iter().map(Work::decode).collect::<Result<Vec<_>>>()?;
         self.lake.commit(&self.name, &Checkpoint { sink: self, commit, work: &work }).await?;
         // From now on the stamp answers for this commit, and its lists of files are never read.
-        let lists: Vec<_> = work.into_iter().map(|work| work.list).collect();
-        self.lake.files.discard(lists).await;
+        self.lake.files.discard(work.into_iter().flat_map(Work::into_own_files)).await;
         Ok(())
     }
 }
@@ -154,7 +156,14 @@ impl Sink for TableSink {
             [] => String::new(),
             terms => format!(", partitioned by ({})", terms.join(", ")),
         };
-        format!("appends to the Iceberg table {}{partitioned}, exactly once", self.name)
+        format!("commits to the Iceberg table {}{partitioned}, exactly once", self.name)
+    }
+
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        match (&self.role, changes) {
+            (Role::Create(_) | Role::Insert(_), _) | (_, Changes::Appends) => Ok(()),
+            (Role::Rejects(_), _) => Err(Error::internal("rejects are only appended")),
+        }
     }
 
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {
@@ -164,8 +173,16 @@ impl Sink for TableSink {
     async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
         let destination = self.destination(request).await.map_err(|it| it.context(&self.name))?;
         let destination = std::sync::Arc::new(destination);
-        let memory = request.memory / request.writers.max(1);
-        let writer = |_| Ok(Box::new(Writer::new(destination.clone(), memory)?) as _);
+        // Commits get a third, for finding the rows that go.
+        let for_commits = if request.changes == Changes::Appends { 0 } else { request.memory / 3 };
+        self.upserts.set_memory(for_commits);
+        let memory = (request.memory - for_commits) / request.writers.max(1);
+        let writer = |_| {
+            Ok(match &request.changes {
+                Changes::Appends => Box::new(Writer::new(destination.clone(), memory)?) as _,
+                changes => Box::new(ChangeWriter::new(destination.clone(), changes, memory)?) as _,
+            })
+        };
         (0..request.writers).map(writer).collect::<Result<_>>().map_err(|it| it.context(&self.name))
     }
 

@@ -3,7 +3,10 @@
 mod commits;
 mod history;
 mod reading;
+mod rivals;
 mod shapes;
+mod updating;
+mod upserts;
 mod writing;
 
 use std::path::PathBuf;
@@ -18,9 +21,7 @@ use freshet_core::time::{Clock, Micros};
 use freshet_core::{Result, Secrets};
 use freshet_store::Stores;
 use futures::TryStreamExt;
-use iceberg::expr::Predicate;
 use iceberg::spec::DataFile;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -145,16 +146,7 @@ impl World {
     fn column(&self, name: &TableName, column: usize) -> Result<Vec<ArrayRef>> {
         self.wait(async {
             let table = self.lake().table(name).await?.unwrap();
-            let scan = table.scan(&[column], Predicate::AlwaysTrue).await?;
-            let mut rows: Vec<_> = table.read(&scan.indirect, &[column])?.try_collect().await?;
-            for file in scan.plain {
-                let bytes = file.store.get("").await?.unwrap();
-                let reader = ParquetRecordBatchReaderBuilder::try_new(bytes).unwrap();
-                let index = reader.schema().index_of(table.schema().field(column).name())?;
-                rows.extend(
-                    reader.build().unwrap().map(|it| it.unwrap().project(&[index]).unwrap()),
-                );
-            }
+            let rows: Vec<_> = table.read_all(&[column]).await?.try_collect().await?;
             Ok(rows.iter().map(|rows| rows.column(0).clone()).collect())
         })
     }

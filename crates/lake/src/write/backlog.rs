@@ -1,21 +1,16 @@
 //! Rows that wait for their partition's turn.
 //!
 //! Batches are kept whole, with a note of which rows belong to which partition. When they fill
-//! their memory, each partition's rows are gathered and appended to one nameless temporary file, as
-//! a *run* of Arrow IPC. The file vanishes with the process, and a checkpoint never refers to it.
+//! their memory, each partition's rows are gathered and appended to one scratch file, as a *run*.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use arrow::array::RecordBatch;
-use arrow::buffer::{Buffer, MutableBuffer};
 use arrow::compute::{concat_batches, interleave_record_batch};
-use arrow::ipc::reader::StreamDecoder;
-use arrow::ipc::writer::StreamWriter;
-use freshet_core::{Error, Result};
+use freshet_core::Result;
 
 use super::partition::{PartitionId, Split};
+use crate::scratch::Scratch;
 
 const MAX_SPILLED_BYTES: u64 = 2 << 30;
 const MAX_RUNS: usize = 250_000;
@@ -39,8 +34,7 @@ pub(super) struct Backlog {
     partitions: Vec<Waiting>,
     batches: Vec<RecordBatch>,
     bytes: usize,
-    file: Option<File>,
-    spilled_bytes: u64,
+    file: Scratch,
     runs: usize,
 }
 
@@ -62,7 +56,7 @@ impl Backlog {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        self.spilled_bytes >= MAX_SPILLED_BYTES || self.runs >= MAX_RUNS
+        self.file.len() >= MAX_SPILLED_BYTES || self.runs >= MAX_RUNS
     }
 
     /// The partition that has most of the rows in memory, if they are enough for a file.
@@ -99,19 +93,10 @@ impl Backlog {
     /// Moves the rows in memory to the disk.
     pub fn spill(&mut self) -> Result<()> {
         let batches: Vec<_> = self.batches.iter().collect();
-        let mut run = Vec::new();
         for waiting in &mut self.partitions {
             for rows in std::mem::take(&mut waiting.rows).chunks(RUN_ROWS) {
                 let rows = interleave_record_batch(&batches, rows)?;
-                run.clear();
-                StreamWriter::try_new(&mut run, rows.schema_ref())?.write(&rows)?;
-                let file = match &mut self.file {
-                    Some(file) => file,
-                    none => none.insert(tempfile::tempfile().map_err(explain)?),
-                };
-                file.write_all_at(&run, self.spilled_bytes).map_err(explain)?;
-                waiting.runs.push(self.spilled_bytes..self.spilled_bytes + run.len() as u64);
-                self.spilled_bytes += run.len() as u64;
+                waiting.runs.push(self.file.append_rows(&rows)?);
                 self.runs += 1;
             }
         }
@@ -127,32 +112,17 @@ impl Backlog {
         mut take: impl FnMut(RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let Waiting { runs, rows } = std::mem::take(self.waiting(id));
-        if let Some(file) = &self.file {
-            // Among many partitions a run has few rows, and the encoder is faster on more.
-            let mut runs = runs.into_iter().peekable();
-            while runs.peek().is_some() {
-                let (mut pieces, mut bytes) = (Vec::new(), 0);
-                while let Some(run) = runs.next_if(|_| bytes < JOINED_BYTES) {
-                    bytes += run.end - run.start;
-                    pieces.push(read(file, run)?);
-                }
-                take(concat_batches(pieces[0].schema_ref(), &pieces)?)?;
+        // Among many partitions a run has few rows, and the encoder is faster on more.
+        let mut runs = runs.into_iter().peekable();
+        while runs.peek().is_some() {
+            let (mut pieces, mut bytes) = (Vec::new(), 0);
+            while let Some(run) = runs.next_if(|_| bytes < JOINED_BYTES) {
+                bytes += run.end - run.start;
+                pieces.push(self.file.read_rows(run)?);
             }
+            take(concat_batches(pieces[0].schema_ref(), &pieces)?)?;
         }
         let batches: Vec<_> = self.batches.iter().collect();
         rows.chunks(RUN_ROWS).try_for_each(|rows| take(interleave_record_batch(&batches, rows)?))
     }
-}
-
-fn read(file: &File, run: Range<u64>) -> Result<RecordBatch> {
-    let mut bytes = MutableBuffer::from_len_zeroed((run.end - run.start) as usize);
-    file.read_exact_at(&mut bytes, run.start).map_err(explain)?;
-    let rows = StreamDecoder::new().decode(&mut Buffer::from(bytes))?;
-    rows.ok_or_else(|| Error::internal("a spilled run holds no rows"))
-}
-
-fn explain(error: std::io::Error) -> Error {
-    let folder = std::env::temp_dir();
-    Error::failed(format!("could not sort rows into partitions in {}: {error}", folder.display()))
-        .with_help("set TMPDIR to a folder with 2 GiB free for each worker")
 }

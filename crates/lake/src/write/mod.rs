@@ -8,9 +8,12 @@
 //! Of a writer's memory, the backlog gets half, the open row group a third, and uploads the rest.
 
 mod backlog;
+mod changes;
 mod encoding;
 mod file;
+mod keys;
 mod metrics;
+mod net;
 mod partition;
 mod transform;
 mod upload;
@@ -30,7 +33,9 @@ use parquet::schema::types::SchemaDescriptor;
 use uuid::Uuid;
 
 use self::backlog::Backlog;
+pub(crate) use self::changes::ChangeWriter;
 use self::file::OpenFile;
+pub(crate) use self::keys::Removed;
 use self::partition::{PartitionId, Partitions, Split};
 pub(crate) use self::transform::MICROS_PER_DAY;
 use self::upload::Uploads;
@@ -89,7 +94,7 @@ impl Writer {
         })
     }
 
-    fn take(&mut self, rows: &RecordBatch) -> Result<()> {
+    pub fn take(&mut self, rows: &RecordBatch) -> Result<()> {
         self.output.uploads.check()?;
         if rows.num_rows() == 0 {
             return Ok(());
@@ -126,21 +131,33 @@ impl Writer {
         Ok(())
     }
 
-    fn hand_over(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
+    pub fn close_files(&mut self) -> Result<()> {
         self.write_all_backlog()?;
         self.output.close()?;
         self.partitions.clear();
-        if self.output.closed.is_empty() {
+        Ok(())
+    }
+
+    /// Gives up the closed files. The future ends once all of them are durable.
+    pub fn take_files(&mut self) -> (Vec<DataFile>, impl Future<Output = Result<()>> + use<>) {
+        (std::mem::take(&mut self.output.closed), self.output.uploads.take())
+    }
+
+    fn hand_over(
+        &mut self,
+        removed: Option<Removed>,
+    ) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
+        self.close_files()?;
+        let (files, uploaded) = self.take_files();
+        if files.is_empty() && removed.as_ref().is_none_or(|it| it.files.is_empty()) {
             return Ok(None);
         }
-        let (files, uploaded) =
-            (std::mem::take(&mut self.output.closed), self.output.uploads.take());
         let destination = self.output.destination.clone();
         let runtime = destination.table.files.stores().runtime().clone();
         let task = runtime.spawn(async move {
             let work = async {
                 uploaded.await?;
-                Work::write(&destination, files).await?.encode()
+                Work::write(&destination, files, removed).await?.encode()
             };
             work.await.map_err(|error| error.context(&destination.table.name))
         });
@@ -154,7 +171,7 @@ impl SinkWriter for Writer {
     }
 
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
-        self.hand_over().map_err(|error| error.context(&self.output.destination.table.name))
+        self.hand_over(None).map_err(|error| error.context(&self.output.destination.table.name))
     }
 }
 

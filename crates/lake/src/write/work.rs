@@ -1,7 +1,8 @@
 //! What a checkpoint holds of a writer's files: only the place of a list of them.
 //!
 //! The list is an Iceberg manifest that no snapshot refers to, so it also states the layout of its
-//! files. The commit copies its entries, and then deletes it.
+//! files. The commit copies its entries, and then deletes it. Where rows come and go, the work
+//! also names the files of the keys that it removes.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use iceberg::spec::{DataFile, Manifest, ManifestWriterBuilder, UNASSIGNED_SEQUEN
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Destination;
+use super::{Destination, Removed};
 use crate::io::{Files, explain};
 use crate::shape::Layout;
 use crate::table::damaged;
@@ -21,13 +22,20 @@ pub(crate) struct Work {
     version: u64,
     /// Tells the table from a later one of the same name.
     pub table: Uuid,
-    pub list: String,
+    list: String,
+    /// Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removed: Option<Removed>,
 }
 
 impl Work {
-    const VERSION: u64 = 1;
+    const VERSION: u64 = 2;
 
-    pub(super) async fn write(destination: &Destination, files: Vec<DataFile>) -> Result<Self> {
+    pub(super) async fn write(
+        destination: &Destination,
+        files: Vec<DataFile>,
+        removed: Option<Removed>,
+    ) -> Result<Self> {
         let (table, Layout { schema, spec }) = (&destination.table, destination.layout.clone());
         let list = format!("{}/prepared/{}.avro", table.metadata.location(), Uuid::new_v4());
         let written = async {
@@ -40,7 +48,14 @@ impl Work {
             manifest.write_manifest_file().await
         };
         written.await.map_err(explain)?;
-        Ok(Self { version: Self::VERSION, table: table.metadata.uuid(), list })
+        let version = if removed.is_some() { 2 } else { 1 };
+        Ok(Self { version, table: table.metadata.uuid(), list, removed })
+    }
+
+    /// The files that only the checkpoint refers to.
+    pub fn into_own_files(self) -> impl Iterator<Item = String> {
+        let keys = self.removed.into_iter().flat_map(|it| it.files);
+        keys.map(|it| it.location).chain([self.list])
     }
 
     pub async fn read(&self, files: &Files) -> Result<(Layout, Vec<DataFile>)> {
@@ -76,10 +91,17 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_fixed_and_a_newer_one_is_refused() {
-        let stored = json!({"version": 1, "table": Uuid::nil(), "list": "/t/prepared/a.avro"});
-        let work = Work::decode(&Prepared(stored.clone())).unwrap();
-        assert_eq!(work.encode().unwrap().0, stored);
-        let newer = Work::decode(&Prepared(json!({"version": 2})));
+        let list = "/t/prepared/a.avro";
+        let keys = json!({"location": "/t/prepared/b.arrow", "crc32": 7});
+        let removed = json!({"key": [1], "is_unique": true, "files": [keys]});
+        for stored in [
+            json!({"version": 1, "table": Uuid::nil(), "list": list}),
+            json!({"version": 2, "table": Uuid::nil(), "list": list, "removed": removed}),
+        ] {
+            let work = Work::decode(&Prepared(stored.clone())).unwrap();
+            assert_eq!(work.encode().unwrap().0, stored);
+        }
+        let newer = Work::decode(&Prepared(json!({"version": 3})));
         assert!(newer.unwrap_err().to_string().contains("newer version"));
     }
 }

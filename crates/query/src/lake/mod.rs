@@ -1,8 +1,8 @@
 //! A lake table as DataFusion sees it.
 //!
 //! Filters first rule out whole files, by the manifests. The files that are left go to DataFusion's
-//! Parquet source, which splits them among the cores and rules out row groups. Only files that
-//! can't be read by column name take another way.
+//! Parquet source, which splits them among the cores and rules out row groups, and is told
+//! which rows to skip as deleted. Only the files that the lake calls indirect take another way.
 
 mod filter;
 mod reader;
@@ -16,11 +16,13 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::stats::Precision;
 use datafusion::common::{DataFusionError, Result, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -117,14 +119,20 @@ impl LakeTable {
             None => "lake+file://local".into(),
         })?;
         session.runtime_env().register_object_store(url.as_ref(), store.objects().clone());
+        // Filters must stay above the scan. Given both a filter and a limit, it would pick whole row
+        // groups, and forget their deleted rows.
         let source = ParquetSource::new(self.schema())
             .with_table_parquet_options(session.table_options().parquet.clone())
+            .with_pushdown_filters(false)
             .with_parquet_file_reader_factory(Arc::new(Readers(store.clone())));
         let listed = files.iter().map(|file| {
             let mut listed = PartitionedFile::new("", file.bytes);
             // `new` would encode the name once more.
             listed.object_meta.location = file.store.root().clone();
-            listed
+            match &file.live {
+                Some(live) => listed.with_extension(access_plan(live)),
+                None => listed,
+            }
         });
         let listed: Vec<_> = listed.collect();
         // The optimizer spreads the bytes evenly, but leaves small scans as they are.
@@ -141,6 +149,15 @@ impl LakeTable {
             .with_limit(limit);
         Ok(DataSourceExec::from_data_source(config.build()))
     }
+}
+
+fn access_plan(live: &[RowSelection]) -> ParquetAccessPlan {
+    let access = |rows: &RowSelection| match (rows.selects_any(), rows.skipped_row_count()) {
+        (false, _) => RowGroupAccess::Skip,
+        (true, 0) => RowGroupAccess::Scan,
+        (true, _) => RowGroupAccess::Selection(rows.clone()),
+    };
+    ParquetAccessPlan::new(live.iter().map(access).collect())
 }
 
 #[derive(Debug)]

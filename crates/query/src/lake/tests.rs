@@ -68,6 +68,15 @@ struct Fixture {
 impl Fixture {
     /// The same rows as `stored`, in the lake, and as `expected`, in memory.
     async fn new(partitions: &[(&str, &str, Option<u32>)]) -> Self {
+        Self::with_deletes(partitions, 2, "false").await
+    }
+
+    /// Rows are written twice if they are `doubled`, and a second commit deletes one copy.
+    async fn with_deletes(
+        partitions: &[(&str, &str, Option<u32>)],
+        version: u8,
+        doubled: &str,
+    ) -> Self {
         let folder = tempfile::Builder::new().prefix("a b#%é").tempdir().unwrap();
         let around = Surroundings {
             working_dir: folder.path().into(),
@@ -84,7 +93,8 @@ impl Fixture {
             column: column.into(),
             width,
         });
-        let shape = Shape::new(&rows[0].schema(), &Vec::from_iter(partitions), &Options::new());
+        let options = Options::from_iter([("format_version".into(), version.into())]);
+        let shape = Shape::new(&rows[0].schema(), &Vec::from_iter(partitions), &options);
         let (name, shape) = (TableName::new("test", "t"), shape.unwrap());
         let schema = shape.schema();
         let storable = |rows: &RecordBatch| {
@@ -93,25 +103,30 @@ impl Fixture {
             RecordBatch::try_new(schema.clone(), columns.collect()).unwrap()
         };
         let rows: Vec<_> = rows.iter().map(storable).collect();
+        let doubled =
+            session.sql(&format!("SELECT * FROM ({ROWS}) WHERE {doubled}")).await.unwrap();
+        let doubled: Vec<_> = doubled.collect().await.unwrap().iter().map(storable).collect();
 
         let sink = lake.create_sink(name.clone(), shape);
-        let request = WriteRequest {
-            pipeline: None,
-            changes: Changes::Appends,
-            replace: false,
-            writers: 1,
-            memory: 1 << 26,
-        };
-        let mut writer = sink.open(&request).await.unwrap().remove(0);
-        let batches = rows.clone();
-        let prepared = tokio::task::spawn_blocking(move || {
-            batches.iter().for_each(|rows| writer.write(rows).unwrap());
-            writer.prepare().unwrap().unwrap()
-        });
-        let work = vec![prepared.await.unwrap().await.unwrap()];
-        let stamp = Stamp { uuid: Default::default(), checkpoint: 1 };
-        let commit = Commit { pipeline: None, stamp, previous: None, replace: false, work };
-        sink.commit(&commit).await.unwrap();
+        let request = WriteRequest { changes: Changes::Unkeyed, writers: 1, ..Default::default() };
+        for (checkpoint, (batches, weight)) in
+            (1..).zip([([&doubled[..], &rows].concat(), 1), (doubled, -1)])
+        {
+            let mut writer = sink.open(&request).await.unwrap().remove(0);
+            let prepared = tokio::task::spawn_blocking(move || {
+                batches
+                    .iter()
+                    .for_each(|it| writer.change(it, &vec![weight; it.num_rows()]).unwrap());
+                writer.prepare().unwrap()
+            });
+            let Some(work) = prepared.await.unwrap() else { break };
+            let (work, stamp) =
+                (vec![work.await.unwrap()], Stamp { uuid: Default::default(), checkpoint });
+            let previous = (checkpoint > 1).then_some(Stamp { checkpoint: 1, ..stamp });
+            sink.commit(&Commit { pipeline: None, stamp, previous, replace: false, work })
+                .await
+                .unwrap();
+        }
 
         let stored = super::provider(lake.table(&name).await.unwrap().unwrap());
         session.register_table("stored", stored).unwrap();
@@ -146,6 +161,29 @@ async fn skipping_files_never_changes_an_answer() {
             let (stored, expected) = (query("stored"), query("expected"));
             let (stored, expected) = (fixture.show(&stored).await, fixture.show(&expected).await);
             assert_eq!(stored, expected, "{filter}, partitioned by {partitions:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn deleted_rows_are_neither_read_nor_counted() {
+    let others = [
+        "SELECT count(*) FROM $",
+        "SELECT count(*), count(id), min(id), max(id), sum(price) FROM $",
+        "SELECT id FROM $ ORDER BY id DESC LIMIT 9",
+        "SELECT count(*), count(DISTINCT day) FROM (SELECT day FROM $ LIMIT 20)",
+        "SELECT count(DISTINCT day) FROM (SELECT day FROM $ WHERE small > -9 LIMIT 20)",
+        "SELECT count(DISTINCT day) FROM (SELECT day, small FROM $ LIMIT 20) WHERE small > -9",
+    ];
+    let filtered = FILTERS.iter().map(|it| format!("SELECT * FROM $ WHERE {it} ORDER BY id"));
+    let queries: Vec<_> = filtered.chain(others.map(String::from)).collect();
+    for (version, partitions) in [(2, &[("identity", "even", None)][..]), (3, &[])] {
+        let fixture = Fixture::with_deletes(partitions, version, "small <> 1").await;
+        for query in &queries {
+            let (stored, expected) =
+                (query.replace('$', "stored AS t"), query.replace('$', "expected AS t"));
+            let (stored, expected) = (fixture.show(&stored).await, fixture.show(&expected).await);
+            assert_eq!(stored, expected, "{query}");
         }
     }
 }

@@ -1,0 +1,174 @@
+//! Reads one data file's columns by their ids, whoever wrote it, with the `iceberg` crate's reader.
+//! What that wouldn't read correctly is refused.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+use freshet_core::{Error, Result};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::scan::FileScanTask;
+use iceberg::spec::{DataFileFormat, PartitionSpec, Struct, TableProperties};
+use parquet::arrow::async_reader::{AsyncFileReader, ParquetObjectReader};
+use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, parquet_to_arrow_schema};
+use parquet::file::metadata::ParquetMetaData;
+
+use crate::Table;
+use crate::io::explain;
+use crate::types::{Form, arrow_schema};
+
+pub(crate) type Rows = BoxStream<'static, Result<RecordBatch>>;
+
+/// What reading a file takes.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub location: String,
+    pub bytes: u64,
+    pub rows: u64,
+    /// Stands in for columns that the file lacks.
+    pub partition: Option<(Struct, Arc<PartitionSpec>)>,
+}
+
+impl Table {
+    /// All the rows of a file, deleted ones included.
+    pub(crate) async fn open(&self, mut file: Stored, columns: &[usize]) -> Result<Rows> {
+        if self.reads_by_name(&file, columns).await.map_err(|it| it.context(&file.location))? {
+            file.partition = None;
+        }
+        self.rows_of(&file, columns)
+    }
+
+    /// The same, for a file that has been checked. It must be called on the runtime.
+    pub(crate) fn rows_of(&self, file: &Stored, columns: &[usize]) -> Result<Rows> {
+        let (schema, wanted) = (self.metadata().current_schema(), self.schema().project(columns)?);
+        let ids = columns.iter().map(|it| schema.as_struct().fields()[*it].id).collect();
+        let mapping = self.version.property(TableProperties::PROPERTY_DEFAULT_NAME_MAPPING);
+        let mapping = mapping.map(serde_json::from_str);
+        let (partition, spec) = file.partition.clone().unzip();
+        let task = FileScanTask::builder()
+            .with_data_file_path(file.location.clone())
+            .with_data_file_format(DataFileFormat::Parquet)
+            .with_file_size_in_bytes(file.bytes)
+            .with_start(0)
+            .with_length(file.bytes)
+            .with_partition(partition)
+            .with_partition_spec(spec)
+            .with_name_mapping(mapping.transpose().map_err(Error::data)?)
+            .with_case_sensitive(true)
+            .with_schema(schema.clone())
+            .with_project_field_ids(ids)
+            .build();
+        let reader = self.version.iceberg()?.reader_builder().with_batch_size(8192);
+        let rows =
+            reader.with_data_file_concurrency_limit(1).build().read(stream::iter([task]).boxed());
+        let (rows, wanted) = (rows.map_err(explain)?.stream(), Arc::new(wanted));
+        let (location, listed, mut count) = (file.location.clone(), file.rows, 0);
+        // Files are dropped, and rows counted, by what the manifest says.
+        let rows = rows.map(Some).chain(stream::iter([None])).map(move |rows| match rows {
+            Some(rows) => {
+                let rows = conform(&rows.map_err(explain)?, &wanted)?;
+                count += rows.num_rows() as u64;
+                Ok(Some(rows))
+            }
+            None if count == listed => Ok(None),
+            None => Err(miscounted(count, listed)),
+        });
+        let rows = rows.filter_map(|rows| std::future::ready(rows.transpose()));
+        Ok(rows.map_err(move |error| error.context(&location)).boxed())
+    }
+
+    /// Whether each of `columns` is in the file, under the same name and id.
+    pub(crate) async fn reads_by_name(&self, file: &Stored, columns: &[usize]) -> Result<bool> {
+        if columns.is_empty() || file.location.ends_with(&self.own_suffix) {
+            return Ok(true);
+        }
+        let wanted = arrow_schema(self.metadata().current_schema(), Form::InFile)?;
+        let footer = self.footer(file).await?;
+        let found = parquet_to_arrow_schema(footer.file_metadata().schema_descr(), None);
+        has_by_name(&wanted.project(columns)?.fields, &found.map_err(Error::data)?.fields)
+    }
+
+    pub(crate) async fn footer(&self, file: &Stored) -> Result<Arc<ParquetMetaData>> {
+        let store = self.version.files.open(&file.location)?;
+        let mut reader = ParquetObjectReader::new(store.objects().clone(), store.root().clone())
+            .with_file_size(file.bytes)
+            .with_footer_size_hint(64 << 10);
+        reader.get_metadata(None).await.map_err(|error| match error {
+            parquet::errors::ParquetError::External(error) => {
+                error.downcast().map_or_else(Error::data, |error| store.explain("", *error))
+            }
+            error => Error::data(error),
+        })
+    }
+}
+
+pub(crate) fn miscounted(has: u64, listed: u64) -> Error {
+    Error::data(format!("it has {has} rows, but its manifest says {listed}"))
+}
+
+pub(crate) fn check_readable(format: DataFileFormat, key: Option<&[u8]>) -> Result<()> {
+    match (format, key) {
+        (_, Some(_)) => Err(unsupported("encrypted files")),
+        (DataFileFormat::Parquet, None) => Ok(()),
+        (format, None) => Err(unsupported(&format!("{format} files"))),
+    }
+}
+
+pub(crate) fn unsupported(what: &str) -> Error {
+    Error::failed(format!("reading {what} is not supported"))
+        .with_help("rewrite the table's data files with the engine that wrote them")
+}
+
+fn id(field: &Field) -> Option<&String> {
+    field.metadata().get(PARQUET_FIELD_ID_META_KEY)
+}
+
+fn has_by_name(wanted: &Fields, found: &Fields) -> Result<bool> {
+    let mut by_name = true;
+    for column in wanted {
+        let same_id = found.iter().find(|it| id(it) == id(column));
+        let unnumbered = || found.iter().find(|it| id(it).is_none() && it.name() == column.name());
+        let counterpart = same_id.or_else(unnumbered);
+        if counterpart.is_some_and(|it| !nests_alike(column.data_type(), it.data_type())) {
+            let name = column.name();
+            return Err(unsupported(&format!("a file from before the fields in `{name}` changed")));
+        }
+        by_name &= same_id.is_some_and(|it| it.name() == column.name());
+    }
+    Ok(by_name)
+}
+
+/// Neither reader follows a change inside a column.
+fn nests_alike(wanted: &DataType, found: &DataType) -> bool {
+    let alike = |wanted: &Field, found: &Field| {
+        id(found).is_none_or(|found| id(wanted) == Some(found))
+            && nests_alike(wanted.data_type(), found.data_type())
+    };
+    match (wanted, found) {
+        (DataType::List(wanted), DataType::List(found)) => alike(wanted, found),
+        (DataType::Map(wanted, _), DataType::Map(found, _)) => {
+            nests_alike(wanted.data_type(), found.data_type())
+        }
+        (DataType::Struct(wanted), DataType::Struct(found)) => {
+            wanted.len() == found.len()
+                && wanted.iter().zip(found).all(|(a, b)| a.name() == b.name() && alike(a, b))
+        }
+        _ => !wanted.is_nested() && !found.is_nested(),
+    }
+}
+
+/// The same values, in the types of `wanted`.
+pub(crate) fn conform(rows: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
+    let strictly = CastOptions { safe: false, ..CastOptions::default() };
+    let columns = rows.columns().iter().zip(wanted.fields());
+    let columns =
+        columns.map(|(column, field)| cast_with_options(column, field.data_type(), &strictly));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    Ok(RecordBatch::try_new_with_options(
+        wanted.clone(),
+        columns.collect::<Result<_, _>>()?,
+        &options,
+    )?)
+}

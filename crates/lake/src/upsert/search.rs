@@ -1,0 +1,143 @@
+//! Finds the live rows that have some keys.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use freshet_core::{Error, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::spec::NestedFieldRef;
+use itertools::Itertools;
+use roaring::RoaringBitmap;
+
+use super::bounds::Sought;
+use super::index::Index;
+use super::inventory::{Data, Inventory};
+use crate::Table;
+use crate::deletes::{DeleteFile, Deleted, position};
+use crate::fingerprint::fingerprints;
+use crate::io::CONCURRENCY;
+use crate::read::{Stored, check_readable, conform};
+use crate::sink::changed;
+use crate::write::Removed;
+
+pub(super) struct Search<'a> {
+    pub table: &'a Table,
+    pub inventory: &'a Inventory<'a>,
+    /// The delete files that have been read.
+    pub deleted: &'a mut HashMap<DeleteFile, Deleted>,
+    /// For each data file, the rows that go now.
+    pub found: Vec<RoaringBitmap>,
+}
+
+/// The places and fields of the columns that have these ids.
+pub(super) fn key_columns(table: &Table, ids: &[i32]) -> Result<(Vec<usize>, Vec<NestedFieldRef>)> {
+    let metadata = table.metadata();
+    let fields = metadata.current_schema().as_struct().fields();
+    let column = |id: &i32| {
+        let found = fields.iter().cloned().find_position(|it| it.id == *id);
+        found.ok_or_else(|| {
+            changed(metadata.schemas_iter().find_map(|it| it.name_by_field_id(*id)).unwrap_or("?"))
+        })
+    };
+    ids.iter().map(column).collect()
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        table: &'a Table,
+        inventory: &'a Inventory<'a>,
+        deleted: &'a mut HashMap<DeleteFile, Deleted>,
+    ) -> Self {
+        let current: HashSet<_> = inventory.data.iter().flat_map(Data::deletes).collect();
+        deleted.retain(|file, _| current.contains(file));
+        Self { table, inventory, deleted, found: vec![RoaringBitmap::new(); inventory.data.len()] }
+    }
+
+    pub fn find(&mut self, removed: &Removed, columns: &[usize], index: &mut Index) -> Result<()> {
+        let (table, Inventory { data, by_location, .. }) = (self.table, self.inventory);
+        let schema = Arc::new(table.schema().project(columns)?);
+        let mut missing = 0;
+        for file in &removed.files {
+            let (keys, counts) = table.wait(file.read(&table.version.files))?;
+            let keys = conform(&keys, &schema)?;
+            self.scan_new_files(&keys, &removed.key, columns, index)?;
+            self.read_deletes(data.iter().filter(|it| index.has(it.listed.file().file_path())))?;
+
+            let counts = counts.into_iter().map(|it| if removed.is_unique { u64::MAX } else { it });
+            let mut keys: Vec<_> = fingerprints(&keys)?.into_iter().zip(counts).collect();
+            keys.sort_unstable();
+            let mut found = std::mem::take(&mut self.found);
+            let mut earlier = vec![None; data.len()];
+            index.find(&mut keys, |location, row| {
+                let (file, row) = (by_location[location], position(row)?);
+                let earlier: &Vec<_> =
+                    earlier[file].get_or_insert_with(|| self.earlier(&data[file]).collect());
+                Ok(!earlier.iter().any(|it| it.contains(row)) && found[file].insert(row))
+            })?;
+            self.found = found;
+            let unmet = if removed.is_unique { u64::MAX } else { 1 };
+            missing += keys.iter().filter(|(_, left)| *left >= unmet).count();
+        }
+        if missing > 0 {
+            let table = table.name();
+            tracing::warn!(%table, rows = missing, "another writer has changed or deleted rows");
+        }
+        Ok(())
+    }
+
+    fn scan_new_files(
+        &self,
+        keys: &RecordBatch,
+        ids: &[i32],
+        columns: &[usize],
+        index: &mut Index,
+    ) -> Result<()> {
+        let files = self.inventory.data.iter();
+        let new: Vec<_> = files.filter(|it| !index.has(it.listed.file().file_path())).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        let sought = Sought::new(keys, ids)?;
+        for data in new.into_iter().filter(|it| sought.may_be_in(it.listed.file())) {
+            let prints = self.rows(data, columns)?.map(|rows| fingerprints(&rows?));
+            index.add(data.listed.file().file_path(), prints)?;
+        }
+        Ok(())
+    }
+
+    /// All the rows of a file, deleted ones included.
+    pub fn rows(
+        &self,
+        data: &Data,
+        columns: &[usize],
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<'a>> {
+        let (table, file) = (self.table, data.listed.file());
+        check_readable(file.file_format(), file.key_metadata())
+            .map_err(|error| error.context(file.file_path()))?;
+        let spec = Arc::new(data.listed.layout.partition_spec.clone());
+        let stored = Stored {
+            location: file.file_path().into(),
+            bytes: file.file_size_in_bytes(),
+            rows: file.record_count(),
+            partition: Some((file.partition().clone(), spec)),
+        };
+        let mut rows = table.wait(table.open(stored, columns))?;
+        Ok(std::iter::from_fn(move || table.wait(rows.next())))
+    }
+
+    pub fn read_deletes<'b>(&mut self, data: impl Iterator<Item = &'b Data<'b>>) -> Result<()> {
+        let unread = data.flat_map(Data::deletes).filter(|it| !self.deleted.contains_key(it));
+        let files = &self.table.version.files;
+        let read = stream::iter(unread.unique())
+            .map(|file| async move { Ok::<_, Error>((file.clone(), file.read(files).await?)) });
+        let read: Vec<_> = self.table.wait(read.buffer_unordered(CONCURRENCY).try_collect())?;
+        self.deleted.extend(read);
+        Ok(())
+    }
+
+    /// What each of a file's delete files, which must have been read, deletes of it.
+    pub fn earlier<'b>(&'b self, data: &'b Data) -> impl Iterator<Item = &'b RoaringBitmap> {
+        data.deletes().filter_map(|it| self.deleted[it].get(data.listed.file().file_path()))
+    }
+}
