@@ -1,4 +1,4 @@
-"""The edges of Freshet's own SQL: sessions, windows in a time zone and ASOF joins."""
+"""The edges of Freshet's own SQL, and of what it mends in DataFusion's."""
 
 import pytest
 
@@ -76,3 +76,20 @@ def test_an_asof_join_of_one_key_is_not_quadratic(project: Project) -> None:
     query = """SELECT sum(a.value - b.value) AS behind
         FROM range(300000) a ASOF JOIN range(0, 300000, 2) b ON a.value >= b.value"""
     assert project.batch(query).rows == [{"behind": 150_000}]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        """SELECT array_agg(id ORDER BY id DESC) AS down, string_agg(k, '' ORDER BY id) AS up,
+           string_agg(k, '' ORDER BY id % 2, k) AS other FROM u GROUP BY id / 9""",
+        """SELECT array_agg(DISTINCT id ORDER BY id DESC) AS down, string_agg(k, '' ORDER BY id) AS up,
+           string_agg(k, '' ORDER BY id % 2, k) AS other FROM (SELECT * FROM u ORDER BY id DESC)""",
+        """SELECT array_agg(id) OVER (ORDER BY id DESC ROWS BETWEEN 9 PRECEDING AND 9 FOLLOWING) AS down,
+           string_agg(k, '') OVER (ORDER BY id) AS up, 'bac' AS other FROM u ORDER BY id DESC LIMIT 1""",
+    ],
+    ids=["groups", "sorted input", "over"],
+)
+def test_each_aggregate_keeps_its_own_order(project: Project, query: str) -> None:
+    rows = "CREATE VIEW u (id, k) AS VALUES (1, 'a'), (3, 'c'), (2, 'b');"
+    assert project.batch(rows + query).rows == [{"down": [3, 2, 1], "up": "abc", "other": "bac"}]

@@ -1,6 +1,7 @@
 //! Functions that replace DataFusion's, and those that only the planner calls.
 
 pub(crate) mod checked;
+pub(crate) mod in_order;
 pub(crate) mod pass;
 mod time;
 

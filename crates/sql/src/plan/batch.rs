@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::optimizer::Optimizer;
@@ -12,6 +12,7 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use crate::asof::AsofNode;
 use crate::changes::ChangesNode;
 use crate::current::fences_to_limits;
+use crate::functions::in_order;
 use crate::session::SessionNode;
 use crate::window::WindowNode;
 use crate::zoned::ZonedNode;
@@ -26,7 +27,9 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
         let pruning = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
         plan = pruning.optimize(plan, state, |_, _| {})?;
     }
-    fences_to_limits(state.optimize(&plan.transform_up_with_subqueries(expand).data()?)?)
+    let plan = state.optimize(&plan.transform_up_with_subqueries(expand).data()?)?;
+    let in_order = |plan: LogicalPlan| plan.map_expressions(|it| it.transform_up(in_order::keep));
+    fences_to_limits(plan.transform_up_with_subqueries(in_order).data()?)
 }
 
 fn expand(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
