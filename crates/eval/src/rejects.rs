@@ -87,6 +87,10 @@ impl Rejects {
         reason: Reason,
         error: impl Display,
     ) -> Result<()> {
+        // It was rejected when it came.
+        if rows.weight(row) < 0 {
+            return Ok(());
+        }
         let Some(origin) = &rows.origin else {
             let record = Record { position: String::new(), payload: payload(&rows.batch, row) };
             return self.record(None, reason, record, error.to_string());

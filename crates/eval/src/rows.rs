@@ -17,6 +17,8 @@ use crate::Feed;
 #[derive(Clone)]
 pub struct Rows {
     pub batch: RecordBatch,
+    /// How many copies of each row come or, if negative, go. Without weights, each comes once.
+    pub weights: Option<ScalarBuffer<i64>>,
     /// Lost past an aggregate, where a row has no single record.
     pub(crate) origin: Option<Origin>,
 }
@@ -50,14 +52,34 @@ impl Origin {
 
 impl From<RecordBatch> for Rows {
     fn from(batch: RecordBatch) -> Self {
-        Self { batch, origin: None }
+        Self { batch, weights: None, origin: None }
     }
 }
 
 impl Rows {
     pub(crate) fn of_block(batch: RecordBatch, feed: Arc<Feed>, records: Box<dyn Records>) -> Self {
         let block = Rc::new(Block { feed, records, rejected: RefCell::default() });
-        Self { batch, origin: Some(Origin { block, places: None, late: None }) }
+        Self { batch, weights: None, origin: Some(Origin { block, places: None, late: None }) }
+    }
+
+    pub fn weighted(batch: RecordBatch, weights: impl Into<ScalarBuffer<i64>>) -> Self {
+        Self { batch, weights: Some(weights.into()), origin: None }
+    }
+
+    #[inline]
+    pub fn weight(&self, row: usize) -> i64 {
+        self.weights.as_ref().map_or(1, |weights| weights[row])
+    }
+
+    /// The weights, also of rows that have none.
+    pub fn all_weights(&self) -> ScalarBuffer<i64> {
+        self.weights.clone().unwrap_or_else(|| vec![1; self.len()].into())
+    }
+
+    /// `batch`, whose rows stand for these of ours.
+    fn select(&self, batch: RecordBatch, rows: impl Iterator<Item = usize> + Clone) -> Self {
+        let weights = self.weights.as_ref().map(|it| rows.clone().map(|row| it[row]).collect());
+        Self { batch, weights, origin: self.origin.as_ref().map(|origin| origin.select(rows)) }
     }
 
     pub fn len(&self) -> usize {
@@ -70,7 +92,7 @@ impl Rows {
 
     /// The same rows, with other columns.
     pub fn with_columns(&self, batch: RecordBatch) -> Self {
-        Self { batch, origin: self.origin.clone() }
+        Self { batch, weights: self.weights.clone(), origin: self.origin.clone() }
     }
 
     pub fn filter(self, keep: BooleanBuffer) -> Result<Self> {
@@ -78,21 +100,21 @@ impl Rows {
             return Ok(self);
         }
         let origin = self.origin.map(|origin| origin.select(keep.set_indices()));
+        let weights = self.weights.map(|it| keep.set_indices().map(|row| it[row]).collect());
         Ok(Self {
             batch: filter_record_batch(&self.batch, &BooleanArray::new(keep, None))?,
+            weights,
             origin,
         })
     }
 
     pub(crate) fn slice(&self, rows: Range<usize>) -> Self {
-        let batch = self.batch.slice(rows.start, rows.len());
-        Self { batch, origin: self.origin.as_ref().map(|origin| origin.select(rows)) }
+        self.select(self.batch.slice(rows.start, rows.len()), rows)
     }
 
     /// `batch`, each of whose rows was made from the row that `parents` names.
     pub(crate) fn descend(&self, batch: RecordBatch, parents: &UInt32Array) -> Self {
-        let parents = parents.values().iter().map(|row| *row as usize);
-        Self { batch, origin: self.origin.as_ref().map(|origin| origin.select(parents)) }
+        self.select(batch, parents.values().iter().map(|row| *row as usize))
     }
 
     /// Marks rows that are behind their partition's watermark. The mark follows them downstream.

@@ -72,6 +72,10 @@ impl Step {
         Self(Kind::Project(values, nullable(schema)))
     }
 
+    pub fn filter(predicate: Arc<dyn PhysicalExpr>) -> Self {
+        Self(Kind::Filter(predicate))
+    }
+
     pub fn apply(&self, rows: Rows, rejects: &mut Rejects) -> Result<Pieces> {
         match &self.0 {
             Kind::Unnest(unnest) => Ok(unnest.clone().pieces(rows)),
@@ -86,7 +90,7 @@ impl Step {
     }
 
     /// For a step that gives no more rows than it takes.
-    pub(crate) fn apply_whole(&self, rows: Rows, rejects: &mut Rejects) -> Result<Rows> {
+    pub fn apply_whole(&self, rows: Rows, rejects: &mut Rejects) -> Result<Rows> {
         match &self.0 {
             Kind::Project(values, schema) => {
                 let all = |batch: &RecordBatch| {
@@ -111,7 +115,7 @@ impl Step {
 }
 
 /// DataFusion's idea of what can't be NULL is too often wrong to be enforced.
-fn nullable(schema: &Schema) -> SchemaRef {
+pub fn nullable(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter().map(|it| it.as_ref().clone().with_nullable(true));
     Arc::new(Schema::new(fields.collect::<Vec<Field>>()))
 }

@@ -4,13 +4,14 @@
 //! one can take the next number. A successor fences its predecessor by taking it.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_store::Store;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::{KeyGroups, Manifest, Run};
+use crate::{KeyGroups, Manifest, Part, Run};
 
 #[derive(Clone)]
 pub struct Checkpoints {
@@ -81,11 +82,33 @@ impl Checkpoints {
         Ok(run)
     }
 
+    /// Stores a part of a keyed state, unless an earlier checkpoint has.
+    pub async fn write_part(&self, sequence: u64, key_groups: KeyGroups, part: Arc<Part>) -> Result<Run> {
+        if let Some(run) = part.run.get() {
+            return Ok(run.clone());
+        }
+        let source = part.clone();
+        let read = move || {
+            let bytes = source.stored()?;
+            Ok::<_, Error>((Run::new(sequence, "keyed", key_groups, source.records, &bytes), bytes))
+        };
+        let (run, bytes) = tokio::task::spawn_blocking(read).await??;
+        self.store.put(&run.file, bytes.into()).await?;
+        Ok(part.run.get_or_init(|| run).clone())
+    }
+
     pub async fn read_run(&self, run: &Run) -> Result<Vec<RecordBatch>> {
+        self.read_with(run, Run::decode).await
+    }
+
+    pub(crate) async fn read_with<T>(&self, run: &Run, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
         let bytes = self.store.get(&run.file).await?;
         bytes
             .ok_or_else(|| Error::data("it is missing, or another run has taken over"))
-            .and_then(|bytes| run.decode(&bytes))
+            .and_then(|bytes| match crc32fast::hash(&bytes) == run.crc32 {
+                true => decode(&bytes),
+                false => Err(Error::data("it is damaged: its checksum doesn't match")),
+            })
             .map_err(|it| explain(it, &format!("the state file {}/{}", self.url(), run.file)))
     }
 

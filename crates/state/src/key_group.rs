@@ -32,6 +32,11 @@ impl KeyGroups {
         self.0.contains(&usize::from(group))
     }
 
+    /// Those that `other` has too.
+    pub(crate) fn within(&self, other: &Self) -> Self {
+        Self(self.0.start.max(other.0.start)..self.0.end.min(other.0.end))
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.0.start < other.0.end && other.0.start < self.0.end
     }

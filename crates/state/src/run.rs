@@ -1,5 +1,5 @@
-//! A run is an immutable file of state rows: an Arrow IPC stream, with its checksum kept by the
-//! manifest that names it. A state is its runs, oldest first.
+//! A run is an immutable file of state rows: an Arrow IPC stream, or a part of a keyed state. The
+//! manifest that names it keeps its checksum. A state is its runs, oldest first.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,6 +22,9 @@ const FOLDER: &str = "state/";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
     pub file: String,
+    /// Which of its operator's keyed states it is a part of.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub table: String,
     pub key_groups: KeyGroups,
     pub rows: u64,
     pub bytes: u64,
@@ -44,20 +47,22 @@ impl Run {
             writer.write(batch)?;
         }
         let bytes = Bytes::from(writer.into_inner()?);
-        let run = Self {
-            file: format!("{FOLDER}{sequence:020}-{}.arrow", Uuid::new_v4().simple()),
-            key_groups,
-            rows: batches.iter().map(|batch| batch.num_rows() as u64).sum(),
-            bytes: bytes.len() as u64,
-            crc32: crc32fast::hash(&bytes),
-        };
-        Ok((run, bytes))
+        let rows = batches.iter().map(RecordBatch::num_rows).sum();
+        Ok((Self::new(sequence, "arrow", key_groups, rows, &bytes), bytes))
     }
 
-    pub(crate) fn decode(&self, bytes: &[u8]) -> Result<Vec<RecordBatch>> {
-        if crc32fast::hash(bytes) != self.crc32 {
-            return Err(Error::data("it is damaged: its checksum doesn't match"));
+    pub(crate) fn new(sequence: u64, extension: &str, key_groups: KeyGroups, rows: usize, bytes: &[u8]) -> Self {
+        Self {
+            file: format!("{FOLDER}{sequence:020}-{}.{extension}", Uuid::new_v4().simple()),
+            table: String::new(),
+            key_groups,
+            rows: rows as u64,
+            bytes: bytes.len() as u64,
+            crc32: crc32fast::hash(bytes),
         }
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Vec<RecordBatch>> {
         let reader = StreamReader::try_new(bytes, None)?;
         let mut schema = reader.schema().as_ref().clone();
         if schema.metadata.remove(FORMAT_KEY).as_deref() != Some(FORMAT) {

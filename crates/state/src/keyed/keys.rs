@@ -1,0 +1,76 @@
+//! A batch of keys, ready to be looked up.
+
+use arrow::array::ArrayRef;
+use freshet_core::Result;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{ByteRows, key_groups};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Key<'a> {
+    /// Its top byte is the key group, so that keys in order of hash are in order of owner.
+    pub(super) hash: u64,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Key<'a> {
+    #[inline]
+    pub fn new(group: u8, bytes: &'a [u8]) -> Self {
+        Self { hash: u64::from(group) << 56 | xxh3_64(bytes) >> 8, bytes }
+    }
+
+    pub fn group(self) -> u8 {
+        (self.hash >> 56) as u8
+    }
+
+    /// For a hash table of the caller's own.
+    pub fn hash(self) -> u64 {
+        self.hash.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+}
+
+#[derive(Default)]
+pub struct Keys {
+    rows: ByteRows,
+    hashes: Vec<u64>,
+}
+
+impl Keys {
+    pub fn new(columns: &[ArrayRef], rows: usize) -> Result<Self> {
+        let (groups, rows) = (key_groups(columns, rows)?, ByteRows::encode(columns, rows)?);
+        let hashes = groups.into_iter().zip(rows.iter()).map(|(group, it)| Key::new(group, it).hash);
+        Ok(Self { hashes: hashes.collect(), rows })
+    }
+
+    pub fn len(&self) -> usize {
+        self.hashes.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.hashes.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows.bytes() + size_of_val(self.hashes.as_slice())
+    }
+
+    #[inline]
+    pub fn get(&self, row: usize) -> Key<'_> {
+        Key { hash: self.hashes[row], bytes: self.rows.get(row) }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Key<'_>> + Clone {
+        (0..self.len()).map(|row| self.get(row))
+    }
+
+    pub fn push(&mut self, key: Key) {
+        self.rows.push(&[key.bytes]);
+        self.hashes.push(key.hash);
+    }
+
+    /// Adds a longer key, which lives on the same worker as `parent`.
+    pub fn push_within(&mut self, parent: Key, rest: &[u8]) {
+        self.rows.push(&[parent.bytes, rest]);
+        self.hashes.push(Key::new(parent.group(), self.rows.get(self.hashes.len())).hash);
+    }
+}

@@ -1,0 +1,247 @@
+//! One worker's share of a keyed state: a map from bytes to bytes, which may be larger than memory.
+//!
+//! Keys that are in use live in a hash table. What has changed is written as a sorted segment, at a
+//! checkpoint or when memory is short; in the second case the table is then emptied, and keys come
+//! back as they are asked for. A checkpoint stores the parts of segments that no earlier one has.
+//!
+//! A key without a value and one with an empty value are the same. A value that is a
+//! [bag](crate::bag) can be added to without being read.
+
+mod keys;
+mod merge;
+mod record;
+mod segment;
+mod storage;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use freshet_core::{Error, Result};
+pub use keys::{Key, Keys};
+pub use segment::Part;
+pub use table::Handle;
+
+use self::merge::Compaction;
+use self::record::Millis;
+use self::segment::Segment;
+use self::table::{Slot, Table};
+use crate::bag::{self, Items};
+
+/// The most that one key may hold.
+const MAX_VALUE_BYTES: usize = 1 << 30;
+
+pub struct Keyed {
+    name: String,
+    /// Where segments are kept.
+    folder: PathBuf,
+    table: Table,
+    /// Oldest first.
+    segments: Vec<Segment>,
+    /// What the segments take of memory.
+    segment_memory: usize,
+    compaction: Option<Compaction>,
+    /// No key has left the table, so one that isn't there doesn't exist.
+    is_complete: bool,
+    /// May name a slot twice, or one that is clean again.
+    dirty: Vec<Handle>,
+    /// Slots that may have no value.
+    doubtful: Vec<Handle>,
+    now: Millis,
+    /// Keys last written before this have expired.
+    horizon: Millis,
+    /// The horizon when all segments were last compacted.
+    compacted: Millis,
+    block: Vec<u8>,
+}
+
+impl Keyed {
+    pub fn new(name: String, folder: PathBuf) -> Self {
+        Self {
+            name,
+            folder,
+            table: Table::default(),
+            segments: Vec::new(),
+            segment_memory: 0,
+            compaction: None,
+            is_complete: true,
+            dirty: Vec::new(),
+            doubtful: Vec::new(),
+            now: 0,
+            horizon: 0,
+            compacted: 0,
+            block: Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Looks a key up, to read or change it.
+    #[inline]
+    pub fn open(&mut self, key: Key) -> Result<Handle> {
+        let handle = self.table.find(key).unwrap_or_else(|| {
+            let handle = self.table.insert(key, 0, self.is_complete);
+            self.doubtful.push(handle);
+            handle
+        });
+        let slot = self.table.slot(handle);
+        if !slot.is_whole {
+            self.load(handle, key)?;
+        } else if slot.has_debts {
+            self.table.change(handle, cancel);
+        }
+        Ok(handle)
+    }
+
+    /// Looks a key up, if it has a value.
+    #[inline]
+    pub fn find(&mut self, key: Key) -> Result<Option<Handle>> {
+        let is_stored = || !self.is_complete && self.segments.iter().any(|it| it.part_of(key).is_some());
+        let handle = match self.table.find(key) {
+            Some(handle) if self.table.slot(handle).is_whole && !self.table.slot(handle).has_debts => handle,
+            None if !is_stored() => return Ok(None),
+            _ => self.open(key)?,
+        };
+        Ok(Some(handle).filter(|it| !self.value(*it).is_empty()))
+    }
+
+    #[inline]
+    pub fn value(&self, handle: Handle) -> &[u8] {
+        self.table.slot(handle).value()
+    }
+
+    /// The value as a bag. No weight is negative, unless it was added since the key was looked up.
+    #[inline]
+    pub fn items(&self, handle: Handle) -> Items<'_> {
+        Items(self.value(handle))
+    }
+
+    /// Replaces the value with these parts, end to end.
+    #[inline]
+    pub fn put(&mut self, handle: Handle, parts: &[&[u8]]) -> Result<()> {
+        let len = parts.iter().map(|it| it.len()).sum();
+        if len == 0 {
+            self.doubtful.push(handle);
+        }
+        self.write(handle, |slot| {
+            slot.bytes.truncate(slot.key_len as usize);
+            if slot.bytes.capacity() > 4 * (slot.bytes.len() + len) {
+                slot.bytes.shrink_to(slot.bytes.len() + len);
+            }
+            slot.bytes.reserve(len);
+            parts.iter().for_each(|part| slot.bytes.extend_from_slice(part));
+            (slot.saved, slot.is_whole, slot.has_debts) = (0, true, false);
+        })
+    }
+
+    /// Deletes a key, without reading it.
+    pub fn remove(&mut self, key: Key) -> Result<()> {
+        let handle = match self.table.find(key) {
+            Some(handle) => handle,
+            None if self.is_complete => return Ok(()),
+            None => self.table.insert(key, 0, false),
+        };
+        self.put(handle, &[])
+    }
+
+    /// Adds to a key's bag, without reading it.
+    #[inline]
+    pub fn add(&mut self, key: Key, item: &[u8], weight: i64) -> Result<()> {
+        let size = bag::size_of(item, weight);
+        let found = self.table.find(key);
+        let handle = found.unwrap_or_else(|| self.table.insert(key, size, self.is_complete));
+        if weight < 0 {
+            self.doubtful.push(handle);
+        }
+        self.write(handle, |slot| {
+            // A bag that nobody reads is cancelled out whenever it would have to grow.
+            if slot.has_debts && slot.bytes.len() + size > slot.bytes.capacity() {
+                cancel(slot);
+                slot.bytes.reserve_exact(slot.bytes.len() / 2);
+            }
+            if slot.bytes.len() + size > slot.bytes.capacity() {
+                slot.bytes.reserve_exact(size.max(slot.bytes.len()));
+            }
+            bag::push(&mut slot.bytes, item, weight);
+            slot.has_debts |= weight < 0;
+        })
+    }
+
+    #[inline]
+    fn write(&mut self, handle: Handle, write: impl FnOnce(&mut Slot)) -> Result<()> {
+        let len = self.table.change(handle, |slot| {
+            write(slot);
+            slot.time = self.now;
+            if !std::mem::replace(&mut slot.is_dirty, true) {
+                self.dirty.push(handle);
+            }
+            slot.bytes.len()
+        });
+        if len > MAX_VALUE_BYTES {
+            return Err(Error::failed(format!("one key holds more than 1 GiB of {}", self.name))
+                .with_help("spread its rows over more keys, or select fewer columns"));
+        }
+        Ok(())
+    }
+
+    /// Puts what the segments have before what the slot has.
+    fn load(&mut self, handle: Handle, key: Key) -> Result<()> {
+        let (mut pieces, mut time, mut is_bag) = (Vec::new(), None, false);
+        for segment in self.segments.iter().rev() {
+            let Some(record) = segment.find(key, &mut self.block)? else { continue };
+            time.get_or_insert(record.time);
+            pieces.push(record.value.to_vec());
+            if record.is_whole {
+                break;
+            }
+            is_bag = true;
+        }
+        self.block.shrink_to(64 << 10);
+        let has_expired = time.is_some_and(|it| it < self.horizon);
+        self.table.change(handle, |slot| {
+            let added = slot.bytes.split_off(slot.key_len as usize);
+            pieces.retain(|_| !has_expired);
+            slot.bytes.reserve_exact(pieces.iter().map(Vec::len).sum::<usize>() + added.len());
+            pieces.iter().rev().for_each(|piece| slot.bytes.extend_from_slice(piece));
+            slot.saved = slot.value().len() as u32;
+            slot.bytes.extend_from_slice(&added);
+            (slot.is_whole, slot.is_stored) = (true, time.is_some());
+            slot.time = slot.time.max(time.unwrap_or_default());
+            if is_bag || slot.has_debts {
+                cancel(slot);
+            }
+        });
+        Ok(())
+    }
+
+    /// Lets go of keys that have nothing. Handles are no good after this.
+    pub fn tidy(&mut self) {
+        for handle in self.doubtful.drain(..) {
+            let slot = self.table.slot(handle);
+            // A small bag has often lost all it had. A large one waits until it is read or must grow.
+            if slot.has_debts && slot.bytes.len() < 1024 {
+                self.table.change(handle, cancel);
+            }
+            let slot = self.table.slot(handle);
+            let must_tell = slot.is_dirty && slot.is_stored && slot.is_whole;
+            if slot.is_used && slot.value().is_empty() && !must_tell {
+                self.table.remove(handle);
+            }
+        }
+        if self.dirty.len() > 2 * self.table.len() + 1024 {
+            self.dirty.sort_unstable();
+            self.dirty.dedup();
+            self.dirty.retain(|it| self.table.slot(*it).is_dirty);
+        }
+    }
+}
+
+fn cancel(slot: &mut Slot) {
+    if bag::cancel(&mut slot.bytes, slot.key_len as usize, slot.is_whole) {
+        slot.saved = 0;
+    }
+    slot.has_debts &= !slot.is_whole;
+}

@@ -1,0 +1,163 @@
+//! A keyed state's life outside memory: spilling, saving, restoring, compacting and expiring.
+
+use std::sync::Arc;
+
+use freshet_core::Result;
+use freshet_core::time::Micros;
+
+use super::merge::{self, Compaction};
+use super::record::{Millis, Record};
+use super::segment::{Segment, SegmentWriter};
+use super::table::Table;
+use super::{Key, Keyed, Part};
+use crate::{Checkpoints, KeyGroups, Run};
+
+/// With this many segments, writing waits for compaction.
+const MAX_SEGMENTS: usize = 40;
+
+fn millis(time: Micros) -> Millis {
+    time.max(0) as Millis / 1000
+}
+
+impl Keyed {
+    /// What [`Self::spill`] would free.
+    pub fn spillable(&self) -> usize {
+        // Writing a segment takes 16 bytes for each dirty key.
+        self.table.memory() + 20 * self.dirty.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.spillable() + self.segment_memory
+    }
+
+    pub fn bytes_on_disk(&self) -> usize {
+        self.segments.iter().map(Segment::bytes).sum()
+    }
+
+    /// Moves all keys out of memory.
+    pub fn spill(&mut self) -> Result<()> {
+        self.flush()?;
+        (self.table, self.dirty) = (Table::default(), Vec::new());
+        self.is_complete = self.segments.is_empty();
+        Ok(())
+    }
+
+    /// All of the state, oldest first, for a checkpoint to store what it hasn't yet.
+    pub fn save(&mut self) -> Result<Vec<Arc<Part>>> {
+        self.tidy();
+        if self.is_complete && self.bytes_on_disk() > 4 * (self.table.heap() + 16 * self.table.len()) {
+            // Most of what is stored is stale, and memory has the rest.
+            (self.compaction, self.dirty) = (None, self.table.handles().collect());
+            self.segments.clear();
+            for handle in &self.dirty {
+                self.table.change(*handle, |it| (it.is_dirty, it.is_stored, it.saved) = (true, false, 0));
+            }
+        }
+        self.flush()?;
+        Ok(self.segments.iter().flat_map(|it| it.parts.iter().cloned()).collect())
+    }
+
+    /// Takes in the `owned` keys of saved runs. They stay on disk until they are asked for.
+    pub async fn restore(&mut self, from: &Checkpoints, runs: &[Run], owned: &KeyGroups) -> Result<()> {
+        let mut writer = SegmentWriter::new(&self.folder);
+        for run in runs.iter().filter(|it| it.key_groups.overlaps(owned)) {
+            let own = Run { key_groups: run.key_groups.within(owned), ..run.clone() };
+            let segment = from.read_with(run, |bytes| writer.copy(bytes, own)).await?;
+            match self.segments.last_mut() {
+                Some(last) if last.precedes(&segment) => last.parts.extend(segment.parts),
+                _ if segment.parts.is_empty() => {}
+                _ => self.segments.push(segment),
+            }
+        }
+        self.is_complete = self.segments.is_empty();
+        self.segment_memory = self.segments.iter().map(Segment::memory).sum();
+        Ok(())
+    }
+
+    /// Visits every key that was restored, with its value.
+    pub fn scan_restored(&self, mut visit: impl FnMut(Key, &[u8]) -> Result<()>) -> Result<()> {
+        merge::visit(&self.segments, Some(0), |hash, it| visit(Key { hash, bytes: it.key }, it.value))
+    }
+
+    /// Sets the time that writes bear. With a `ttl`, a key that hasn't been written for that long
+    /// goes, at the latest after a quarter as long again.
+    pub fn set_time(&mut self, now: Micros, ttl: Option<Micros>) -> Result<()> {
+        self.now = millis(now);
+        let Some(ttl) = ttl.map(millis) else { return Ok(()) };
+        let horizon = self.now.saturating_sub(ttl);
+        if horizon <= self.horizon + ttl / 4 {
+            return Ok(());
+        }
+        self.horizon = horizon;
+        let expired = self.table.handles().filter(|it| self.table.slot(*it).time < horizon);
+        for handle in expired.collect::<Vec<_>>() {
+            self.put(handle, &[])?;
+        }
+        self.flush()
+    }
+
+    /// Writes what has changed as a new segment.
+    fn flush(&mut self) -> Result<()> {
+        self.tidy();
+        let table = &mut self.table;
+        let dirty = self.dirty.drain(..).filter(|it| table.slot(*it).is_dirty);
+        let mut order: Vec<_> = dirty.map(|it| (table.slot(it).hash, it)).collect();
+        order.sort_unstable_by(|a, b| {
+            a.0.cmp(&b.0).then_with(|| table.slot(a.1).key().cmp(table.slot(b.1).key()))
+        });
+        order.dedup();
+        let mut writer = SegmentWriter::new(&self.folder);
+        for chunk in order.chunks(32) {
+            // Touching a few at once lets their cache misses overlap.
+            let first_bytes = chunk.iter().filter_map(|it| table.slot(it.1).bytes.first());
+            std::hint::black_box(first_bytes.fold(0, |all, byte| all ^ byte));
+            for &(hash, handle) in chunk {
+                let is_spent = table.change(handle, |slot| {
+                    if slot.has_debts && slot.saved == 0 {
+                        super::cancel(slot);
+                    }
+                    let record = Record {
+                        group: (hash >> 56) as u8,
+                        key: slot.key(),
+                        value: &slot.value()[slot.saved as usize..],
+                        is_whole: slot.is_whole && slot.saved == 0,
+                        time: slot.time,
+                    };
+                    if !record.value.is_empty() || (record.is_whole && slot.is_stored) {
+                        writer.push(hash, &record)?;
+                    }
+                    slot.saved = slot.value().len() as u32;
+                    (slot.is_dirty, slot.is_stored) = (false, true);
+                    Ok::<_, freshet_core::Error>(!slot.is_whole || slot.value().is_empty())
+                })?;
+                if is_spent {
+                    table.remove(handle);
+                }
+            }
+        }
+        self.segments.extend(Some(writer.finish()?).filter(|it| !it.parts.is_empty()));
+        self.compact()
+    }
+
+    /// Takes the result of a compaction that has ended, and starts the next. Nothing may be dirty, or
+    /// a key that is in use could seem to have expired.
+    fn compact(&mut self) -> Result<()> {
+        // Once in each TTL all is compacted, so that keys which expired on disk free their space.
+        let wants_all = self.horizon > self.compacted + self.now.saturating_sub(self.horizon);
+        let must_wait = self.segments.len() >= MAX_SEGMENTS;
+        if let Some(compaction) = self.compaction.take_if(|it| it.is_done() || must_wait) {
+            let inputs = compaction.inputs.clone();
+            self.segments.splice(inputs, Some(compaction.wait()?).filter(|it| !it.parts.is_empty()));
+        }
+        let sizes: Vec<_> = self.segments.iter().map(Segment::bytes).collect();
+        let first = if wants_all && !sizes.is_empty() { Some(0) } else { merge::worth_merging(&sizes) };
+        if let Some(first) = first.filter(|_| self.compaction.is_none()) {
+            self.compaction = Some(Compaction::start(&self.segments, first, self.horizon, self.folder.clone())?);
+            if first == 0 {
+                self.compacted = self.horizon;
+            }
+        }
+        self.segment_memory = self.segments.iter().map(Segment::memory).sum();
+        Ok(())
+    }
+}

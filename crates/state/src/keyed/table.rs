@@ -1,0 +1,142 @@
+//! The keys that are in memory.
+
+use hashbrown::HashTable;
+
+use super::Key;
+use super::record::Millis;
+
+/// A key that has been looked up. It is good until its state is next [tidied](super::Keyed::tidy).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Handle(pub(super) u32);
+
+#[derive(Default)]
+pub(super) struct Slot {
+    pub hash: u64,
+    /// The key, then the value.
+    pub bytes: Vec<u8>,
+    pub time: Millis,
+    pub key_len: u32,
+    /// How much of the value the segments have, as it stands here.
+    pub saved: u32,
+    /// The value is all that the key has. If not, it adds to what the segments have.
+    pub is_whole: bool,
+    /// The segments may have something under this key.
+    pub is_stored: bool,
+    pub is_dirty: bool,
+    /// The value is a bag, in which what went hasn't been cancelled yet.
+    pub has_debts: bool,
+    pub is_used: bool,
+}
+
+impl Slot {
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        &self.bytes[..self.key_len as usize]
+    }
+
+    #[inline]
+    pub fn value(&self) -> &[u8] {
+        &self.bytes[self.key_len as usize..]
+    }
+}
+
+/// Slots come in chunks, so that growing never copies them.
+const CHUNK: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Half of a slot's hash, and its number.
+    index: HashTable<(u32, u32)>,
+    chunks: Vec<Vec<Slot>>,
+    free: Vec<u32>,
+    /// What the slots' bytes take.
+    heap: usize,
+}
+
+#[inline]
+fn spread(tag: u32) -> u64 {
+    u64::from(tag).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// With what the allocator is likely to round it up to.
+#[inline]
+fn allocated(bytes: &Vec<u8>) -> usize {
+    (bytes.capacity() + bytes.capacity() / 8).next_multiple_of(8)
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        let slots = self.chunks.len().saturating_sub(1) * CHUNK + self.chunks.last().map_or(0, Vec::len);
+        self.heap + slots * size_of::<Slot>() + self.index.allocation_size()
+    }
+
+    pub fn heap(&self) -> usize {
+        self.heap
+    }
+
+    #[inline]
+    pub fn slot(&self, handle: Handle) -> &Slot {
+        &self.chunks[handle.0 as usize / CHUNK][handle.0 as usize % CHUNK]
+    }
+
+    #[inline]
+    pub fn change<T>(&mut self, handle: Handle, change: impl FnOnce(&mut Slot) -> T) -> T {
+        let slot = &mut self.chunks[handle.0 as usize / CHUNK][handle.0 as usize % CHUNK];
+        self.heap -= allocated(&slot.bytes);
+        let result = change(slot);
+        self.heap += allocated(&slot.bytes);
+        result
+    }
+
+    #[inline]
+    pub fn find(&self, key: Key) -> Option<Handle> {
+        let tag = key.hash as u32;
+        let is_it = |it: &(u32, u32)| it.0 == tag && self.slot(Handle(it.1)).key() == key.bytes;
+        self.index.find(spread(tag), is_it).map(|it| Handle(it.1))
+    }
+
+    /// Adds a key that isn't here, with an empty value and `room` for one.
+    #[inline]
+    pub fn insert(&mut self, key: Key, room: usize, is_whole: bool) -> Handle {
+        let mut bytes = Vec::with_capacity(key.bytes.len() + room);
+        bytes.extend_from_slice(key.bytes);
+        let slot = Slot {
+            hash: key.hash,
+            bytes,
+            key_len: key.bytes.len() as u32,
+            is_whole,
+            is_stored: !is_whole,
+            is_used: true,
+            ..Slot::default()
+        };
+        let handle = Handle(self.free.pop().unwrap_or_else(|| {
+            if self.chunks.last().is_none_or(|it| it.len() == CHUNK) {
+                self.chunks.push(Vec::with_capacity(if self.chunks.is_empty() { 4 } else { CHUNK }));
+            }
+            let last = self.chunks.len() - 1;
+            self.chunks[last].push(Slot::default());
+            (last * CHUNK + self.chunks[last].len() - 1) as u32
+        }));
+        self.change(handle, |it| *it = slot);
+        let tag = key.hash as u32;
+        self.index.insert_unique(spread(tag), (tag, handle.0), |it| spread(it.0));
+        handle
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        let tag = self.change(handle, std::mem::take).hash as u32;
+        if let Ok(entry) = self.index.find_entry(spread(tag), |it| it.1 == handle.0) {
+            entry.remove();
+        }
+        self.free.push(handle.0);
+    }
+
+    pub fn handles(&self) -> impl Iterator<Item = Handle> {
+        let slots = self.chunks.iter().flatten().zip(0..);
+        slots.filter(|(slot, _)| slot.is_used).map(|(_, number)| Handle(number))
+    }
+}
