@@ -15,7 +15,7 @@ pub(crate) struct Exchange {
 impl Operator for Exchange {
     fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
         if context.workers == 1 {
-            context.outgoing.push((0, rows.batch));
+            context.outgoing.push((0, rows));
             return Ok(());
         }
         let mut owned = vec![Vec::new(); context.workers];
@@ -24,9 +24,13 @@ impl Operator for Exchange {
             owned[KeyGroups::owner(group, context.workers)].push(row);
         }
         for (worker, picked) in owned.into_iter().enumerate().filter(|(_, it)| !it.is_empty()) {
-            context
-                .outgoing
-                .push((worker, take_record_batch(&rows.batch, &UInt32Array::from(picked))?));
+            let weights = rows.weights.as_ref().map(|it| picked.iter().map(|row| it[*row as usize]).collect());
+            let mut own = Rows::from(match picked.len() == rows.len() {
+                true => rows.batch.clone(),
+                false => take_record_batch(&rows.batch, &UInt32Array::from(picked))?,
+            });
+            own.weights = weights;
+            context.outgoing.push((worker, own));
         }
         Ok(())
     }

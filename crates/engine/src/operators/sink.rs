@@ -24,8 +24,11 @@ impl SinkOperator {
 
 impl Operator for SinkOperator {
     fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
-        context.written += rows.len() as u64;
-        self.write(rows.batch)
+        context.written += (0..rows.len()).map(|row| rows.weight(row).unsigned_abs()).sum::<u64>();
+        match &rows.weights {
+            Some(weights) => self.writer.change(&relabel(rows.batch, &self.schema)?, weights),
+            None => self.write(rows.batch),
+        }
     }
 
     fn end_tick(&mut self, _: &mut Context) -> Result<()> {

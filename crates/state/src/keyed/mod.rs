@@ -96,6 +96,10 @@ impl Keyed {
         Ok(handle)
     }
 
+    pub fn open_all(&mut self, keys: &Keys) -> Result<Vec<Handle>> {
+        keys.iter().map(|key| self.open(key)).collect()
+    }
+
     /// Looks a key up, if it has a value.
     #[inline]
     pub fn find(&mut self, key: Key) -> Result<Option<Handle>> {
@@ -135,6 +139,15 @@ impl Keyed {
             parts.iter().for_each(|part| slot.bytes.extend_from_slice(part));
             (slot.saved, slot.is_whole, slot.has_debts) = (0, true, false);
         })
+    }
+
+    /// Keeps a key from expiring, as a write would.
+    #[inline]
+    pub fn touch(&mut self, handle: Handle) -> Result<()> {
+        if self.horizon == 0 {
+            return Ok(());
+        }
+        self.write(handle, |slot| slot.saved = 0)
     }
 
     /// Deletes a key, without reading it.

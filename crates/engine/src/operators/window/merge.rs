@@ -167,12 +167,7 @@ impl Operator for Merge {
     }
 
     fn end_tick(&mut self, context: &mut Context) -> Result<()> {
-        let marks = self.plan.inputs.iter().map(|input| match context.marks[input.source] {
-            mark if input.is_timed => mark,
-            Mark::Ended(_) => Mark::Ended(Micros::MIN),
-            _ => Mark::Active(Micros::MIN),
-        });
-        let mark = marks.fold(Mark::Ended(Micros::MIN), Mark::meet);
+        let mark = self.plan.frontier.mark(context);
         self.due = self.due.max(self.plan.window.last_end(mark.time()));
         let latest = context.latest[self.id];
         if matches!(mark, Mark::Ended(_)) && latest != Micros::MIN {

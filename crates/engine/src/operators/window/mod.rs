@@ -13,11 +13,7 @@ mod merge;
 mod panes;
 mod pre_aggregate;
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use arrow::datatypes::{DataType, SchemaRef};
-use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use freshet_core::time::Micros;
 use freshet_sql::window::{Window, floor};
 pub(crate) use gate::Gate;
@@ -25,7 +21,8 @@ pub(crate) use groups::Groups;
 pub(crate) use merge::Merge;
 pub(crate) use pre_aggregate::PreAggregate;
 
-use crate::plan::Edge;
+use super::accumulator::Call;
+use crate::plan::{Edge, Frontier};
 
 pub(crate) struct WindowPlan {
     pub name: String,
@@ -39,24 +36,8 @@ pub(crate) struct WindowPlan {
     /// For each grouping column of the output: the edge that it is, or else it is the next key.
     pub edges: Vec<Option<Edge>>,
     pub schema: SchemaRef,
-    pub inputs: Vec<WindowInput>,
-}
-
-/// One aggregate call, with the columns that it reads.
-pub(crate) struct Call {
-    pub function: Arc<AggregateFunctionExpr>,
-    /// Its arguments, then what it is ordered by.
-    pub arguments: Range<usize>,
-    pub filter: Option<usize>,
-    /// How many columns its partial has.
-    pub partials: usize,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct WindowInput {
-    pub source: usize,
-    /// The window's time is this source's event time. If not, only its end closes a window.
-    pub is_timed: bool,
+    /// Of the time that rows are put in windows by.
+    pub frontier: Frontier,
 }
 
 impl WindowPlan {
