@@ -49,8 +49,13 @@ pub struct PipelineSettings {
     /// The number of workers. By default, the number of cores.
     #[schemars(range(min = 1, max = MAX_PARALLELISM))]
     pub parallelism: usize,
-    /// The memory that a pipeline's state and buffers may take. By default, half of the machine's.
+    /// The memory that a pipeline's state and buffers may take before state spills. By default, half of the machine's.
     pub max_memory: Size,
+    /// How long a key of a join, an aggregate, a top-N or an `OVER` window is kept after its last
+    /// change. By default for ever, which alone keeps a result equal to the batch answer.
+    pub state_ttl: Option<Period>,
+    /// How often a key of an updating result may change. By default, as often as its input does.
+    pub emit_interval: Option<Period>,
     /// What happens to a bad record, unless its source says otherwise. By default `quarantine` if
     /// the script writes somewhere, and `fail` if not.
     pub on_error: Option<OnError>,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
 use freshet_core::{Error, Result};
-use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals};
+use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals, Work};
 use futures::future::{BoxFuture, try_join, try_join_all};
 pub(crate) use runs::{Restored, RunLog, StateChange};
 
@@ -24,6 +24,8 @@ pub(crate) struct Handover {
     pub prepared: Vec<(String, BoxFuture<'static, Result<Prepared>>)>,
     /// This worker's rows since the run began.
     pub totals: Totals,
+    /// For each node, since the run began.
+    pub work: Vec<Work>,
 }
 
 pub(crate) struct Checkpointer {
@@ -34,6 +36,8 @@ pub(crate) struct Checkpointer {
     pub states: BTreeMap<String, (StateKind, String)>,
     pub sinks: BTreeMap<String, Arc<dyn Sink>>,
     pub earlier_runs: Totals,
+    /// For each node: the line of `explain` that its work counts for, and whether its rows are those of the line.
+    pub lines: Vec<(String, bool)>,
 }
 
 impl Checkpointer {
@@ -42,6 +46,14 @@ impl Checkpointer {
         let mut next = self.manifest.clone();
         let sequence = next.sequence + 1;
         next.totals = handovers.iter().fold(self.earlier_runs, |sum, it| sum + it.totals);
+        let mut work = BTreeMap::<String, Work>::new();
+        for (own, (line, has_its_rows)) in
+            handovers.iter().flat_map(|it| it.work.iter().zip(&self.lines))
+        {
+            let all = work.entry(line.clone()).or_default();
+            all.micros += own.micros;
+            all.rows += if *has_its_rows { own.rows } else { 0 };
+        }
         let (changes, prepared): (Vec<_>, Vec<_>) =
             handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
         let uploads =
@@ -67,6 +79,7 @@ impl Checkpointer {
         if !is_owed && next == self.manifest {
             return Ok(());
         }
+        next.work = work;
         // A window or a target that this script lacks has now missed rows, and must not come back.
         next.states.retain(|name, state| {
             state.kind == StateKind::Source || self.states.contains_key(name)

@@ -15,5 +15,5 @@ mod runtime;
 mod sources;
 
 pub use checkpoint::{commit_pending, fenced};
-pub use plan::{Plan, Write};
+pub use plan::{Plan, PlanOptions, Write};
 pub use runtime::{Ending, Job, Monitor, Output, Progress, run};

@@ -57,6 +57,12 @@ impl Window {
         Some((first..=time).step_by(self.slide as usize))
     }
 
+    /// The start and the end of the earliest window that ends after `time`.
+    pub fn first_open(self, time: Micros) -> (Micros, Micros) {
+        let end = self.last_end(time).saturating_add(self.slide);
+        (end.saturating_sub(self.size), end)
+    }
+
     /// The last end of a window at or before `time`.
     pub fn last_end(self, time: Micros) -> Micros {
         let start = floor(time.saturating_sub(self.size), self.slide);
@@ -80,7 +86,7 @@ pub fn floor(time: Micros, width: Micros) -> Option<Micros> {
 }
 
 /// The length of an interval that has one: no months, and nothing below a microsecond.
-pub(crate) fn fixed_micros(interval: IntervalMonthDayNano) -> Option<Micros> {
+pub fn fixed_micros(interval: IntervalMonthDayNano) -> Option<Micros> {
     let IntervalMonthDayNano { months: 0, days, nanoseconds } = interval else { return None };
     let days = i64::from(days).checked_mul(86_400_000_000).filter(|_| nanoseconds % 1000 == 0)?;
     days.checked_add(nanoseconds / 1000)

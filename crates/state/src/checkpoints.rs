@@ -17,11 +17,17 @@ use crate::{KeyGroups, Manifest, Part, Run};
 pub struct Checkpoints {
     store: Store,
     manifests: Store,
+    /// A part is in memory while it is uploaded.
+    uploads: Arc<tokio::sync::Semaphore>,
 }
 
 impl Checkpoints {
     pub fn new(store: Store) -> Self {
-        Self { manifests: store.child("manifests"), store }
+        Self {
+            manifests: store.child("manifests"),
+            store,
+            uploads: Arc::new(tokio::sync::Semaphore::new(4)),
+        }
     }
 
     pub fn url(&self) -> String {
@@ -83,10 +89,16 @@ impl Checkpoints {
     }
 
     /// Stores a part of a keyed state, unless an earlier checkpoint has.
-    pub async fn write_part(&self, sequence: u64, key_groups: KeyGroups, part: Arc<Part>) -> Result<Run> {
+    pub async fn write_part(
+        &self,
+        sequence: u64,
+        key_groups: KeyGroups,
+        part: Arc<Part>,
+    ) -> Result<Run> {
         if let Some(run) = part.run.get() {
             return Ok(run.clone());
         }
+        let _turn = self.uploads.acquire().await;
         let source = part.clone();
         let read = move || {
             let bytes = source.stored()?;
@@ -101,7 +113,11 @@ impl Checkpoints {
         self.read_with(run, Run::decode).await
     }
 
-    pub(crate) async fn read_with<T>(&self, run: &Run, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    pub(crate) async fn read_with<T>(
+        &self,
+        run: &Run,
+        decode: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
         let bytes = self.store.get(&run.file).await?;
         bytes
             .ok_or_else(|| Error::data("it is missing, or another run has taken over"))

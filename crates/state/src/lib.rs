@@ -20,7 +20,7 @@ mod varint;
 pub use checkpoints::Checkpoints;
 pub use key_group::{KEY_GROUPS, KeyGroups, key_groups};
 pub use key_index::KeyIndex;
-pub use manifest::{Manifest, SavedSink, SavedState, StateKind, Totals};
 pub use keyed::{Handle, Key, Keyed, Keys, Part};
+pub use manifest::{Manifest, SavedSink, SavedState, StateKind, Totals, Work};
 pub use row::{ByteRows, decode};
 pub use run::Run;

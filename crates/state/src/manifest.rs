@@ -28,6 +28,16 @@ pub struct Manifest {
     pub states: BTreeMap<String, SavedState>,
     /// Those that keep stamps, by target.
     pub sinks: BTreeMap<String, SavedSink>,
+    /// What each line of the plan has done in the run that wrote this.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub work: BTreeMap<String, Work>,
+}
+
+/// An operator's output, and its time on all workers together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Work {
+    pub rows: u64,
+    pub micros: u64,
 }
 
 /// Rows since the pipeline began, or was last reset.

@@ -31,6 +31,25 @@ pub enum Role {
 
 const START_OVER: &str = "start over with `--reset`, or run it as a new pipeline with `--name`";
 
+/// The name of the state that stands for the rows of a target that is kept equal to a query.
+pub fn result_name(target: &str) -> String {
+    format!("the result in {target}")
+}
+
+/// A line of an operator's meaning: what it makes of the rows of the state `origin`.
+pub fn line(origin: &str, what: &str) -> String {
+    format!("{what} (from {origin})").replace('\n', "\\n")
+}
+
+/// Whether `new` only adds to `old` the rows of sources that `saved` has never read.
+fn only_adds(old: &str, new: &str, saved: &Manifest) -> bool {
+    let mut added: Vec<_> = new.lines().collect();
+    let is_kept =
+        |line| added.iter().position(|it| *it == line).map(|it| added.remove(it)).is_some();
+    old.lines().all(is_kept)
+        && added.iter().all(|it| !saved.states.keys().any(|name| it.ends_with(&line(name, ""))))
+}
+
 /// The manifest to go on from. `uuid` is used if the pipeline is new.
 pub fn resume(saved: Option<&Manifest>, outline: &Outline, uuid: Uuid) -> Result<Manifest> {
     let mut manifest = saved.cloned().unwrap_or(Manifest { uuid, ..Manifest::default() });
@@ -55,6 +74,9 @@ pub fn resume(saved: Option<&Manifest>, outline: &Outline, uuid: Uuid) -> Result
             }
             (None, _) if target.stamp.is_some() => {
                 return Err(out_of_step(name, &SavedSink::default(), target));
+            }
+            (None, _) if target.has_rows && outline.states.contains_key(&result_name(name)) => {
+                return Err(has_other_rows(name));
             }
             (None, _) => SavedSink::default(),
         };
@@ -88,6 +110,12 @@ pub fn reset(outline: &Outline, keep_rows: bool, uuid: Uuid) -> Result<Manifest>
     for (name, (role, target)) in &outline.sinks {
         check_creator(name, *role, target)?;
         let replace = match role {
+            _ if keep_rows
+                && target.has_rows
+                && outline.states.contains_key(&result_name(name)) =>
+            {
+                return Err(has_other_rows(name));
+            }
             _ if keep_rows => false,
             Role::Create => target.exists,
             Role::Rejects => target.stamp.is_some(),
@@ -103,6 +131,13 @@ pub fn reset(outline: &Outline, keep_rows: bool, uuid: Uuid) -> Result<Manifest>
         manifest.sinks.insert(name.clone(), sink);
     }
     Ok(manifest)
+}
+
+fn has_other_rows(name: &str) -> Error {
+    Error::invalid(format!(
+        "{name} has rows, but a query whose rows change needs its target to itself"
+    ))
+    .with_help("write to a new table, with `CREATE TABLE … AS`")
 }
 
 fn check_creator(name: &str, role: Role, target: &Target) -> Result<()> {
@@ -158,10 +193,17 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
                     saved.script, state.meaning
                 ));
             }
+            (Some(state), StateKind::Operator) if only_adds(&state.meaning, meaning, saved) => {}
             (Some(state), StateKind::Operator) => {
+                let unlike = |ours: &str, theirs: &str| {
+                    let own = ours.lines().filter(|line| !theirs.lines().any(|it| it == *line));
+                    Some(own.collect::<Vec<_>>().join("; ")).filter(|it| !it.is_empty())
+                };
+                let old =
+                    unlike(&state.meaning, meaning).unwrap_or(state.meaning.replace('\n', "; "));
+                let new = unlike(meaning, &state.meaning).unwrap_or(meaning.replace('\n', "; "));
                 return refuse(format!(
-                    "the saved state of {name} no longer fits: it was {}, and is now {meaning}",
-                    state.meaning
+                    "the saved state of {name} no longer fits: it was {old}, and is now {new}"
                 ));
             }
             (None, StateKind::Operator) => {
@@ -175,6 +217,11 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
                 }
             }
         }
+    }
+    if let Some(target) = outline.sinks.keys().find(|it| unused.contains_key(&result_name(it))) {
+        return refuse(format!(
+            "{target} holds the result of a query whose rows change, and this one's only come"
+        ));
     }
     // A source that was taken out keeps its positions, so that putting it back doubles nothing.
     let old_source = unused.iter().find(|(_, state)| state.kind == StateKind::Source);

@@ -51,7 +51,13 @@ impl Run {
         Ok((Self::new(sequence, "arrow", key_groups, rows, &bytes), bytes))
     }
 
-    pub(crate) fn new(sequence: u64, extension: &str, key_groups: KeyGroups, rows: usize, bytes: &[u8]) -> Self {
+    pub(crate) fn new(
+        sequence: u64,
+        extension: &str,
+        key_groups: KeyGroups,
+        rows: usize,
+        bytes: &[u8],
+    ) -> Self {
         Self {
             file: format!("{FOLDER}{sequence:020}-{}.{extension}", Uuid::new_v4().simple()),
             table: String::new(),

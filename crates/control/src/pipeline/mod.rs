@@ -4,13 +4,18 @@ mod records;
 mod run;
 mod start;
 
+use std::path::Path;
+use std::time::Duration;
+
 use freshet_config::{Config, OnError};
 use freshet_core::connector::Surroundings;
-use freshet_core::options::Size;
+use freshet_core::options::{Period, Size};
+use freshet_core::time::micros;
 use freshet_core::{Error, Result};
-use freshet_engine::Plan;
+use freshet_engine::{Plan, PlanOptions};
 use freshet_lake::{Shape, TableName};
 use freshet_sql::parse::{self, IfExists, Located, Statement};
+use freshet_state::Manifest;
 use freshet_state::recovery::Role;
 pub(crate) use records::{drop, list, reset};
 pub use run::Run;
@@ -84,7 +89,14 @@ impl<'a> Pipeline<'a> {
             };
             let (name, sink) = (target.name.clone(), target.sink.clone());
             let (span, fingerprint) = (Some(located.span), located.fingerprint.clone());
-            writes.push(freshet_engine::Write { name, query, sink, span, fingerprint });
+            writes.push(freshet_engine::Write {
+                name,
+                query,
+                sink,
+                is_stored: target.table.is_some(),
+                span,
+                fingerprint,
+            });
             targets.push(target);
         }
         if writes.is_empty() {
@@ -93,15 +105,34 @@ impl<'a> Pipeline<'a> {
         }
         let Binder { config, to_create, .. } = binder;
         let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
+        let settings = &config.settings().pipeline;
+        let length = |period: Option<Period>| period.map(|it| micros(it.0)).filter(|it| *it > 0);
+        let options = PlanOptions {
+            state_ttl: length(settings.state_ttl),
+            emit_interval: length(settings.emit_interval),
+        };
         Ok(Self {
             freshet,
             path,
-            plan: Plan::new(&freshet.planner, &writes)?,
+            plan: Plan::new(&freshet.planner, &writes, options)?,
             config,
             targets,
             to_create,
             on_error,
         })
+    }
+
+    /// This script's last checkpoint, if there is one to be had at once. A plan can do without.
+    fn last_run(&self) -> Option<Manifest> {
+        let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
+        let name = Path::new(&self.path).file_stem()?.to_str()?;
+        let checkpoints = records::checkpoints(freshet, url, name).ok()?;
+        let latest =
+            async { tokio::time::timeout(Duration::from_secs(2), checkpoints.latest()).await };
+        freshet
+            .wait(async { latest.await.unwrap_or(Ok(None)) })
+            .ok()?
+            .filter(|it| it.script == self.path)
     }
 
     pub fn explain(&self) -> String {
@@ -110,9 +141,11 @@ impl<'a> Pipeline<'a> {
             true => format!("; kept in {REJECTS}"),
             false => String::new(),
         };
+        let warnings: String =
+            self.plan.warnings().iter().map(|it| format!("Warning: {it}.\n")).collect();
         format!(
-            "{}\nWorkers: {}. Checkpoints: every {}. Rejects: on_error = {}{rejects}.\n",
-            self.plan,
+            "{}\nWorkers: {}. Checkpoints: every {}. Rejects: on_error = {}{rejects}.\n{warnings}",
+            self.plan.explain(&self.last_run().map(|it| it.work).unwrap_or_default()),
             settings.pipeline.parallelism,
             settings.default_checkpoint_interval,
             self.on_error

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use freshet_core::retry::backoff;
-use freshet_core::sink::{Changes, WriteRequest};
+use freshet_core::sink::WriteRequest;
 use freshet_core::{ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
 use freshet_eval::RejectPolicy;
@@ -60,6 +60,7 @@ impl Pipeline<'_> {
             "{}",
             if is_resumed { "resuming" } else { "starting" }
         );
+        self.plan.warnings().iter().for_each(|it| tracing::warn!(pipeline = run.name, "{it}"));
         reply.starting(is_resumed, self.targets.iter().any(|it| it.table.is_none()));
 
         let result = self.supervise(run, &claim, manifest);
@@ -138,6 +139,7 @@ impl Pipeline<'_> {
             parallelism: settings.pipeline.parallelism,
             checkpoint_interval: settings.default_checkpoint_interval.0,
             state_memory: settings.pipeline.max_memory.bytes() - memory,
+            spill_folder: settings.data_dir.join("spill"),
             until_caught_up: run.until_caught_up,
             runtime: freshet.around.runtime.clone(),
         };
@@ -156,14 +158,14 @@ impl Pipeline<'_> {
         let in_lake = targets.iter().filter(|it| it.table.is_some()).counts_by(|it| &it.name);
         let share = memory / in_lake.values().sum::<usize>().max(1);
         let mut spare = HashMap::new();
-        let open = |target: &Target| {
+        let open = |(index, target): (usize, &Target)| {
             let Target { name, sink, role, .. } = target.clone();
             let mut writers: Vec<_> = spare.remove(&name).unwrap_or_default();
             if writers.is_empty() {
                 let writes = in_lake.get(&name).copied().unwrap_or(1);
                 let request = WriteRequest {
                     pipeline: Some(run.name.clone()),
-                    changes: Changes::Appends,
+                    changes: self.plan.changes().get(index).cloned().unwrap_or_default(),
                     replace: manifest.sinks.get(&name).is_some_and(|it| it.replace),
                     writers: workers * writes,
                     memory: if role == Role::Rejects { memory / 8 } else { share * writes },
@@ -173,6 +175,6 @@ impl Pipeline<'_> {
             spare.insert(name.clone(), writers.split_off(workers));
             Ok(Output { name, sink, writers })
         };
-        targets.iter().map(open).collect()
+        targets.iter().enumerate().map(open).collect()
     }
 }

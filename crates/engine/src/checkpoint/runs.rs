@@ -1,9 +1,12 @@
-//! A state in checkpoints is a list of runs. Each checkpoint adds a run of what changed, until the
+//! A state in checkpoints is a list of runs. A keyed state has its own, and names them all each time.
+//! For a source or a window, each checkpoint adds a run of what changed, until the
 //! list has grown too long or too stale; then one run of everything replaces it.
+
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use freshet_core::{Error, Result};
-use freshet_state::{Checkpoints, KeyGroups, Run, SavedState};
+use freshet_state::{Checkpoints, KeyGroups, Keyed, Part, Run, SavedState};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +14,7 @@ use serde_json::Value;
 
 const MAX_RUNS: usize = 32;
 
-/// A saved state, read back.
+/// A saved state's header and Arrow runs, read back.
 pub(crate) struct Restored {
     header: Value,
     runs: Vec<(Run, Vec<RecordBatch>)>,
@@ -19,9 +22,10 @@ pub(crate) struct Restored {
 
 impl Restored {
     pub async fn read(checkpoints: &Checkpoints, saved: &SavedState) -> Result<Self> {
-        let reads = stream::iter(saved.runs.clone()).map(|run| async move {
-            checkpoints.read_run(&run).await.map(|batches| (run, batches))
-        });
+        let reads = stream::iter(
+            saved.runs.iter().filter(|it| it.table.is_empty()).cloned().collect::<Vec<_>>(),
+        )
+        .map(|run| async move { checkpoints.read_run(&run).await.map(|batches| (run, batches)) });
         Ok(Self { header: saved.header.clone(), runs: reads.buffered(8).try_collect().await? })
     }
 
@@ -56,13 +60,15 @@ pub(crate) struct StateChange {
     owned: KeyGroups,
     header: Value,
     batches: Vec<RecordBatch>,
+    /// Each with the name of its table.
+    parts: Vec<(String, Arc<Part>)>,
     replaces: bool,
 }
 
 pub(super) struct Uploaded {
     pub name: String,
     header: Value,
-    run: Option<Run>,
+    runs: Vec<Run>,
     replaces: Option<KeyGroups>,
 }
 
@@ -96,19 +102,46 @@ impl RunLog {
             owned: self.owned.clone(),
             header: serde_json::to_value(header).map_err(Error::internal)?,
             batches: if replaces { all()? } else { changed.into_iter().collect() },
+            parts: Vec::new(),
             replaces,
         })
     }
 }
 
 impl StateChange {
+    /// All that one owner has of an operator's keyed states.
+    pub fn keyed(
+        name: &str,
+        owned: &KeyGroups,
+        header: &impl Serialize,
+        tables: Vec<&mut Keyed>,
+    ) -> Result<Self> {
+        let mut parts = Vec::new();
+        for table in tables {
+            parts.extend(table.save()?.into_iter().map(|part| (table.name().to_owned(), part)));
+        }
+        let header = serde_json::to_value(header).map_err(Error::internal)?;
+        Ok(Self {
+            name: name.to_owned(),
+            owned: owned.clone(),
+            header,
+            batches: Vec::new(),
+            parts,
+            replaces: true,
+        })
+    }
+
     pub(super) async fn upload(self, checkpoints: &Checkpoints, sequence: u64) -> Result<Uploaded> {
-        let Self { name, owned, header, batches, replaces } = self;
-        let run = match batches.is_empty() {
-            true => None,
-            false => Some(checkpoints.write_run(sequence, owned.clone(), batches).await?),
-        };
-        Ok(Uploaded { name, header, run, replaces: replaces.then_some(owned) })
+        let Self { name, owned, header, batches, parts, replaces } = self;
+        let uploads = stream::iter(parts).map(|(table, part)| {
+            let upload = checkpoints.write_part(sequence, owned.clone(), part);
+            async move { upload.await.map(|run| Run { table, ..run }) }
+        });
+        let mut runs: Vec<_> = uploads.buffered(4).try_collect().await?;
+        if !batches.is_empty() {
+            runs.push(checkpoints.write_run(sequence, owned.clone(), batches).await?);
+        }
+        Ok(Uploaded { name, header, runs, replaces: replaces.then_some(owned) })
     }
 }
 
@@ -120,6 +153,6 @@ pub(super) fn apply<'a>(state: &mut SavedState, uploads: impl Iterator<Item = &'
         if let Some(replaced) = &upload.replaces {
             state.runs.retain(|run| !run.key_groups.overlaps(replaced));
         }
-        state.runs.extend(upload.run.clone());
+        state.runs.extend(upload.runs.iter().cloned());
     }
 }

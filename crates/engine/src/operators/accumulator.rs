@@ -28,7 +28,9 @@ pub(crate) fn filter_of(call: &Call, columns: &[ArrayRef]) -> Option<BooleanArra
 
 type Fallible<T> = datafusion::common::Result<T>;
 
-pub(crate) fn accumulator(function: &Arc<AggregateFunctionExpr>) -> Fallible<Box<dyn GroupsAccumulator>> {
+pub(crate) fn accumulator(
+    function: &Arc<AggregateFunctionExpr>,
+) -> Fallible<Box<dyn GroupsAccumulator>> {
     let needs_order = function.order_sensitivity().hard_requires();
     // The others that claim to handle DISTINCT in groups ignore it.
     let is_exact = !function.is_distinct() || function.fun().name() == "count";

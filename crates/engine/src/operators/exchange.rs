@@ -24,7 +24,10 @@ impl Operator for Exchange {
             owned[KeyGroups::owner(group, context.workers)].push(row);
         }
         for (worker, picked) in owned.into_iter().enumerate().filter(|(_, it)| !it.is_empty()) {
-            let weights = rows.weights.as_ref().map(|it| picked.iter().map(|row| it[*row as usize]).collect());
+            let weights = rows
+                .weights
+                .as_ref()
+                .map(|it| picked.iter().map(|row| it[*row as usize]).collect());
             let mut own = Rows::from(match picked.len() == rows.len() {
                 true => rows.batch.clone(),
                 false => take_record_batch(&rows.batch, &UInt32Array::from(picked))?,

@@ -67,7 +67,8 @@ pub(crate) fn head(value: &[u8]) -> (i64, Items<'_>) {
 
 impl Ranked {
     pub fn new(name: &str, only_appends: bool, site: &Site) -> Result<Self> {
-        let tails = (!only_appends).then(|| site.table(&format!("{name}, the rest"))).transpose()?;
+        let tails =
+            (!only_appends).then(|| site.table(&format!("{name}, the rest"))).transpose()?;
         Ok(Self { heads: site.table(name)?, tails, scratch: Vec::new() })
     }
 
@@ -100,7 +101,8 @@ impl Ranked {
         }
         settle(&mut new);
         let refill;
-        if let Some(tails) = self.tails.as_mut().filter(|_| tail_weight > 0 && wanted(&new).is_none())
+        if let Some(tails) =
+            self.tails.as_mut().filter(|_| tail_weight > 0 && wanted(&new).is_none())
         {
             let tail = tails.open(key)?;
             refill = tails.value(tail).to_vec();

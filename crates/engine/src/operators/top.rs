@@ -18,7 +18,9 @@ use super::{Context, Operator, Site};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Numbering {
     /// Each row counts, and its number isn't shown. The first `skip` are left out.
-    Hidden { skip: u64 },
+    Hidden {
+        skip: u64,
+    },
     RowNumber,
     Rank,
     DenseRank,

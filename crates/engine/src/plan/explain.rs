@@ -1,38 +1,69 @@
 //! The plan as text: each write, with what feeds it indented below.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::time::Duration;
 
 use freshet_core::options::Period;
+use freshet_state::Work;
 use itertools::Itertools;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::{NodeId, Plan, Reader, SourcePlan};
+use super::{NodeId, Plan, Port, Reader, SourcePlan};
 
 impl Plan {
-    fn write_node(&self, id: NodeId, depth: usize, out: &mut impl Write) -> fmt::Result {
+    /// The plan, with what each line did in the last run, where `work` knows it.
+    pub fn explain(&self, work: &BTreeMap<String, Work>) -> String {
+        let mut text = String::new();
+        let mut sinks = self.nodes.iter().positions(|node| node.next.is_none());
+        let written = sinks.try_for_each(|sink| self.write_node(sink, 0, work, &mut text));
+        written.map(|()| text).unwrap_or_default()
+    }
+
+    /// For each node: the line that it serves, and whether it is that line's own node.
+    pub(crate) fn lines(&self) -> Vec<(String, bool)> {
+        let line = |id: NodeId| {
+            let mut onwards =
+                std::iter::successors(Some(id), |it| Some(self.nodes[*it].next?.node));
+            let own = onwards.find(|it| self.nodes[*it].label.is_some()).unwrap_or(id);
+            (self.line(own), own == id)
+        };
+        (0..self.nodes.len()).map(line).collect()
+    }
+
+    /// A name that an edit of the node, or of the plan before it, changes.
+    fn line(&self, id: NodeId) -> String {
+        let label = self.nodes[id].label.as_deref().and_then(|it| it.lines().next());
+        format!("{id}:{:08x}", xxh3_64(label.unwrap_or_default().as_bytes()) as u32)
+    }
+
+    fn write_node(
+        &self,
+        id: NodeId,
+        depth: usize,
+        work: &BTreeMap<String, Work>,
+        out: &mut impl Write,
+    ) -> fmt::Result {
         let label = self.nodes[id].label.as_deref();
         if let Some(label) = label {
-            write_label(label, depth, out)?;
+            let done = work.get(&self.line(id)).map(|Work { rows, micros }| {
+                format!("\nlast run: {rows} rows in {:.1?}", Duration::from_micros(*micros))
+            });
+            write_label(&(label.to_owned() + &done.unwrap_or_default()), depth, out)?;
         }
         let depth = depth + usize::from(label.is_some());
-        for input in self.nodes.iter().positions(|node| node.next == Some(id)) {
-            self.write_node(input, depth, out)?;
-        }
-        for source in &self.sources {
-            for reader in source.readers.iter().filter(|reader| reader.next == id) {
-                write_label(&source_label(source, reader), depth, out)?;
+        for is_right in [false, true] {
+            let port = Port { node: id, is_right };
+            for input in self.nodes.iter().positions(|node| node.next == Some(port)) {
+                self.write_node(input, depth, work, out)?;
+            }
+            for source in &self.sources {
+                for reader in source.readers.iter().filter(|reader| reader.next == port) {
+                    write_label(&source_label(source, reader), depth, out)?;
+                }
             }
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.nodes
-            .iter()
-            .positions(|node| node.next.is_none())
-            .try_for_each(|sink| self.write_node(sink, 0, f))
     }
 }
 

@@ -1,8 +1,18 @@
 //! The streaming plan: for each write, a tree of operators that leads to its sink. The trees share
 //! their sources, so that each is read once.
 
+mod aggregate;
+mod asof;
+mod clock;
 mod explain;
+mod frontier;
+mod join;
+mod lineage;
 mod lower;
+mod output;
+mod over;
+mod stream;
+mod top;
 mod trace;
 mod window;
 
@@ -11,14 +21,17 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use freshet_config::OnError;
-use freshet_core::sink::Sink;
+use freshet_core::sink::{Changes, Sink};
+use freshet_core::time::Micros;
 use freshet_core::{Result, Span};
-use freshet_eval::{Feed, Step};
+use freshet_eval::Feed;
 use freshet_sql::Planner;
 use freshet_state::StateKind;
 
+pub(crate) use self::frontier::Frontier;
 pub(crate) use self::trace::Edge;
 use crate::operators::window::WindowPlan;
+use crate::operators::{Operator, Site};
 
 /// A query, and where its rows go.
 pub struct Write {
@@ -26,18 +39,35 @@ pub struct Write {
     pub name: String,
     pub query: LogicalPlan,
     pub sink: Arc<dyn Sink>,
+    /// The target keeps what it is given, so its rows must stay those of one query.
+    pub is_stored: bool,
     pub span: Option<Span>,
     /// Of the statement's text.
     pub fingerprint: String,
 }
 
+/// The settings that shape a plan.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PlanOptions {
+    /// How long a key of a state that would otherwise grow is kept after its last change.
+    pub state_ttl: Option<Micros>,
+    /// How often a key of an updating result may change.
+    pub emit_interval: Option<Micros>,
+}
+
 pub struct Plan {
     pub(crate) sources: Vec<SourcePlan>,
-    /// A node comes after the one that it feeds.
+    /// A node comes after those that feed it.
     pub(crate) nodes: Vec<Node>,
-    pub(crate) windows: Vec<Arc<WindowPlan>>,
+    pub(crate) horizons: usize,
     /// The most exchanges that a row passes.
     pub(crate) depth: usize,
+    pub(crate) options: PlanOptions,
+    /// Rows may be rejected for their time.
+    has_gates: bool,
+    /// For each write.
+    changes: Vec<Changes>,
+    warnings: Vec<String>,
 }
 
 pub(crate) struct SourcePlan {
@@ -54,41 +84,59 @@ pub(crate) struct SourcePlan {
 pub(crate) struct Reader {
     /// Its columns, by their place in the feed.
     pub columns: Vec<usize>,
-    pub next: NodeId,
-    /// It leads to a window on the source's event time.
+    pub next: Port,
+    /// It leads to an operator on the source's event time.
     pub is_timed: bool,
 }
 
 pub(crate) type NodeId = usize;
 
-pub(crate) struct Node {
-    pub operator: OperatorPlan,
-    pub next: Option<NodeId>,
-    /// The most exchanges between a source and this node. It ends a tick at that level.
-    pub level: usize,
-    /// Its line in `explain`. Nodes that only serve another have none.
-    pub label: Option<String>,
+/// An input of a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Port {
+    pub node: NodeId,
+    pub is_right: bool,
 }
 
+pub(crate) struct Node {
+    pub operator: OperatorPlan,
+    pub next: Option<Port>,
+    /// The most exchanges between a source and this node. It ends a tick at that level.
+    pub level: usize,
+    /// Its lines in `explain`. Nodes that only serve another have none.
+    pub label: Option<String>,
+    pub state: Option<StatePlan>,
+}
+
+pub(crate) type Builder = Box<dyn Fn(&Site) -> Result<Box<dyn Operator>> + Send + Sync>;
+
 pub(crate) enum OperatorPlan {
-    Step(Step),
-    /// Holds back the rows that can't count in a window. Their time is the last column, which it
-    /// removes.
-    Gate {
-        window: Option<usize>,
-    },
-    PreAggregate {
-        window: usize,
-    },
     /// Sends each row to the worker that owns these columns' key group.
-    Exchange {
-        keys: Vec<usize>,
-    },
-    Merge {
-        window: usize,
-    },
+    Exchange(Vec<usize>),
+    /// A windowed aggregate, and its horizon.
+    Merge(Arc<WindowPlan>, usize),
     /// An index into the writes.
     Sink(usize),
+    Other(Builder),
+}
+
+pub(crate) struct StatePlan {
+    pub name: String,
+    /// What its rows stand for. State is kept across an edit only if this still holds.
+    pub meaning: String,
+    /// Only the TTL frees it.
+    pub grows: bool,
+    pub horizon: Option<Horizon>,
+}
+
+/// How far in time an operator has acted.
+#[derive(Clone)]
+pub(crate) struct Horizon {
+    pub id: usize,
+    /// What moves it, unless the operator does.
+    pub frontier: Option<Frontier>,
+    /// At the end of all input it moves this far past the latest row, if rows wait for it.
+    pub at_end: Option<Micros>,
 }
 
 impl SourcePlan {
@@ -99,8 +147,8 @@ impl SourcePlan {
 
 impl Plan {
     /// Lowers the writes, or refuses by name what can't be computed as a stream.
-    pub fn new(planner: &Planner, writes: &[Write]) -> Result<Self> {
-        lower::lower(planner, writes)
+    pub fn new(planner: &Planner, writes: &[Write], options: PlanOptions) -> Result<Self> {
+        lower::lower(planner, writes, options)
     }
 
     /// What is kept in checkpoints: each state's kind and meaning, by name.
@@ -109,17 +157,27 @@ impl Plan {
             .sources
             .iter()
             .map(|it| (it.name.clone(), (it.kind, it.feed.table.source.describe())));
-        let windows = self
-            .windows
-            .iter()
-            .map(|it| (it.name.clone(), (StateKind::Operator, it.meaning.clone())));
-        sources.chain(windows).collect()
+        let operators = self.nodes.iter().filter_map(|it| it.state.as_ref());
+        let operators =
+            operators.map(|it| (it.name.clone(), (StateKind::Operator, it.meaning.clone())));
+        sources.chain(operators).collect()
+    }
+
+    /// How the result of each write changes.
+    pub fn changes(&self) -> &[Changes] {
+        &self.changes
+    }
+
+    /// What may surprise the script's author.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// Whether any row may be kept as a reject, given the pipeline's own `on_error`.
     pub fn keeps_rejects(&self, on_error: OnError) -> bool {
         let mut tables = self.sources.iter().map(|it| &it.feed.table);
-        self.nodes.iter().any(|it| matches!(it.operator, OperatorPlan::Gate { .. }))
+        self.has_gates
+            || (self.depth > 0 && on_error == OnError::Quarantine)
             || tables.any(|it| {
                 it.watermark.is_some() || it.on_error.unwrap_or(on_error) == OnError::Quarantine
             })

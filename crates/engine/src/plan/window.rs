@@ -10,35 +10,55 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{FieldRef, Schema};
-use datafusion::logical_expr::{Aggregate, EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Aggregate, EmptyRelation, Expr, LogicalPlan};
 use freshet_core::{Error, Result};
 use freshet_eval::{Step, compile};
 use freshet_sql::Planner;
 use freshet_sql::error::planning;
 use freshet_sql::window::{Window, WindowNode};
+use freshet_sql::zoned::ZonedNode;
 use itertools::Itertools;
 
-use super::lower::{Demand, Lowering, Upstream, batch_only};
-use super::trace::{self, Edge, Windowed};
-use super::{NodeId, OperatorPlan};
-use crate::operators::window::{Call, Groups, WindowInput, WindowPlan};
+use super::frontier::{FirstOpen, Frontier};
+use super::lineage::Lineage;
+use super::lower::Lowering;
+use super::stream::{Stream, schema_of};
+use super::trace::{Edge, Windowed};
+use super::{OperatorPlan, StatePlan};
+use crate::operators::accumulator::Call;
+use crate::operators::window::{Gate, Groups, PreAggregate, WindowPlan};
+
+/// A window's input, lowered already.
+pub(super) struct Prepared {
+    input: Stream,
+    /// The horizon of the aggregate that it belongs to, and whether its windows share slices.
+    aggregate: Option<(usize, bool)>,
+}
 
 impl Lowering<'_> {
-    pub fn aggregate(&mut self, aggregate: &Aggregate, next: NodeId) -> Result<Upstream> {
+    /// Lowers an aggregate if it groups by the windows right below it, and those can close.
+    pub fn windowed_aggregate(&mut self, aggregate: &Aggregate) -> Result<Option<Stream>> {
         let input = aggregate.input.schema();
-        if aggregate.group_expr.iter().any(|it| matches!(it, Expr::GroupingSet(_))) {
-            return Err(batch_only("GROUPING SETS, ROLLUP or CUBE"));
-        }
-        let mut windowed = Windowed::find(&aggregate.input).ok_or_else(without_window)?;
+        let has_sets = aggregate.group_expr.iter().any(|it| matches!(it, Expr::GroupingSet(_)));
+        let Some(mut windowed) = Windowed::find(&aggregate.input).filter(|_| !has_sets) else {
+            return Ok(None);
+        };
         let edges: Vec<_> =
             aggregate.group_expr.iter().map(|it| windowed.edge(it, input)).collect();
         let by_edge = aggregate.group_expr.iter().zip(&edges);
-        let (pane, pane_edge) = by_edge
-            .clone()
-            .find_map(|(expr, edge)| Some((expr, (*edge)?)))
-            .ok_or_else(without_window)?;
+        let Some((pane, pane_edge)) =
+            by_edge.clone().find_map(|(expr, edge)| Some((expr, (*edge)?)))
+        else {
+            return Ok(None);
+        };
+        let name =
+            self.name(&self.statement.map_or("window".into(), |it| format!("window {it:08x}")));
+        let (node, below) = (windowed.node, self.lower(&windowed.node.input)?);
+        let Some(frontier) = self.closing_frontier(&below, &node.time, node.input.schema())? else {
+            self.prepared = Some(Prepared { input: below, aggregate: None });
+            return Ok(None);
+        };
         let keys: Vec<&Expr> =
             by_edge.filter(|(_, edge)| edge.is_none()).map(|(expr, _)| expr).collect();
         for expr in keys.iter().copied().chain(&aggregate.aggr_expr) {
@@ -50,15 +70,14 @@ impl Lowering<'_> {
         let values = [pane].into_iter().chain(keys.iter().copied());
         let mut values =
             values.map(|it| compile(it, input, &self.props)).collect::<Result<Vec<_>>>()?;
-        let calls = aggregate.aggr_expr.iter().map(|call| self.call(call, aggregate, &mut values));
+        let calls = aggregate.aggr_expr.iter().map(|call| self.call(call, input, &mut values));
         let calls = calls.collect::<Result<Vec<_>>>()?;
         let fields = values.iter().map(|it| it.return_field(input.as_arrow()).map_err(planning));
         let arguments = Schema::new(fields.collect::<Result<Vec<_>>>()?);
 
         let pane_width = if is_sliced { window.slice() } else { window.size };
-        let mut plan = WindowPlan {
-            name: self
-                .name(&self.statement.map_or("window".into(), |it| format!("window {it:08x}"))),
+        let plan = Arc::new(WindowPlan {
+            name: name.clone(),
             meaning: meaning(aggregate, windowed.node, is_sliced, &edges, &calls, &arguments),
             window,
             pane_width,
@@ -67,72 +86,57 @@ impl Lowering<'_> {
             calls,
             edges,
             schema: aggregate.schema.inner().clone(),
-            inputs: Vec::new(),
-        };
+            frontier: frontier.clone(),
+        });
         // Keys or calls that can't be computed are refused now, not at the first row.
         Groups::new(&plan).map_err(|it| it.with_kind(freshet_core::ErrorKind::Invalid))?;
 
-        let id = self.windows.len();
-        self.windows.push(None);
-        let merge = self.add(OperatorPlan::Merge { window: id }, Some(next), None);
-        let next = self.add(
-            OperatorPlan::Exchange { keys: (1..=keys.len()).collect() },
-            Some(merge),
-            None,
-        );
-        let next = self.add(OperatorPlan::PreAggregate { window: id }, Some(next), None);
-        let next =
-            self.add(OperatorPlan::Step(Step::project(values, &arguments)), Some(next), None);
-        plan.inputs = self.lower(
-            &aggregate.input,
-            Demand { next, time: None, aggregate: Some((id, is_sliced)) },
-        )?;
-        self.check_event_time(&plan.inputs, windowed.node)?;
-
-        let freed = match plan.inputs.iter().all(|it| it.is_timed) {
+        let id = self.horizon(Some(frontier.clone()), None).id;
+        self.prepared = Some(Prepared { input: below, aggregate: Some((id, is_sliced)) });
+        let (mut stream, for_panes) = (self.lower(&aggregate.input)?, plan.clone());
+        self.step(&mut stream, Step::project(values, &arguments), None);
+        self.operator(&mut stream, None, move |_| PreAggregate::new(id, for_panes.clone()));
+        self.exchange(&mut stream, &(1..=keys.len()).collect_vec());
+        let freed = match frontier.is_timed {
             true => "as the watermark closes each window",
             false => "only when the input ends",
         };
-        self.nodes[merge].label = Some(format!(
-            "Aggregate {}\nstate: `{}`, keyed, freed {freed}\noutput: append-only",
-            plan.meaning, plan.name
-        ));
-        let inputs = plan.inputs.iter().map(|it| WindowInput { is_timed: false, ..*it }).collect();
-        self.windows[id] = Some(plan);
-        Ok(inputs)
+        let meaning = plan.meaning.clone();
+        let label = format!(
+            "Aggregate {meaning}\nstate: `{name}`, keyed, freed {freed}\noutput: append-only"
+        );
+        let merge = self.attach(&mut stream, OperatorPlan::Merge(plan.clone(), id), Some(label));
+
+        stream.schema = schema_of(aggregate.schema.fields());
+        let [start, end] = frontier.past(id).edges(Arc::new(move |time| window.first_open(time)));
+        let of_edge = |edge| if edge == Edge::Start { start.clone() } else { end.clone() };
+        stream.frontiers =
+            (0..stream.width()).map(|it| (*plan.edges.get(it)?).map(of_edge)).collect();
+        stream.keys = vec![(0..plan.edges.len()).collect()];
+        stream.lineage = Lineage::of_state(&name, stream.width());
+        self.nodes[merge].state = Some(StatePlan { name, meaning, grows: false, horizon: None });
+        Ok(Some(stream))
     }
 
-    /// Lowers one aggregate call, and appends what it reads to `values`.
-    fn call(
+    /// What closes windows on `time`. Nothing does on rows that change, or past a join, and their
+    /// results are kept current instead. On a source, a missing watermark is taken for a mistake.
+    pub fn closing_frontier(
         &self,
-        call: &Expr,
-        aggregate: &Aggregate,
-        values: &mut Vec<Arc<dyn PhysicalExpr>>,
-    ) -> Result<Call> {
-        let input = aggregate.input.schema();
-        let lowered = LoweredAggregateBuilder::new(call, input, input.as_arrow(), &self.props)
-            .build()
-            .map_err(planning)?;
-        let first = values.len();
-        values.extend(lowered.aggregate.expressions());
-        values.extend(lowered.aggregate.order_bys().iter().map(|it| it.expr.clone()));
-        let arguments = first..values.len();
-        let filter = lowered.filter.map(|filter| {
-            values.push(filter);
-            arguments.end
-        });
-        let partials = lowered.aggregate.state_fields().map_err(planning)?.len();
-        Ok(Call { function: lowered.aggregate, arguments, filter, partials })
-    }
-
-    fn check_event_time(&self, inputs: &[WindowInput], node: &WindowNode) -> Result<()> {
-        let untimed = inputs.iter().filter(|it| !it.is_timed).map(|it| self.table(it.source));
-        let Some(table) = untimed.into_iter().find(|it| !it.source.is_bounded()) else {
-            return Ok(());
+        stream: &Stream,
+        time: &Expr,
+        input: &DFSchema,
+    ) -> Result<Option<Frontier>> {
+        if let Some(frontier) = self.frontier_of_time(stream, time, input) {
+            return Ok(Some(frontier));
+        }
+        let tables = stream.sources.iter().flatten().map(|it| self.table(*it));
+        let unbounded = tables.filter(|it| stream.only_appends && !it.source.is_bounded());
+        let Some(table) = unbounded.min_by_key(|it| it.watermark.is_some()) else {
+            return Ok(None);
         };
         let help = match table.watermark {
             Some(it) => format!(
-                "window on `{}` itself, unchanged and not past another aggregate",
+                "window on `{}` itself, unchanged, or on a window's edge",
                 table.schema.field(it.column).name()
             ),
             None => "declare one, like `WATERMARK FOR ts AS ts - INTERVAL '5 seconds'`".to_owned(),
@@ -140,45 +144,107 @@ impl Lowering<'_> {
         let message = format!(
             "these windows would never close: {} doesn't end, and has no watermark for `{}`",
             table.name,
-            node.time.human_display()
+            time.human_display()
         );
         Err(Error::invalid(message).with_help(help))
     }
 
-    pub fn assign_windows(&mut self, node: &WindowNode, demand: Demand) -> Result<Upstream> {
-        let panes = match demand.aggregate {
-            Some((_, true)) => Window::tumbling(node.window.slice()),
-            _ => node.window,
-        };
-        let schema = node.input.schema().clone();
-        let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema });
-        let expanded = node.expand(input.clone(), panes).map_err(planning)?;
-        let mut label =
-            demand.aggregate.is_none().then(|| format!("Assign windows: {}", node.window));
-        let (mut next, mut plan) = (demand.next, &expanded);
-        while let [below] = plan.inputs()[..] {
-            (next, plan) = (self.step(plan, next, label.take())?, below);
-        }
+    fn frontier_of_time(&self, stream: &Stream, time: &Expr, input: &DFSchema) -> Option<Frontier> {
+        stream
+            .frontier_of(time, input)
+            .or_else(|| self.until_end(stream))
+            .filter(|_| stream.only_appends)
+    }
 
-        let window = demand.aggregate.map(|(id, _)| id);
-        let next = self.add(OperatorPlan::Gate { window }, Some(next), None);
-        let columns = input.schema().columns().into_iter().map(Expr::Column);
-        let timed = LogicalPlanBuilder::new(input)
-            .project(columns.chain([node.time.clone().alias("event time")]));
-        let next = self.step(&timed.and_then(|it| it.build()).map_err(planning)?, next, None)?;
-        let time = match window {
-            Some(_) => trace::column_of(&node.time, node.input.schema()),
-            None => demand.time.filter(|it| *it < node.input.schema().fields().len()),
+    pub fn assign_windows(&mut self, node: &WindowNode) -> Result<Stream> {
+        let Prepared { input, aggregate } = match self.prepared.take() {
+            Some(prepared) => prepared,
+            None => Prepared { input: self.lower(&node.input)?, aggregate: None },
         };
-        self.lower(&node.input, Demand { next, time, aggregate: None })
+        let (window, schema) = (node.window, node.input.schema());
+        let panes = if matches!(aggregate, Some((_, true))) {
+            Window::tumbling(window.slice())
+        } else {
+            window
+        };
+        let assignment = Assignment {
+            steps: node.expand(placeholder(schema), panes).map_err(planning)?,
+            first_open: Arc::new(move |time| window.first_open(time)),
+            label: aggregate.is_none().then(|| format!("Assign windows: {window}")),
+            horizon: aggregate.map(|(id, _)| id),
+        };
+        self.assign(input, &node.time, schema, assignment)
+    }
+
+    pub fn assign_zoned(&mut self, node: &ZonedNode) -> Result<Stream> {
+        let (input, schema, windows) =
+            (self.lower(&node.input)?, node.input.schema(), node.windows.clone());
+        let assignment = Assignment {
+            steps: node.expand(placeholder(schema)).map_err(planning)?,
+            label: Some(format!("Assign windows: {windows}")),
+            first_open: Arc::new(move |time| windows.first_open(time)),
+            horizon: None,
+        };
+        self.assign(input, &node.time, schema, assignment)
+    }
+
+    fn assign(
+        &mut self,
+        mut stream: Stream,
+        time: &Expr,
+        input: &DFSchema,
+        mut it: Assignment,
+    ) -> Result<Stream> {
+        let frontier = self.frontier_of_time(&stream, time, input);
+        self.window_gate(&mut stream, time, input, it.horizon)?;
+        let steps =
+            std::iter::successors(Some(&it.steps), |it| it.inputs().first().copied()).collect_vec();
+        for (nth, step) in steps.iter().enumerate().rev().skip(1) {
+            self.row_wise(&mut stream, step, it.label.take_if(|_| nth == 0))?;
+        }
+        let edges = frontier.into_iter().flat_map(|frontier| frontier.edges(it.first_open.clone()));
+        stream.frontiers[input.fields().len()..]
+            .iter_mut()
+            .zip(edges)
+            .for_each(|(own, it)| *own = Some(it));
+        Ok(stream)
+    }
+
+    /// Rejects the rows without a time and, for the aggregate of `horizon`, those that are late.
+    pub fn window_gate(
+        &mut self,
+        stream: &mut Stream,
+        time: &Expr,
+        input: &DFSchema,
+        horizon: Option<usize>,
+    ) -> Result<()> {
+        let (columns, schema) =
+            ((0..stream.width()).map(Some).collect_vec(), stream.schema.clone());
+        let own = input.columns().into_iter().map(Expr::Column);
+        self.project(
+            stream,
+            &own.chain([time.clone().alias("event time")]).collect_vec(),
+            input,
+            None,
+        )?;
+        self.operator(stream, None, move |_| Ok(Gate::new(horizon)));
+        stream.rearrange(schema, &columns);
+        self.has_gates = true;
+        Ok(())
     }
 }
 
-fn without_window() -> Error {
-    batch_only("an aggregate or DISTINCT without a window").with_help(
-        "read from `tumble(table, time, INTERVAL '1 minute')` and group by window_start and \
-         window_end, or run it once with `freshet sql`",
-    )
+/// How rows are given their windows.
+struct Assignment {
+    /// Projections and `UNNEST`s over a placeholder.
+    steps: LogicalPlan,
+    first_open: FirstOpen,
+    label: Option<String>,
+    horizon: Option<usize>,
+}
+
+fn placeholder(schema: &Arc<DFSchema>) -> LogicalPlan {
+    LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: schema.clone() })
 }
 
 /// What the state's rows stand for. State is kept across an edit only if this stays the same.

@@ -1,7 +1,7 @@
 //! All that knows timely. The dataflow is a chain of levels with an exchange before each: ticks
-//! enter level 0, and rows that cross an exchange enter the next. A timestamp is a tick's number.
+//! enter level 0, and rows that cross an exchange enter the next. A timestamp is a round's number.
 //!
-//! A level ends a tick when its input frontier passes it, and only then lets go of its capability.
+//! A level ends a round when its input frontier passes it, and only then lets go of its capability.
 //! Whatever happens between two exchanges is fused into that one call.
 
 use std::cell::RefCell;
@@ -22,7 +22,7 @@ use timely::dataflow::{InputHandle, ProbeHandle};
 
 use super::Ending;
 use super::monitor::Shared;
-use super::ticks::{Next, Ticker};
+use super::ticks::{Next, Tick, Ticker};
 use super::worker::{Parcel, Worker};
 
 /// Parcels, each with the worker that it is for.
@@ -71,7 +71,7 @@ pub(super) fn run(
                         {
                             output
                                 .session(&*tick)
-                                .give_iterator(worker.end_tick(level).into_iter());
+                                .give_iterator(worker.end_round(level).into_iter());
                             tick.downgrade(&(tick.time() + 1));
                         }
                     }
@@ -94,9 +94,14 @@ pub(super) fn run(
                 continue;
             }
         };
-        (0..shared.workers()).for_each(|to| input.send((to, Parcel::Tick(tick))));
-        input.advance_to(input.time() + 1);
-        timely.step_or_park_while(None, || probe.less_than(input.time()) && !shared.has_failed());
+        let mut round = Some(tick);
+        while let Some(tick) = round.filter(|_| !shared.has_failed()) {
+            (0..shared.workers()).for_each(|to| input.send((to, Parcel::Tick(tick))));
+            input.advance_to(input.time() + 1);
+            timely
+                .step_or_park_while(None, || probe.less_than(input.time()) && !shared.has_failed());
+            round = worker.borrow().behind.map(|level| Tick { resumes: Some(level), ..tick });
+        }
     }
     drop(input);
     timely.step_or_park_while(None, || !probe.done() && !shared.has_failed());

@@ -2,6 +2,7 @@
 
 mod dataflow;
 mod monitor;
+mod nodes;
 mod ticks;
 mod worker;
 
@@ -18,6 +19,7 @@ pub use monitor::{Monitor, Progress};
 use tokio::sync::mpsc;
 
 use self::monitor::Shared;
+pub(crate) use self::ticks::Tick;
 use self::worker::Worker;
 use crate::Plan;
 use crate::checkpoint::{Checkpointer, Handover, Restored};
@@ -50,6 +52,8 @@ pub struct Job<'a> {
     pub checkpoint_interval: Duration,
     /// For the state of all operators together.
     pub state_memory: usize,
+    /// Where state goes that memory has no room for, in files that have no name.
+    pub spill_folder: std::path::PathBuf,
     pub until_caught_up: bool,
     pub runtime: tokio::runtime::Handle,
 }
@@ -87,9 +91,10 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     }
     let checkpointer = Checkpointer {
         pipeline: job.policy.pipeline.to_string(),
-        checkpoints: job.checkpoints,
+        checkpoints: job.checkpoints.clone(),
         earlier_runs: job.manifest.totals,
-        manifest: job.manifest,
+        manifest: job.manifest.clone(),
+        lines: plan.lines(),
         states,
         sinks: job.sinks,
     };
@@ -106,11 +111,16 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                     writers,
                     policy: job.policy.clone(),
                     restored: restored.clone(),
-                    state_memory: job.state_memory / parallelism / plan.windows.len().max(1),
+                    manifest: &job.manifest,
+                    checkpoints: &job.checkpoints,
+                    runtime: &runtime,
+                    spill_folder: &job.spill_folder,
+                    memory: job.state_memory / parallelism,
                     handovers: handovers.clone(),
                 };
                 let ticker = (index == 0).then(|| {
                     ticks::Ticker::new(
+                        job.policy.clock.clone(),
                         job.checkpoint_interval,
                         job.until_caught_up,
                         plan.is_bounded(),

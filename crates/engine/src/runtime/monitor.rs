@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
+use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_state::Totals;
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ pub(super) struct Shared {
     pub sources: Vec<SharedSource>,
     threads: Vec<OnceLock<Thread>>,
     totals: Vec<Mutex<Totals>>,
+    wakes: Vec<Mutex<Option<Micros>>>,
     /// The first failure. Those after it are mostly its echoes.
     failure: OnceLock<Error>,
     pub is_stopping: AtomicBool,
@@ -28,6 +30,7 @@ impl Shared {
             sources,
             threads: (0..workers).map(|_| OnceLock::new()).collect(),
             totals: (0..workers).map(|_| Mutex::default()).collect(),
+            wakes: (0..workers).map(|_| Mutex::default()).collect(),
             failure: OnceLock::new(),
             is_stopping: false.into(),
             has_changed: false.into(),
@@ -57,8 +60,16 @@ impl Shared {
         self.wake_ticker();
     }
 
-    pub fn report(&self, worker: usize, totals: Totals) {
-        *self.totals[worker].lock() = totals;
+    /// What a worker has done by the end of a tick, and when it wants the next.
+    pub fn report(&self, worker: usize, totals: Totals, wake: Option<Micros>) {
+        if std::mem::replace(&mut *self.totals[worker].lock(), totals) != totals {
+            self.note_change();
+        }
+        *self.wakes[worker].lock() = wake;
+    }
+
+    pub fn next_wake(&self) -> Option<Micros> {
+        self.wakes.iter().filter_map(|it| *it.lock()).min()
     }
 
     pub fn fail(&self, error: Error) {

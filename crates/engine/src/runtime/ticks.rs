@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use freshet_core::time::{Clock, Micros};
 use serde::{Deserialize, Serialize};
 
 use super::Ending;
@@ -10,11 +11,17 @@ use super::monitor::Shared;
 use crate::sources::{Mark, SharedSource};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tick {
+pub(crate) struct Tick {
+    /// The clock, the same for every worker.
+    pub now: Micros,
     pub reads: bool,
     pub checkpoints: bool,
     /// All input that this run was to read has been read.
     pub is_at_end: bool,
+    /// The run ends after it.
+    pub is_last: bool,
+    /// In a further round: the level to go on from.
+    pub resumes: Option<usize>,
 }
 
 pub(super) enum Next {
@@ -26,7 +33,10 @@ pub(super) enum Next {
 }
 
 pub(super) struct Ticker {
+    clock: Clock,
     interval: Duration,
+    /// An empty input has results too, such as a count of 0.
+    has_ticked: bool,
     /// How the run ends once its sources are drained, if it does.
     when_drained: Option<Ending>,
     last_checkpoint: Instant,
@@ -36,14 +46,16 @@ pub(super) struct Ticker {
 }
 
 impl Ticker {
-    pub fn new(interval: Duration, until_caught_up: bool, is_bounded: bool) -> Self {
+    pub fn new(clock: Clock, interval: Duration, until_caught_up: bool, is_bounded: bool) -> Self {
         let when_drained = if until_caught_up {
             Some(Ending::CaughtUp)
         } else {
             is_bounded.then_some(Ending::Finished)
         };
         Self {
+            clock,
             interval,
+            has_ticked: false,
             when_drained,
             last_checkpoint: Instant::now(),
             is_dirty: false,
@@ -54,12 +66,18 @@ impl Ticker {
     /// Only between ticks.
     pub fn next(&mut self, shared: &Shared) -> Next {
         let is_drained = shared.sources.iter().all(SharedSource::is_drained);
+        let now = self.clock.now();
         let ending = self.when_drained.filter(|_| is_drained);
         let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
         if let Some(ending) = ending.or(shared.is_stopping.load(SeqCst).then_some(Ending::Stopped))
         {
-            let tick =
-                Tick { reads: false, checkpoints: true, is_at_end: ending != Ending::Stopped };
+            let tick = Tick {
+                now,
+                checkpoints: true,
+                is_at_end: ending != Ending::Stopped,
+                is_last: true,
+                ..Tick::default()
+            };
             return if may_checkpoint { Next::Last(tick, ending) } else { Next::Wait(None) };
         }
         self.is_dirty |= shared.has_changed.swap(false, SeqCst);
@@ -67,16 +85,25 @@ impl Ticker {
             .then(|| self.interval.saturating_sub(self.last_checkpoint.elapsed()));
         let checkpoints = until_due == Some(Duration::ZERO);
         let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
-        if is_drained && !checkpoints && marks == self.marks {
+        let until_wake =
+            shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
+        let is_quiet = is_drained && marks == self.marks && until_wake != Some(Duration::ZERO);
+        if is_quiet && !checkpoints && self.has_ticked {
             return Next::Wait(
-                shared.sources.iter().filter_map(SharedSource::next_change).chain(until_due).min(),
+                shared
+                    .sources
+                    .iter()
+                    .filter_map(SharedSource::next_change)
+                    .chain(until_due)
+                    .chain(until_wake)
+                    .min(),
             );
         }
         if checkpoints {
             shared.is_checkpointing.store(true, SeqCst);
             (self.is_dirty, self.last_checkpoint) = (false, Instant::now());
         }
-        self.marks = marks;
-        Next::Tick(Tick { reads: true, checkpoints, is_at_end: false })
+        (self.marks, self.has_ticked) = (marks, true);
+        Next::Tick(Tick { now, reads: true, checkpoints, ..Tick::default() })
     }
 }

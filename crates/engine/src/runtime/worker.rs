@@ -1,67 +1,83 @@
-//! One worker's operators, and what it does with them in a tick. A batch goes depth first through
-//! all that it feeds, while it is still in the cache, until it meets a sink or an exchange.
+//! What one worker does in a tick: it reads, runs its operators level by level, and saves.
+//!
+//! A tick usually takes one *round* of the dataflow. If a full exchange has stopped some level, further
+//! rounds follow, each from the deepest level that is behind, until none is.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arrow::array::{AsArray, Int64Array, RecordBatch};
+use arrow::datatypes::Int64Type;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, RejectPolicy, Rejects, Rows};
-use freshet_state::{KeyGroups, Totals};
+use freshet_state::{Checkpoints, KeyGroups, Manifest, Totals};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::dataflow::Shipped;
 use super::monitor::Shared;
+use super::nodes::{Header, Node, Nodes};
 use super::ticks::Tick;
 use crate::Plan;
 use crate::checkpoint::{Handover, Restored};
-use crate::operators::window::{Gate, Merge, PreAggregate};
-use crate::operators::{Context, Exchange, Operator, SinkOperator, StepOperator};
-use crate::plan::{NodeId, OperatorPlan, Reader};
+use crate::operators::window::Merge;
+use crate::operators::{Context, Exchange, Operator, SinkOperator, Site};
+use crate::plan::{OperatorPlan, Port, Reader};
 use crate::sources::{Mark, Reading};
 
 /// How long a worker reads in one tick. It bounds the latency under load, and what an exchange holds.
 const READ_BUDGET: Duration = Duration::from_millis(40);
+/// The most that an exchange takes in a round, or an operator holds until the end of a tick.
+const MAX_BUFFER_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Parcel {
     Tick(Tick),
-    Rows(NodeId, Shipped),
-    /// Its sender's view of each source's mark, and of each window's latest pane.
-    Marks(Vec<Mark>, Vec<Micros>),
+    /// A batch, and its weights.
+    Rows(Port, Shipped, Option<Shipped>),
+    Report(Report),
 }
 
-pub(super) struct Setup {
+/// What a level tells all workers of the next, after its rows.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Report {
+    marks: Vec<Mark>,
+    latest: Vec<Micros>,
+    /// The deepest level so far that hasn't finished the tick.
+    behind: Option<usize>,
+}
+
+pub(super) struct Setup<'a> {
     pub index: usize,
     /// One for each write.
     pub writers: Vec<SinkOperator>,
     pub rejects: Option<SinkOperator>,
     pub policy: RejectPolicy,
     pub restored: Arc<HashMap<String, Restored>>,
-    /// For each stateful operator.
-    pub state_memory: usize,
+    pub manifest: &'a Manifest,
+    pub checkpoints: &'a Checkpoints,
+    pub runtime: &'a tokio::runtime::Handle,
+    pub spill_folder: &'a PathBuf,
+    /// For all of this worker's state and buffers.
+    pub memory: usize,
     pub handovers: mpsc::UnboundedSender<Handover>,
-}
-
-struct Node {
-    operator: Box<dyn Operator>,
-    next: Option<NodeId>,
-    level: usize,
 }
 
 pub(super) struct Worker {
     index: usize,
     shared: Arc<Shared>,
     sources: Vec<(Arc<Feed>, Arc<[Reader]>)>,
-    nodes: Vec<Node>,
+    nodes: Nodes,
     rejects: Option<SinkOperator>,
-    context: Context,
-    tick: Tick,
-    /// For each level: what is to leave it, and the marks that have come in.
-    outboxes: Vec<Vec<(usize, Parcel)>>,
-    agreed: Vec<Option<Vec<Mark>>>,
+    /// As they were after this tick's reading.
+    own_marks: Vec<Mark>,
+    /// For each level: all reports that have come in this round, as one.
+    agreed: Vec<Option<Report>>,
+    /// Where the next round must start, if the last didn't finish the tick.
+    pub behind: Option<usize>,
     handovers: mpsc::UnboundedSender<Handover>,
 }
 
@@ -69,32 +85,38 @@ impl Worker {
     pub fn new(plan: &Plan, setup: Setup, shared: Arc<Shared>) -> Result<Self> {
         let mut context = Context {
             workers: shared.workers(),
+            tick: Tick::default(),
             rejects: Rejects::new(setup.policy),
             written: 0,
+            buffer_bytes: MAX_BUFFER_BYTES.min(setup.memory / 32),
             marks: Vec::new(),
-            closed: vec![Micros::MIN; plan.windows.len()],
-            latest: vec![Micros::MIN; plan.windows.len()],
+            closed: vec![Micros::MIN; plan.horizons],
+            latest: vec![Micros::MIN; plan.horizons],
             outgoing: Vec::new(),
+            wake: None,
         };
+        let owned = KeyGroups::of_worker(setup.index, context.workers);
+        let windows =
+            plan.nodes.iter().filter(|it| matches!(it.operator, OperatorPlan::Merge(..))).count();
         let mut writers: Vec<_> = setup.writers.into_iter().map(Some).collect();
         let mut nodes = Vec::new();
         for node in &plan.nodes {
+            let restored = node.state.as_ref().and_then(|it| setup.restored.get(&it.name));
+            if let Some((horizon, restored)) =
+                node.state.as_ref().and_then(|it| it.horizon.as_ref()).zip(restored)
+            {
+                let Header { closed, latest } = restored.header()?;
+                (context.closed[horizon.id], context.latest[horizon.id]) = (closed, latest);
+            }
             let operator: Box<dyn Operator> = match &node.operator {
-                OperatorPlan::Step(step) => Box::new(StepOperator::new(step.clone())),
-                OperatorPlan::Gate { window } => Box::new(Gate::new(*window)),
-                OperatorPlan::PreAggregate { window } => {
-                    Box::new(PreAggregate::new(*window, plan.windows[*window].clone())?)
-                }
-                OperatorPlan::Exchange { keys } => Box::new(Exchange { keys: keys.clone() }),
-                OperatorPlan::Merge { window } => {
-                    let (id, window) = (*window, plan.windows[*window].clone());
-                    let owned = KeyGroups::of_worker(setup.index, context.workers);
-                    let restored = setup.restored.get(&window.name);
+                OperatorPlan::Exchange(keys) => Box::new(Exchange { keys: keys.clone() }),
+                OperatorPlan::Merge(window, id) => {
+                    let memory = setup.memory / windows;
                     Box::new(Merge::new(
-                        id,
-                        window,
-                        owned,
-                        setup.state_memory,
+                        *id,
+                        window.clone(),
+                        owned.clone(),
+                        memory,
                         restored,
                         &mut context,
                     )?)
@@ -104,8 +126,15 @@ impl Worker {
                         .take()
                         .ok_or_else(|| Error::internal("a sink has no writer"))?,
                 ),
+                OperatorPlan::Other(build) => build(&Site {
+                    owned: owned.clone(),
+                    saved: node.state.as_ref().and_then(|it| setup.manifest.states.get(&it.name)),
+                    checkpoints: setup.checkpoints,
+                    runtime: setup.runtime,
+                    spill_folder: setup.spill_folder,
+                })?,
             };
-            nodes.push(Node { operator, next: node.next, level: node.level });
+            nodes.push(Node::new(node, operator, plan.options.state_ttl));
         }
         // Sources are saved at a level after the first, where every worker is known to have read.
         let levels = plan.depth.max(1) + 1;
@@ -117,42 +146,52 @@ impl Worker {
                 .iter()
                 .map(|it| (it.feed.clone(), it.readers.as_slice().into()))
                 .collect(),
-            nodes,
+            nodes: Nodes::new(nodes, context, levels, setup.memory / 4 * 3),
             rejects: setup.rejects,
-            context,
-            tick: Tick::default(),
-            outboxes: vec![Vec::new(); levels],
+            own_marks: Vec::new(),
             agreed: vec![None; levels],
+            behind: None,
             handovers: setup.handovers,
         })
     }
 
     pub fn levels(&self) -> usize {
-        self.outboxes.len()
+        self.agreed.len()
     }
 
     pub fn receive(&mut self, level: usize, parcel: Parcel) {
         match parcel {
-            Parcel::Tick(tick) => self.tick = tick,
-            Parcel::Rows(node, Shipped(batch)) => {
-                self.attempt(|worker| worker.push(node, batch.into()))
+            Parcel::Tick(tick) => {
+                self.nodes.context.tick = tick;
+                if tick.resumes.is_none() {
+                    self.attempt(|worker| worker.nodes.start_tick());
+                }
             }
-            Parcel::Marks(marks, latest) => {
-                let agreed = self.agreed[level].get_or_insert_with(|| marks.clone());
-                agreed.iter_mut().zip(marks).for_each(|(all, one)| *all = all.meet(one));
-                self.context
-                    .latest
+            Parcel::Rows(port, Shipped(batch), weights) => {
+                let mut rows = Rows::from(batch);
+                rows.weights =
+                    weights.map(|it| it.0.column(0).as_primitive::<Int64Type>().values().clone());
+                self.attempt(|worker| worker.nodes.push(port, rows).map(drop));
+            }
+            Parcel::Report(report) => {
+                let agreed = self.agreed[level].get_or_insert_with(|| report.clone());
+                agreed
+                    .marks
                     .iter_mut()
-                    .zip(latest)
-                    .for_each(|(all, one)| *all = one.max(*all));
+                    .zip(report.marks)
+                    .for_each(|(all, one)| *all = all.meet(one));
+                agreed.behind = agreed.behind.max(report.behind);
+                let latest = self.nodes.context.latest.iter_mut();
+                latest.zip(report.latest).for_each(|(all, one)| *all = one.max(*all));
             }
         }
     }
 
-    /// Ends the current tick at one level, and gives what that level sends to the next.
-    pub fn end_tick(&mut self, level: usize) -> Vec<(usize, Parcel)> {
-        self.attempt(|worker| worker.try_end_tick(level));
-        std::mem::take(&mut self.outboxes[level])
+    /// Ends the current round at one level, and gives what that level sends to the next.
+    pub fn end_round(&mut self, level: usize) -> Vec<(usize, Parcel)> {
+        let mut parcels = Vec::new();
+        self.attempt(|worker| worker.try_end_round(level).map(|it| parcels = it));
+        parcels
     }
 
     /// After a failure, on any worker, nothing more is done. In particular nothing is handed over.
@@ -164,29 +203,42 @@ impl Worker {
         }
     }
 
-    fn try_end_tick(&mut self, level: usize) -> Result<()> {
-        let before = self.totals();
-        if level == 0 && self.tick.reads {
-            self.read()?;
+    fn try_end_round(&mut self, level: usize) -> Result<Vec<(usize, Parcel)>> {
+        let tick = self.nodes.context.tick;
+        if level == 0 && tick.resumes.is_none() {
+            if tick.reads {
+                self.read()?;
+            }
+            self.own_marks = self.shared.sources.iter().map(|it| it.mark()).collect();
         }
-        let own = || self.shared.sources.iter().map(|it| it.mark()).collect();
-        self.context.marks = self.agreed[level].take().unwrap_or_else(own);
-        for id in (0..self.nodes.len()).rev() {
-            if self.nodes[id].level == level {
-                self.nodes[id].operator.end_tick(&mut self.context)?;
-                self.drain(id)?;
+        let (marks, before) = match self.agreed[level].take() {
+            Some(Report { marks, behind, .. }) => (marks, behind),
+            None => (self.own_marks.clone(), None),
+        };
+        if level >= tick.resumes.unwrap_or(0) {
+            self.nodes.context.marks.clone_from(&marks);
+            self.nodes.resume(level)?;
+            if before.is_none() {
+                self.nodes.end_tick(level)?;
             }
         }
         self.keep_rejects()?;
-        if self.totals() != before {
-            self.shared.note_change();
-        }
+        let behind = self.nodes.is_busy(level, before.is_none()).then_some(level).or(before);
         if level + 1 == self.levels() {
-            return self.finish_tick();
+            self.behind = behind;
+            return behind.map_or_else(|| self.finish_tick(), |_| Ok(())).map(|()| Vec::new());
         }
-        let marks = Parcel::Marks(self.context.marks.clone(), self.context.latest.clone());
-        self.outboxes[level].extend((0..self.context.workers).map(|to| (to, marks.clone())));
-        Ok(())
+        let mut parcels = Vec::new();
+        for (to, port, rows) in std::mem::take(&mut self.nodes.outboxes[level]).rows {
+            let weights =
+                rows.weights.map(|it| [("weight", Arc::new(Int64Array::new(it, None)) as _)]);
+            let weights = weights.map(RecordBatch::try_from_iter).transpose()?;
+            parcels.push((to, Parcel::Rows(port, Shipped(rows.batch), weights.map(Shipped))));
+        }
+        let report =
+            Parcel::Report(Report { marks, latest: self.nodes.context.latest.clone(), behind });
+        parcels.extend((0..self.shared.workers()).map(|to| (to, report.clone())));
+        Ok(parcels)
     }
 
     /// Gives each source a turn, and then reads whichever is furthest behind in event time.
@@ -201,8 +253,14 @@ impl Worker {
                 many => many.iter().copied().min_by_key(|it| shared.sources[*it].mark().time()),
             };
             let Some(source) = owed.pop().or_else(behind) else { break };
-            match shared.sources[source].read(&mut self.context.rejects, || shared.has_failed())? {
-                Reading::Rows(rows, late) => self.distribute(source, &rows, &late)?,
+            match shared.sources[source]
+                .read(&mut self.nodes.context.rejects, || shared.has_failed())?
+            {
+                Reading::Rows(rows, late) => {
+                    if !self.distribute(source, &rows, &late)? {
+                        break;
+                    }
+                }
                 Reading::Progress => {}
                 Reading::Busy { for_long: false } => std::thread::yield_now(),
                 Reading::Busy { for_long: true } => std::thread::sleep(Duration::from_micros(100)),
@@ -212,68 +270,41 @@ impl Worker {
         Ok(())
     }
 
-    fn distribute(&mut self, source: usize, rows: &Rows, late: &[usize]) -> Result<()> {
+    /// False if the operators can take no more in this round.
+    fn distribute(&mut self, source: usize, rows: &Rows, late: &[usize]) -> Result<bool> {
         // Even a block without rows has moved a position.
         self.shared.note_change();
+        let mut has_room = true;
         for reader in self.sources[source].1.clone().iter() {
             let own = rows.with_columns(rows.batch.project(&reader.columns)?);
-            self.push(reader.next, if reader.is_timed { own.with_late(late) } else { own })?;
+            has_room &= self
+                .nodes
+                .push(reader.next, if reader.is_timed { own.with_late(late) } else { own })?;
         }
-        self.keep_rejects()
-    }
-
-    fn push(&mut self, id: NodeId, rows: Rows) -> Result<()> {
-        if rows.is_empty() {
-            return Ok(());
-        }
-        let Node { operator, next, level } = &mut self.nodes[id];
-        operator.push(rows, &mut self.context)?;
-        if let Some(next) = next {
-            let parcels = self
-                .context
-                .outgoing
-                .drain(..)
-                .map(|(to, it)| (to, Parcel::Rows(*next, Shipped(it))));
-            self.outboxes[*level].extend(parcels);
-        }
-        self.drain(id)
-    }
-
-    fn drain(&mut self, id: NodeId) -> Result<()> {
-        while let Some(next) = self.nodes[id].next
-            && let Some(rows) = self.nodes[id].operator.pull(&mut self.context)?
-        {
-            self.push(next, rows)?;
-        }
-        Ok(())
+        self.keep_rejects().map(|()| has_room)
     }
 
     fn keep_rejects(&mut self) -> Result<()> {
         let Some(sink) = &mut self.rejects else { return Ok(()) };
-        self.context.rejects.take(|| sink.schema.clone())?.map_or(Ok(()), |rows| sink.write(rows))
-    }
-
-    fn totals(&self) -> Totals {
-        let Rejects { read, rejected, late, .. } = self.context.rejects;
-        Totals { read, written: self.context.written, rejected, late }
+        let kept = self.nodes.context.rejects.take(|| sink.schema.clone())?;
+        kept.map_or(Ok(()), |rows| sink.write(rows))
     }
 
     fn finish_tick(&mut self) -> Result<()> {
-        self.shared.report(self.index, self.totals());
+        let Context { tick, written, rejects: Rejects { read, rejected, late, .. }, .. } =
+            self.nodes.context;
+        let totals = Totals { read, written, rejected, late };
+        self.shared.report(self.index, totals, self.nodes.context.wake.take());
         if self.index == 0 {
-            self.sources
-                .iter()
-                .try_for_each(|(feed, _)| feed.check_quality(self.tick.is_at_end))?;
+            self.sources.iter().try_for_each(|(feed, _)| feed.check_quality(tick.is_at_end))?;
         }
-        if !self.tick.checkpoints {
+        if !tick.checkpoints {
             return Ok(());
         }
-        let mut handover = Handover { totals: self.totals(), ..Handover::default() };
-        for node in &mut self.nodes {
-            node.operator.save(&mut handover, &self.context)?;
-        }
+        let mut handover = Handover { totals, ..Handover::default() };
+        self.nodes.save(&mut handover, &KeyGroups::of_worker(self.index, self.shared.workers()))?;
         if let Some(rejects) = &mut self.rejects {
-            rejects.save(&mut handover, &self.context)?;
+            rejects.save(&mut handover, &self.nodes.context)?;
         }
         for source in self.shared.sources.iter().filter(|_| self.index == 0) {
             handover.states.push(source.save()?);

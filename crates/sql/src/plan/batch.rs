@@ -18,6 +18,7 @@ use crate::window::WindowNode;
 use crate::zoned::ZonedNode;
 
 pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+    plan = super::subqueries::spell_out_nulls(plan, false)?;
     let search = plan.apply_with_subqueries(|plan| {
         Ok(AsofNode::of(plan).map_or(TreeNodeRecursion::Continue, |_| TreeNodeRecursion::Stop))
     });

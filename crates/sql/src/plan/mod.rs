@@ -10,6 +10,8 @@ mod log;
 mod multiset;
 mod relations;
 mod spelling;
+mod stream;
+mod subqueries;
 mod types;
 mod windows;
 
@@ -23,7 +25,6 @@ use datafusion::logical_expr::planner::{ExprPlanner, RelationPlanner};
 use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, lit,
 };
-use datafusion::optimizer::{Optimizer, OptimizerContext};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
 use freshet_core::time::{Clock, UTC};
@@ -47,20 +48,6 @@ pub enum Relation {
     Table(Arc<dyn TableSource>),
     View(Arc<LogicalPlan>),
 }
-
-/// The rules that are sound on a stream. The others fold the clock, or make plans that only a batch
-/// engine can run.
-const STREAM_RULES: [&str; 9] = [
-    "optimize_unions",
-    "simplify_expressions",
-    "replace_distinct_aggregate",
-    "eliminate_duplicated_expr",
-    "eliminate_filter",
-    "propagate_empty_relation",
-    "push_down_filter",
-    "common_sub_expression_eliminate",
-    "optimize_projections",
-];
 
 #[derive(Clone)]
 pub struct Planner {
@@ -218,16 +205,13 @@ impl Planner {
     }
 
     pub fn optimize_stream(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        self.optimize(plan, &STREAM_RULES)
+        let plan = subqueries::spell_out_nulls(self.analyze(plan)?, true)
+            .and_then(subqueries::join_scalars);
+        self.optimize(plan.map_err(planning)?, &stream::RULES)
     }
 
     fn optimize(&self, plan: LogicalPlan, rules: &[&str]) -> Result<LogicalPlan> {
-        let mut optimizer = Optimizer::new();
-        optimizer.rules.retain(|rule| rules.contains(&rule.name()));
-        let config = OptimizerContext::new_with_config_options(self.state.config_options().clone())
-            .without_query_execution_start_time();
-        let optimized = optimizer.optimize(self.analyze(plan)?, &config, |_, _| {});
-        optimized.and_then(crate::current::remove_fences).map_err(planning)
+        stream::optimize(self.analyze(plan)?, rules, self.state.config_options()).map_err(planning)
     }
 
     /// `state` is from [`Self::batch_state`].
@@ -238,18 +222,5 @@ impl Planner {
     fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let analyzer = self.state.analyzer();
         analyzer.execute_and_check(plan, self.state.config_options(), |_, _| {}).map_err(planning)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_rule_for_streams_exists() {
-        let all = Optimizer::new().rules;
-        for name in STREAM_RULES {
-            assert!(all.iter().any(|rule| rule.name() == name), "{name}");
-        }
     }
 }

@@ -38,7 +38,8 @@ pub struct Keys {
 impl Keys {
     pub fn new(columns: &[ArrayRef], rows: usize) -> Result<Self> {
         let (groups, rows) = (key_groups(columns, rows)?, ByteRows::encode(columns, rows)?);
-        let hashes = groups.into_iter().zip(rows.iter()).map(|(group, it)| Key::new(group, it).hash);
+        let hashes =
+            groups.into_iter().zip(rows.iter()).map(|(group, it)| Key::new(group, it).hash);
         Ok(Self { hashes: hashes.collect(), rows })
     }
 

@@ -103,9 +103,14 @@ impl Keyed {
     /// Looks a key up, if it has a value.
     #[inline]
     pub fn find(&mut self, key: Key) -> Result<Option<Handle>> {
-        let is_stored = || !self.is_complete && self.segments.iter().any(|it| it.part_of(key).is_some());
+        let is_stored =
+            || !self.is_complete && self.segments.iter().any(|it| it.part_of(key).is_some());
         let handle = match self.table.find(key) {
-            Some(handle) if self.table.slot(handle).is_whole && !self.table.slot(handle).has_debts => handle,
+            Some(handle)
+                if self.table.slot(handle).is_whole && !self.table.slot(handle).has_debts =>
+            {
+                handle
+            }
             None if !is_stored() => return Ok(None),
             _ => self.open(key)?,
         };

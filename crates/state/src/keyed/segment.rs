@@ -86,7 +86,8 @@ impl Segment {
     }
 
     pub fn memory(&self) -> usize {
-        let own = |part: &Part| if let Place::Memory(bytes) = &part.place { bytes.len() } else { 0 };
+        let own =
+            |part: &Part| if let Place::Memory(bytes) = &part.place { bytes.len() } else { 0 };
         self.parts.iter().map(|it| own(it) + 8 * it.filter.len() + 16 * it.blocks.len()).sum()
     }
 

@@ -45,12 +45,15 @@ impl Keyed {
     /// All of the state, oldest first, for a checkpoint to store what it hasn't yet.
     pub fn save(&mut self) -> Result<Vec<Arc<Part>>> {
         self.tidy();
-        if self.is_complete && self.bytes_on_disk() > 4 * (self.table.heap() + 16 * self.table.len()) {
+        if self.is_complete
+            && self.bytes_on_disk() > 4 * (self.table.heap() + 16 * self.table.len())
+        {
             // Most of what is stored is stale, and memory has the rest.
             (self.compaction, self.dirty) = (None, self.table.handles().collect());
             self.segments.clear();
             for handle in &self.dirty {
-                self.table.change(*handle, |it| (it.is_dirty, it.is_stored, it.saved) = (true, false, 0));
+                self.table
+                    .change(*handle, |it| (it.is_dirty, it.is_stored, it.saved) = (true, false, 0));
             }
         }
         self.flush()?;
@@ -58,7 +61,12 @@ impl Keyed {
     }
 
     /// Takes in the `owned` keys of saved runs. They stay on disk until they are asked for.
-    pub async fn restore(&mut self, from: &Checkpoints, runs: &[Run], owned: &KeyGroups) -> Result<()> {
+    pub async fn restore(
+        &mut self,
+        from: &Checkpoints,
+        runs: &[Run],
+        owned: &KeyGroups,
+    ) -> Result<()> {
         let mut writer = SegmentWriter::new(&self.folder);
         for run in runs.iter().filter(|it| it.key_groups.overlaps(owned)) {
             let own = Run { key_groups: run.key_groups.within(owned), ..run.clone() };
@@ -76,7 +84,9 @@ impl Keyed {
 
     /// Visits every key that was restored, with its value.
     pub fn scan_restored(&self, mut visit: impl FnMut(Key, &[u8]) -> Result<()>) -> Result<()> {
-        merge::visit(&self.segments, Some(0), |hash, it| visit(Key { hash, bytes: it.key }, it.value))
+        merge::visit(&self.segments, Some(0), |hash, it| {
+            visit(Key { hash, bytes: it.key }, it.value)
+        })
     }
 
     /// Sets the time that writes bear. With a `ttl`, a key that hasn't been written for that long
@@ -147,12 +157,15 @@ impl Keyed {
         let must_wait = self.segments.len() >= MAX_SEGMENTS;
         if let Some(compaction) = self.compaction.take_if(|it| it.is_done() || must_wait) {
             let inputs = compaction.inputs.clone();
-            self.segments.splice(inputs, Some(compaction.wait()?).filter(|it| !it.parts.is_empty()));
+            self.segments
+                .splice(inputs, Some(compaction.wait()?).filter(|it| !it.parts.is_empty()));
         }
         let sizes: Vec<_> = self.segments.iter().map(Segment::bytes).collect();
-        let first = if wants_all && !sizes.is_empty() { Some(0) } else { merge::worth_merging(&sizes) };
+        let first =
+            if wants_all && !sizes.is_empty() { Some(0) } else { merge::worth_merging(&sizes) };
         if let Some(first) = first.filter(|_| self.compaction.is_none()) {
-            self.compaction = Some(Compaction::start(&self.segments, first, self.horizon, self.folder.clone())?);
+            self.compaction =
+                Some(Compaction::start(&self.segments, first, self.horizon, self.folder.clone())?);
             if first == 0 {
                 self.compacted = self.horizon;
             }

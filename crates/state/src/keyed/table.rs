@@ -70,7 +70,8 @@ impl Table {
     }
 
     pub fn memory(&self) -> usize {
-        let slots = self.chunks.len().saturating_sub(1) * CHUNK + self.chunks.last().map_or(0, Vec::len);
+        let slots =
+            self.chunks.len().saturating_sub(1) * CHUNK + self.chunks.last().map_or(0, Vec::len);
         self.heap + slots * size_of::<Slot>() + self.index.allocation_size()
     }
 
@@ -115,7 +116,11 @@ impl Table {
         };
         let handle = Handle(self.free.pop().unwrap_or_else(|| {
             if self.chunks.last().is_none_or(|it| it.len() == CHUNK) {
-                self.chunks.push(Vec::with_capacity(if self.chunks.is_empty() { 4 } else { CHUNK }));
+                self.chunks.push(Vec::with_capacity(if self.chunks.is_empty() {
+                    4
+                } else {
+                    CHUNK
+                }));
             }
             let last = self.chunks.len() - 1;
             self.chunks[last].push(Slot::default());

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
-use freshet_core::connector::Surroundings;
 use freshet_core::Secrets;
+use freshet_core::connector::Surroundings;
 use freshet_store::Stores;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};

@@ -34,7 +34,8 @@ fn columns() -> Vec<ArrayRef> {
 fn rows_come_back_as_they_were() {
     let mut columns = columns();
     let keys = ["a", "b", "c"].into_iter();
-    let maps = MapArray::new_from_strings(keys, &Int32Array::from(vec![1, 2, 3]), &[0, 1, 1, 3, 3, 3]);
+    let maps =
+        MapArray::new_from_strings(keys, &Int32Array::from(vec![1, 2, 3]), &[0, 1, 1, 3, 3, 3]);
     columns.extend([Arc::new(maps.unwrap()), new_null_array(&DataType::Null, 5)]);
     for first in 0..5 {
         let columns: Vec<_> = columns.iter().map(|it| it.slice(first, 5 - first)).collect();
@@ -47,7 +48,9 @@ fn rows_come_back_as_they_were() {
 #[test]
 fn sort_keys_compare_as_arrow_does() {
     for column in columns() {
-        for (descending, nulls_first) in [(false, false), (false, true), (true, false), (true, true)] {
+        for (descending, nulls_first) in
+            [(false, false), (false, true), (true, false), (true, true)]
+        {
             let options = SortOptions { descending, nulls_first };
             let keys = ByteRows::sort_keys(&[(column.clone(), options)], 5).unwrap();
             let compare = make_comparator(&column, &column, options).unwrap();

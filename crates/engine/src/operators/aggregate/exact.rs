@@ -51,8 +51,13 @@ impl ExactSum {
 
     /// Each term as a byte for its kind, and eight more.
     pub fn write(&self, out: &mut Vec<u8>) {
-        let parts = (0..).zip(&self.parts).flat_map(|(kind, all)| all.iter().map(move |it| (kind, it.to_le_bytes())));
-        let specials = (2..).zip(self.specials).filter(|it| it.1 != 0).map(|(kind, it)| (kind, it.to_le_bytes()));
+        let parts = (0..)
+            .zip(&self.parts)
+            .flat_map(|(kind, all)| all.iter().map(move |it| (kind, it.to_le_bytes())));
+        let specials = (2..)
+            .zip(self.specials)
+            .filter(|it| it.1 != 0)
+            .map(|(kind, it)| (kind, it.to_le_bytes()));
         for (kind, bytes) in parts.chain(specials) {
             out.push(kind);
             out.extend(bytes);

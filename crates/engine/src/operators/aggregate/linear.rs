@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryBuilder, BooleanArray, Decimal256Array, Float64Array, Int64Array,
+    Array, ArrayRef, AsArray, BinaryBuilder, BooleanArray, Decimal256Array, Float64Array,
+    Int64Array,
 };
 use arrow::buffer::NullBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
@@ -46,6 +47,11 @@ impl Linear {
         Some(Self { is_mean: name == "avg", result, counts: Vec::new(), sums })
     }
 
+    /// How many columns its partial has.
+    pub fn partials(&self) -> usize {
+        if matches!(self.sums, Sums::None) { 1 } else { 2 }
+    }
+
     fn resize(&mut self, groups: usize) {
         self.counts.resize(groups, 0);
         match &mut self.sums {
@@ -72,7 +78,8 @@ impl GroupsAccumulator for Linear {
             NullBuffer::union(all.as_ref(), column.logical_nulls().as_ref())
         });
         let is_counted = |row: &usize| counted.as_ref().is_none_or(|it| it.is_valid(*row));
-        let rows = || (0..groups.len()).filter(is_counted).map(|row| (row, groups[row], weights[row]));
+        let rows =
+            || (0..groups.len()).filter(is_counted).map(|row| (row, groups[row], weights[row]));
         rows().for_each(|(_, group, weight)| self.counts[group] += weight);
         match &mut self.sums {
             Sums::None => {}
@@ -111,7 +118,9 @@ impl GroupsAccumulator for Linear {
         match &mut self.sums {
             Sums::None => {}
             Sums::Decimal(sums, _) => {
-                for (group, sum) in groups.iter().zip(partials[1].as_primitive::<Decimal256Type>().values()) {
+                for (group, sum) in
+                    groups.iter().zip(partials[1].as_primitive::<Decimal256Type>().values())
+                {
                     sums[*group] = sums[*group].wrapping_add(*sum);
                 }
             }
@@ -128,7 +137,9 @@ impl GroupsAccumulator for Linear {
         let counts = Arc::new(Int64Array::from(emit.take_needed(&mut self.counts)));
         Ok(match &mut self.sums {
             Sums::None => vec![counts],
-            Sums::Decimal(sums, _) => vec![counts, Arc::new(Decimal256Array::from(emit.take_needed(sums)))],
+            Sums::Decimal(sums, _) => {
+                vec![counts, Arc::new(Decimal256Array::from(emit.take_needed(sums)))]
+            }
             Sums::Float(sums) => {
                 let (mut column, mut written) = (BinaryBuilder::new(), Vec::new());
                 for sum in emit.take_needed(sums) {
@@ -143,18 +154,30 @@ impl GroupsAccumulator for Linear {
 
     fn evaluate(&mut self, emit: EmitTo) -> Result<ArrayRef> {
         let counts = emit.take_needed(&mut self.counts);
-        let divisors = counts.iter().map(|it| (*it > 0).then_some(if self.is_mean { *it } else { 1 }));
+        let divisors =
+            counts.iter().map(|it| (*it > 0).then_some(if self.is_mean { *it } else { 1 }));
         Ok(match (&mut self.sums, &self.result) {
             (Sums::Float(sums), _) => {
                 let sums = emit.take_needed(sums).into_iter().zip(divisors);
-                Arc::new(sums.map(|(sum, by)| Some(sum.value() / by? as f64)).collect::<Float64Array>())
+                Arc::new(
+                    sums.map(|(sum, by)| Some(sum.value() / by? as f64)).collect::<Float64Array>(),
+                )
             }
-            (Sums::Decimal(sums, from), DataType::Decimal128(_, to) | DataType::Decimal256(_, to)) => {
+            (
+                Sums::Decimal(sums, from),
+                DataType::Decimal128(_, to) | DataType::Decimal256(_, to),
+            ) => {
                 let factor = i256::from_i128(10).wrapping_pow(to.abs_diff(*from).into());
                 let sums = emit.take_needed(sums).into_iter().zip(divisors);
-                let results = sums.map(|(sum, by)| sum.wrapping_mul(factor).checked_div(by?.into()));
-                let results = results.collect::<Decimal256Array>().with_precision_and_scale(76, *to)?;
-                cast_with_options(&results, &self.result, &CastOptions { safe: false, ..Default::default() })?
+                let results =
+                    sums.map(|(sum, by)| sum.wrapping_mul(factor).checked_div(by?.into()));
+                let results =
+                    results.collect::<Decimal256Array>().with_precision_and_scale(76, *to)?;
+                cast_with_options(
+                    &results,
+                    &self.result,
+                    &CastOptions { safe: false, ..Default::default() },
+                )?
             }
             _ => Arc::new(Int64Array::from(counts)),
         })

@@ -51,7 +51,9 @@ pub(crate) enum Method {
     Linear(Linear),
     /// Linear, over the values that appear and vanish.
     Distinct(Linear),
-    Extreme { is_greatest: bool },
+    Extreme {
+        is_greatest: bool,
+    },
     /// From all of the group's values, whenever one changes.
     Recompute,
 }
@@ -111,7 +113,8 @@ impl Aggregate {
         let handles = self.groups.open_all(&keys)?;
         let all: Vec<usize> = (0..count).collect();
         let mut partials = self.tally.drain_partials()?;
-        let old = all.iter().filter_map(|it| Some((*it, split(self.groups.value(handles[*it]))?.1)));
+        let old =
+            all.iter().filter_map(|it| Some((*it, split(self.groups.value(handles[*it]))?.1)));
         let (known, mut old): (Vec<_>, Vec<_>) = old.unzip();
         if !known.is_empty() {
             // The old go in first, for the calls that take their rows in order of arrival.
@@ -125,7 +128,8 @@ impl Aggregate {
         let weights = partials[0].as_primitive::<Int64Type>().values();
         let partials = ByteRows::encode(&partials, count)?;
         for (group, (key, handle)) in keys.iter().zip(handles).enumerate() {
-            let is_there = weights[group] > 0 || self.permanent.iter().any(|it| it.bytes == key.bytes);
+            let is_there =
+                weights[group] > 0 || self.permanent.iter().any(|it| it.bytes == key.bytes);
             let new = is_there.then(|| results.get(group));
             let old = split(self.groups.value(handle)).map(|it| it.0);
             if self.plan.horizon.is_some() {
@@ -135,7 +139,9 @@ impl Aggregate {
                 new.inspect(|new| self.outlet.push(&[key.bytes, new], 1));
             }
             match new {
-                Some(new) => self.groups.put(handle, &[&(new.len() as u32).to_le_bytes(), new, partials.get(group)])?,
+                Some(new) => self
+                    .groups
+                    .put(handle, &[&(new.len() as u32).to_le_bytes(), new, partials.get(group)])?,
                 None => self.groups.put(handle, &[])?,
             }
         }
@@ -147,10 +153,13 @@ impl Aggregate {
         let mut columns = Vec::new();
         for (nth, folded) in self.tally.drain_results()?.into_iter().enumerate() {
             let own = match &mut self.values[nth] {
-                Some(values) => values.results(&self.plan.calls[nth].0, &self.plan.no_rows, keys)?,
+                Some(values) => {
+                    values.results(&self.plan.calls[nth].0, &self.plan.no_rows, keys)?
+                }
                 None => None,
             };
-            columns.extend(own.or(folded).map(|it| cast(&it, fields[nth].data_type())).transpose()?);
+            columns
+                .extend(own.or(folded).map(|it| cast(&it, fields[nth].data_type())).transpose()?);
         }
         ByteRows::encode(&columns, keys.len())
     }
@@ -163,7 +172,10 @@ impl Aggregate {
             split(self.groups.value(handle)).inspect(|it| self.outlet.push(&[key.bytes, it.0], 1));
             self.groups.put(handle, &[])?;
         }
-        self.values.iter_mut().flatten().try_fold(!due.is_empty(), |any, it| Ok(it.close(closed)? || any))
+        self.values
+            .iter_mut()
+            .flatten()
+            .try_fold(!due.is_empty(), |any, it| Ok(it.close(closed)? || any))
     }
 }
 
@@ -177,12 +189,17 @@ impl Operator for Aggregate {
             let keys = Keys::new(&rows.batch.columns()[..self.plan.key_types.len()], rows.len())?;
             for (nth, values) in self.values.iter_mut().enumerate() {
                 let Some(values) = values else { continue };
-                let effects = values.add(&self.plan.calls[nth].0, &rows, &keys, &self.tally.numbers)?;
+                let effects =
+                    values.add(&self.plan.calls[nth].0, &rows, &keys, &self.tally.numbers)?;
                 self.tally.fold(nth, &rows.batch, effects)?;
                 held += if matches!(values, Values::Extreme(..)) { values.memory() } else { 0 };
             }
         }
-        if self.tally.len() >= MAX_GROUPS || held > context.buffer_bytes { self.emit() } else { Ok(()) }
+        if self.tally.len() >= MAX_GROUPS || held > context.buffer_bytes {
+            self.emit()
+        } else {
+            Ok(())
+        }
     }
 
     fn end_tick(&mut self, _: &mut Context) -> Result<()> {
@@ -194,7 +211,9 @@ impl Operator for Aggregate {
 
     fn pull(&mut self, context: &mut Context) -> Result<Option<Rows>> {
         match (self.outlet.pull()?, self.plan.horizon) {
-            (None, Some(it)) if self.close(context.closed[it])? => self.outlet.pull_or_none().map(Some),
+            (None, Some(it)) if self.close(context.closed[it])? => {
+                self.outlet.pull_or_none().map(Some)
+            }
             (rows, _) => Ok(rows),
         }
     }

@@ -35,12 +35,20 @@ impl Tally {
     pub fn new(plan: Arc<AggregatePlan>) -> Result<Self> {
         let fold = |(call, method): &(super::Call, Method)| match method {
             Method::Fold => accumulator(&call.function).map(Some).map_err(running),
-            Method::Linear(linear) | Method::Distinct(linear) => Ok(Some(Box::new(linear.clone()) as _)),
+            Method::Linear(linear) | Method::Distinct(linear) => {
+                Ok(Some(Box::new(linear.clone()) as _))
+            }
             Method::Extreme { .. } | Method::Recompute => Ok(None),
         };
         let index = (!plan.key_types.is_empty()).then(|| KeyIndex::new(plan.key_types.clone()));
         let folds = plan.calls.iter().map(fold).collect::<Result<_>>()?;
-        Ok(Self { index: index.transpose()?, weights: Vec::new(), folds, numbers: Vec::new(), plan })
+        Ok(Self {
+            index: index.transpose()?,
+            weights: Vec::new(),
+            folds,
+            numbers: Vec::new(),
+            plan,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -74,17 +82,28 @@ impl Tally {
     }
 
     /// Adds the last batch to one call.
-    pub fn fold(&mut self, call: usize, batch: &RecordBatch, weights: Option<Int64Array>) -> Result<()> {
+    pub fn fold(
+        &mut self,
+        call: usize,
+        batch: &RecordBatch,
+        weights: Option<Int64Array>,
+    ) -> Result<()> {
         let Some(fold) = &mut self.folds[call] else { return Ok(()) };
         let call = &self.plan.calls[call].0;
         let mut arguments = batch.columns()[call.arguments.clone()].to_vec();
         arguments.extend(weights.map(|it| Arc::new(it) as ArrayRef));
         let filter = filter_of(call, batch.columns());
-        fold.update_batch(&arguments, &self.numbers, filter.as_ref(), self.weights.len()).map_err(running)
+        fold.update_batch(&arguments, &self.numbers, filter.as_ref(), self.weights.len())
+            .map_err(running)
     }
 
     /// Adds groups that no row is in. `no_rows` is an empty batch of input.
-    pub fn add_empty(&mut self, keys: &[ArrayRef], groups: usize, no_rows: &RecordBatch) -> Result<()> {
+    pub fn add_empty(
+        &mut self,
+        keys: &[ArrayRef],
+        groups: usize,
+        no_rows: &RecordBatch,
+    ) -> Result<()> {
         self.intern(keys, groups)?;
         self.numbers.clear();
         (0..self.folds.len()).try_for_each(|call| {
@@ -103,7 +122,12 @@ impl Tally {
     }
 
     /// Adds partials without their keys, to the groups of these numbers.
-    pub fn merge_into(&mut self, numbers: &[usize], groups: usize, partials: &[ArrayRef]) -> Result<()> {
+    pub fn merge_into(
+        &mut self,
+        numbers: &[usize],
+        groups: usize,
+        partials: &[ArrayRef],
+    ) -> Result<()> {
         self.weights.resize(groups, 0);
         let weights = partials[0].as_primitive::<Int64Type>().values();
         numbers.iter().zip(weights).for_each(|(group, weight)| self.weights[*group] += weight);
@@ -123,7 +147,8 @@ impl Tally {
 
     /// The partials without their keys.
     pub fn drain_partials(&mut self) -> Result<Vec<ArrayRef>> {
-        let mut columns = vec![Arc::new(Int64Array::from(std::mem::take(&mut self.weights))) as ArrayRef];
+        let mut columns =
+            vec![Arc::new(Int64Array::from(std::mem::take(&mut self.weights))) as ArrayRef];
         for fold in self.folds.iter_mut().flatten() {
             columns.extend(fold.state(EmitTo::All).map_err(running)?);
         }
@@ -133,7 +158,8 @@ impl Tally {
     /// For each call that is folded.
     pub fn drain_results(&mut self) -> Result<Vec<Option<ArrayRef>>> {
         self.weights.clear();
-        let results = self.folds.iter_mut().map(|it| it.as_mut().map(|it| it.evaluate(EmitTo::All)));
+        let results =
+            self.folds.iter_mut().map(|it| it.as_mut().map(|it| it.evaluate(EmitTo::All)));
         results.map(|it| it.transpose().map_err(running)).collect()
     }
 }

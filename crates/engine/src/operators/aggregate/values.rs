@@ -38,7 +38,12 @@ impl Values {
             }
             Method::Extreme { is_greatest } => {
                 let order = SortOptions { descending: is_greatest, nulls_first: false };
-                Self::Extreme(Ranked::new(&name, false, site)?.into(), order, Changelog::default(), Vec::new())
+                Self::Extreme(
+                    Ranked::new(&name, false, site)?.into(),
+                    order,
+                    Changelog::default(),
+                    Vec::new(),
+                )
             }
             Method::Recompute => Self::All(site.table(&name)?),
         }))
@@ -62,26 +67,36 @@ impl Values {
 
     /// Takes rows, with their keys and groups. For distinct values, gives each row's effect on them:
     /// 1 if its value is new, -1 if that is gone, and else 0.
-    pub fn add(&mut self, call: &Call, rows: &Rows, keys: &Keys, groups: &[usize]) -> Result<Option<Int64Array>> {
+    pub fn add(
+        &mut self,
+        call: &Call,
+        rows: &Rows,
+        keys: &Keys,
+        groups: &[usize],
+    ) -> Result<Option<Int64Array>> {
         let arguments = rows.batch.project(&call.arguments.clone().collect::<Vec<_>>())?;
-        let mut counted = filter_of(call, rows.batch.columns()).map(|it| NullBuffer::new(it.into_parts().0));
+        let mut counted =
+            filter_of(call, rows.batch.columns()).map(|it| NullBuffer::new(it.into_parts().0));
         for column in arguments.columns().iter().filter(|_| !matches!(self, Self::All(_))) {
             counted = NullBuffer::union(counted.as_ref(), column.logical_nulls().as_ref());
         }
-        let counted = (0..rows.len()).filter(|row| counted.as_ref().is_none_or(|it| it.is_valid(*row)));
+        let counted =
+            (0..rows.len()).filter(|row| counted.as_ref().is_none_or(|it| it.is_valid(*row)));
         let encoded = || ByteRows::encode(arguments.columns(), rows.len());
         match self {
             Self::Distinct(table, timers) => {
-                let (values, mut names, mut effects) = (encoded()?, Keys::default(), vec![0; rows.len()]);
+                let (values, mut names, mut effects) =
+                    (encoded()?, Keys::default(), vec![0; rows.len()]);
                 for row in counted {
                     names.push_within(keys.get(row), values.get(row));
                     let name = names.get(names.len() - 1);
                     let handle = table.open(name)?;
-                    let old = table.value(handle).first_chunk().map_or(0, |it| i64::from_le_bytes(*it));
+                    let old =
+                        table.value(handle).first_chunk().map_or(0, |it| i64::from_le_bytes(*it));
                     let new = old + rows.weight(row);
                     effects[row] = i64::from(new > 0) - i64::from(old > 0);
                     match new {
-                        ..1 => table.put(handle, &[])?,
+                        ..=0 => table.put(handle, &[])?,
                         2.. if rows.weights.is_none() => table.touch(handle)?,
                         _ => table.put(handle, &[&new.to_le_bytes()])?,
                     }
@@ -109,7 +124,12 @@ impl Values {
     }
 
     /// The call's result for each of the tick's groups, unless it is folded.
-    pub fn results(&mut self, call: &Call, input: &RecordBatch, keys: &Keys) -> Result<Option<ArrayRef>> {
+    pub fn results(
+        &mut self,
+        call: &Call,
+        input: &RecordBatch,
+        keys: &Keys,
+    ) -> Result<Option<ArrayRef>> {
         let types = input.columns()[call.arguments.clone()].iter().map(|it| it.data_type().clone());
         let types: Vec<DataType> = types.collect();
         match self {
@@ -117,7 +137,8 @@ impl Values {
             Self::Extreme(ranked, _, items, groups) => {
                 let mut order: Vec<_> = groups.drain(..).zip(0..).collect();
                 order.sort_unstable();
-                let (items, mut rest, mut results) = (std::mem::take(items), order.as_slice(), ByteRows::default());
+                let (items, mut rest, mut results) =
+                    (std::mem::take(items), order.as_slice(), ByteRows::default());
                 for (group, key) in keys.iter().enumerate() {
                     let own;
                     (own, rest) = rest.split_at(rest.iter().take_while(|it| it.0 == group).count());

@@ -39,12 +39,16 @@ impl Lone {
 
     pub fn push(&mut self, side: usize, row: &[u8], is_matched: bool, weight: i64) {
         match (self.preserve[side], is_matched) {
-            (Some(Preserve::Marked), _) => self.outlet.push(&[row, &[1 + u8::from(is_matched)]], weight),
+            (Some(Preserve::Marked), _) => {
+                self.outlet.push(&[row, &[1 + u8::from(is_matched)]], weight)
+            }
             (Some(Preserve::Matched), true) => self.outlet.push(&[row], weight),
             (Some(Preserve::Unmatched), false) if side == 0 => {
                 self.outlet.push(&[row, &self.padding[1]], weight);
             }
-            (Some(Preserve::Unmatched), false) => self.outlet.push(&[&self.padding[0], row], weight),
+            (Some(Preserve::Unmatched), false) => {
+                self.outlet.push(&[&self.padding[0], row], weight)
+            }
             _ => {}
         }
     }
@@ -79,7 +83,13 @@ impl Matches {
     }
 
     /// Adds to a row's counts, and gives what they were.
-    pub fn add_to_row(&mut self, side: usize, key: Key, item: &[u8], added: [i64; 2]) -> Result<[i64; 2]> {
+    pub fn add_to_row(
+        &mut self,
+        side: usize,
+        key: Key,
+        item: &[u8],
+        added: [i64; 2],
+    ) -> Result<[i64; 2]> {
         self.change_row(side, key, item, |old| [0, 1].map(|it| old[it] + added[it]))
     }
 

@@ -97,7 +97,8 @@ impl Join {
         for side in (0..2).filter(|_| plan.horizon.is_some()) {
             rows[side].scan_restored(|key, items| {
                 let first = Items(items).map(|(item, _)| leading_time(item)).min();
-                first.inspect(|it| timers[side].set(key, it.saturating_add(plan.sides[side].reach)));
+                first
+                    .inspect(|it| timers[side].set(key, it.saturating_add(plan.sides[side].reach)));
                 Ok(())
             })?;
         }

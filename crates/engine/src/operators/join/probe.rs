@@ -45,7 +45,8 @@ impl Probe {
         let keys = Keys::new(&pick(&rows.batch, &own.keys), rows.len())?;
         let columns = rows.batch.columns();
         let time = columns.last().filter(|_| plan.horizon.is_some());
-        let stored: Vec<_> = time.into_iter().chain(&columns[..own.schema.fields().len()]).cloned().collect();
+        let stored: Vec<_> =
+            time.into_iter().chain(&columns[..own.schema.fields().len()]).cloned().collect();
         let items = match plan.keeps(side) {
             true => ByteRows::encode(&stored, rows.len())?,
             false => ByteRows::default(),
@@ -61,7 +62,16 @@ impl Probe {
                     && (old[side] > 0) != (old[side] + added[side] > 0);
             }
         }
-        Ok(Self { side, rows, keys, items, matches, flips, cursor: Cursor::default(), is_done: false })
+        Ok(Self {
+            side,
+            rows,
+            keys,
+            items,
+            matches,
+            flips,
+            cursor: Cursor::default(),
+            is_done: false,
+        })
     }
 
     pub fn is_done(&self) -> bool {
@@ -102,7 +112,8 @@ impl Probe {
             self.matches[row] += weight;
             if plan.sides[other].preserve.is_some() {
                 let added = [0, weight * own_weight];
-                let [copies, old] = tables.matches.add_to_row(other, self.keys.get(row), item, added)?;
+                let [copies, old] =
+                    tables.matches.add_to_row(other, self.keys.get(row), item, added)?;
                 if plan.horizon.is_none() && (old > 0) != (old + added[1] > 0) {
                     tables.lone.flip(other, item, own_weight > 0, copies);
                 }
@@ -126,7 +137,9 @@ impl Probe {
         while self.cursor.row < self.rows.len() && has_room(count, bytes) {
             let row = self.cursor.row;
             let within = match self.cursor.within.take() {
-                None if meets_all || self.flips[row] => other.find(self.keys.get(row))?.map(|it| (it, 0)),
+                None if meets_all || self.flips[row] => {
+                    other.find(self.keys.get(row))?.map(|it| (it, 0))
+                }
                 within => within,
             };
             if let Some((handle, start)) = within {
@@ -148,7 +161,12 @@ impl Probe {
     }
 
     /// Keeps the pairs that meet the condition, and gives them as rows.
-    fn compare(&self, plan: &JoinPlan, pairs: &mut Vec<Pair>, rejects: &mut Rejects) -> Result<Rows> {
+    fn compare(
+        &self,
+        plan: &JoinPlan,
+        pairs: &mut Vec<Pair>,
+        rejects: &mut Rejects,
+    ) -> Result<Rows> {
         let own = &self.rows.batch.columns()[..plan.sides[self.side].schema.fields().len()];
         let own = take_arrays(own, &pairs.iter().map(|it| it.0).collect::<UInt32Array>(), None)?;
         let mut items: Vec<_> = pairs.iter().map(|it| &it.1[plan.time_bytes()..]).collect();
@@ -183,7 +201,9 @@ impl Probe {
                 tables.matches.add_to_row(side, key, item, [weight, weight * matches])?;
             }
             match plan.horizon {
-                Some(_) => tables.timers[side].set(key, leading_time(item).saturating_add(own.reach)),
+                Some(_) => {
+                    tables.timers[side].set(key, leading_time(item).saturating_add(own.reach))
+                }
                 None => tables.lone.push(side, item, matches > 0, weight),
             }
         }

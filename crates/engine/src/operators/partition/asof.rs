@@ -24,10 +24,19 @@ impl Function for Asof {
                 Some(*last)
             })
         });
-        Ok(take_arrays(&rows.columns()[self.right.clone()], &matches.collect::<UInt32Array>(), None)?)
+        Ok(take_arrays(
+            &rows.columns()[self.right.clone()],
+            &matches.collect::<UInt32Array>(),
+            None,
+        )?)
     }
 
-    fn advance(&self, rows: &RecordBatch, partitions: &mut [Progress], _: Micros) -> Result<Vec<ArrayRef>> {
+    fn advance(
+        &self,
+        rows: &RecordBatch,
+        partitions: &mut [Progress],
+        _: Micros,
+    ) -> Result<Vec<ArrayRef>> {
         let is_right = rows.column(self.right.end - 1).as_boolean();
         for it in partitions.iter_mut() {
             let last = (it.rows.start..it.ready).rfind(|row| is_right.value(*row));

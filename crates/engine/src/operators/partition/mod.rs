@@ -35,7 +35,12 @@ pub(crate) trait Function: Send + Sync {
     fn compute(&self, rows: &RecordBatch, partitions: &[Range<usize>]) -> Result<Vec<ArrayRef>>;
 
     /// In event time: the further columns of the rows that are newly final, and anything for others.
-    fn advance(&self, rows: &RecordBatch, partitions: &mut [Progress], closed: Micros) -> Result<Vec<ArrayRef>>;
+    fn advance(
+        &self,
+        rows: &RecordBatch,
+        partitions: &mut [Progress],
+        closed: Micros,
+    ) -> Result<Vec<ArrayRef>>;
 
     /// In event time: how long after its time a row is first worth looking at.
     fn delay(&self) -> Micros {
@@ -117,9 +122,14 @@ impl Gathered {
     fn compute(&self, plan: &PartitionPlan) -> Result<ByteRows> {
         let mut rows = ByteRows::default();
         if !self.items.is_empty() {
-            let partitions: Vec<_> = self.partitions.iter().filter(|it| !it.is_empty()).cloned().collect();
-            let more = plan.encode(plan.function.compute(&self.decode(&plan.rows)?, &partitions)?)?;
-            self.items.iter().zip(more.iter()).for_each(|(item, more)| rows.push(&[split(item).1, more]));
+            let partitions: Vec<_> =
+                self.partitions.iter().filter(|it| !it.is_empty()).cloned().collect();
+            let more =
+                plan.encode(plan.function.compute(&self.decode(&plan.rows)?, &partitions)?)?;
+            self.items
+                .iter()
+                .zip(more.iter())
+                .for_each(|(item, more)| rows.push(&[split(item).1, more]));
         }
         Ok(rows)
     }
@@ -128,13 +138,17 @@ impl Gathered {
 impl PartitionPlan {
     fn encode(&self, columns: Vec<ArrayRef>) -> Result<ByteRows> {
         let fields = &self.schema.fields()[self.rows.fields().len()..];
-        let cast = columns.iter().zip(fields).map(|(it, field)| arrow::compute::cast(it, field.data_type()));
+        let cast = columns
+            .iter()
+            .zip(fields)
+            .map(|(it, field)| arrow::compute::cast(it, field.data_type()));
         ByteRows::encode(&cast.collect::<Result<Vec<_>, _>>()?, columns[0].len())
     }
 }
 
 fn read_note(note: &[u8]) -> (usize, &[u8]) {
-    note.split_first_chunk().map_or((0, &[]), |(emitted, carry)| (u64::from_le_bytes(*emitted) as usize, carry))
+    note.split_first_chunk()
+        .map_or((0, &[]), |(emitted, carry)| (u64::from_le_bytes(*emitted) as usize, carry))
 }
 
 impl Partitions {
@@ -150,7 +164,14 @@ impl Partitions {
             })?,
         }
         let outlet = Outlet::new(&plan.schema, !matches!(plan.mode, Mode::Updating));
-        Ok(Self { plan, rows, notes: site.table("progress")?, pending: Pending::default(), timers, outlet })
+        Ok(Self {
+            plan,
+            rows,
+            notes: site.table("progress")?,
+            pending: Pending::default(),
+            timers,
+            outlet,
+        })
     }
 
     fn update(&mut self) -> Result<bool> {
@@ -168,7 +189,9 @@ impl Partitions {
             }
         }
         let (gone, come) = (old.compute(&self.plan)?, new.compute(&self.plan)?);
-        for (row, weight) in net(gone.iter().map(|it| (it, -1)).chain(come.iter().map(|it| (it, 1)))) {
+        for (row, weight) in
+            net(gone.iter().map(|it| (it, -1)).chain(come.iter().map(|it| (it, 1))))
+        {
             self.outlet.push(&[row], weight);
         }
         Ok(!new.partitions.is_empty())
@@ -210,7 +233,15 @@ impl Partitions {
             let (emitted, carry) = read_note(self.notes.value(*note));
             let ready = rows.start + times[rows.clone()].partition_point(|it| *it < closed);
             let (emitted, next) = (rows.start + emitted, times[ready..rows.end].first().copied());
-            all.push(Progress { rows, times, emitted, ready, kept: ready..ready, carry: carry.to_vec(), next });
+            all.push(Progress {
+                rows,
+                times,
+                emitted,
+                ready,
+                kept: ready..ready,
+                carry: carry.to_vec(),
+                next,
+            });
         }
         let more = self.plan.encode(self.plan.function.advance(&batch, &mut all, closed)?)?;
         let mut kept = Vec::new();
@@ -250,7 +281,9 @@ impl Operator for Partitions {
                 return Ok(());
             }
             Mode::Closing(_) => None,
-            Mode::InOrder { time, .. } => Some(rows.batch.column(time).as_primitive::<TimestampMicrosecondType>()),
+            Mode::InOrder { time, .. } => {
+                Some(rows.batch.column(time).as_primitive::<TimestampMicrosecondType>())
+            }
         };
         for (row, (key, item)) in keys.iter().zip(items.rows.iter()).enumerate() {
             self.rows.add(key, item, 1)?;

@@ -26,7 +26,11 @@ pub(crate) struct Over {
     pub lookbacks: Vec<Lookback>,
 }
 
-fn evaluate(call: &dyn WindowExpr, rows: &RecordBatch, partitions: &[Range<usize>]) -> Result<ArrayRef> {
+fn evaluate(
+    call: &dyn WindowExpr,
+    rows: &RecordBatch,
+    partitions: &[Range<usize>],
+) -> Result<ArrayRef> {
     let pieces = partitions.iter().map(|it| call.evaluate(&rows.slice(it.start, it.len())));
     let pieces = pieces.collect::<Result<Vec<_>, _>>().map_err(running)?;
     Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?)
@@ -37,12 +41,23 @@ impl Function for Over {
         self.calls.iter().map(|call| evaluate(call.as_ref(), rows, partitions)).collect()
     }
 
-    fn advance(&self, rows: &RecordBatch, partitions: &mut [Progress], closed: Micros) -> Result<Vec<ArrayRef>> {
-        let carried: Vec<_> = partitions.iter_mut().map(|it| std::mem::take(&mut it.carry)).collect();
+    fn advance(
+        &self,
+        rows: &RecordBatch,
+        partitions: &mut [Progress],
+        closed: Micros,
+    ) -> Result<Vec<ArrayRef>> {
+        let carried: Vec<_> =
+            partitions.iter_mut().map(|it| std::mem::take(&mut it.carry)).collect();
         let mut carried: Vec<_> = carried.iter().map(Vec::as_slice).collect();
         let mut columns = Vec::new();
         for (call, lookback) in self.calls.iter().zip(&self.lookbacks) {
-            let nulls = |rows| Ok::<_, freshet_core::Error>(new_null_array(call.field().map_err(running)?.data_type(), rows));
+            let nulls = |rows| {
+                Ok::<_, freshet_core::Error>(new_null_array(
+                    call.field().map_err(running)?.data_type(),
+                    rows,
+                ))
+            };
             let mut pieces = Vec::new();
             for (it, carried) in partitions.iter_mut().zip(&mut carried) {
                 let first = match lookback {
@@ -54,15 +69,21 @@ impl Function for Over {
                     Lookback::Rows(rows) => it.ready.saturating_sub(*rows).max(it.rows.start),
                     Lookback::Time(reach) => {
                         let passed = &it.times[it.rows.start..it.ready];
-                        let first = it.rows.start + passed.partition_point(|it| it.saturating_add(*reach) < closed);
+                        let first = it.rows.start
+                            + passed.partition_point(|it| it.saturating_add(*reach) < closed);
                         // It must be looked at again, if only to be dropped.
-                        let last = passed[first - it.rows.start..].last().map(|it| it.saturating_add(*reach));
+                        let last = passed[first - it.rows.start..]
+                            .last()
+                            .map(|it| it.saturating_add(*reach));
                         it.next = it.next.into_iter().chain(last).min();
                         first
                     }
                 };
                 if !matches!(lookback, Lookback::Running(_)) && it.ready > it.rows.start {
-                    pieces.push(call.evaluate(&rows.slice(it.rows.start, it.ready - it.rows.start)).map_err(running)?);
+                    pieces.push(
+                        call.evaluate(&rows.slice(it.rows.start, it.ready - it.rows.start))
+                            .map_err(running)?,
+                    );
                 }
                 pieces.push(nulls(it.rows.end - it.ready)?);
                 it.kept.start = first.min(it.kept.start);

@@ -31,7 +31,12 @@ pub(crate) enum RunningKind {
 impl Running {
     /// The results of the rows that are newly ready, if any. It takes its old carry from the front of
     /// `carried`, and adds its new one to the partition's.
-    pub fn advance(&self, all: &RecordBatch, it: &mut Progress, carried: &mut &[u8]) -> Result<Option<ArrayRef>> {
+    pub fn advance(
+        &self,
+        all: &RecordBatch,
+        it: &mut Progress,
+        carried: &mut &[u8],
+    ) -> Result<Option<ArrayRef>> {
         let rows = all.slice(it.emitted, it.ready - it.emitted);
         let peers = match self.peers.is_empty() {
             true => (0..rows.num_rows()).map(|row| row..row + 1).collect(),
@@ -44,14 +49,22 @@ impl Running {
         let (results, carry): (Vec<ScalarValue>, Vec<ArrayRef>) = match &self.kind {
             RunningKind::Aggregate(function, guard) => {
                 let mut sum = function.create_accumulator().map_err(running)?;
-                let types: Vec<_> = function.state_fields().map_err(running)?.iter().map(|it| it.data_type().clone()).collect();
+                let types: Vec<_> = function
+                    .state_fields()
+                    .map_err(running)?
+                    .iter()
+                    .map(|it| it.data_type().clone())
+                    .collect();
                 if let Some(partial) = take_carry(&types)? {
                     sum.merge_batch(&partial).map_err(running)?;
                 }
-                let column = |it: &Arc<dyn PhysicalExpr>| it.evaluate(&rows)?.into_array(rows.num_rows());
+                let column =
+                    |it: &Arc<dyn PhysicalExpr>| it.evaluate(&rows)?.into_array(rows.num_rows());
                 let mut compute = || {
-                    let values = function.expressions().iter().map(column).collect::<Result<Vec<_>, _>>()?;
-                    let (guard, mut results) = (guard.as_ref().map(column).transpose()?, Vec::new());
+                    let values =
+                        function.expressions().iter().map(column).collect::<Result<Vec<_>, _>>()?;
+                    let (guard, mut results) =
+                        (guard.as_ref().map(column).transpose()?, Vec::new());
                     for peers in &peers {
                         let own = |it: &ArrayRef| it.slice(peers.start, peers.len());
                         let values = values.iter().map(|it| match &guard {
@@ -61,23 +74,31 @@ impl Running {
                         sum.update_batch(&values.collect::<Result<Vec<_>, _>>()?)?;
                         results.resize(peers.end, sum.evaluate()?);
                     }
-                    let partial = sum.state()?.into_iter().zip(&types).map(|(it, to)| it.cast_to(to)?.to_array());
+                    let partial = sum
+                        .state()?
+                        .into_iter()
+                        .zip(&types)
+                        .map(|(it, to)| it.cast_to(to)?.to_array());
                     Ok((results, partial.collect::<datafusion::common::Result<_>>()?))
                 };
                 compute().map_err(running)?
             }
             kind => {
                 let carry = take_carry(&[DataType::UInt64])?;
-                let mut passed = carry.map_or(0, |it| it[0].as_primitive::<arrow::datatypes::UInt64Type>().value(0));
+                let mut passed = carry
+                    .map_or(0, |it| it[0].as_primitive::<arrow::datatypes::UInt64Type>().value(0));
                 let mut results = Vec::new();
                 for peers in &peers {
                     results.resize(peers.end, ScalarValue::from(passed + 1));
-                    passed += if matches!(kind, RunningKind::Rank) { peers.len() as u64 } else { 1 };
+                    passed +=
+                        if matches!(kind, RunningKind::Rank) { peers.len() as u64 } else { 1 };
                 }
                 (results, vec![Arc::new(UInt64Array::from(vec![passed]))])
             }
         };
         it.carry.extend(ByteRows::encode(&carry, 1)?.get(0));
-        (!results.is_empty()).then(|| ScalarValue::iter_to_array(results).map_err(running)).transpose()
+        (!results.is_empty())
+            .then(|| ScalarValue::iter_to_array(results).map_err(running))
+            .transpose()
     }
 }

@@ -27,12 +27,18 @@ impl Function for Sessions {
                 ends.resize(starts.len(), session.end);
             }
         }
-        let column = |edges| TimestampMicrosecondArray::from(edges).with_timezone_opt(times.timezone());
+        let column =
+            |edges| TimestampMicrosecondArray::from(edges).with_timezone_opt(times.timezone());
         Ok(vec![Arc::new(column(starts)), Arc::new(column(ends))])
     }
 
     /// A row at a session's end starts the next, so the session is final once the horizon is there.
-    fn advance(&self, rows: &RecordBatch, partitions: &mut [Progress], closed: Micros) -> Result<Vec<ArrayRef>> {
+    fn advance(
+        &self,
+        rows: &RecordBatch,
+        partitions: &mut [Progress],
+        closed: Micros,
+    ) -> Result<Vec<ArrayRef>> {
         let ranges: Vec<_> = partitions.iter().map(|it| it.rows.clone()).collect();
         let edges = self.compute(rows, &ranges)?;
         let ends = edges[1].as_primitive::<TimestampMicrosecondType>().values();

@@ -1,0 +1,107 @@
+//! The way out of a plan: to a sink, or into `changes()`. Updating rows are consolidated first.
+
+use std::time::Duration;
+
+use datafusion::common::DFSchema;
+use freshet_core::options::Period;
+use freshet_core::sink::Changes;
+use freshet_core::time::Micros;
+use freshet_core::{Error, Result};
+use freshet_sql::changes::ChangesNode;
+use freshet_state::recovery::result_name;
+use itertools::Itertools;
+
+use super::lower::Lowering;
+use super::stream::{Stream, schema_of};
+use super::{OperatorPlan, StatePlan, Write};
+use crate::operators::ChangesAsRows;
+use crate::operators::consolidate::{Consolidate, ConsolidatePlan};
+
+impl Lowering<'_> {
+    pub fn write(
+        &mut self,
+        mut stream: Stream,
+        index: usize,
+        write: &Write,
+        is_shared: bool,
+    ) -> Result<Changes> {
+        let changes = match stream.keys.first() {
+            _ if stream.only_appends => Changes::Appends,
+            Some(key) => Changes::Keyed(key.clone()),
+            None => Changes::Unkeyed,
+        };
+        write.sink.accepts(&changes)?;
+        let mut label = format!("Write: {}", write.sink.describe());
+        if !stream.only_appends {
+            if is_shared && write.is_stored {
+                let message =
+                    format!("this query's rows change, so it needs {} to itself", write.name);
+                return Err(Error::invalid(message).with_help("join the writes with UNION ALL"));
+            }
+            stream.schema = schema_of(write.sink.schema().fields());
+            self.settle(&mut stream, self.options.emit_interval)?;
+            label += &format!("\ninput: {}", stream.describe_changes());
+        }
+        let sink = self.attach(&mut stream, OperatorPlan::Sink(index), Some(label));
+        // The target's rows are state too: later changes must fit those that it has been given.
+        self.nodes[sink].state = (write.is_stored && !stream.only_appends).then(|| StatePlan {
+            name: result_name(&write.name),
+            meaning: stream.lineage.meaning(|it| it.list(0..stream.width())),
+            grows: false,
+            horizon: None,
+        });
+        Ok(changes)
+    }
+
+    pub fn changes_as_rows(&mut self, node: &ChangesNode, schema: &DFSchema) -> Result<Stream> {
+        let mut stream = self.lower(&node.input)?;
+        stream.check_storable()?;
+        if !stream.only_appends {
+            self.settle(&mut stream, self.options.emit_interval)?;
+        }
+        let schema = schema_of(schema.fields());
+        let from = (0..stream.width()).map(Some).chain([None]).collect_vec();
+        stream.rearrange(schema.clone(), &from);
+        let label = "Changes, as rows\noutput: append-only".to_owned();
+        self.operator(&mut stream, Some(label), move |_| Ok(ChangesAsRows::new(&schema)));
+        stream.frontiers.fill(None);
+        (stream.only_appends, stream.keys, stream.sources) = (true, Vec::new(), None);
+        Ok(stream)
+    }
+
+    /// Brings the changes of each key to one worker, and cancels what can be.
+    fn settle(&mut self, stream: &mut Stream, interval: Option<Micros>) -> Result<()> {
+        if stream.is_placed && stream.is_settled && interval.is_none() {
+            return Ok(());
+        }
+        stream.check_storable()?;
+        let keys = stream.keys.first().cloned().unwrap_or_else(|| (0..stream.width()).collect());
+        // What is held across a checkpoint must be with the owner of its key group.
+        if !stream.is_placed || interval.is_some() {
+            self.exchange(stream, &keys);
+        }
+        let meaning = stream
+            .lineage
+            .meaning(|it| format!("{} by {}", it.list(0..stream.width()), it.list(keys.clone())));
+        let node = self.consolidate(stream, keys, interval);
+        if let Some(interval) = interval {
+            let (name, period) =
+                (self.name("held changes"), Period(Duration::from_micros(interval.unsigned_abs())));
+            self.nodes[node].label =
+                Some(format!("Hold changes for {period}\nstate: `{name}`, freed each time"));
+            self.nodes[node].state = Some(StatePlan { name, meaning, grows: false, horizon: None });
+        }
+        Ok(())
+    }
+
+    /// Cancels what can be on each worker.
+    pub fn consolidate(
+        &mut self,
+        stream: &mut Stream,
+        keys: Vec<usize>,
+        interval: Option<Micros>,
+    ) -> usize {
+        let plan = ConsolidatePlan { schema: stream.schema.clone(), keys, interval };
+        self.operator(stream, None, move |site| Consolidate::new(&plan, site))
+    }
+}

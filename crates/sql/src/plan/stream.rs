@@ -1,0 +1,54 @@
+//! A stream's plan: subqueries become joins, and only the rules that are sound on a stream are run.
+
+use datafusion::common::Result;
+use datafusion::common::config::ConfigOptions;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::optimizer::{Optimizer, OptimizerContext};
+
+use crate::current::remove_fences;
+
+/// The others fold the clock, or make plans that only a batch engine gains by.
+pub(super) const RULES: [&str; 17] = [
+    "rewrite_set_comparison",
+    "optimize_unions",
+    "simplify_expressions",
+    "replace_distinct_aggregate",
+    "eliminate_join",
+    "decorrelate_predicate_subquery",
+    "scalar_subquery_to_join",
+    "decorrelate_lateral_join",
+    "extract_equijoin_predicate",
+    "eliminate_duplicated_expr",
+    "eliminate_filter",
+    "eliminate_cross_join",
+    "propagate_empty_relation",
+    "eliminate_outer_join",
+    "push_down_filter",
+    "common_sub_expression_eliminate",
+    "optimize_projections",
+];
+
+pub(super) fn optimize(
+    plan: LogicalPlan,
+    rules: &[&str],
+    options: &ConfigOptions,
+) -> Result<LogicalPlan> {
+    let mut optimizer = Optimizer::new();
+    optimizer.rules.retain(|rule| rules.contains(&rule.name()));
+    let config = OptimizerContext::new_with_config_options(options.clone().into())
+        .without_query_execution_start_time();
+    remove_fences(optimizer.optimize(plan, &config, |_, _| {})?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rule_exists() {
+        let all = Optimizer::new().rules;
+        for name in RULES {
+            assert!(all.iter().any(|rule| rule.name() == name), "{name}");
+        }
+    }
+}

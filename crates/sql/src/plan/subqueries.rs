@@ -1,0 +1,154 @@
+//! Rewrites of subqueries that come before DataFusion turns them into joins.
+
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{Column, DFSchema, JoinType, Result, exec_err};
+use datafusion::functions_aggregate::expr_fn::{count, first_value};
+use datafusion::logical_expr::expr::{Exists, InSubquery};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::{conjunction, merge_schema, split_conjunction};
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, Subquery,
+    ident, lit,
+};
+
+use crate::functions::{Function, column};
+
+/// Writes `IN` with `EXISTS` wherever it matters that it can be NULL, which DataFusion's joins forget
+/// under an `OR` or with a correlation. The one case that they get right, a plain `NOT IN`, is
+/// rewritten only if `always`.
+pub(super) fn spell_out_nulls(plan: LogicalPlan, always: bool) -> Result<LogicalPlan> {
+    plan.transform_up_with_subqueries(|plan| {
+        let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
+        let mut conditions = Vec::new();
+        for condition in split_conjunction(&filter.predicate) {
+            conditions.push(match condition {
+                Expr::InSubquery(it) if !always && it.subquery.outer_ref_columns.is_empty() => {
+                    condition.clone()
+                }
+                _ => holds(condition.clone(), true, filter.input.schema())?,
+            });
+        }
+        match conjunction(conditions).filter(|it| *it != filter.predicate) {
+            Some(it) => Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(
+                it,
+                filter.input.clone(),
+            )?))),
+            None => Ok(Transformed::no(plan)),
+        }
+    })
+    .data()
+}
+
+/// A condition that is true just where `expr` is `wanted`.
+fn holds(expr: Expr, wanted: bool, input: &DFSchema) -> Result<Expr> {
+    use datafusion::logical_expr::Operator::{And, Or};
+    if !expr.exists(|it| Ok(matches!(it, Expr::InSubquery(_))))? {
+        return Ok(if wanted { expr } else { !expr });
+    }
+    match expr {
+        Expr::Not(inner) => holds(*inner, !wanted, input),
+        Expr::BinaryExpr(it) if matches!(it.op, And | Or) => {
+            let (left, right) = (holds(*it.left, wanted, input)?, holds(*it.right, wanted, input)?);
+            Ok(if (it.op == And) == wanted { left.and(right) } else { left.or(right) })
+        }
+        Expr::InSubquery(it) if it.negated == wanted => is_absent(&it, input),
+        Expr::InSubquery(it) => Ok(Expr::InSubquery(InSubquery { negated: false, ..it })),
+        other => {
+            let value = other.transform_up(|expr| {
+                let Expr::InSubquery(it) = expr else { return Ok(Transformed::no(expr)) };
+                let (is_absent, negated) = (is_absent(&it, input)?, it.negated);
+                let is_present = Expr::InSubquery(InSubquery { negated: false, ..it });
+                let value = datafusion::logical_expr::when(is_present, lit(!negated))
+                    .when(is_absent, lit(negated));
+                value.end().map(Transformed::yes)
+            });
+            Ok(if wanted { value?.data } else { !value?.data })
+        }
+    }
+}
+
+/// True where `value IN (subquery)` is false, and not NULL.
+fn is_absent(it: &InSubquery, input: &DFSchema) -> Result<Expr> {
+    let Subquery { subquery: rows, outer_ref_columns, spans } = &it.subquery;
+    let none = |rows: LogicalPlan, outer_ref_columns| {
+        let subquery =
+            Subquery { subquery: Arc::new(rows), outer_ref_columns, spans: spans.clone() };
+        Expr::Exists(Exists { subquery, negated: true })
+    };
+    let mut referred = outer_ref_columns.clone();
+    let value = it.expr.clone().transform_up(|expr| {
+        let Expr::Column(column) = expr else { return Ok(Transformed::no(expr)) };
+        let field = Expr::Column(column.clone()).to_field(input)?.1;
+        referred.push(Expr::OuterReferenceColumn(field, column));
+        Ok(Transformed::yes(referred[referred.len() - 1].clone()))
+    })?;
+    // Its column could bear the name of one of the value's.
+    let element = Expr::Column(rows.schema().columns().remove(0)).alias("(element)");
+    let elements =
+        LogicalPlanBuilder::from(rows.clone()).project([element])?.alias("(elements)")?;
+    let element = || Expr::Column(Column::new(Some("(elements)"), "(element)"));
+    let equal = elements.clone().filter(element().eq(value.data))?.build()?;
+    let null = elements.clone().filter(element().is_null())?.build()?;
+    let can_be_told =
+        it.expr.clone().is_not_null().or(none(elements.build()?, outer_ref_columns.clone()));
+    Ok(none(equal, referred).and(none(null, outer_ref_columns.clone())).and(can_be_told))
+}
+
+/// Makes each scalar subquery that stands alone a join with its one row.
+pub(super) fn join_scalars(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let mut joined = 0;
+    plan.transform_up_with_subqueries(|plan| {
+        let [input] = plan.inputs()[..] else { return Ok(Transformed::no(plan)) };
+        let (mut input, names) = (input.clone(), NamePreserver::new(&plan));
+        let columns = plan.schema().columns();
+        let rewritten = plan.map_expressions(|expr| {
+            let name = names.save(&expr);
+            let rewritten = expr.transform_up(|expr| match expr {
+                Expr::ScalarSubquery(it) if it.outer_ref_columns.is_empty() => {
+                    joined += 1;
+                    let name = format!("(subquery {joined})");
+                    let row = one_row(&it.subquery, &name)?;
+                    input = LogicalPlanBuilder::from(input.clone())
+                        .join_on(row, JoinType::Left, [lit(true)])?
+                        .build()?;
+                    Ok(Transformed::yes(ident(name)))
+                }
+                other => Ok(Transformed::no(other)),
+            })?;
+            Ok(rewritten.update_data(|it| name.restore(it)))
+        })?;
+        rewritten.transform_data(|plan| {
+            if merge_schema(&plan.inputs()).fields().len() == input.schema().fields().len() {
+                return Ok(Transformed::no(plan));
+            }
+            let plan = plan.with_new_exprs(plan.expressions(), vec![input])?;
+            LogicalPlanBuilder::from(plan)
+                .project(columns.into_iter().map(Expr::Column))?
+                .build()
+                .map(Transformed::yes)
+        })
+    })
+    .data()
+}
+
+/// `rows` as one column called `name`, which fails where there is more than one.
+fn one_row(rows: &Arc<LogicalPlan>, name: &str) -> Result<LogicalPlan> {
+    let (value, plan) =
+        (Expr::Column(rows.schema().columns().remove(0)), LogicalPlanBuilder::from(rows.clone()));
+    if rows.max_rows().is_some_and(|it| it <= 1) {
+        return plan.project([value.alias(name)])?.build();
+    }
+    let check =
+        |args: ScalarFunctionArgs| match column(&args, 1)?.as_primitive::<Int64Type>().values() {
+            counts if counts.iter().all(|it| *it <= 1) => Ok(args.args[0].clone()),
+            _ => exec_err!("a scalar subquery gives more than one row"),
+        };
+    let only = Function::define("only_row", Function::as_given, Function::like_first, check);
+    let calls = [first_value(value, vec![]).alias("(value)"), count(lit(1_i64)).alias("(rows)")];
+    let only = only.call(vec![ident("(value)"), ident("(rows)")]).alias(name);
+    plan.aggregate(Vec::<Expr>::new(), calls)?.project([only])?.build()
+}
