@@ -204,7 +204,7 @@ impl Operator for Aggregate {
 
     fn end_tick(&mut self, _: &mut Context) -> Result<()> {
         if let Some((keys, groups)) = self.unseeded.take() {
-            self.tally.add_empty(&keys, groups, &self.plan.no_rows)?;
+            self.tally.add_empty(&keys, groups)?;
         }
         if self.tally.len() > 0 { self.emit() } else { Ok(()) }
     }

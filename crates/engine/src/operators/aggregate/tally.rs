@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
-use arrow::datatypes::Int64Type;
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, new_null_array,
+};
+use arrow::datatypes::{DataType, Int64Type};
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use freshet_core::Result;
 use freshet_eval::Rows;
@@ -97,19 +99,21 @@ impl Tally {
             .map_err(running)
     }
 
-    /// Adds groups that no row is in. `no_rows` is an empty batch of input.
-    pub fn add_empty(
-        &mut self,
-        keys: &[ArrayRef],
-        groups: usize,
-        no_rows: &RecordBatch,
-    ) -> Result<()> {
+    /// Adds groups that no row is in. An accumulator that is given no filter takes each group to have
+    /// had a value, so each is given a row that a filter keeps out.
+    pub fn add_empty(&mut self, keys: &[ArrayRef], groups: usize) -> Result<()> {
         self.intern(keys, groups)?;
-        self.numbers.clear();
-        (0..self.folds.len()).try_for_each(|call| {
-            let is_weighted = !matches!(self.plan.calls[call].1, Method::Fold);
-            self.fold(call, no_rows, is_weighted.then(|| Int64Array::new_null(0)))
-        })
+        let none = BooleanArray::from(vec![false; groups]);
+        for ((call, method), fold) in self.plan.calls.iter().zip(&mut self.folds) {
+            let Some(fold) = fold else { continue };
+            let types =
+                self.plan.no_rows.columns()[call.arguments.clone()].iter().map(|it| it.data_type());
+            let weights = (!matches!(method, Method::Fold)).then_some(&DataType::Int64);
+            let nulls: Vec<_> = types.chain(weights).map(|it| new_null_array(it, groups)).collect();
+            fold.update_batch(&nulls, &self.numbers, Some(&none), self.weights.len())
+                .map_err(running)?;
+        }
+        Ok(())
     }
 
     pub fn merge(&mut self, partials: &[ArrayRef]) -> Result<()> {

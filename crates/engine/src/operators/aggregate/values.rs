@@ -1,6 +1,6 @@
 //! The calls that must remember a group's values, each in a keyed state of its own.
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch};
 use arrow::buffer::NullBuffer;
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
@@ -155,7 +155,9 @@ impl Values {
                 let (mut values, mut groups) = (ByteRows::default(), Vec::new());
                 let mut add = |values: ByteRows, groups: Vec<usize>| {
                     let columns = decode(&types, &mut values.iter().collect::<Vec<_>>())?;
-                    all.update_batch(&columns, &groups, None, keys.len()).map_err(running)
+                    // Without a filter, a group that has no value would be taken to have had one.
+                    let every = BooleanArray::from(vec![true; groups.len()]);
+                    all.update_batch(&columns, &groups, Some(&every), keys.len()).map_err(running)
                 };
                 for (group, key) in keys.iter().enumerate() {
                     let Some(handle) = table.find(key)? else { continue };
