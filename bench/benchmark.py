@@ -8,6 +8,7 @@ must equal DuckDB's. Exits with 1 if they differ; a missed target is only report
 import argparse
 import os
 import platform
+import statistics
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,8 @@ PEERS = {"duckdb": "DuckDB", "flink": "Flink"}
 SCALING = "scaling"
 # Flink is too slow to run every query twice, so its answer is checked on this many events at most.
 FLINK_SAMPLE = 1_000_000
+# Over these, the geometric mean of the ratios to Flink has a target of its own.
+SUITE, SUITE_TARGET = ["q1", "q3", "q4", "q5", "q17", "q18", "q19", "q20"], 8
 
 
 @dataclass(frozen=True, order=True)
@@ -103,8 +106,8 @@ def row(work: str, ours: Timing, rival: str, theirs: Timing | None, target: floa
     if theirs is None:
         return cells + [""] * 5
     ratio = theirs.seconds / ours.seconds
-    verdict = "met" if ratio >= target else "MISSED"
-    return [*cells, rival, f"{theirs.seconds:.2f}", f"{ratio:.2f}×", f"{target:g}×", verdict]
+    verdict = [f"{target:g}×", "met" if ratio >= target else "MISSED"] if target else ["", ""]
+    return [*cells, rival, f"{theirs.seconds:.2f}", f"{ratio:.2f}×", *verdict]
 
 
 def markdown(rows: list[list[str]]) -> str:
@@ -155,6 +158,7 @@ def main() -> None:
     )
 
     rows, notes = [], []
+    ratios: dict[str, list[float]] = {peer: [] for peer in PEERS}
     for query in chosen:
         say(f"{query.title}: Freshet")
         ours = bench.time_freshet(bench.pipeline(query))
@@ -164,6 +168,7 @@ def main() -> None:
             say(f"{query.title}: {PEERS[peer]}")
             theirs = bench.time_duckdb(query) if peer == "duckdb" else bench.time_flink(query)
             rows.append(row(query.title, ours, PEERS[peer], theirs, query.targets[peer]))
+            ratios[peer] += [theirs.seconds / ours.seconds] if query.name in SUITE else []
             sizes.append(f"{PEERS[peer]} {megabytes(theirs.stored_bytes)}")
         if not peers:
             rows.append(row(query.title, ours, "", None, 0))
@@ -180,6 +185,11 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"{bench.events:,} events, {cores} {platform.machine()} cores, best of {bench.repeat}.\n")
     print(markdown(rows))
+    for peer, all_ratios in ratios.items():
+        if len(all_ratios) == len(SUITE):
+            mean = f"{statistics.geometric_mean(all_ratios):.2f}× {PEERS[peer]}"
+            target_note = f" (target: {SUITE_TARGET}×)" if peer == "flink" else ""
+            notes.append(f"The geometric mean over {', '.join(SUITE)} is {mean}{target_note}.")
     notes.append("Every answer equals DuckDB's, by count and checksum.")
     if with_flink:
         sample = min(bench.events, FLINK_SAMPLE)

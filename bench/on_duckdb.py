@@ -45,28 +45,39 @@ def seconds(query: Query, data: Path, scratch: Path) -> float:
     return time.perf_counter() - began
 
 
-def committed_files(data_dir: Path) -> list[Path]:
+def committed_rows(data_dir: Path) -> object:
     from pyiceberg.catalog.sql import SqlCatalog
 
     catalog = SqlCatalog("lake", uri=f"sqlite:///{data_dir / 'lake' / 'catalog.db'}")
-    tasks = catalog.load_table("bench.answer").scan().plan_files()
-    return [Path(task.file.file_path.removeprefix("file://")) for task in tasks]
+    return catalog.load_table("bench.answer").scan().to_arrow_batch_reader()
+
+
+def written_by_flink(query: Query, files: list[Path]) -> str:
+    """Its rows, each with a `weight` of 1, or of -1 if it was taken back."""
+    listed = "[" + ", ".join(map(literal, files)) + "]"
+    if not query.updates:
+        as_csv = f"header = false, auto_detect = false, columns = {struct(query.columns)}"
+        return f"SELECT *, 1 AS weight FROM read_csv({listed}, {as_csv})"
+    row = "STRUCT(" + ", ".join(f'"{name}" {kind}' for name, kind in query.columns.items()) + ")"
+    return f"""SELECT unnest(coalesce(after, before)), if(after IS NULL, -1, 1) AS weight
+        FROM read_json({listed}, columns = {struct({"before": row, "after": row})})"""
 
 
 def summary(query: Query, engine: str, folder: Path) -> str:
     """The number of rows, and a sum of their hashes, which no order of rows changes."""
+    connection = connect(query.inputs if engine == "duckdb" else [], folder)
     if engine == "duckdb":
-        connection, rows = connect(query.inputs, folder), f"({query.text('duckdb')})"
+        rows = f"SELECT *, 1 AS weight FROM ({query.text('duckdb')})"
+    elif engine == "freshet":
+        connection.register("committed", committed_rows(folder))
+        rows = "SELECT *, 1 AS weight FROM committed"
+    elif files := list(folder.glob("part-*")):
+        rows = written_by_flink(query, files)
     else:
-        files = committed_files(folder) if engine == "freshet" else list(folder.glob("part-*"))
-        if not files:
-            return "0 0"
-        connection, listed = connect([], folder), "[" + ", ".join(map(literal, files)) + "]"
-        as_csv = f"header = false, auto_detect = false, columns = {struct(query.columns)}"
-        rows = f"read_parquet({listed})" if engine == "freshet" else f"read_csv({listed}, {as_csv})"
+        return "0 0"
     typed = ", ".join(f'"{name}"::{kind}' for name, kind in query.columns.items())
-    sums = connection.execute(f"SELECT count(*), coalesce(sum(hash({typed})), 0) FROM {rows}")
-    return " ".join(map(str, sums.fetchall()[0]))
+    sums = f"coalesce(sum(weight), 0), coalesce(sum(weight * hash({typed})::HUGEINT), 0)"
+    return " ".join(map(str, connection.execute(f"SELECT {sums} FROM ({rows})").fetchall()[0]))
 
 
 if __name__ == "__main__":

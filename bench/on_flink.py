@@ -73,7 +73,8 @@ def main(query: Query, sample: Path, data: Path, scratch: Path) -> None:
     os.environ["JAVA_TOOL_OPTIONS"] = f"-Xmx{min(12 << 30, memory * 6 // 10) >> 20}m"
     # Otherwise PyFlink starts a server for Python functions, on every interface.
     os.environ["_python_worker_execution_mode"] = "process"
-    seconds(query, sample, files(scratch / "answer", "csv"), scratch)
+    file_format = "debezium-json" if query.updates else "csv"
+    seconds(query, sample, files(scratch / "answer", file_format), scratch)
     print(seconds(query, data, "'connector' = 'blackhole'", scratch))
 
 

@@ -6,7 +6,8 @@ A query is a file `queries/<order>-<name>.toml`, with:
 - `columns`, the names and types of its result;
 - `sql`, under an engine's name, or under `all` for those that have none of their own;
 - `targets`, how many times as fast as `duckdb`, `flink` or `one_worker` Freshet should be. Only
-  what is named there is compared;
+  what is named there is compared, and 0 asks for the ratio alone;
+- `updates = true`, if rows of the result change;
 - `stored = true`, if the result is written as Parquet rather than discarded.
 """
 
@@ -28,6 +29,7 @@ class Query:
     sql: dict[str, str]
     targets: dict[str, float]
     stored: bool = False
+    updates: bool = False
 
     def text(self, engine: str) -> str:
         return self.sql.get(engine) or self.sql["all"]
