@@ -3,11 +3,13 @@
 In a `*.sql` file, each query must give DuckDB's answer: as a batch, as a stream, and as a stream that
 is stopped twice and restored at other parallelisms. A case starts with `-- case: NAME`. If DuckDB
 spells it otherwise, that follows `-- duckdb:`. The queries in `cases/time/` wait for event time, and
-are compared once the input has ended. The others are compared after each step.
+are compared once the input has ended. The others are compared after each step. Those in
+`cases/updating/` also run on a table whose rows are updated and deleted.
 """
 
 import json
 import random
+import zlib
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,9 @@ DECLARED = ", ".join(f'"{name}" {kind}' for name, kind in COLUMNS.items()).repla
 SOURCE = f"""CREATE TABLE events ({DECLARED}, WATERMARK FOR ts AS ts - INTERVAL '5 seconds')
 WITH (path = 'in', format = 'json');
 """
+CHANGING = (
+    f"CREATE TABLE events ({DECLARED} {{key}}) WITH (path = 'in', format = 'debezium_json');\n"
+)
 MACROS = """
 -- The windows of `slide` and `size` seconds that hold each event, by plain arithmetic.
 CREATE MACRO windows(slide, size) AS TABLE
@@ -132,9 +137,33 @@ def check_appended(project: Project, query: str, oracle: str, waits: bool) -> No
     check(project, SOURCE + query, f"{in_steps}test at once\n{insert(rows)}{last}expect batch\n")
 
 
-@pytest.mark.parametrize(("query", "oracle"), cases("*.sql"))
+@pytest.mark.parametrize(("query", "oracle"), cases("*.sql") + cases("updating/*.sql"))
 def test_after_each_step(project: Project, query: str, oracle: str) -> None:
     check_appended(project, query, oracle, waits=False)
+
+
+@pytest.mark.parametrize(("query", "oracle"), cases("updating/*.sql"))
+def test_on_changing_rows(project: Project, query: str, oracle: str) -> None:
+    """The query seeds the changes, and decides whether the table has a key."""
+    rng, rows = random.Random(zlib.crc32(query.encode())), events()
+    has_key = rng.random() < 0.5
+    table = {row["id"]: row for row in rows[:450]}
+    test = "test changing\n" + command("insert into events", rows[:450])
+    for added, updates, deletes in [(rows[450:], 100, 50), ([], 150, 400)]:
+        test += command("expect", answer(project, oracle, list(table.values())))
+        old = rng.sample(list(table.values()), updates + deletes)
+        new = [rng.choice(rows) | {"id": row["id"]} for row in old[:updates]]
+        if has_key:
+            test += command("delete from events", [{"id": row["id"]} for row in old[updates:]])
+            test += command("and update events", new + added)
+        else:
+            test += command("delete from events", old)
+            test += command("and insert into events", new + added)
+        for row in old:
+            del table[row["id"]]
+        table |= {row["id"]: row for row in new + added}
+    test += command("expect", answer(project, oracle, list(table.values()))) + "expect batch\n"
+    check(project, CHANGING.format(key=", PRIMARY KEY (id)" * has_key) + query, test)
 
 
 @pytest.mark.parametrize(("query", "oracle"), cases("time/*.sql"))

@@ -220,3 +220,29 @@ def test_pipeline_commands(project: Project) -> None:
     assert not [it for it in (project.dir / ".freshet/checkpoints").rglob("*") if it.is_file()]
     assert project.column("n.t", "id") == [1]
     project.freshet("pipeline", "status", "p", code=2)
+
+
+def test_edits_keep_an_updating_aggregate_that_fits(project: Project) -> None:
+    total = "CREATE TABLE lake.n.sum AS SELECT id % 2 AS k, sum(id) AS n FROM t GROUP BY k;"
+    project.write("in/a.json", ids(1, 2, 3))
+    project.write("more/a.json", ids(10))
+    project.run(SOURCE + total, "--parallelism", 3)
+    changed = project.run(SOURCE + total.replace("sum(id)", "max(id)"), code=2).err
+    assert "sum(" in changed and "max(" in changed
+    more = SOURCE.replace("TABLE t", "TABLE more").replace("'in'", "'more'")
+    more += "CREATE VIEW v AS SELECT * FROM t UNION ALL SELECT * FROM more;"
+    project.run(SOURCE + more + total.replace("FROM t", "FROM v"), "--parallelism", 2)
+    assert project.column("n.sum", "n") == [4, 12]
+
+
+def test_with_a_ttl_the_state_of_a_join_levels_off(project: Project) -> None:
+    join = "SELECT a.id FROM t a JOIN t b ON a.id = -b.id"
+    for run in range(3):
+        project.append("in/a.json", ids(*range(run * 2000 + 1, run * 2000 + 2001)))
+        project.run(SOURCE + join, file="kept.sql")
+        project.run(f"{SOURCE} SET state_ttl = '1ms'; {join}", file="freed.sql")
+    kept, freed = (
+        sum(it.stat().st_size for it in project.dir.glob(f".freshet/checkpoints/{name}/state/*"))
+        for name in ("kept", "freed")
+    )
+    assert 0 < freed < kept / 2

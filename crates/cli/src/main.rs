@@ -65,10 +65,10 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     }
     let working_dir = std::env::current_dir()?;
     let mut config = Config::load(&cli.layers(working_dir.clone()))?;
-    // Each step of a test is a run, which would say that it starts.
+    // Each step of a test is a run, which would say that it starts, and repeat its warnings.
     let is_unset = |it: &Entry| it.key == LOG_LEVEL && it.origin == "default";
     if matches!(cli.command, Command::Test(_)) && config.entries().iter().any(is_unset) {
-        config = config.pinned(LOG_LEVEL, "warn", "freshet test")?;
+        config = config.pinned(LOG_LEVEL, "error", "freshet test")?;
     }
     let mut terminal =
         Terminal::new(cli.global.format, logs.insert(logging::start(&config.settings().logging)));

@@ -1,0 +1,56 @@
+-- case: without a key
+SELECT count(*) AS rows, count(n) AS ns, sum(n) AS total, sum(price) AS spent, avg(ratio) AS mean,
+       min(ts) AS first, max(kind) AS top FROM events;
+
+-- case: without a key or a row
+SELECT count(*) AS rows, sum(n) AS total, max(kind) AS top FROM events WHERE id < 0;
+
+-- case: by keys with NULLs
+SELECT kind, ok, count(*) AS rows, sum(n) AS total, avg(n) AS mean, min(price) AS least, max(ratio) AS most
+FROM events GROUP BY kind, ok;
+
+-- case: by a struct and a list, with HAVING
+SELECT "user", tags, count(*) AS rows FROM events GROUP BY "user", tags HAVING count(*) > 1;
+
+-- case: DISTINCT and FILTER
+SELECT kind, count(DISTINCT n) AS ns, sum(DISTINCT n) AS total, count(*) FILTER (WHERE ok) AS good,
+       max(price) FILTER (WHERE n = 3) AS top, count(DISTINCT ok) FILTER (WHERE n > 19) AS oks
+FROM events GROUP BY kind;
+
+-- case: functions that can't take a row back
+SELECT n, median(ratio) AS median, stddev(ratio) AS spread, bool_and(ok) AS every, bit_or(id) AS bits,
+       array_agg(id ORDER BY id DESC) AS ids, string_agg(kind, ',' ORDER BY id) AS kinds,
+       first_value(price ORDER BY id) AS first
+FROM events GROUP BY n;
+-- duckdb:
+SELECT n, median(ratio) AS median, stddev(ratio) AS spread, bool_and(ok) AS every, bit_or(id) AS bits,
+       list(id ORDER BY id DESC) AS ids, string_agg(kind, ',' ORDER BY id) AS kinds, first(price ORDER BY id) AS first
+FROM events GROUP BY n;
+
+-- case: nested, so that groups come and go
+SELECT rows, count(*) AS groups, max(n) AS top
+FROM (SELECT n, kind, count(*) AS rows FROM events GROUP BY n, kind) GROUP BY rows;
+
+-- case: a result that drops its key
+SELECT count(*) % 3 AS rest FROM events GROUP BY n;
+
+-- case: SELECT DISTINCT
+SELECT DISTINCT kind, n FROM events;
+
+-- case: ROLLUP
+SELECT kind, ok, grouping(kind, ok) AS level, count(*) AS rows, max(n) AS top FROM events GROUP BY ROLLUP (kind, ok);
+
+-- case: CUBE, in which a NULL key looks like a total
+SELECT kind, ok, sum(n) AS total FROM events GROUP BY CUBE (kind, ok);
+
+-- case: GROUPING SETS
+SELECT kind, n, count(DISTINCT ok) AS oks FROM events GROUP BY GROUPING SETS ((kind), (n), ());
+
+-- case: over UNNEST
+SELECT tag, count(*) AS rows FROM events, UNNEST(tags) AS t(tag) GROUP BY tag;
+
+-- case: UNNEST of a result
+SELECT kind, unnest([min(n), max(n)]) AS bound FROM events GROUP BY kind;
+
+-- case: beside rows that only come
+SELECT kind, count(*) AS n FROM events GROUP BY kind UNION ALL SELECT kind, id FROM events WHERE n = 7;

@@ -1,0 +1,51 @@
+-- case: inner, on keys with NULLs
+SELECT a.id, b.id AS other FROM events a JOIN events b ON a.n = b.n AND a.kind = b.kind WHERE a.id % 9 = 0;
+
+-- case: NULL equal to NULL
+SELECT a.id, b.id AS other FROM events a JOIN events b ON a.n IS NOT DISTINCT FROM b.n
+WHERE a.id % 20 = 0 AND b.id % 7 = 0;
+
+-- case: rows that are there many times
+SELECT a.kind, b.ok FROM (SELECT kind, n FROM events WHERE id % 9 = 0) a JOIN (SELECT ok, n FROM events WHERE id % 8 = 0) b USING (n);
+
+-- case: LEFT, with a further condition
+SELECT a.id, b.id AS other, b."user" FROM events a LEFT JOIN events b ON a.id = b.n * 40 AND a.price < b.price AND a.ok;
+
+-- case: RIGHT
+SELECT a.id, b.id AS other FROM (SELECT * FROM events WHERE ok) a RIGHT JOIN events b ON a.id = b.id + 400;
+
+-- case: FULL, with a further condition
+SELECT a.id, b.id AS other FROM (SELECT * FROM events WHERE id % 11 = 0) a
+FULL JOIN (SELECT * FROM events WHERE id % 13 = 0) b ON a.n = b.n AND a.ratio < b.ratio;
+
+-- case: FULL, of two aggregates
+SELECT a.rows AS good, b.rows AS bad FROM (SELECT n, kind, count(*) AS rows FROM events WHERE ok GROUP BY n, kind) a
+FULL JOIN (SELECT n, kind, count(*) AS rows FROM events WHERE NOT ok GROUP BY n, kind) b ON a.n = b.n AND a.kind = b.kind;
+
+-- case: LEFT, without an equality
+SELECT a.id, b.id AS other FROM (SELECT * FROM events WHERE id % 30 = 0) a
+LEFT JOIN (SELECT * FROM events WHERE id % 40 = 1) b ON a.n > b.n + 8;
+
+-- case: CROSS
+SELECT a.id, b.kind FROM (SELECT id FROM events WHERE id % 50 = 0) a CROSS JOIN (SELECT DISTINCT kind FROM events) b;
+
+-- case: SEMI
+SELECT a.id FROM events a LEFT SEMI JOIN events b ON a.n = b.n AND b.price > a.price + 700;
+-- duckdb:
+SELECT a.id FROM events a SEMI JOIN events b ON a.n = b.n AND b.price > a.price + 700;
+
+-- case: ANTI
+SELECT a.id FROM events a LEFT ANTI JOIN events b ON a.n = b.n AND b.price > a.price;
+-- duckdb:
+SELECT a.id FROM events a ANTI JOIN events b ON a.n = b.n AND b.price > a.price;
+
+-- case: three tables, under an aggregate
+SELECT a.kind, count(*) AS rows, count(c.id) AS matched, max(c.price) AS top
+FROM events a JOIN events b ON a.n = b.id LEFT JOIN events c ON c.id = a.id + b.n GROUP BY a.kind;
+
+-- case: with its own aggregate
+SELECT id, e.n FROM events e JOIN (SELECT n, max(price) AS top FROM events GROUP BY n) m ON e.n = m.n AND e.price = m.top;
+
+-- case: with constants
+SELECT name, count(id) AS rows FROM (VALUES ('a', 'first'), ('q', 'never'), (NULL, 'none')) AS v(kind, name)
+LEFT JOIN events USING (kind) GROUP BY name;

@@ -1,0 +1,42 @@
+-- case: scalar, in a filter
+SELECT id FROM events WHERE ratio > (SELECT max(ratio) - 0.05 FROM events);
+
+-- case: scalar, in the select list, and without a row
+SELECT id, (SELECT count(*) FROM events) AS rows, (SELECT n FROM events WHERE id = 700) AS late FROM events WHERE id % 40 = 0;
+
+-- case: scalar, in HAVING
+SELECT n, count(*) AS rows FROM events GROUP BY n HAVING count(*) * 30 > (SELECT count(*) FROM events);
+
+-- case: correlated scalar
+SELECT id FROM events a WHERE price = (SELECT min(price) FROM events b WHERE b.n = a.n);
+
+-- case: a correlated count is 0, not NULL
+SELECT id, (SELECT count(*) FROM events b WHERE b.n = a.id) AS rows FROM events a WHERE id < 40;
+
+-- case: IN
+SELECT id FROM events WHERE n IN (SELECT n FROM events WHERE price > 970);
+
+-- case: NOT IN, without a NULL
+SELECT id FROM events WHERE n NOT IN (SELECT n FROM events WHERE price > 970 AND n IS NOT NULL);
+
+-- case: NOT IN, over a NULL that comes later
+SELECT id FROM events WHERE n NOT IN (SELECT CASE WHEN id < 650 THEN n END FROM events WHERE n < 5)
+UNION ALL SELECT -1;
+
+-- case: NOT IN, over nothing at first
+SELECT id FROM events WHERE n NOT IN (SELECT id % 10 FROM events WHERE id > 650);
+
+-- case: EXISTS
+SELECT id FROM events a WHERE EXISTS (SELECT 1 FROM events b WHERE b.n = a.n AND b.kind = a.kind AND b.id > a.id + 200);
+
+-- case: NOT EXISTS
+SELECT id FROM events a WHERE NOT EXISTS (SELECT 1 FROM events b WHERE b.n = a.n AND b.id > a.id);
+
+-- case: EXISTS, not correlated
+SELECT id FROM events WHERE id < 20 AND EXISTS (SELECT 1 FROM events WHERE id > 650);
+
+-- case: EXISTS under OR
+SELECT id FROM events a WHERE n = 3 OR EXISTS (SELECT 1 FROM events b WHERE b.id = a.id + 300 AND b.ok);
+
+-- case: one in another
+SELECT id FROM events WHERE kind IN (SELECT kind FROM events WHERE price = (SELECT max(price) FROM events WHERE kind IS NOT NULL));
