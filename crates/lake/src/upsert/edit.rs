@@ -11,7 +11,7 @@ use roaring::RoaringBitmap;
 
 use super::inventory::{Data, Listed};
 use super::merging::{self, Amount, Candidate};
-use super::search::Search;
+use super::search::{Search, read_each};
 use crate::TableOptions;
 use crate::commit::Removal;
 use crate::deletes::{self, DeleteFile, Deleted, live_rows};
@@ -135,10 +135,12 @@ fn rewrite(
     // Rows come a partition at a time, so the half of a writer's memory for its backlog is unused.
     let mut writer = Writer::new(Arc::new(destination), 2 * memory)?;
     let columns = Vec::from_iter(0..table.schema().fields().len());
+    let files = groups.iter().flatten().map(|file| &search.inventory.data[*file]).collect_vec();
+    let mut files = read_each(table, &files, &columns);
     for group in groups {
-        for file in group {
+        for (file, batches) in group.iter().zip(&mut files) {
             let (deleted, mut start) = (all_deleted(search, *file), 0);
-            for rows in search.rows(&search.inventory.data[*file], &columns)? {
+            for rows in batches? {
                 let rows = rows?;
                 let count = rows.num_rows() as u64;
                 writer.take(&live_rows(rows, start, &deleted)?)?;

@@ -9,18 +9,23 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
+use std::thread::JoinHandle;
 
-use freshet_core::Result;
+use freshet_core::{Error, Result};
 
+use super::run::Run;
 use crate::fingerprint::Fingerprint;
-use crate::scratch::Scratch;
-use crate::sorted::{self, ENTRY_BYTES, Entry, Merge, entry, number_of, print_of};
+use crate::sorted::{ENTRY_BYTES, Entry, entry, number_of, print_of};
 
-/// Runs are merged past this many before a search, and past four times as many while scanning.
-const MAX_RUNS: usize = 16;
+/// Past this many, runs are merged in the background.
+const FEW_RUNS: usize = 12;
+/// Past this many, a search waits for that.
+const MAX_SEARCHED_RUNS: usize = 24;
+/// Past this many, a scan does.
+const MAX_RUNS: usize = 64;
+
 const MERGED_AT_ONCE: usize = 8;
-
-const MIN_BLOCK_ENTRIES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Index {
@@ -33,7 +38,8 @@ pub(super) struct Index {
     /// How many of those are sorted.
     sorted: usize,
     /// Oldest first.
-    runs: Vec<Run>,
+    runs: Vec<Arc<Run>>,
+    merging: Option<JoinHandle<Result<Run>>>,
     /// The first row that is in no run.
     recent_start: i64,
 }
@@ -52,8 +58,8 @@ impl Index {
         self.files.retain(|_, (location, _)| exists(location));
         self.locations.retain(|location| exists(location));
         let runs = std::mem::take(&mut self.runs);
-        self.runs = runs.into_iter().filter(|run| self.known(&run.rows) > 0).collect();
-        if self.known(&(self.recent_start..self.next_row)) < self.recent.len() / 2 {
+        self.runs = runs.into_iter().filter(|run| self.known(run.rows.clone()) > 0).collect();
+        if self.known(self.recent_start..self.next_row) < self.recent.len() / 2 {
             self.sort();
             self.recent.retain(|it| locate(&self.files, it).is_some());
             self.sorted = self.recent.len();
@@ -94,7 +100,7 @@ impl Index {
         mut take: impl FnMut(&str, i64) -> Result<bool>,
     ) -> Result<()> {
         self.sort();
-        self.merge_down_to(MAX_RUNS)?;
+        self.merge_down_to(MAX_SEARCHED_RUNS)?;
         // Gives whether the key may have more entries after these, and needs them.
         let mut search = |entries: &[Entry], (print, count): &mut (Fingerprint, u64)| {
             for entry in &entries[entries.partition_point(|it| print_of(it) < *print)..] {
@@ -105,7 +111,7 @@ impl Index {
                     *count -= u64::from(take(location, position)?);
                 }
             }
-            Ok::<_, freshet_core::Error>(*count > 0)
+            Ok::<_, Error>(*count > 0)
         };
         keys.iter_mut().try_for_each(|key| search(&self.recent, key).map(drop))?;
         let mut entries = Vec::new();
@@ -125,11 +131,15 @@ impl Index {
         Ok(())
     }
 
-    /// How many of these rows are in files that still exist.
-    fn known(&self, rows: &Range<i64>) -> usize {
+    /// Those of `rows` that are in files that still exist, from the last to the first.
+    fn spans(&self, rows: Range<i64>) -> impl Iterator<Item = Range<i64>> {
         let spans = self.files.range(..rows.end).rev().map(|(first, it)| *first..first + it.1);
-        let spans = spans.take_while(|span| span.end > rows.start);
-        spans.map(|span| (span.end.min(rows.end) - span.start.max(rows.start)) as usize).sum()
+        let spans = spans.take_while(move |span| span.end > rows.start);
+        spans.map(move |span| span.start.max(rows.start)..span.end.min(rows.end))
+    }
+
+    fn known(&self, rows: Range<i64>) -> usize {
+        self.spans(rows).map(|span| (span.end - span.start) as usize).sum()
     }
 
     fn sort(&mut self) {
@@ -145,41 +155,45 @@ impl Index {
         self.sort();
         let mut run = self.new_run(self.recent_start..self.next_row, self.recent.len());
         run.extend(&self.recent)?;
-        self.runs.push(run);
+        self.runs.push(Arc::new(run));
         self.recent.clear();
         (self.sorted, self.recent_start) = (0, self.next_row);
-        self.merge_down_to(4 * MAX_RUNS)
+        self.merge_down_to(MAX_RUNS)
     }
 
     fn new_run(&self, rows: Range<i64>, entries: usize) -> Run {
-        let max_fences = (self.memory / 3 / MAX_RUNS / size_of::<u64>()).max(1);
-        let block_entries = entries.div_ceil(max_fences).max(MIN_BLOCK_ENTRIES);
-        Run { rows, block_entries, file: Scratch::default(), fences: Vec::new() }
+        Run::new(rows, entries, self.memory / 3 / MAX_SEARCHED_RUNS)
     }
 
-    /// Merges the neighbours that have the least in them.
+    /// Keeps a merge going while there are more than a few runs, and waits while past `limit`.
     fn merge_down_to(&mut self, limit: usize) -> Result<()> {
-        while self.runs.len() > limit {
-            let rows = |runs: &[Run]| runs[0].rows.start..runs[runs.len() - 1].rows.end;
-            let sizes = self.runs.windows(MERGED_AT_ONCE).map(|runs| self.known(&rows(runs)));
-            let Some((size, first)) = sizes.zip(0..).min() else { break };
-            let old = &self.runs[first..first + MERGED_AT_ONCE];
-            let mut new = self.new_run(rows(old), size);
-            let old = old.iter().map(|run| (&run.file, 0..run.file.len()));
-            let (mut merge, mut entries) =
-                (Merge::new(old.collect(), self.memory / 3)?, Vec::new());
-            while let Some(entry) = merge.current() {
-                entries.extend(locate(&self.files, &entry).map(|_| entry));
-                if entries.len() == 4096 {
-                    new.extend(&entries)?;
-                    entries.clear();
-                }
-                merge.advance()?;
+        loop {
+            let must_wait = self.runs.len() > limit;
+            if let Some(merging) = self.merging.take_if(|it| must_wait || it.is_finished()) {
+                let new = merging.join().map_err(|_| Error::internal("a merge has panicked"))??;
+                self.runs.retain(|run| !new.rows.contains(&run.rows.start));
+                let place = self.runs.partition_point(|run| run.rows.start < new.rows.start);
+                self.runs.insert(place, Arc::new(new));
             }
-            new.extend(&entries)?;
-            self.runs.splice(first..first + MERGED_AT_ONCE, [new]);
+            if self.merging.is_none() && self.runs.len() > FEW_RUNS {
+                self.merging = Some(self.begin_merge()?);
+            }
+            if self.runs.len() <= limit {
+                return Ok(());
+            }
         }
-        Ok(())
+    }
+
+    /// Of the neighbours that have the least in them.
+    fn begin_merge(&self) -> Result<JoinHandle<Result<Run>>> {
+        let rows = |runs: &[Arc<Run>]| runs[0].rows.start..runs[runs.len() - 1].rows.end;
+        let old = self.runs.windows(MERGED_AT_ONCE).min_by_key(|runs| self.known(rows(runs)));
+        let old = old.unwrap_or(&self.runs).to_vec();
+        let new = self.new_run(rows(&old), self.known(rows(&old)));
+        let mut spans: Vec<_> = self.spans(rows(&old)).collect();
+        spans.reverse();
+        let thread = std::thread::Builder::new().name("lake-index".into());
+        Ok(thread.spawn(move || new.merge(&old, &spans))?)
     }
 }
 
@@ -189,39 +203,8 @@ fn locate<'a>(files: &'a BTreeMap<i64, (String, i64)>, entry: &Entry) -> Option<
     (row - first < *rows).then_some((location, row - first))
 }
 
-struct Run {
-    rows: Range<i64>,
-    file: Scratch,
-    block_entries: usize,
-    /// The upper half of each block's first fingerprint.
-    fences: Vec<u64>,
-}
-
-impl Run {
-    fn extend(&mut self, entries: &[Entry]) -> Result<()> {
-        let before = self.file.append(entries.as_flattened())?.start as usize / ENTRY_BYTES;
-        let firsts = entries.iter().skip(before.next_multiple_of(self.block_entries) - before);
-        self.fences
-            .extend(firsts.step_by(self.block_entries).map(|it| (print_of(it) >> 64) as u64));
-        Ok(())
-    }
-
-    /// The blocks from the first that may hold `print`.
-    fn blocks_from(&self, print: Fingerprint) -> Range<usize> {
-        let after = self.fences.partition_point(|it| *it < (print >> 64) as u64);
-        after.saturating_sub(1)..self.fences.len()
-    }
-
-    fn read(&self, block: usize, entries: &mut Vec<Entry>) -> Result<()> {
-        let at = |block| self.file.len().min((block * self.block_entries * ENTRY_BYTES) as u64);
-        sorted::read(&self.file, at(block)..at(block + 1), entries)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use freshet_core::Error;
-
     use super::*;
 
     fn print(key: i64) -> Fingerprint {
@@ -247,7 +230,7 @@ mod tests {
         for file in 0..60 {
             let batch = |start| Ok((start..start + 100).map(|row| print(key(file, row))).collect());
             index.add(&file.to_string(), (0..500).step_by(100).map(batch)).unwrap();
-            assert!(index.runs.len() <= 4 * MAX_RUNS && index.recent.len() <= 230);
+            assert!(index.runs.len() <= MAX_RUNS && index.recent.len() <= 230);
         }
         index.retain(|file| file.parse::<i64>().unwrap() % 3 > 0);
         for (file, row) in (0..60).flat_map(|file| (0..500).step_by(14).map(move |it| (file, it))) {

@@ -13,7 +13,7 @@ use itertools::Itertools;
 const MERGED_AT_ONCE: usize = 8;
 
 /// The live rows at which each class of small files ends.
-const CLASSES: [u64; 3] = [1 << 12, 1 << 15, 1 << 18];
+const CLASSES: [u64; 3] = [1 << 12, 1 << 15, 1 << 17];
 const SMALL_BYTES: u64 = 4 << 20;
 
 /// Fewer deleted rows than this aren't worth a rewrite.

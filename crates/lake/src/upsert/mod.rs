@@ -12,6 +12,7 @@ mod edit;
 mod index;
 mod inventory;
 mod merging;
+mod run;
 mod search;
 
 use std::collections::HashMap;

@@ -12,14 +12,17 @@ use roaring::RoaringBitmap;
 
 use super::bounds::Sought;
 use super::index::Index;
-use super::inventory::{Data, Inventory};
+use super::inventory::{Data, Inventory, Listed};
 use crate::Table;
 use crate::deletes::{DeleteFile, Deleted, position};
 use crate::fingerprint::fingerprints;
 use crate::io::CONCURRENCY;
-use crate::read::{Stored, check_readable, conform};
+use crate::read::{Rows, Stored, check_readable, conform};
 use crate::sink::changed;
 use crate::write::Removed;
+
+/// Files up to this size are opened ahead, several at once, since their time is all waiting.
+const SMALL_BYTES: u64 = 256 << 10;
 
 pub(super) struct Search<'a> {
     pub table: &'a Table,
@@ -94,36 +97,16 @@ impl<'a> Search<'a> {
         index: &mut Index,
     ) -> Result<()> {
         let files = self.inventory.data.iter();
-        let new: Vec<_> = files.filter(|it| !index.has(it.listed.file().file_path())).collect();
+        let mut new: Vec<_> = files.filter(|it| !index.has(it.listed.file().file_path())).collect();
         if new.is_empty() {
             return Ok(());
         }
         let sought = Sought::new(keys, ids)?;
-        for data in new.into_iter().filter(|it| sought.may_be_in(it.listed.file())) {
-            let prints = self.rows(data, columns)?.map(|rows| fingerprints(&rows?));
-            index.add(data.listed.file().file_path(), prints)?;
+        new.retain(|it| sought.may_be_in(it.listed.file()));
+        for (data, rows) in new.iter().zip(read_each(self.table, &new, columns)) {
+            index.add(data.listed.file().file_path(), rows?.map(|rows| fingerprints(&rows?)))?;
         }
         Ok(())
-    }
-
-    /// All the rows of a file, deleted ones included.
-    pub fn rows(
-        &self,
-        data: &Data,
-        columns: &[usize],
-    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<'a>> {
-        let (table, file) = (self.table, data.listed.file());
-        check_readable(file.file_format(), file.key_metadata())
-            .map_err(|error| error.context(file.file_path()))?;
-        let spec = Arc::new(data.listed.layout.partition_spec.clone());
-        let stored = Stored {
-            location: file.file_path().into(),
-            bytes: file.file_size_in_bytes(),
-            rows: file.record_count(),
-            partition: Some((file.partition().clone(), spec)),
-        };
-        let mut rows = table.wait(table.open(stored, columns))?;
-        Ok(std::iter::from_fn(move || table.wait(rows.next())))
     }
 
     pub fn read_deletes<'b>(&mut self, data: impl Iterator<Item = &'b Data<'b>>) -> Result<()> {
@@ -140,4 +123,31 @@ impl<'a> Search<'a> {
     pub fn earlier<'b>(&'b self, data: &'b Data) -> impl Iterator<Item = &'b RoaringBitmap> {
         data.deletes().filter_map(|it| self.deleted[it].get(data.listed.file().file_path()))
     }
+}
+
+/// All the rows of each file, deleted ones included.
+pub(super) fn read_each(
+    table: &Table,
+    files: &[&Data],
+    columns: &[usize],
+) -> impl Iterator<Item = Result<impl Iterator<Item = Result<RecordBatch>>>> {
+    let opened = stream::iter(files).map(|data| open(table, data.listed, columns));
+    let mut opened = Box::pin(opened.buffered(CONCURRENCY));
+    let blocking = move |mut rows: Rows| std::iter::from_fn(move || table.wait(rows.next()));
+    std::iter::from_fn(move || Some(table.wait(opened.next())?.map(blocking)))
+}
+
+async fn open(table: &Table, listed: Listed<'_>, columns: &[usize]) -> Result<Rows> {
+    let (file, spec) = (listed.file(), Arc::new(listed.layout.partition_spec.clone()));
+    check_readable(file.file_format(), file.key_metadata())
+        .map_err(|error| error.context(file.file_path()))?;
+    let stored = Stored {
+        location: file.file_path().into(),
+        bytes: file.file_size_in_bytes(),
+        rows: file.record_count(),
+        partition: Some((file.partition().clone(), spec)),
+    };
+    let mut rows = table.open(stored, columns).await?.fuse();
+    let first = if file.file_size_in_bytes() <= SMALL_BYTES { rows.next().await } else { None };
+    Ok(stream::iter(first).chain(rows).boxed())
 }
