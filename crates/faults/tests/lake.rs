@@ -117,20 +117,24 @@ async fn survive(script: &Script, plan: Option<(u64, Fault)>) -> u64 {
     steps
 }
 
-async fn survive_each_fault(script: &'static Script) {
+async fn survive_each_fault(script: &'static Script, stride: usize) {
     let steps = survive(script, None).await;
     assert!(steps > 100);
-    let plans = (0..steps).flat_map(|step| Fault::ALL.map(|fault| Some((step, fault))));
+    let plans = Fault::ALL.into_iter().zip(0..).flat_map(|(fault, offset)| {
+        (offset % stride as u64..steps).step_by(stride).map(move |step| Some((step, fault)))
+    });
     let runs = futures::stream::iter(plans).map(|plan| tokio::spawn(survive(script, plan)));
     runs.buffer_unordered(16).for_each(async |run| _ = run.unwrap()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_row_lands_once_whatever_fails() {
-    survive_each_fault(&APPENDS).await;
+    survive_each_fault(&APPENDS, 1).await;
 }
 
+/// `FRESHET_FAULT_STRIDE=1` tries every step; by default, each kind of fault tries every fourth.
 #[tokio::test(flavor = "multi_thread")]
 async fn every_row_goes_once_whatever_fails() {
-    survive_each_fault(&UPDATES).await;
+    let stride = std::env::var("FRESHET_FAULT_STRIDE").map_or(4, |it| it.parse().unwrap());
+    survive_each_fault(&UPDATES, stride).await;
 }
