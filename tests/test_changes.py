@@ -179,7 +179,7 @@ def test_printed_envelopes_read_back(project: Project) -> None:
     for step in range(2):
         project.write(f"rows/{step}.json", jsonl([{"id": 1} | values | {"d": step}]))
         done = project.run(script, file="out.sql")
-        assert "".join(it["op"] for it in done.rows) in (["u", "dc"] if step else ["c"])
+        assert [it["op"] for it in done.rows] == ["cu"[step]]
         project.append("in/a.json", done.out)
     expected = project.batch(source + "SELECT * FROM s").rows
     for columns_read in (columns, columns.replace("PRIMARY KEY", "")):

@@ -13,7 +13,7 @@ use freshet_core::options::{self, Options};
 use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Target, WriteRequest};
 use freshet_core::source::Source;
 use freshet_core::{Error, Result};
-use freshet_formats::encode::debezium_json;
+use freshet_formats::encode::Envelopes;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -155,7 +155,7 @@ impl<W: Write + Send + 'static> Sink for Printing<W> {
         };
         let writer = || Writer {
             format: self.format,
-            key: key.cloned(),
+            envelopes: Envelopes::new(key.cloned()),
             shared: self.shared.clone(),
             wrote: false,
         };
@@ -169,7 +169,7 @@ impl<W: Write + Send + 'static> Sink for Printing<W> {
 
 struct Writer<W: Write> {
     format: StdoutFormat,
-    key: Option<Vec<usize>>,
+    envelopes: Envelopes,
     shared: Arc<Mutex<Shared<W>>>,
     wrote: bool,
 }
@@ -198,7 +198,7 @@ impl<W: Write + Send> SinkWriter for Writer<W> {
             let (rows, is_gone) = copies?;
             if self.format == StdoutFormat::DebeziumJson {
                 let mut lines = Vec::new();
-                debezium_json(&rows, &is_gone, self.key.as_deref(), &mut lines)?;
+                self.envelopes.write(&rows, &is_gone, &mut lines)?;
                 self.print(Encoded::Lines(lines))?;
             } else {
                 self.print_rows(&changes::with_op(&rows, &is_gone)?)?;
@@ -208,6 +208,11 @@ impl<W: Write + Send> SinkWriter for Writer<W> {
     }
 
     fn end_tick(&mut self) -> Result<()> {
+        let mut deletes = Vec::new();
+        self.envelopes.flush(&mut deletes);
+        if !deletes.is_empty() {
+            self.print(Encoded::Lines(deletes))?;
+        }
         if std::mem::take(&mut self.wrote) { self.shared.lock().printer.flush() } else { Ok(()) }
     }
 }
@@ -269,8 +274,10 @@ mod tests {
         let sink = Printing::new(format, rows.schema(), out);
         sink.accepts(&changes).unwrap();
         let request = WriteRequest { changes, writers: 1, ..Default::default() };
-        block_on(sink.open(&request)).unwrap()[0].change(&rows, &weights).unwrap();
-        drop(sink);
+        let mut writer = block_on(sink.open(&request)).unwrap().remove(0);
+        writer.change(&rows, &weights).unwrap();
+        writer.end_tick().unwrap();
+        drop((sink, writer));
         io::read_to_string(pipe).unwrap()
     }
 
@@ -292,7 +299,7 @@ mod tests {
             r#"{"before":{"n":1},"after":null,"op":"d"}"#,
             r#"{"before":null,"after":{"n":2},"op":"c"}"#,
         ];
-        assert!(printed(Changes::Keyed(vec![0])).lines().eq(apart));
+        assert!(printed(Changes::Keyed(vec![0])).lines().rev().eq(apart));
         assert!(printed(Changes::Unkeyed).lines().eq(apart));
         let update = r#"{"before":{"n":1},"after":{"n":2},"op":"u"}"#;
         assert!(printed(Changes::Keyed(vec![])).lines().eq([update]));

@@ -10,7 +10,7 @@ mod writer;
 use arrow::array::{Array, RecordBatch};
 use freshet_core::{Error, Result};
 
-pub use self::debezium::debezium_json;
+pub use self::debezium::Envelopes;
 use self::writer::{Class, Writer};
 use crate::value::number::Digits;
 
