@@ -36,6 +36,12 @@ impl Changelog {
         self.weights.push(weight);
     }
 
+    fn cleared(mut self) -> Self {
+        self.rows.clear();
+        self.weights.clear();
+        self
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], i64)> {
         self.rows.iter().zip(self.weights.iter().copied())
     }
@@ -75,6 +81,8 @@ pub(crate) struct Outlet {
     gone: Changelog,
     come: Changelog,
     leaving: VecDeque<Changelog>,
+    /// Emptied, and kept for their room.
+    spare: Vec<Changelog>,
     /// How many rows of the first of `leaving` have left.
     left: usize,
 }
@@ -89,6 +97,7 @@ impl Outlet {
             gone: Changelog::default(),
             come: Changelog::default(),
             leaving: VecDeque::new(),
+            spare: Vec::new(),
             left: 0,
         }
     }
@@ -114,8 +123,9 @@ impl Outlet {
     }
 
     pub fn pull(&mut self) -> Result<Option<Rows>> {
-        let filled = [&mut self.gone, &mut self.come].into_iter().filter(|it| it.len() > 0);
-        self.leaving.extend(filled.map(std::mem::take));
+        for log in [&mut self.gone, &mut self.come].into_iter().filter(|it| it.len() > 0) {
+            self.leaving.push_back(std::mem::replace(log, self.spare.pop().unwrap_or_default()));
+        }
         let Some(Changelog { rows: all, weights: owed }) = self.leaving.front_mut() else {
             return Ok(None);
         };
@@ -130,7 +140,8 @@ impl Outlet {
         }
         let batch = assemble(&self.schema, decode(&self.types, &mut rows)?, weights.len())?;
         if self.left == owed.len() {
-            self.leaving.pop_front();
+            let done = self.leaving.pop_front().filter(|it| it.bytes() <= 2 * BATCH_BYTES);
+            self.spare.extend(done.map(Changelog::cleared));
             self.left = 0;
         }
         Ok(Some(if self.only_appends { batch.into() } else { Rows::weighted(batch, weights) }))

@@ -25,13 +25,8 @@ pub(crate) fn sorted_items(
 ) -> Result<Changelog> {
     let by: Vec<_> = order.iter().map(|(it, how)| (rows.batch.column(*it).clone(), *how)).collect();
     let keys = ByteRows::sort_keys(&by, rows.len())?;
-    let payload = ByteRows::encode(payload.columns(), rows.len())?;
-    let mut items = Changelog::default();
-    items.rows.reserve(rows.len(), keys.bytes() + payload.bytes());
-    for (row, (key, payload)) in keys.iter().zip(payload.iter()).enumerate() {
-        items.push(&[key, payload, &(key.len() as u32).to_le_bytes()], rows.weight(row));
-    }
-    Ok(items)
+    let weights = rows.all_weights().into();
+    Ok(Changelog { rows: ByteRows::encode_after(&keys, payload.columns())?, weights })
 }
 
 /// An item's sort key and its row.
@@ -90,12 +85,15 @@ impl Ranked {
         let old: Vec<Item> = old.collect();
         let mut new = Vec::with_capacity(old.len() + changes.size_hint().0);
         new.extend_from_slice(&old);
+        // Where items never go, one that is beaten now is beaten for good.
+        let bar = wanted(&old).and_then(|count| Some(old.get(count.checked_sub(1)?)?.0));
         for (item, weight) in changes {
             match &mut self.tails {
                 Some(tails) if tail_weight > 0 && old.last().is_some_and(|it| item > it.0) => {
                     tails.add(key, item, weight)?;
                     tail_weight += weight;
                 }
+                None if bar.is_some_and(|it| item > it) => {}
                 _ => new.push((item, weight)),
             }
         }

@@ -131,7 +131,7 @@ impl Lowering<'_> {
         self.stateful(&mut stream, stateful, move |site| {
             aggregate::Aggregate::new(plan.clone(), site)
         })?;
-        (stream.is_placed, stream.is_settled) = (true, true);
+        (stream.is_placed, stream.settled_by) = (true, Some((0..stream.width()).collect()));
         if is_reordered {
             let places = with_rest(output.fields().len());
             let back =

@@ -206,7 +206,7 @@ impl Lowering<'_> {
         }
         stream.keys.clear();
         stream.rearrange(schema, &from);
-        (stream.lineage, stream.is_settled) = (lineage, false);
+        (stream.lineage, stream.settled_by) = (lineage, None);
         Ok(())
     }
 
@@ -277,7 +277,7 @@ impl Lowering<'_> {
             only_appends: inputs.iter().all(|it| it.only_appends),
             keys: Vec::new(),
             is_placed: false,
-            is_settled: false,
+            settled_by: None,
             lineage: Lineage(inputs.iter().flat_map(|it| it.lineage.0.clone()).collect()),
             sources: sources.map(|it| it.concat()),
         })
@@ -309,7 +309,7 @@ impl Lowering<'_> {
             only_appends: true,
             keys: Vec::new(),
             is_placed: false,
-            is_settled: false,
+            settled_by: None,
             frontiers: columns
                 .iter()
                 .map(|it| is_time(*it).then(|| Frontier::watermark(reader)))

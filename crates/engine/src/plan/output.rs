@@ -71,7 +71,7 @@ impl Lowering<'_> {
 
     /// Brings the changes of each key to one worker, and cancels what can be.
     fn settle(&mut self, stream: &mut Stream, interval: Option<Micros>) -> Result<()> {
-        if stream.is_placed && stream.is_settled && interval.is_none() {
+        if stream.is_placed && stream.settled_by.is_some() && interval.is_none() {
             return Ok(());
         }
         stream.check_storable()?;

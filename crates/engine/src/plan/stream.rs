@@ -40,8 +40,8 @@ pub(super) struct Stream {
     pub keys: Vec<Vec<usize>>,
     /// All changes to a value of the first key are on one worker, in order.
     pub is_placed: bool,
-    /// No row both goes and comes in one tick.
-    pub is_settled: bool,
+    /// Columns in which a row that goes differs from each that comes in the same tick.
+    pub settled_by: Option<Vec<usize>>,
     /// For each column.
     pub frontiers: Vec<Option<Frontier>>,
     pub lineage: Lineage,
@@ -96,7 +96,7 @@ impl Stream {
         let keys: Vec<Option<Vec<usize>>> = self.keys.iter().map(moved).collect();
         self.is_placed &= keys.first().is_some_and(Option::is_some);
         self.keys = keys.into_iter().flatten().collect();
-        self.is_settled &= (0..self.width()).all(|old| from.contains(&Some(old)));
+        self.settled_by = self.settled_by.as_ref().and_then(moved);
         self.frontiers = from.iter().map(|it| self.frontiers[(*it)?].clone()).collect();
         for branch in &mut self.lineage.0 {
             branch.columns = from
@@ -330,7 +330,7 @@ impl Lowering<'_> {
         let (name, width) = (self.name(it.kind), it.schema.fields().len());
         let node = self.operator(stream, None, build);
         (stream.schema, stream.only_appends, stream.keys) = (it.schema, it.only_appends, it.keys);
-        (stream.is_placed, stream.is_settled) = (false, false);
+        (stream.is_placed, stream.settled_by) = (false, None);
         (stream.frontiers, stream.lineage) = (vec![None; width], Lineage::of_state(&name, width));
         stream.check_storable()?;
         if it.horizon.is_none() {

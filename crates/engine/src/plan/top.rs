@@ -236,7 +236,9 @@ impl Lowering<'_> {
             horizon,
         });
         self.stateful(&mut stream, stateful, move |site| Top::new(plan.clone(), site))?;
-        (stream.is_placed, stream.is_settled) = (is_placed, true);
+        // If only the first is wanted, the number says nothing.
+        let telling = if last <= 1 { width } else { stream.width() };
+        (stream.is_placed, stream.settled_by) = (is_placed, Some((0..telling).collect()));
         stream.frontiers[..width]
             .iter_mut()
             .zip(frontiers.into_iter().flatten())

@@ -19,16 +19,38 @@ enum Column {
 
 impl ByteRows {
     pub fn encode(columns: &[ArrayRef], rows: usize) -> Result<Self> {
+        let (mut all, columns) = Self::room_for(columns, vec![0; rows])?;
+        columns.iter().for_each(|column| column.write(&mut all.bytes, &mut all.ends));
+        Ok(all)
+    }
+
+    /// Each row after its key, and then that key's length in four bytes.
+    pub fn encode_after(keys: &Self, columns: &[ArrayRef]) -> Result<Self> {
+        let (mut all, columns) =
+            Self::room_for(columns, keys.iter().map(|it| it.len() + 4).collect())?;
+        keys.iter().enumerate().for_each(|(row, key)| all.write(row, key));
+        columns.iter().for_each(|column| column.write(&mut all.bytes, &mut all.ends));
+        keys.iter()
+            .enumerate()
+            .for_each(|(row, key)| all.write(row, &(key.len() as u32).to_le_bytes()));
+        Ok(all)
+    }
+
+    /// Rows that have yet to be written, each with `lengths` bytes to spare. Each end is a cursor.
+    fn room_for(columns: &[ArrayRef], mut lengths: Vec<usize>) -> Result<(Self, Vec<Column>)> {
         let columns = columns.iter().map(Column::of).collect::<Result<Vec<_>>>()?;
-        let mut cursors = vec![0; rows];
-        columns.iter().for_each(|column| column.measure(&mut cursors));
+        columns.iter().for_each(|column| column.measure(&mut lengths));
         let mut total = 0;
-        for cursor in &mut cursors {
-            total += std::mem::replace(cursor, total);
+        for length in &mut lengths {
+            total += std::mem::replace(length, total);
         }
-        let mut bytes = vec![0; total];
-        columns.iter().for_each(|column| column.write(&mut bytes, &mut cursors));
-        Ok(Self { bytes, ends: cursors })
+        Ok((Self { bytes: vec![0; total], ends: lengths }, columns))
+    }
+
+    #[inline]
+    fn write(&mut self, row: usize, bytes: &[u8]) {
+        self.bytes[self.ends[row]..][..bytes.len()].copy_from_slice(bytes);
+        self.ends[row] += bytes.len();
     }
 }
 

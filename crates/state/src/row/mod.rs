@@ -55,9 +55,9 @@ impl ByteRows {
         self.ends.push(self.bytes.len());
     }
 
-    pub fn reserve(&mut self, rows: usize, bytes: usize) {
-        self.bytes.reserve(bytes);
-        self.ends.reserve(rows);
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.ends.clear();
     }
 
     /// Whether values of this type have a form as bytes.
