@@ -14,8 +14,8 @@ use itertools::Itertools;
 use super::lower::Lowering;
 use super::stream::{Stream, schema_of};
 use super::{OperatorPlan, StatePlan, Write};
-use crate::operators::ChangesAsRows;
 use crate::operators::consolidate::{Consolidate, ConsolidatePlan};
+use crate::operators::{ChangesAsRows, Replace};
 
 impl Lowering<'_> {
     pub fn write(
@@ -40,6 +40,9 @@ impl Lowering<'_> {
             }
             stream.schema = schema_of(write.sink.schema().fields());
             self.settle(&mut stream, self.options.emit_interval)?;
+            if write.is_stored && self.options.state_ttl.is_some() {
+                self.replace_by_key(&mut stream);
+            }
             label += &format!("\ninput: {}", stream.describe_changes());
         }
         let sink = self.attach(&mut stream, OperatorPlan::Sink(index), Some(label));
@@ -67,6 +70,24 @@ impl Lowering<'_> {
         stream.frontiers.fill(None);
         (stream.only_appends, stream.keys, stream.sources) = (true, Vec::new(), None);
         Ok(stream)
+    }
+
+    /// Keeps a stored result's key unique, though the state that made its rows may expire.
+    fn replace_by_key(&mut self, stream: &mut Stream) {
+        let Some(keys) = stream.keys.first().cloned() else { return };
+        let (name, schema) = (self.name("last rows"), stream.schema.clone());
+        let meaning = stream.lineage.meaning(|it| format!("by {}", it.list(keys.clone())));
+        let label =
+            format!("Replace by key\nstate: `{name}`, as large as the table, since the TTL is set");
+        self.exchange(stream, &keys);
+        let node = self
+            .operator(stream, Some(label), move |site| Replace::new(keys.clone(), &schema, site));
+        self.nodes[node].state = Some(StatePlan { name, meaning, grows: false, horizon: None });
+        stream
+            .lineage
+            .0
+            .iter_mut()
+            .for_each(|it| it.conditions.push("state may expire".to_owned()));
     }
 
     /// Brings the changes of each key to one worker, and cancels what can be.
