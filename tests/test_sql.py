@@ -93,3 +93,9 @@ def test_an_asof_join_of_one_key_is_not_quadratic(project: Project) -> None:
 def test_each_aggregate_keeps_its_own_order(project: Project, query: str) -> None:
     rows = "CREATE VIEW u (id, k) AS VALUES (1, 'a'), (3, 'c'), (2, 'b');"
     assert project.batch(rows + query).rows == [{"down": [3, 2, 1], "up": "abc", "other": "bac"}]
+
+
+def test_a_field_is_read_above_an_unnest(project: Project) -> None:
+    project.write("in.json", '{"id": 1, "l": [1, 2]}\n')
+    query = "SELECT s['a'] AS a FROM (SELECT named_struct('a', id) AS s, unnest(l) FROM 'in.json')"
+    assert project.batch(query).rows == [{"a": 1}, {"a": 1}]

@@ -28,7 +28,16 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
         let pruning = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
         plan = pruning.optimize(plan, state, |_, _| {})?;
     }
-    let plan = state.optimize(&plan.transform_up_with_subqueries(expand).data()?)?;
+    let plan = plan.transform_up_with_subqueries(expand).data()?;
+    let search = plan.apply_with_subqueries(|plan| match plan {
+        LogicalPlan::Unnest(_) => Ok(TreeNodeRecursion::Stop),
+        _ => Ok(TreeNodeRecursion::Continue),
+    });
+    // DataFusion fails when it moves the reading of a field below an UNNEST.
+    let mut state = state.clone();
+    state.config_mut().options_mut().optimizer.enable_leaf_expression_pushdown =
+        search? != TreeNodeRecursion::Stop;
+    let plan = state.optimize(&plan)?;
     let in_order = |plan: LogicalPlan| plan.map_expressions(|it| it.transform_up(in_order::keep));
     fences_to_limits(plan.transform_up_with_subqueries(in_order).data()?)
 }
