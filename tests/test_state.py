@@ -1,0 +1,138 @@
+"""State over time: spilling, expiring, held changes, edits of the SQL, and what `explain` says."""
+
+import json
+import random
+import re
+import signal
+from collections import Counter
+
+import pytest
+
+from harness import Project, apply_changes, jsonl
+
+SOURCE = "CREATE TABLE t (k INT, n INT, text VARCHAR) WITH (path = 'in', format = 'json'{});\n"
+T, FOLLOWED = SOURCE.format(""), SOURCE.format(", follow = true")
+TOTALS = "SELECT k, sum(n) AS total FROM t GROUP BY k"
+
+
+def add(project: Project, *pairs: tuple[int, int], file: str = "in/a.json") -> None:
+    project.append(file, jsonl({"k": k, "n": n} for k, n in pairs))
+
+
+def totals(project: Project) -> list[tuple[int, int]]:
+    return sorted((row["k"], row["total"]) for row in project.rows("a.totals"))
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT k, count(*) AS rows, md5(max(text)) AS last FROM t GROUP BY k",
+        "SELECT a.k, length(b.text) AS len FROM t a LEFT JOIN t b ON a.n = b.k AND a.text < b.text",
+        """SELECT k, n FROM (
+             SELECT *, row_number() OVER (PARTITION BY k ORDER BY text DESC) AS place FROM t)
+           WHERE place <= 2""",
+    ],
+    ids=["aggregate", "join", "top"],
+)
+def test_state_past_memory_spills_and_is_restored(project: Project, query: str) -> None:
+    rng, streamed = random.Random(5), Counter[str]()
+    for workers in (2, 3):
+        rows = (
+            {"k": rng.randrange(9000), "n": rng.randrange(9000), "text": rng.randbytes(900).hex()}
+            for _ in range(12_000)
+        )
+        project.append("in/a.json", jsonl(rows))
+        flags = ["--parallelism", workers, "--set", "pipeline.max-memory=16MiB"]
+        printed = project.run(T + query, *flags)
+        apply_changes(streamed, printed.rows)
+    batch = project.batch(T + query)
+    assert streamed == Counter(map(json.dumps, batch.rows))
+    assert list((project.dir / ".freshet/spill").iterdir()) == []
+
+
+def test_held_changes_come_as_one_and_survive_a_kill(project: Project) -> None:
+    script = f"""SET pipeline.emit-interval = '1 hour'; SET checkpoint_interval = '50ms';
+        {FOLLOWED} CREATE TABLE lake.a.copy AS SELECT n FROM t; {TOTALS}"""
+    add(project, (1, 1))
+    with project.start(script, "--parallelism", 1) as running:
+        for count in (1, 2, 3):
+            running.until(lambda count=count: project.count("a.copy") == count)
+            if count < 3:
+                add(project, (1, 1))
+        assert running.stop(signal.SIGKILL).rows == [{"k": 1, "total": 1, "_op": "insert"}]
+    assert project.run(script, "--until-caught-up", "--parallelism", 3).rows == [
+        {"k": 1, "total": 1, "_op": "delete"},
+        {"k": 1, "total": 3, "_op": "insert"},
+    ]
+
+
+def test_held_changes_come_out_without_further_input(project: Project) -> None:
+    add(project, (1, 1))
+    with project.start(f"SET pipeline.emit-interval = '1 second'; {FOLLOWED} {TOTALS}") as running:
+        running.until(running.rows)
+        add(project, (1, 2))
+        running.until(lambda: {"k": 1, "total": 3, "_op": "insert"} in running.rows())
+
+
+def test_a_group_that_expired_replaces_its_row(project: Project) -> None:
+    script = f"SET pipeline.state-ttl = '1ms'; {T} CREATE TABLE lake.a.totals AS {TOTALS}"
+    add(project, (1, 5), (2, 5))
+    project.run(script)
+    add(project, (1, 1))
+    project.run(script)
+    assert totals(project) == [(1, 1), (2, 5)]
+
+
+@pytest.mark.parametrize(
+    ("edited", "named"),
+    [
+        (TOTALS.replace("sum", "max"), r"aggregate 1 .* sum\(.* max\("),
+        (TOTALS.replace("GROUP", "WHERE n > 1 GROUP"), r"aggregate 1 .* where n INT > "),
+        (TOTALS + " HAVING sum(n) > 1", "the result in lake.a.totals no longer fits"),
+        ("SELECT k, n::BIGINT AS total FROM t", "holds the result of a query whose rows change"),
+        (
+            TOTALS.replace("FROM t", "FROM (FROM t UNION ALL FROM t)"),
+            "aggregate 1 .* no longer fits",
+        ),
+    ],
+)
+def test_an_edit_that_doesnt_fit_is_named(project: Project, edited: str, named: str) -> None:
+    add(project, (1, 5))
+    project.run(f"{T} CREATE TABLE lake.a.totals AS {TOTALS}")
+    refusal = project.run(f"{T} CREATE TABLE lake.a.totals AS {edited}", code=2).err
+    assert re.search(named, " ".join(refusal.split())), refusal
+
+
+def test_an_edit_that_fits_keeps_the_state(project: Project) -> None:
+    add(project, (1, 5))
+    project.run(f"{T} CREATE TABLE lake.a.totals AS {TOTALS}")
+    add(project, (1, 1))
+    add(project, (1, 10), file="more/a.json")
+    project.run(f"""{T} CREATE TABLE u (k INT, n INT) WITH (path = 'more', format = 'json');
+        CREATE VIEW v AS SELECT k AS key, n AS amount FROM t UNION ALL SELECT k, n FROM u;
+        CREATE TABLE lake.a.totals AS SELECT key AS k, sum(amount) AS total FROM v GROUP BY 1""")
+    assert totals(project) == [(1, 16)]
+
+
+def test_an_updating_query_needs_its_table_to_itself(project: Project) -> None:
+    add(project, (1, 5))
+    project.sql("CREATE TABLE lake.a.totals AS SELECT 1::INT AS k, 1 AS total")
+    insert = f"INSERT INTO lake.a.totals {TOTALS};"
+    assert "needs its target to itself" in project.run(T + insert, code=2).err
+    assert "UNION ALL" in project.run(T + insert * 2, code=2).err
+
+
+def test_explain_tells_of_keys_growth_and_the_last_run(project: Project) -> None:
+    add(project, (1, 5), (2, 1), (1, 1))
+    project.write("p.sql", FOLLOWED + TOTALS)
+    plan = project.freshet("explain", "p.sql").out
+    assert "updating, with the key (k)" in plan
+    assert "Warning: `aggregate 1 of stdout` grows for ever" in plan
+    assert not (project.dir / ".freshet").exists()
+    assert (
+        "Warning" not in project.freshet("explain", "p.sql", "--set", "pipeline.state-ttl=1h").out
+    )
+
+    project.freshet("run", "p.sql", "--until-caught-up")
+    plan = project.freshet("explain", "p.sql").out
+    assert re.search(r"Aggregate.*\n.*\n.*\n.*last run: 2 rows in \d", plan), plan
