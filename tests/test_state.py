@@ -60,6 +60,8 @@ def test_held_changes_come_as_one_and_survive_a_kill(project: Project) -> None:
             if count < 3:
                 add(project, (1, 1))
         assert running.stop(signal.SIGKILL).rows == [{"k": 1, "total": 1, "_op": "insert"}]
+    without = script.replace("'1 hour'", "'0s'")
+    assert "would never emit" in project.run(without, "--until-caught-up", code=2).err
     assert project.run(script, "--until-caught-up", "--parallelism", 3).rows == [
         {"k": 1, "total": 1, "_op": "delete"},
         {"k": 1, "total": 3, "_op": "insert"},
@@ -87,7 +89,7 @@ def test_a_group_that_expired_replaces_its_row(project: Project) -> None:
     ("edited", "named"),
     [
         (TOTALS.replace("sum", "max"), r"aggregate 1 .* sum\(.* max\("),
-        (TOTALS.replace("GROUP", "WHERE n > 1 GROUP"), r"aggregate 1 .* where n INT > "),
+        (TOTALS.replace("GROUP", "WHERE n > 1 GROUP"), r"aggregate 1 .* where \(n INT > "),
         (TOTALS + " HAVING sum(n) > 1", "the result in lake.a.totals no longer fits"),
         ("SELECT k, n::BIGINT AS total FROM t", "holds the result of a query whose rows change"),
         (
@@ -136,3 +138,38 @@ def test_explain_tells_of_keys_growth_and_the_last_run(project: Project) -> None
     project.freshet("run", "p.sql", "--until-caught-up")
     plan = project.freshet("explain", "p.sql").out
     assert re.search(r"Aggregate.*\n.*\n.*\n.*last run: 2 rows in \d", plan), plan
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("sum(x / y * g)", "sum(x / (y * g))"),
+        ("AS (x * 2)", "AS (x * 100)"),
+        ("window_start", "window_end"),
+    ],
+)
+def test_an_edit_of_the_meaning_is_refused(project: Project, before: str, after: str) -> None:
+    project.append("in/a.json", jsonl([{"x": 1, "y": 2, "ts": "2026-01-01 10:00:00"}]))
+    script = """CREATE TABLE t (x DOUBLE, y DOUBLE, ts TIMESTAMP, g GENERATED ALWAYS AS (x * 2))
+        WITH (path = 'in', format = 'json');
+        SELECT sum(x / y * g) FROM t;
+        CREATE TABLE lake.a.first AS SELECT window_start AS w, count(*) AS n
+        FROM tumble(t, ts, INTERVAL '1 minute') GROUP BY 1 ORDER BY n, w LIMIT 1"""
+    project.run(script)
+    assert "no longer fits" in project.run(script.replace(before, after), code=2).err
+
+
+def test_scheduled_runs_wait_for_the_slower_side_of_a_join(project: Project) -> None:
+    columns = "(k INT, ts TIMESTAMP, WATERMARK FOR ts AS ts - INTERVAL '1 second')"
+    script = f"""CREATE TABLE a {columns} WITH (path = 'a.json');
+        CREATE TABLE b {columns} WITH (path = 'b.json');
+        SELECT a.k FROM a JOIN b ON a.k = b.k AND b.ts BETWEEN a.ts AND a.ts + INTERVAL '1 minute'"""
+
+    def at(*minutes: int) -> str:
+        return jsonl({"k": it, "ts": f"2026-01-01 10:{it:02}:00"} for it in minutes)
+
+    project.append("a.json", at(5, 20))
+    project.append("b.json", at(1))
+    assert project.run(script, "--until-caught-up").rows == []
+    project.append("b.json", at(5))
+    assert project.run(script, "--until-caught-up").rows == [{"k": 5}]

@@ -16,6 +16,7 @@ mod table;
 pub mod window;
 pub mod zoned;
 
+pub use current::order as order_column;
 pub use functions::reads_clock;
 pub use plan::{Planner, Relation, Relations};
 pub use table::{ReadOptions, SourceTable, Watermark};

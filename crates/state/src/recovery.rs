@@ -36,18 +36,27 @@ pub fn result_name(target: &str) -> String {
     format!("the result in {target}")
 }
 
+const FROM: &str = " (from ";
+
 /// A line of an operator's meaning: what it makes of the rows of the state `origin`.
 pub fn line(origin: &str, what: &str) -> String {
-    format!("{what} (from {origin})").replace('\n', "\\n")
+    format!("{what}{FROM}{origin})").replace('\n', "\\n")
 }
 
-/// Whether `new` only adds to `old` the rows of sources that `saved` has never read.
-fn only_adds(old: &str, new: &str, saved: &Manifest) -> bool {
+/// How the name starts of a state that only delays changes, and so may begin at any time.
+pub const HELD: &str = "held changes";
+
+/// The header of a state that has rows which it has yet to emit.
+pub const OWES_ROWS: &str = "owes rows";
+
+/// Whether `new` only adds to `old` the rows of states that aren't among those `kept`.
+fn only_adds(old: &str, new: &str, kept: &BTreeMap<String, SavedState>) -> bool {
     let mut added: Vec<_> = new.lines().collect();
     let is_kept =
         |line| added.iter().position(|it| *it == line).map(|it| added.remove(it)).is_some();
-    old.lines().all(is_kept)
-        && added.iter().all(|it| !saved.states.keys().any(|name| it.ends_with(&line(name, ""))))
+    let is_fresh =
+        |it: &&str| it.contains(FROM) && !kept.keys().any(|name| it.ends_with(&line(name, "")));
+    old.lines().all(is_kept) && added.iter().all(is_fresh)
 }
 
 /// The manifest to go on from. `uuid` is used if the pipeline is new.
@@ -181,7 +190,10 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
     let (mut kept, mut unused): (BTreeMap<_, _>, BTreeMap<_, _>) =
         saved.states.clone().into_iter().partition(|(name, _)| outline.states.contains_key(name));
     let mut new_source = None;
-    for (name, (kind, meaning)) in &outline.states {
+    // Sources come first, so that one that was renamed isn't taken for new.
+    let mut states: Vec<_> = outline.states.iter().collect();
+    states.sort_by_key(|(_, (kind, _))| *kind != StateKind::Source);
+    for (name, (kind, meaning)) in states {
         match (kept.get(name), kind) {
             (Some(state), _) if state.meaning == *meaning => {}
             // Positions are kept by partition, so the same script may widen or narrow a path.
@@ -193,7 +205,9 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
                     saved.script, state.meaning
                 ));
             }
-            (Some(state), StateKind::Operator) if only_adds(&state.meaning, meaning, saved) => {}
+            (Some(state), StateKind::Operator) if only_adds(&state.meaning, meaning, &kept) => {}
+            (None, StateKind::Operator)
+                if name.starts_with(HELD) || only_adds("", meaning, &kept) => {}
             (Some(state), StateKind::Operator) => {
                 let unlike = |ours: &str, theirs: &str| {
                     let own = ours.lines().filter(|line| !theirs.lines().any(|it| it == *line));
@@ -222,6 +236,12 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
         return refuse(format!(
             "{target} holds the result of a query whose rows change, and this one's only come"
         ));
+    }
+    if let Some((name, _)) = unused.iter().find(|(_, state)| state.header == OWES_ROWS) {
+        let error = Error::invalid(format!("{name} has changes that this script would never emit"));
+        return Err(
+            error.with_help("run it once more with `pipeline.emit-interval`, and let it stop")
+        );
     }
     // A source that was taken out keeps its positions, so that putting it back doubles nothing.
     let old_source = unused.iter().find(|(_, state)| state.kind == StateKind::Source);

@@ -113,14 +113,13 @@ impl StateChange {
     pub fn keyed(
         name: &str,
         owned: &KeyGroups,
-        header: &impl Serialize,
+        header: Value,
         tables: Vec<&mut Keyed>,
     ) -> Result<Self> {
         let mut parts = Vec::new();
         for table in tables {
             parts.extend(table.save()?.into_iter().map(|part| (table.name().to_owned(), part)));
         }
-        let header = serde_json::to_value(header).map_err(Error::internal)?;
         Ok(Self {
             name: name.to_owned(),
             owned: owned.clone(),

@@ -128,6 +128,10 @@ impl Operator for Consolidate {
         }
     }
 
+    fn owes_rows(&self) -> bool {
+        !self.buckets.is_empty()
+    }
+
     fn tables(&mut self) -> Vec<&mut Keyed> {
         vec![&mut self.aside]
     }

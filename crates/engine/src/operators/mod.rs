@@ -69,6 +69,11 @@ pub(crate) trait Operator {
         false
     }
 
+    /// It has saved rows which it must still emit, whatever becomes of the script.
+    fn owes_rows(&self) -> bool {
+        false
+    }
+
     /// What it keeps in memory besides its tables.
     fn other_memory(&self) -> usize {
         0

@@ -62,7 +62,7 @@ impl Lowering<'_> {
         let frontier = left.frontiers[time]
             .as_ref()
             .zip(right.frontiers[time].as_ref())
-            .map(|(a, b)| a.meet(b));
+            .map(|(a, b)| a.join(b));
         let mut stream = left;
         stream.tails.extend(right.tails);
         stream.lineage.0.extend(right.lineage.0);

@@ -22,6 +22,7 @@ pub(crate) struct Frontier {
     pub(super) readers: Vec<ReaderId>,
     /// It moves with watermarks. If not, only the end of some input moves it.
     pub(super) is_timed: bool,
+    is_bounded: bool,
     pub(super) column: Column,
 }
 
@@ -41,12 +42,13 @@ impl Frontier {
         (self.mark)(context)
     }
 
-    pub(super) fn watermark(reader: ReaderId) -> Self {
+    pub(super) fn watermark(reader: ReaderId, is_bounded: bool) -> Self {
         Self {
             mark: Arc::new(move |context| context.marks[reader.source]),
             sources: vec![reader.source],
             readers: vec![reader],
             is_timed: true,
+            is_bounded,
             column: Column::EventTime,
         }
     }
@@ -66,6 +68,7 @@ impl Frontier {
             sources,
             readers: vec![],
             is_timed: false,
+            is_bounded: true,
             column: Column::EventTime,
         }
     }
@@ -120,6 +123,20 @@ impl Frontier {
             .then(|| self.map(other.column.clone(), move |end| windows(end - 1).0))
     }
 
+    /// Of a join's two sides. A bounded side is idle only when a run has caught up with it, and the
+    /// next run's rows must still find their matches.
+    pub(super) fn join(&self, other: &Self) -> Self {
+        let holding = |side: &Self| {
+            let (own, is_bounded) = (side.mark.clone(), side.is_bounded);
+            let mark = move |context: &Context| match own(context) {
+                Mark::Idle(time) if is_bounded => Mark::Active(time),
+                mark => mark,
+            };
+            Self { mark: Arc::new(mark), ..side.clone() }
+        };
+        holding(self).meet(&holding(other))
+    }
+
     /// Of two inputs together. An idle one holds nothing back, but an edge runs ahead of its
     /// watermark, and mustn't pull the other along when both stand still.
     pub(super) fn meet(&self, other: &Self) -> Self {
@@ -139,6 +156,7 @@ impl Frontier {
             sources: self.sources.iter().chain(&other.sources).copied().unique().collect(),
             readers: [&self.readers[..], &other.readers].concat(),
             is_timed: self.is_timed && other.is_timed,
+            is_bounded: self.is_bounded && other.is_bounded,
             column: if self.is_edge() && other.is_edge() {
                 Column::Edge
             } else {

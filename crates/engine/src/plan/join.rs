@@ -63,7 +63,7 @@ impl Lowering<'_> {
                 .filter(|side| preserve[*side].is_some())
                 .map(|side| it.reach[side].max(0))
                 .max();
-            Some(self.horizon(Some(left?.meet(right?)), waits))
+            Some(self.horizon(Some(left?.join(right?)), waits))
         });
         let condition = join
             .on

@@ -45,18 +45,31 @@ impl Lineage {
     }
 }
 
+/// Without aliases, and with the parentheses that DataFusion leaves out.
+pub(super) fn spell(expr: Expr) -> String {
+    let plain = expr.clone().transform_up(|expr| {
+        Ok(match expr {
+            Expr::Alias(alias) => Transformed::yes(*alias.expr),
+            Expr::BinaryExpr(it) => {
+                Transformed::yes(Expr::Column(Column::new_unqualified(format!("({it})"))))
+            }
+            other => Transformed::no(other),
+        })
+    });
+    plain.map_or(expr, |it| it.data).to_string()
+}
+
 impl Branch {
     pub fn text(&self, expr: &Expr, schema: &DFSchema) -> String {
         let named = expr.clone().transform_up(|expr| {
             Ok(match expr {
-                Expr::Alias(alias) => Transformed::yes(*alias.expr),
                 Expr::Column(column) if let Some(index) = schema.maybe_index_of_column(&column) => {
                     Transformed::yes(Expr::Column(Column::new_unqualified(&self.columns[index])))
                 }
                 other => Transformed::no(other),
             })
         });
-        let text = named.map_or_else(|_| expr.to_string(), |it| it.data.to_string());
+        let text = spell(named.map_or_else(|_| expr.clone(), |it| it.data));
         let text = text.replace("count(Int64(1))", "count(*)");
         match text.len() > MAX_TEXT {
             true => format!(

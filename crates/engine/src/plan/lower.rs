@@ -22,7 +22,7 @@ use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::frontier::Frontier;
-use super::lineage::Lineage;
+use super::lineage::{Lineage, spell};
 use super::stream::{ReaderId, Stream, Tail, check_stable, schema_of};
 use super::window::Prepared;
 use super::{Node, Plan, PlanOptions, Port, Reader, SourcePlan, Write, trace};
@@ -88,8 +88,9 @@ pub(super) fn lower(planner: &Planner, writes: &[Write], options: PlanOptions) -
 }
 
 fn aggregates(plan: &LogicalPlan) -> usize {
-    usize::from(matches!(plan, LogicalPlan::Aggregate(_)))
-        + plan.inputs().into_iter().map(aggregates).sum::<usize>()
+    usize::from(
+        matches!(plan, LogicalPlan::Aggregate(it) if trace::Windowed::find(&it.input).is_some()),
+    ) + plan.inputs().into_iter().map(aggregates).sum::<usize>()
 }
 
 /// The refusal of a query that only a batch can answer.
@@ -106,7 +107,10 @@ impl Lowering<'_> {
     }
 
     /// What becomes of a state that nothing frees.
-    pub fn growth(&mut self, name: &str) -> String {
+    pub fn growth(&mut self, name: &str, can_expire: bool) -> String {
+        if !can_expire {
+            return "as large as the changing rows that it reads".to_owned();
+        }
         if let Some(ttl) = self.options.state_ttl {
             return format!(
                 "freed {} after a key's last change",
@@ -301,8 +305,13 @@ impl Lowering<'_> {
         let reader = ReaderId { source, nth: self.sources[source].2.len() };
         let fields = || columns.iter().map(|it| &table.schema.fields()[*it]);
         let is_time = |column| table.watermark.is_some_and(|it| it.column == column);
-        let texts =
-            fields().map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())));
+        let texts = columns.iter().zip(fields()).map(|(column, field)| {
+            let declared = format!("{} {}", field.name(), Planner::type_name(field.data_type()));
+            match &table.values[*column] {
+                Expr::Column(_) => declared,
+                value => format!("{declared} as {}", spell(value.clone())),
+            }
+        });
         let stream = Stream {
             tails: vec![Tail::Reader(reader)],
             schema: schema_of(fields()),
@@ -312,7 +321,9 @@ impl Lowering<'_> {
             settled_by: None,
             frontiers: columns
                 .iter()
-                .map(|it| is_time(*it).then(|| Frontier::watermark(reader)))
+                .map(|it| {
+                    is_time(*it).then(|| Frontier::watermark(reader, table.source.is_bounded()))
+                })
                 .collect(),
             lineage: Lineage::new(&state_name(&table, kind), texts.collect()),
             sources: Some(vec![source]),

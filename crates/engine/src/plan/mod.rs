@@ -124,7 +124,7 @@ pub(crate) struct StatePlan {
     pub name: String,
     /// What its rows stand for. State is kept across an edit only if this still holds.
     pub meaning: String,
-    /// Only the TTL frees it.
+    /// The TTL frees it, and nothing else does.
     pub grows: bool,
     pub horizon: Option<Horizon>,
 }

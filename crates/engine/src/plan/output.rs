@@ -8,7 +8,7 @@ use freshet_core::sink::Changes;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_sql::changes::ChangesNode;
-use freshet_state::recovery::result_name;
+use freshet_state::recovery::{HELD, result_name};
 use itertools::Itertools;
 
 use super::lower::Lowering;
@@ -107,7 +107,7 @@ impl Lowering<'_> {
         let node = self.consolidate(stream, keys, interval);
         if let Some(interval) = interval {
             let (name, period) =
-                (self.name("held changes"), Period(Duration::from_micros(interval.unsigned_abs())));
+                (self.name(HELD), Period(Duration::from_micros(interval.unsigned_abs())));
             self.nodes[node].label =
                 Some(format!("Hold changes for {period}\nstate: `{name}`, freed each time"));
             self.nodes[node].state = Some(StatePlan { name, meaning, grows: false, horizon: None });

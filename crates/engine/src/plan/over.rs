@@ -61,7 +61,12 @@ impl Lowering<'_> {
             label,
             meaning,
             keyed_by: names(&stream.schema, &keys),
-            freed: freed_by(horizon.as_ref()),
+            freed: freed_by(horizon.as_ref()).map(|freed| match it.mode {
+                Mode::InOrder { .. } if kind != "session" => {
+                    freed + ", but for what each key's next row needs"
+                }
+                _ => freed,
+            }),
             only_appends: horizon.is_some(),
             horizon,
             schema: schema.clone(),

@@ -7,8 +7,8 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use freshet_core::{Error, Result};
 use freshet_eval::{Step, compile};
-use freshet_sql::Planner;
 use freshet_sql::error::planning;
+use freshet_sql::{Planner, order_column};
 use freshet_state::ByteRows;
 use itertools::Itertools;
 
@@ -328,6 +328,10 @@ impl Lowering<'_> {
     ) -> Result<NodeId> {
         stream.check_storable()?;
         let (name, width) = (self.name(it.kind), it.schema.fields().len());
+        // A group that has forgotten its rows would take away from others when those go, and a
+        // changing table that has forgotten a row would never delete it.
+        let is_log = stream.schema.fields().iter().any(|it| *it.name() == order_column(0));
+        let can_expire = it.kind == "join" || (stream.only_appends && !is_log);
         let node = self.operator(stream, None, build);
         (stream.schema, stream.only_appends, stream.keys) = (it.schema, it.only_appends, it.keys);
         (stream.is_placed, stream.settled_by) = (false, None);
@@ -336,8 +340,8 @@ impl Lowering<'_> {
         if it.horizon.is_none() {
             stream.sources = None;
         }
-        let grows = it.freed.is_none();
-        let freed = it.freed.unwrap_or_else(|| self.growth(&name));
+        let grows = it.freed.is_none() && can_expire;
+        let freed = it.freed.unwrap_or_else(|| self.growth(&name, can_expire));
         let (label, keyed_by, changes) = (it.label, it.keyed_by, stream.describe_changes());
         let keyed =
             if keyed_by == "()" { "on one worker".into() } else { format!("keyed by {keyed_by}") };

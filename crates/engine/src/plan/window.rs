@@ -113,7 +113,14 @@ impl Lowering<'_> {
         stream.frontiers =
             (0..stream.width()).map(|it| (*plan.edges.get(it)?).map(of_edge)).collect();
         stream.keys = vec![(0..plan.edges.len()).collect()];
-        stream.lineage = Lineage::of_state(&name, stream.width());
+        // The meaning leaves out the edges, so the others are numbered without them.
+        let mut numbers = 1..;
+        let column = |index| match plan.edges.get(index) {
+            Some(Some(Edge::Start)) => "window_start".to_owned(),
+            Some(Some(Edge::End)) => "window_end".to_owned(),
+            _ => format!("#{}", numbers.next().unwrap_or_default()),
+        };
+        stream.lineage = Lineage::new(&name, (0..stream.width()).map(column).collect());
         self.nodes[merge].state = Some(StatePlan { name, meaning, grows: false, horizon: None });
         Ok(Some(stream))
     }

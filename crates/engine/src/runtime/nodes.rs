@@ -7,9 +7,10 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use freshet_core::Result;
 use freshet_core::time::Micros;
+use freshet_core::{Error, Result};
 use freshet_eval::Rows;
+use freshet_state::recovery::OWES_ROWS;
 use freshet_state::{KeyGroups, Work};
 use serde::{Deserialize, Serialize};
 
@@ -232,10 +233,14 @@ impl Nodes {
                     closed: self.context.closed[id],
                     latest: self.context.latest[id],
                 });
+                let header = match node.operator.owes_rows() {
+                    true => OWES_ROWS.into(),
+                    false => serde_json::to_value(header).map_err(Error::internal)?,
+                };
                 handover.states.push(StateChange::keyed(
                     name,
                     owned,
-                    &header,
+                    header,
                     node.operator.tables(),
                 )?);
                 measure(node);

@@ -32,7 +32,7 @@ const PLACE: &str = "(place)";
 const COUNT: &str = "(count)";
 
 /// A column by which later images sort after earlier ones.
-pub(crate) fn order(nth: usize) -> String {
+pub fn order(nth: usize) -> String {
     format!("(order {})", nth + 1)
 }
 

@@ -65,8 +65,8 @@ impl Lone {
     }
 }
 
-/// Two counts under each name. For a key, they are its rows on the left and on the right. For a row,
-/// they are its copies, and the matches of all those together.
+/// Two counts under each name. For a row, they are its copies, and the matches of all those together.
+/// For a side's key, the first is its rows.
 pub(super) struct Matches {
     pub table: Keyed,
     name: Vec<u8>,
@@ -77,9 +77,21 @@ impl Matches {
         Ok(Self { table: site.table("matches")?, name: Vec::new() })
     }
 
-    /// Adds to a key's counts, and gives what they were.
-    pub fn add_to_key(&mut self, key: Key, added: [i64; 2]) -> Result<[i64; 2]> {
-        add(&mut self.table, key, |old| [0, 1].map(|it| old[it] + added[it]))
+    /// Adds to a side's rows of a key, and gives how many each side had. Only its own side writes a
+    /// count, so that under a TTL it expires with the rows that it counts.
+    pub fn add_to_key(&mut self, side: usize, key: Key, weight: i64) -> Result<[i64; 2]> {
+        let mut old = [0, 0];
+        for (counted, old) in old.iter_mut().enumerate() {
+            self.name.clear();
+            self.name.extend(key.bytes);
+            self.name.push(counted as u8);
+            let name = Key::new(key.group(), &self.name);
+            *old = match counted == side {
+                true => add(&mut self.table, name, |old| [old[0] + weight, 0])?[0],
+                false => self.table.find(name)?.map_or(0, |it| counts(self.table.value(it))[0]),
+            };
+        }
+        Ok(old)
     }
 
     /// Adds to a row's counts, and gives what they were.
@@ -115,12 +127,16 @@ impl Matches {
     }
 }
 
-fn add(table: &mut Keyed, key: Key, change: impl Fn([i64; 2]) -> [i64; 2]) -> Result<[i64; 2]> {
-    let handle = table.open(key)?;
-    let old = match table.value(handle).as_chunks() {
+fn counts(value: &[u8]) -> [i64; 2] {
+    match value.as_chunks() {
         ([first, second], _) => [first, second].map(|it| i64::from_le_bytes(*it)),
         _ => [0, 0],
-    };
+    }
+}
+
+fn add(table: &mut Keyed, key: Key, change: impl Fn([i64; 2]) -> [i64; 2]) -> Result<[i64; 2]> {
+    let handle = table.open(key)?;
+    let old = counts(table.value(handle));
     // Below 0 only if what goes had expired.
     match change(old).map(|it| it.max(0)) {
         [0, 0] => table.put(handle, &[])?,

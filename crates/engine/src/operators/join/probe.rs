@@ -54,12 +54,10 @@ impl Probe {
         let (mut matches, mut flips) = (vec![0; rows.len()], vec![false; rows.len()]);
         if !plan.compares_rows() && plan.sides.iter().any(|it| it.preserve.is_some()) {
             for (row, key) in keys.iter().enumerate() {
-                let mut added = [0, 0];
-                added[side] = rows.weight(row);
-                let old = tables.matches.add_to_key(key, added)?;
+                let old = tables.matches.add_to_key(side, key, rows.weight(row))?;
                 matches[row] = old[1 - side];
                 flips[row] = plan.sides[1 - side].preserve.is_some()
-                    && (old[side] > 0) != (old[side] + added[side] > 0);
+                    && (old[side] > 0) != (old[side] + rows.weight(row) > 0);
             }
         }
         Ok(Self {
@@ -125,7 +123,8 @@ impl Probe {
         Ok(found.filter(|_| plan.emits_pairs))
     }
 
-    /// The next stretches of the other side's bags, with about a batch of items in all.
+    /// The next stretches of the other side's bags, with about a batch of items in all. Only a bag
+    /// that is more than a batch by itself is cut, since nothing can spill until it has been passed.
     fn next_stretches(
         &mut self,
         plan: &JoinPlan,
@@ -135,7 +134,7 @@ impl Probe {
         let (mut stretches, mut count, mut bytes) = (Vec::new(), 0, 0);
         let has_room = |count, bytes| count < BATCH_ROWS && bytes < BATCH_BYTES;
         while self.cursor.row < self.rows.len() && has_room(count, bytes) {
-            let row = self.cursor.row;
+            let (row, was_cut) = (self.cursor.row, self.cursor.within.is_some());
             let within = match self.cursor.within.take() {
                 None if meets_all || self.flips[row] => {
                     other.find(self.keys.get(row))?.map(|it| (it, 0))
@@ -146,7 +145,8 @@ impl Probe {
                 let bag = other.value(handle);
                 let mut rest = Items(&bag[start..]);
                 let own = if plan.keeps(self.side) { self.items.get(row).len() } else { 0 };
-                while has_room(count, bytes)
+                let before = (count, bytes);
+                while has_room(count - before.0, bytes - before.1)
                     && let Some((item, _)) = rest.next()
                 {
                     (count, bytes) = (count + 1, bytes + item.len() + own);
@@ -156,6 +156,9 @@ impl Probe {
                 self.cursor.within = (end < bag.len()).then_some((handle, end));
             }
             self.cursor.row += usize::from(self.cursor.within.is_none());
+            if was_cut {
+                break;
+            }
         }
         Ok(stretches)
     }
