@@ -38,11 +38,11 @@ def test_state_past_memory_spills_and_is_restored(project: Project, query: str) 
     rng, streamed = random.Random(5), Counter[str]()
     for workers in (2, 3):
         rows = (
-            {"k": rng.randrange(9000), "n": rng.randrange(9000), "text": rng.randbytes(900).hex()}
-            for _ in range(12_000)
+            {"k": rng.randrange(2500), "n": rng.randrange(2500), "text": rng.randbytes(900).hex()}
+            for _ in range(3000)
         )
         project.append("in/a.json", jsonl(rows))
-        flags = ["--parallelism", workers, "--set", "pipeline.max-memory=16MiB"]
+        flags = ["--parallelism", workers, "--set", "pipeline.max-memory=4MiB"]
         printed = project.run(T + query, *flags)
         apply_changes(streamed, printed.rows)
     batch = project.batch(T + query)
@@ -60,7 +60,7 @@ def test_held_changes_come_as_one_and_survive_a_kill(project: Project) -> None:
             if count < 3:
                 add(project, (1, 1))
         assert running.stop(signal.SIGKILL).rows == [{"k": 1, "total": 1, "_op": "insert"}]
-    without = script.replace("'1 hour'", "'0s'")
+    without = script.partition(";")[2]
     assert "would never emit" in project.run(without, "--until-caught-up", code=2).err
     assert project.run(script, "--until-caught-up", "--parallelism", 3).rows == [
         {"k": 1, "total": 1, "_op": "delete"},
@@ -88,12 +88,12 @@ def test_a_group_that_expired_replaces_its_row(project: Project) -> None:
 @pytest.mark.parametrize(
     ("edited", "named"),
     [
-        (TOTALS.replace("sum", "max"), r"aggregate 1 .* sum\(.* max\("),
+        (TOTALS.replace("sum", "max"), r"aggregate 1 .*sum\(.*max\("),
         (TOTALS.replace("GROUP", "WHERE n > 1 GROUP"), r"aggregate 1 .* where \(n INT > "),
         (TOTALS + " HAVING sum(n) > 1", "the result in lake.a.totals no longer fits"),
         ("SELECT k, n::BIGINT AS total FROM t", "holds the result of a query whose rows change"),
         (
-            TOTALS.replace("FROM t", "FROM (FROM t UNION ALL FROM t)"),
+            TOTALS.replace("FROM t", "FROM (SELECT * FROM t UNION ALL SELECT * FROM t)"),
             "aggregate 1 .* no longer fits",
         ),
     ],

@@ -106,7 +106,7 @@ impl<'a> Pipeline<'a> {
         let Binder { config, to_create, .. } = binder;
         let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
         let settings = &config.settings().pipeline;
-        let length = |period: Option<Period>| period.map(|it| micros(it.0)).filter(|it| *it > 0);
+        let length = |period: Option<Period>| period.map(|it| micros(it.0));
         let options = PlanOptions {
             state_ttl: length(settings.state_ttl),
             emit_interval: length(settings.emit_interval),
