@@ -52,13 +52,10 @@ def test_sql_errors_point_at_the_mistake(
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
-        ("SELECT count(*) FROM t", "without a window"),
-        ("SELECT * FROM t a JOIN t b USING (id)", "a join"),
-        ("SELECT * FROM t ORDER BY id", "ORDER BY"),
-        ("SELECT * FROM t LIMIT 1", "LIMIT"),
-        ("SELECT * FROM t WHERE id IN (SELECT id FROM t)", "a subquery"),
-        ("SELECT rank() OVER (ORDER BY id) FROM t", "OVER"),
-        ("SELECT * FROM t WHERE ts > now()", "the clock"),
+        ("SELECT count(*), now() FROM t", "`now()` can't be used on rows that change"),
+        ("SELECT * FROM t a JOIN t b ON a.id > b.id * random()", "in a join's condition"),
+        ("SELECT * FROM t WHERE ts > now() OR id = 1", "changes with the clock"),
+        ("WITH RECURSIVE r AS (SELECT 1 n UNION ALL SELECT n FROM r) SELECT * FROM r", "recursive"),
         ("SELECT * FROM t TABLESAMPLE (1 PERCENT)", "TABLESAMPLE"),
         ("SELECT * FROM t FOR VERSION AS OF 1", "AS OF"),
         ("INSERT INTO t SELECT * FROM t", "not"),
