@@ -119,6 +119,7 @@ impl Aggregate {
         if !known.is_empty() {
             // The old go in first, for the calls that take their rows in order of arrival.
             let types: Vec<_> = partials.iter().map(|it| it.data_type().clone()).collect();
+            self.tally.start_with(count)?;
             self.tally.merge_into(&known, count, &decode(&types, &mut old)?)?;
             self.tally.merge_into(&all, count, &partials)?;
             partials = self.tally.drain_partials()?;

@@ -103,14 +103,25 @@ impl Tally {
     /// had a value, so each is given a row that a filter keeps out.
     pub fn add_empty(&mut self, keys: &[ArrayRef], groups: usize) -> Result<()> {
         self.intern(keys, groups)?;
-        let none = BooleanArray::from(vec![false; groups]);
+        self.keep_out(groups)
+    }
+
+    /// Makes this many groups, before partials come for only some of them.
+    pub fn start_with(&mut self, groups: usize) -> Result<()> {
+        self.weights.resize(groups, 0);
+        self.keep_out(0)
+    }
+
+    /// Gives each call the first rows of the last batch, as NULLs that a filter keeps out.
+    fn keep_out(&mut self, rows: usize) -> Result<()> {
+        let none = BooleanArray::from(vec![false; rows]);
         for ((call, method), fold) in self.plan.calls.iter().zip(&mut self.folds) {
             let Some(fold) = fold else { continue };
             let types =
                 self.plan.no_rows.columns()[call.arguments.clone()].iter().map(|it| it.data_type());
             let weights = (!matches!(method, Method::Fold)).then_some(&DataType::Int64);
-            let nulls: Vec<_> = types.chain(weights).map(|it| new_null_array(it, groups)).collect();
-            fold.update_batch(&nulls, &self.numbers, Some(&none), self.weights.len())
+            let nulls: Vec<_> = types.chain(weights).map(|it| new_null_array(it, rows)).collect();
+            fold.update_batch(&nulls, &self.numbers[..rows], Some(&none), self.weights.len())
                 .map_err(running)?;
         }
         Ok(())
