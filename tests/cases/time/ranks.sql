@@ -46,3 +46,7 @@ SELECT kind, max(rows) AS busiest
 FROM (SELECT kind, count(*) AS rows FROM tumble(events, ts, INTERVAL '10 seconds') GROUP BY kind, window_start) GROUP BY kind;
 -- duckdb:
 SELECT kind, max(rows) AS busiest FROM (SELECT kind, count(*) AS rows FROM windows(10, 10) GROUP BY kind, window_start) GROUP BY kind;
+
+-- case: a RANGE frame that is often empty
+SELECT id, count(n) OVER earlier AS before, sum(n) FILTER (WHERE ok) OVER earlier AS total FROM events
+WINDOW earlier AS (PARTITION BY n ORDER BY ts RANGE BETWEEN INTERVAL '9 seconds' PRECEDING AND INTERVAL '1 second' PRECEDING);

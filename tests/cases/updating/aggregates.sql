@@ -54,3 +54,36 @@ SELECT kind, unnest([min(n), max(n)]) AS bound FROM events GROUP BY kind;
 
 -- case: beside rows that only come
 SELECT kind, count(*) AS n FROM events GROUP BY kind UNION ALL SELECT kind, id FROM events WHERE n = 7;
+
+-- case: DISTINCT of groups that a join has repeated
+SELECT DISTINCT g.n FROM (SELECT n FROM events GROUP BY n) g JOIN events e ON e.n = g.n;
+
+-- case: DISTINCT of groups that UNNEST has repeated
+SELECT DISTINCT n FROM (SELECT n, unnest([1, 2]) AS copy FROM (SELECT n FROM events GROUP BY n));
+
+-- case: a FILTER that is NULL, and an order that has a key twice
+SELECT kind, first_value(id ORDER BY id, id DESC) FILTER (WHERE n <= id) AS first,
+       last_value(id ORDER BY id) FILTER (WHERE n < 1) AS last
+FROM events GROUP BY kind;
+-- duckdb:
+SELECT kind, min(id) FILTER (WHERE n <= id) AS first, max(id) FILTER (WHERE n < 1) AS last
+FROM events GROUP BY kind;
+
+-- case: a new group has only NULLs, while the old ones have values
+SELECT id / 300 AS third, id % 2 AS odd, max(CASE WHEN id < 600 OR id % 2 = 0 THEN id END) AS last
+FROM (SELECT CASE WHEN id % 5 = 0 THEN id % 300 ELSE id END AS id FROM events) GROUP BY 1, 2;
+-- duckdb:
+SELECT id // 300 AS third, id % 2 AS odd, max(CASE WHEN id < 600 OR id % 2 = 0 THEN id END) AS last
+FROM (SELECT CASE WHEN id % 5 = 0 THEN id % 300 ELSE id END AS id FROM events) GROUP BY 1, 2;
+
+-- case: grouping sets of keys that are sorted
+SELECT kind, n, max(place) AS last
+FROM (SELECT kind, n, row_number() OVER (PARTITION BY kind ORDER BY n NULLS LAST) AS place FROM events)
+GROUP BY GROUPING SETS ((kind, n), (n), ());
+
+-- case: grouping sets of a key that is constant
+SELECT n, kind, count(*) AS events FROM events WHERE n = 3
+GROUP BY CUBE (n, kind) ORDER BY n NULLS FIRST, kind NULLS LAST, events LIMIT 4;
+
+-- case: keys that aren't selected, of which a computed one stands before the key below
+SELECT count(*) AS events FROM (SELECT count(*) % 2 AS odd, n FROM events GROUP BY n) GROUP BY odd, n;

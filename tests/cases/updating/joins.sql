@@ -49,3 +49,14 @@ SELECT id, e.n FROM events e JOIN (SELECT n, max(price) AS top FROM events GROUP
 -- case: with constants
 SELECT name, count(id) AS rows FROM (VALUES ('a', 'first'), ('q', 'never'), (NULL, 'none')) AS v(kind, name)
 LEFT JOIN events USING (kind) GROUP BY name;
+
+-- case: NULL matches NULL in one key of three tables, and not in the other
+WITH few AS (SELECT * FROM events WHERE id % 20 = 0)
+SELECT a.id, b.id AS b, c.id AS c
+FROM few a JOIN few b ON (a.n IS NOT DISTINCT FROM b.n) JOIN few c ON c.kind = a.kind
+UNION ALL SELECT a.id, b.id, c.id
+FROM few a JOIN few b ON a.n = b.n JOIN few c ON (c.kind IS NOT DISTINCT FROM a.kind);
+
+-- case: a filter above an outer join, on names that both sides have
+SELECT b.id, coalesce(a.n, b.n) AS n FROM events a RIGHT JOIN events b ON a.id = b.id + 400
+WHERE coalesce(a.n, b.n) >= a.id % 10;

@@ -54,3 +54,21 @@ FROM events WINDOW own AS (PARTITION BY n ORDER BY id);
 
 -- case: OVER an aggregate
 SELECT n, rank() OVER (ORDER BY count(*) DESC) AS place, sum(count(*)) OVER () AS rows FROM events GROUP BY n;
+
+-- case: DISTINCT ON
+SELECT DISTINCT ON (kind) kind, id FROM events ORDER BY kind, id DESC;
+
+-- case: DISTINCT ON, with a key twice and a LIMIT
+SELECT DISTINCT ON (n) n, id FROM events ORDER BY n DESC NULLS LAST, n, id LIMIT 3;
+
+-- case: OFFSET alone, above a LIMIT
+SELECT id FROM (SELECT id FROM events ORDER BY id LIMIT 20) ORDER BY id DESC OFFSET 3;
+
+-- case: a RANGE frame ahead, which is often empty
+SELECT id, count(*) OVER (PARTITION BY n ORDER BY id RANGE BETWEEN 5 FOLLOWING AND 30 FOLLOWING) AS near FROM events;
+
+-- case: an order whose first key is computed from groups
+SELECT * FROM (SELECT count(*) % 2 AS odd, n FROM events GROUP BY n) ORDER BY odd, n DESC NULLS LAST LIMIT 4;
+
+-- case: OFFSET alone, under another order
+SELECT id, rank() OVER (ORDER BY id % 7) AS place FROM (SELECT id FROM events ORDER BY id DESC OFFSET 3);

@@ -40,3 +40,19 @@ SELECT id FROM events a WHERE n = 3 OR EXISTS (SELECT 1 FROM events b WHERE b.id
 
 -- case: one in another
 SELECT id FROM events WHERE kind IN (SELECT kind FROM events WHERE price = (SELECT max(price) FROM events WHERE kind IS NOT NULL));
+
+-- case: NOT IN, correlated by another column
+SELECT id FROM events a WHERE n NOT IN (SELECT n FROM events b WHERE b.kind = a.kind AND id % 90 = 0);
+
+-- case: EXISTS of an aggregate, which always has a row
+SELECT id FROM events a WHERE EXISTS (SELECT count(*) FROM events b WHERE b.id = a.n * 50);
+
+-- case: EXISTS of an aggregate, with HAVING
+SELECT id FROM events a WHERE EXISTS (SELECT 1 FROM events b WHERE b.id = a.n * 50 HAVING count(*) = 0);
+
+-- case: IN a count of no rows
+SELECT id FROM events a WHERE id % 2 IN (SELECT count(*) FROM events b WHERE b.id = a.n * 50);
+
+-- case: NOT IN a NULL, with a further filter on the value
+SELECT id FROM events WHERE n NOT IN (SELECT CASE WHEN id < 650 THEN 0 END FROM events) AND n > 3
+UNION ALL SELECT -1;

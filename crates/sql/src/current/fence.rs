@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TransformedResult};
 use datafusion::common::{DFSchemaRef, Result, internal_err};
-use datafusion::logical_expr::{Expr, Extension, Limit, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
 
 /// Its input's rows. No engine sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd)]
@@ -29,23 +29,11 @@ impl Fence {
     }
 }
 
-/// For a stream's optimised plan.
+/// For an optimised plan.
 pub(crate) fn remove_fences(plan: LogicalPlan) -> Result<LogicalPlan> {
-    replace(plan, |input| input)
-}
-
-/// For a batch's optimised plan. DataFusion merges filters once more in its physical plan, but not
-/// across a limit, even one that lets every row pass.
-pub(crate) fn fences_to_limits(plan: LogicalPlan) -> Result<LogicalPlan> {
-    replace(plan, |input| {
-        LogicalPlan::Limit(Limit { skip: None, fetch: None, input: Arc::new(input) })
-    })
-}
-
-fn replace(plan: LogicalPlan, with: fn(LogicalPlan) -> LogicalPlan) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|plan| {
         Ok(match Fence::of(&plan) {
-            Some(fence) => Transformed::yes(with(fence.input.clone())),
+            Some(fence) => Transformed::yes(fence.input.clone()),
             None => Transformed::no(plan),
         })
     })

@@ -21,7 +21,7 @@ use datafusion::logical_expr::{
 };
 
 use self::fence::Fence;
-pub(crate) use self::fence::{fences_to_limits, remove_fences};
+pub(crate) use self::fence::remove_fences;
 use crate::SourceTable;
 use crate::changes::{DELETE, INSERT, OP};
 use crate::functions::Function;

@@ -1,5 +1,6 @@
 //! Functions that replace DataFusion's, and those that only the planner calls.
 
+pub(crate) mod afresh;
 pub(crate) mod checked;
 pub(crate) mod in_order;
 pub(crate) mod pass;

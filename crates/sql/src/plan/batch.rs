@@ -1,31 +1,31 @@
 //! A batch query's plan: Freshet's own nodes are expanded, and DataFusion optimises the rest.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{Expr, Limit, LogicalPlan, LogicalPlanBuilder, lit};
 use datafusion::optimizer::Optimizer;
-use datafusion::optimizer::optimize_projections::OptimizeProjections;
 
+use super::{Mode, aggregates, dependencies};
 use crate::asof::AsofNode;
 use crate::changes::ChangesNode;
-use crate::current::fences_to_limits;
+use crate::current::remove_fences;
 use crate::functions::in_order;
 use crate::session::SessionNode;
 use crate::window::WindowNode;
 use crate::zoned::ZonedNode;
 
 pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-    plan = super::subqueries::spell_out_nulls(plan, false)?;
+    plan = super::subqueries::spell_out_nulls(plan, Mode::Batch)?;
+    plan = aggregates::spell_out_distinct(plan, Mode::Batch)?;
+    plan = super::null_keys::as_equalities(plan)?;
     let search = plan.apply_with_subqueries(|plan| {
         Ok(AsofNode::of(plan).map_or(TreeNodeRecursion::Continue, |_| TreeNodeRecursion::Stop))
     });
     // An ASOF join packs its right side into a struct, whose fields can't be coerced or pruned.
     if search? == TreeNodeRecursion::Stop {
         plan = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?;
-        let pruning = Optimizer::with_rules(vec![Arc::new(OptimizeProjections::new())]);
+        let pruning = Optimizer::with_rules(dependencies::rules(|it| it == "optimize_projections"));
         plan = pruning.optimize(plan, state, |_, _| {})?;
     }
     let plan = plan.transform_up_with_subqueries(expand).data()?;
@@ -38,8 +38,23 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
     state.config_mut().options_mut().optimizer.enable_leaf_expression_pushdown =
         search? != TreeNodeRecursion::Stop;
     let plan = state.optimize(&plan)?;
+    let plan = aggregates::mend(plan, Mode::Batch)?;
     let in_order = |plan: LogicalPlan| plan.map_expressions(|it| it.transform_up(in_order::keep));
-    fences_to_limits(plan.transform_up_with_subqueries(in_order).data()?)
+    let plan = plan.transform_up_with_subqueries(in_order).data()?;
+    let plan = plan.transform_up_with_subqueries(aggregates::hide_grouping_keys).data()?;
+    remove_fences(plan.transform_up_with_subqueries(end_offset).data()?)
+}
+
+/// Given an `OFFSET` without a `LIMIT`, DataFusion applies it again at each limit below it, and moves
+/// sorts across it.
+fn end_offset(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    Ok(match plan {
+        LogicalPlan::Limit(it) if it.fetch.is_none() => {
+            let fetch = Some(lit(i64::MAX / 4).into());
+            Transformed::yes(LogicalPlan::Limit(Limit { fetch, ..it }))
+        }
+        other => Transformed::no(other),
+    })
 }
 
 fn expand(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {

@@ -1,13 +1,17 @@
 //! From a parsed query to a logical plan, and on to the optimised plan of either mode.
 
+mod aggregates;
 mod asof;
 mod batch;
 mod context;
 mod declare;
+mod dependencies;
 mod exact;
 mod lateral;
 mod log;
 mod multiset;
+mod null_keys;
+mod pushdown;
 mod relations;
 mod spelling;
 mod stream;
@@ -49,6 +53,12 @@ pub enum Relation {
     View(Arc<LogicalPlan>),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Batch,
+    Stream,
+}
+
 #[derive(Clone)]
 pub struct Planner {
     state: Arc<SessionState>,
@@ -73,6 +83,8 @@ impl Planner {
         // People expect a view with ORDER BY to give its rows in that order.
         options.sql_parser.enable_subquery_sort_elimination = false;
         let mut state = SessionStateBuilder::new()
+            .with_optimizer_rules(dependencies::rules(|_| true))
+            .with_physical_optimizer_rules(pushdown::physical_rules())
             .with_config(config)
             .with_default_features()
             .with_analyzer_rule(Arc::new(exact::CheckedIntegers))
@@ -205,7 +217,9 @@ impl Planner {
     }
 
     pub fn optimize_stream(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        let plan = subqueries::spell_out_nulls(self.analyze(plan)?, true)
+        let plan = subqueries::spell_out_nulls(self.analyze(plan)?, Mode::Stream)
+            .and_then(|it| aggregates::spell_out_distinct(it, Mode::Stream))
+            .and_then(null_keys::as_equalities)
             .and_then(subqueries::join_scalars);
         self.optimize(plan.map_err(planning)?, &stream::RULES)
     }

@@ -5,6 +5,7 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerContext};
 
+use super::{Mode, aggregates, dependencies};
 use crate::current::remove_fences;
 
 /// The others fold the clock, or make plans that only a batch engine gains by.
@@ -33,11 +34,10 @@ pub(super) fn optimize(
     rules: &[&str],
     options: &ConfigOptions,
 ) -> Result<LogicalPlan> {
-    let mut optimizer = Optimizer::new();
-    optimizer.rules.retain(|rule| rules.contains(&rule.name()));
+    let optimizer = Optimizer::with_rules(dependencies::rules(|it| rules.contains(&it)));
     let config = OptimizerContext::new_with_config_options(options.clone().into())
         .without_query_execution_start_time();
-    remove_fences(optimizer.optimize(plan, &config, |_, _| {})?)
+    remove_fences(aggregates::mend(optimizer.optimize(plan, &config, |_, _| {})?, Mode::Stream)?)
 }
 
 #[cfg(test)]

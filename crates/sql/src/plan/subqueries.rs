@@ -5,32 +5,28 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{Column, DFSchema, JoinType, Result, exec_err};
+use datafusion::common::{DFSchema, JoinType, Result, exec_err};
 use datafusion::functions_aggregate::expr_fn::{count, first_value};
-use datafusion::logical_expr::expr::{Exists, InSubquery};
+use datafusion::logical_expr::expr::{Exists, InSubquery, SetQuantifier};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{conjunction, merge_schema, split_conjunction};
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, Subquery,
-    ident, lit,
+    Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, Operator, ScalarFunctionArgs,
+    Subquery, binary_expr, ident, lit, when,
 };
 
+use super::Mode;
 use crate::functions::{Function, column};
 
 /// Writes `IN` with `EXISTS` wherever it matters that it can be NULL, which DataFusion's joins forget
-/// under an `OR` or with a correlation. The one case that they get right, a plain `NOT IN`, is
-/// rewritten only if `always`.
-pub(super) fn spell_out_nulls(plan: LogicalPlan, always: bool) -> Result<LogicalPlan> {
+/// under an `OR`, with a correlation, or once a filter has been moved to their other side.
+pub(super) fn spell_out_nulls(plan: LogicalPlan, mode: Mode) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|plan| {
         let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
         let mut conditions = Vec::new();
-        for condition in split_conjunction(&filter.predicate) {
-            conditions.push(match condition {
-                Expr::InSubquery(it) if !always && it.subquery.outer_ref_columns.is_empty() => {
-                    condition.clone()
-                }
-                _ => holds(condition.clone(), true, filter.input.schema())?,
-            });
+        let predicate = filter.predicate.clone().transform_up(test_only_row).data()?;
+        for condition in split_conjunction(&predicate) {
+            conditions.push(holds(condition.clone(), true, filter.input.schema(), mode)?);
         }
         match conjunction(conditions).filter(|it| *it != filter.predicate) {
             Some(it) => Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(
@@ -43,27 +39,66 @@ pub(super) fn spell_out_nulls(plan: LogicalPlan, always: bool) -> Result<Logical
     .data()
 }
 
+/// A correlated aggregate without keys has a row even where nothing matches. DataFusion knows that
+/// only of a scalar subquery, so any other test of that row is written with those.
+fn test_only_row(expr: Expr) -> Result<Transformed<Expr>> {
+    let (subquery, comparison, if_none) = match &expr {
+        Expr::Exists(it) => (&it.subquery, None, it.negated),
+        Expr::InSubquery(it) => {
+            let op = if it.negated { Operator::NotEq } else { Operator::Eq };
+            (&it.subquery, Some((&it.expr, op)), it.negated)
+        }
+        Expr::SetComparison(it) => {
+            (&it.subquery, Some((&it.expr, it.op)), matches!(it.quantifier, SetQuantifier::All))
+        }
+        _ => return Ok(Transformed::no(expr)),
+    };
+    let LogicalPlan::Projection(select) = subquery.subquery.as_ref() else {
+        return Ok(Transformed::no(expr));
+    };
+    let (row, having) = match select.input.as_ref() {
+        LogicalPlan::Filter(it) => (&it.input, Some(it.predicate.clone())),
+        _ => (&select.input, None),
+    };
+    let is_one_row = matches!(row.as_ref(), LogicalPlan::Aggregate(it) if it.group_expr.is_empty());
+    if !is_one_row || subquery.outer_ref_columns.is_empty() {
+        return Ok(Transformed::no(expr));
+    }
+    let scalar = |value: Expr| -> Result<Expr> {
+        let plan = LogicalPlanBuilder::from(row.clone()).project([value])?.build()?;
+        Ok(Expr::ScalarSubquery(subquery.with_plan(Arc::new(plan))))
+    };
+    let test = match comparison {
+        Some((value, op)) => binary_expr((**value).clone(), op, scalar(select.expr[0].clone())?),
+        None => lit(!if_none),
+    };
+    Ok(Transformed::yes(match having {
+        Some(having) => when(scalar(having.alias("(has a row)"))?, test).otherwise(lit(if_none))?,
+        None => test,
+    }))
+}
+
 /// A condition that is true just where `expr` is `wanted`.
-fn holds(expr: Expr, wanted: bool, input: &DFSchema) -> Result<Expr> {
+fn holds(expr: Expr, wanted: bool, input: &DFSchema, mode: Mode) -> Result<Expr> {
     use datafusion::logical_expr::Operator::{And, Or};
     if !expr.exists(|it| Ok(matches!(it, Expr::InSubquery(_))))? {
         return Ok(if wanted { expr } else { !expr });
     }
     match expr {
-        Expr::Not(inner) => holds(*inner, !wanted, input),
+        Expr::Not(inner) => holds(*inner, !wanted, input, mode),
         Expr::BinaryExpr(it) if matches!(it.op, And | Or) => {
-            let (left, right) = (holds(*it.left, wanted, input)?, holds(*it.right, wanted, input)?);
+            let (left, right) =
+                (holds(*it.left, wanted, input, mode)?, holds(*it.right, wanted, input, mode)?);
             Ok(if (it.op == And) == wanted { left.and(right) } else { left.or(right) })
         }
-        Expr::InSubquery(it) if it.negated == wanted => is_absent(&it, input),
+        Expr::InSubquery(it) if it.negated == wanted => is_absent(&it, input, mode),
         Expr::InSubquery(it) => Ok(Expr::InSubquery(InSubquery { negated: false, ..it })),
         other => {
             let value = other.transform_up(|expr| {
                 let Expr::InSubquery(it) = expr else { return Ok(Transformed::no(expr)) };
-                let (is_absent, negated) = (is_absent(&it, input)?, it.negated);
+                let (is_absent, negated) = (is_absent(&it, input, mode)?, it.negated);
                 let is_present = Expr::InSubquery(InSubquery { negated: false, ..it });
-                let value = datafusion::logical_expr::when(is_present, lit(!negated))
-                    .when(is_absent, lit(negated));
+                let value = when(is_present, lit(!negated)).when(is_absent, lit(negated));
                 value.end().map(Transformed::yes)
             });
             Ok(if wanted { value?.data } else { !value?.data })
@@ -72,7 +107,7 @@ fn holds(expr: Expr, wanted: bool, input: &DFSchema) -> Result<Expr> {
 }
 
 /// True where `value IN (subquery)` is false, and not NULL.
-fn is_absent(it: &InSubquery, input: &DFSchema) -> Result<Expr> {
+fn is_absent(it: &InSubquery, input: &DFSchema, mode: Mode) -> Result<Expr> {
     let Subquery { subquery: rows, outer_ref_columns, spans } = &it.subquery;
     let none = |rows: LogicalPlan, outer_ref_columns| {
         let subquery =
@@ -88,13 +123,17 @@ fn is_absent(it: &InSubquery, input: &DFSchema) -> Result<Expr> {
     })?;
     // Its column could bear the name of one of the value's.
     let element = Expr::Column(rows.schema().columns().remove(0)).alias("(element)");
-    let elements =
-        LogicalPlanBuilder::from(rows.clone()).project([element])?.alias("(elements)")?;
-    let element = || Expr::Column(Column::new(Some("(elements)"), "(element)"));
+    let elements = LogicalPlanBuilder::from(rows.clone()).project([element])?;
+    let element = || ident("(element)");
     let equal = elements.clone().filter(element().eq(value.data))?.build()?;
-    let null = elements.clone().filter(element().is_null())?.build()?;
+    // Without a key to join by, a batch would pair each row with every element.
+    let first = |rows: LogicalPlanBuilder| match mode {
+        Mode::Batch if outer_ref_columns.is_empty() => rows.limit(0, Some(1))?.build(),
+        _ => rows.build(),
+    };
+    let null = first(elements.clone().filter(element().is_null())?)?;
     let can_be_told =
-        it.expr.clone().is_not_null().or(none(elements.build()?, outer_ref_columns.clone()));
+        it.expr.clone().is_not_null().or(none(first(elements)?, outer_ref_columns.clone()));
     Ok(none(equal, referred).and(none(null, outer_ref_columns.clone())).and(can_be_told))
 }
 
