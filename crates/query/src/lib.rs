@@ -14,10 +14,11 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use freshet_core::batch::relabel;
 use freshet_core::sink::{Prepared, SinkWriter};
 use freshet_core::{Error, Result};
@@ -57,16 +58,66 @@ pub fn execute(
     resources: &Resources,
     quarantine: &Arc<Quarantine>,
 ) -> Result<Answer> {
+    let state = session(planner, resources)?;
+    let compiled = Compiled::within(&state, planner, plan, checked, resources, quarantine)?;
+    compiled.run(compiled.plan.clone())
+}
+
+fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0).build_arc();
-    let state = planner.batch_state(resources.parallelism, runtime.map_err(running)?);
-    let plan = planner.optimize_batch(plan, &state)?;
-    let plan = fuse::scans(plan, state.execution_props(), checked, quarantine)?;
-    let stream = resources.runtime.block_on(async {
-        let physical =
-            state.query_planner().create_physical_plan(&plan, &state).await.map_err(planning)?;
-        execute_stream(physical, state.task_ctx()).map_err(running)
-    })?;
-    Ok(Answer { stream, resources: resources.clone() })
+    Ok(planner.batch_state(resources.parallelism, runtime.map_err(running)?))
+}
+
+/// A query that is planned once, and can be run again and again. `now()` stays as it was.
+pub struct Compiled {
+    plan: Arc<dyn ExecutionPlan>,
+    context: Arc<TaskContext>,
+    resources: Resources,
+}
+
+impl Compiled {
+    /// Blocks the calling thread.
+    pub fn new(
+        planner: &Planner,
+        plan: LogicalPlan,
+        checked: &Checked,
+        resources: &Resources,
+        quarantine: &Arc<Quarantine>,
+    ) -> Result<Self> {
+        let mut state = session(planner, resources)?;
+        // Such a filter would keep what one run has found for the next.
+        let options = state.config_mut().options_mut();
+        options
+            .set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false")
+            .map_err(planning)?;
+        Self::within(&state, planner, plan, checked, resources, quarantine)
+    }
+
+    fn within(
+        state: &SessionState,
+        planner: &Planner,
+        plan: LogicalPlan,
+        checked: &Checked,
+        resources: &Resources,
+        quarantine: &Arc<Quarantine>,
+    ) -> Result<Self> {
+        let plan = planner.optimize_batch(plan, state)?;
+        let plan = fuse::scans(plan, state.execution_props(), checked, quarantine)?;
+        let plan = state.query_planner().create_physical_plan(&plan, state);
+        let plan = resources.runtime.block_on(plan).map_err(planning)?;
+        Ok(Self { plan, context: state.task_ctx(), resources: resources.clone() })
+    }
+
+    /// Starts it on what its sources hold now. The answer before must have been dropped.
+    pub fn start(&self) -> Result<Answer> {
+        self.run(reset_plan_states(self.plan.clone()).map_err(running)?)
+    }
+
+    fn run(&self, plan: Arc<dyn ExecutionPlan>) -> Result<Answer> {
+        let _entered = self.resources.runtime.enter();
+        let stream = execute_stream(plan, self.context.clone()).map_err(running)?;
+        Ok(Answer { stream, resources: self.resources.clone() })
+    }
 }
 
 impl Answer {

@@ -2,4 +2,5 @@
 //! DataFusion again.
 
 mod faults;
+mod generated;
 mod reference;
