@@ -72,3 +72,7 @@ SELECT * FROM (SELECT count(*) % 2 AS odd, n FROM events GROUP BY n) ORDER BY od
 
 -- case: OFFSET alone, under another order
 SELECT id, rank() OVER (ORDER BY id % 7) AS place FROM (SELECT id FROM events ORDER BY id DESC OFFSET 3);
+
+-- case: OFFSET alone, by a column that the order above doesn't read
+WITH later AS (SELECT * FROM events ORDER BY kind DESC NULLS LAST, id DESC OFFSET 3)
+SELECT id, count(n) OVER (ORDER BY n NULLS FIRST) AS below FROM later;

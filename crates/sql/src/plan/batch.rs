@@ -19,6 +19,7 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
     plan = super::subqueries::spell_out_nulls(plan, Mode::Batch)?;
     plan = aggregates::spell_out_distinct(plan, Mode::Batch)?;
     plan = super::null_keys::as_equalities(plan)?;
+    plan = plan.transform_up_with_subqueries(end_offset).data()?;
     let search = plan.apply_with_subqueries(|plan| {
         Ok(AsofNode::of(plan).map_or(TreeNodeRecursion::Continue, |_| TreeNodeRecursion::Stop))
     });
@@ -42,7 +43,7 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
     let in_order = |plan: LogicalPlan| plan.map_expressions(|it| it.transform_up(in_order::keep));
     let plan = plan.transform_up_with_subqueries(in_order).data()?;
     let plan = plan.transform_up_with_subqueries(aggregates::hide_grouping_keys).data()?;
-    remove_fences(plan.transform_up_with_subqueries(end_offset).data()?)
+    remove_fences(plan)
 }
 
 /// Given an `OFFSET` without a `LIMIT`, DataFusion applies it again at each limit below it, and moves
