@@ -50,6 +50,26 @@ def test_state_past_memory_spills_and_is_restored(project: Project, query: str) 
     assert list((project.dir / ".freshet/spill").iterdir()) == []
 
 
+def test_windows_past_memory_spill_and_are_restored(project: Project) -> None:
+    script = """CREATE TABLE t (k INT, text VARCHAR, ts TIMESTAMP,
+            WATERMARK FOR ts AS ts - INTERVAL '1 minute') WITH (path = 'in', format = 'json');
+        SELECT k, window_end, count(*) AS rows, md5(max(text)) AS last
+        FROM hop(t, ts, INTERVAL '1 minute', INTERVAL '3 minutes') GROUP BY k, window_end"""
+    rng, streamed = random.Random(5), []
+    for minute, flags in enumerate(["--until-caught-up"] if it < 3 else [] for it in range(4)):
+        ts = f"2026-01-01 10:0{minute}:30"
+        rows = (
+            {"k": rng.randrange(2500), "text": rng.randbytes(450).hex(), "ts": ts}
+            for _ in range(2000)
+        )
+        project.append("in/a.json", jsonl(rows))
+        flags += ["--parallelism", str(minute % 3 + 1), "--set", "pipeline.max-memory=4MiB"]
+        streamed += project.run(script, *flags).rows
+        assert minute == 3 or list(project.dir.rglob("*.keyed"))
+    batch = project.batch(script).rows
+    assert sorted(map(json.dumps, streamed)) == sorted(map(json.dumps, batch))
+
+
 def test_held_changes_come_as_one_and_survive_a_kill(project: Project) -> None:
     script = f"""SET pipeline.emit-interval = '1 hour'; SET checkpoint_interval = '50ms';
         {FOLLOWED} CREATE TABLE lake.a.copy AS SELECT n FROM t; {TOTALS}"""
@@ -83,6 +103,49 @@ def test_a_group_that_expired_replaces_its_row(project: Project) -> None:
     add(project, (1, 1))
     project.run(script)
     assert totals(project) == [(1, 1), (2, 5)]
+
+
+def test_a_row_whose_matches_expired_is_unmatched(project: Project) -> None:
+    script = f"""SET pipeline.state-ttl = '1ms'; {T}
+        SELECT a.n, b.n AS other FROM (FROM t WHERE n > 0) a LEFT JOIN (FROM t WHERE n < 0) b USING (k)"""
+    add(project, (1, -1))
+    project.run(script)
+    add(project, (1, 5))
+    assert project.run(script).rows == [{"n": 5, "other": None, "_op": "insert"}]
+
+
+KEYED = "CREATE TABLE {0} (k INT PRIMARY KEY, n INT) WITH (path = '{0}', format = 'json');"
+
+
+def test_a_changing_source_does_not_expire(project: Project) -> None:
+    script = f"SET pipeline.state-ttl = '1ms'; {KEYED.format('t')} SELECT sum(n) AS total FROM t"
+    add(project, (1, 5), (2, 1), file="t/a.json")
+    project.run(script)
+    add(project, (1, 7), file="t/a.json")
+    assert project.run(script).rows == [
+        {"total": 6, "_op": "delete"},
+        {"total": 8, "_op": "insert"},
+    ]
+
+
+def test_a_new_changing_source_may_join_a_union(project: Project) -> None:
+    script = KEYED.format("t") + KEYED.format("u") + "CREATE TABLE lake.a.totals AS " + TOTALS
+    add(project, (1, 5), file="t/a.json")
+    add(project, (1, 1), (1, 2), file="u/a.json")
+    project.run(script)
+    project.run(script.replace("FROM t", "FROM (FROM t UNION ALL FROM u)"))
+    assert totals(project) == [(1, 7)]
+
+
+def test_a_window_is_kept_through_an_edit_beside_it(project: Project) -> None:
+    script = """CREATE TABLE t (n INT, ts TIMESTAMP, WATERMARK FOR ts AS ts)
+        WITH (path = 'in', format = 'json');
+        SELECT max(total) AS most FROM (SELECT sum(n) AS total
+            FROM tumble(t, ts, INTERVAL '1 minute') GROUP BY window_end)"""
+    project.append("in/a.json", jsonl([{"n": 1, "ts": "2026-01-01 10:00:00"}]))
+    project.run(script, "--until-caught-up")
+    project.append("in/a.json", jsonl([{"n": 2, "ts": "2026-01-01 10:00:10"}]))
+    assert project.run(script.replace("most", "top")).rows[-1] == {"top": 3, "_op": "insert"}
 
 
 @pytest.mark.parametrize(

@@ -129,3 +129,14 @@ def test_a_union_waits_for_its_slowest_source(project: Project) -> None:
 def test_windows_that_could_never_close_are_refused(project: Project) -> None:
     script = "CREATE TABLE t (ts TIMESTAMP) WITH (path = 'in', format = 'json', follow = true);"
     assert "WATERMARK FOR" in project.run(script + COUNTS, code=2).err
+
+
+@pytest.mark.parametrize("mode", ["run", "batch"])
+def test_a_random_filter_samples_a_session_without_cutting_it(project: Project, mode: str) -> None:
+    times = (f"2026-01-01 10:{it // 60:02}:{it % 60:02}" for it in range(200))
+    project.append("in/a.json", jsonl({"ts": it} for it in times))
+    script = """CREATE TABLE t (ts TIMESTAMP) WITH (path = 'in', format = 'json');
+        SELECT window_start FROM session(t, ts, INTERVAL '2 seconds') WHERE random() < 0.5"""
+    rows = getattr(project, mode)(script).rows
+    assert 0 < len(rows) < 200
+    assert {row["window_start"] for row in rows} == {"2026-01-01T10:00:00"}

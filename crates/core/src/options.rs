@@ -83,6 +83,11 @@ impl Period {
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
+
+    /// The length of a stretch of time, whichever way it goes.
+    pub const fn micros(micros: crate::time::Micros) -> Self {
+        Self(Duration::from_micros(micros.unsigned_abs()))
+    }
 }
 
 impl fmt::Display for Period {

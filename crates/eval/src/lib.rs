@@ -13,7 +13,7 @@ mod unnest;
 pub use feed::Feed;
 pub use rejects::{Reason, RejectPolicy, Rejects, payload};
 pub use rows::Rows;
-pub use step::{Pieces, Step, compile};
+pub use step::{Pieces, Step, compile, nullable};
 
 /// How many rows an operator emits at a time, where it has the choice.
 pub const BATCH_ROWS: usize = 8192;

@@ -54,7 +54,7 @@ impl Step {
                 Self(Kind::Filter(compile(&it.predicate, it.input.schema(), props)?))
             }
             LogicalPlan::Unnest(it) => {
-                Self(Kind::Unnest(Arc::new(Unnest::new(it, nullable(it.schema.as_arrow())))))
+                Self(Kind::Unnest(Arc::new(Unnest::new(it, nullable(it.schema.fields())))))
             }
             _ => return Ok(None),
         }))
@@ -69,7 +69,7 @@ impl Step {
     }
 
     pub fn project(values: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Self {
-        Self(Kind::Project(values, nullable(schema)))
+        Self(Kind::Project(values, nullable(schema.fields())))
     }
 
     pub fn filter(predicate: Arc<dyn PhysicalExpr>) -> Self {
@@ -115,9 +115,9 @@ impl Step {
 }
 
 /// DataFusion's idea of what can't be NULL is too often wrong to be enforced.
-pub fn nullable(schema: &Schema) -> SchemaRef {
-    let fields = schema.fields().iter().map(|it| it.as_ref().clone().with_nullable(true));
-    Arc::new(Schema::new(fields.collect::<Vec<Field>>()))
+pub fn nullable<'a>(fields: impl IntoIterator<Item = &'a Arc<Field>>) -> SchemaRef {
+    let fields = fields.into_iter().map(|it| it.as_ref().clone().with_nullable(true));
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
 fn evaluate(

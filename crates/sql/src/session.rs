@@ -9,7 +9,6 @@ use std::fmt;
 use std::iter::{once, repeat_n};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, TimestampMicrosecondArray};
 use datafusion::common::cast::{as_int64_array, as_timestamp_microsecond_array};
@@ -149,10 +148,9 @@ impl UserDefinedLogicalNodeCore for SessionNode {
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let period = |micros: Micros| Period(Duration::from_micros(micros.unsigned_abs()));
-        write!(f, "Session: gap {}", period(self.gap))?;
+        write!(f, "Session: gap {}", Period::micros(self.gap))?;
         if let Some(length) = self.max_length {
-            write!(f, " at most {}", period(length))?;
+            write!(f, " at most {}", Period::micros(length))?;
         }
         write!(f, " on {} by [{}]", self.time, self.keys.iter().join(", "))
     }

@@ -7,7 +7,6 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow::array::{Array, AsArray, ListArray, TimestampMicrosecondArray};
 use arrow::buffer::OffsetBuffer;
@@ -24,6 +23,7 @@ use freshet_core::options::Period;
 use freshet_core::time::Micros;
 
 use crate::functions::{Function, column, constant};
+use crate::zoned::ZonedWindows;
 
 pub const START: &str = "window_start";
 pub const END: &str = "window_end";
@@ -72,10 +72,35 @@ impl Window {
 
 impl fmt::Display for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let period = |micros: Micros| Period(Duration::from_micros(micros.unsigned_abs()));
+        let period = Period::micros;
         match self.slide == self.size {
             true => write!(f, "tumble {}", period(self.size)),
             false => write!(f, "hop {} every {}", period(self.size), period(self.slide)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd)]
+pub enum Windows {
+    Fixed(Window),
+    Zoned(ZonedWindows),
+}
+
+impl Windows {
+    /// The start and the end of the earliest window that ends after `time`.
+    pub fn first_open(&self, time: Micros) -> (Micros, Micros) {
+        match self {
+            Self::Fixed(it) => it.first_open(time),
+            Self::Zoned(it) => it.first_open(time),
+        }
+    }
+}
+
+impl fmt::Display for Windows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(it) => it.fmt(f),
+            Self::Zoned(it) => it.fmt(f),
         }
     }
 }
@@ -107,14 +132,14 @@ pub struct WindowNode {
     pub input: LogicalPlan,
     /// A timestamp in microseconds.
     pub time: Expr,
-    pub window: Window,
+    pub windows: Windows,
     schema: DFSchemaRef,
 }
 
 impl WindowNode {
-    pub(crate) fn new(input: LogicalPlan, time: Expr, window: Window) -> Result<Self> {
+    pub(crate) fn new(input: LogicalPlan, time: Expr, windows: Windows) -> Result<Self> {
         let schema = with_edges(&input, &time)?;
-        Ok(Self { input, time, window, schema })
+        Ok(Self { input, time, windows, schema })
     }
 
     pub fn of(plan: &LogicalPlan) -> Option<&Self> {
@@ -124,7 +149,11 @@ impl WindowNode {
 
     /// The same rows, from `input` on, in nodes that DataFusion knows, and in the given windows.
     /// `input` must have no row without a time.
-    pub fn expand(&self, input: LogicalPlan, window: Window) -> Result<LogicalPlan> {
+    pub fn expand(&self, input: LogicalPlan, windows: &Windows) -> Result<LogicalPlan> {
+        let window = match windows {
+            Windows::Fixed(it) => it,
+            Windows::Zoned(it) => return it.expand(input, &self.time),
+        };
         let columns = || self.input.schema().columns().into_iter().map(Expr::Column);
         let args = vec![self.time.clone(), lit(window.slide), lit(window.size)];
         let plan = LogicalPlanBuilder::new(input);
@@ -231,11 +260,8 @@ fn hop_starts(args: ScalarFunctionArgs) -> Result<ColumnarValue> {
 
 impl PartialOrd for WindowNode {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        (&self.input, &self.time, self.window).partial_cmp(&(
-            &other.input,
-            &other.time,
-            other.window,
-        ))
+        let [ours, theirs] = [self, other].map(|it| (&it.input, &it.time, &it.windows));
+        ours.partial_cmp(&theirs)
     }
 }
 
@@ -266,7 +292,7 @@ impl UserDefinedLogicalNodeCore for WindowNode {
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Window: {} on {}", self.window, self.time)
+        write!(f, "Window: {} on {}", self.windows, self.time)
     }
 
     fn with_exprs_and_inputs(
@@ -275,7 +301,7 @@ impl UserDefinedLogicalNodeCore for WindowNode {
         mut inputs: Vec<LogicalPlan>,
     ) -> Result<Self> {
         match (inputs.pop(), exprs.pop()) {
-            (Some(input), Some(time)) => Self::new(input, time, self.window),
+            (Some(input), Some(time)) => Self::new(input, time.unalias(), self.windows.clone()),
             _ => internal_err!("a window needs its input and its time"),
         }
     }

@@ -32,6 +32,10 @@ impl KeyGroups {
         self.0.contains(&usize::from(group))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = u8> + use<> {
+        self.0.clone().map(|it| it as u8)
+    }
+
     /// Those that `other` has too.
     pub(crate) fn within(&self, other: &Self) -> Self {
         Self(self.0.start.max(other.0.start)..self.0.end.min(other.0.end))

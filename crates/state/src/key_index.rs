@@ -18,6 +18,7 @@ pub struct KeyIndex {
     table: Box<dyn Table>,
     /// The distinct keys in the order of their numbers, as each batch added them.
     added: Vec<Vec<ArrayRef>>,
+    added_bytes: usize,
     len: usize,
 }
 
@@ -30,7 +31,7 @@ impl KeyIndex {
             ..=4 if narrow => Box::<Packed<5>>::default(),
             _ => Box::new(ByteRows::new(&types)?),
         };
-        Ok(Self { types, table, added: Vec::new(), len: 0 })
+        Ok(Self { types, table, added: Vec::new(), added_bytes: 0, len: 0 })
     }
 
     pub fn len(&self) -> usize {
@@ -41,6 +42,11 @@ impl KeyIndex {
         self.len == 0
     }
 
+    /// About what its keys take: as columns, and again in the table.
+    pub fn memory(&self) -> usize {
+        2 * self.added_bytes + 48 * self.len
+    }
+
     /// Fills `numbers` with the number of each row's key. NULL equals NULL.
     pub fn intern(&mut self, keys: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
         numbers.clear();
@@ -48,7 +54,9 @@ impl KeyIndex {
         self.table.intern(keys, numbers, &mut new_rows)?;
         if !new_rows.is_empty() {
             self.len += new_rows.len();
-            self.added.push(take_arrays(keys, &UInt32Array::from(new_rows), None)?);
+            let added = take_arrays(keys, &UInt32Array::from(new_rows), None)?;
+            self.added_bytes += added.iter().map(|it| it.get_buffer_memory_size()).sum::<usize>();
+            self.added.push(added);
         }
         Ok(())
     }
@@ -56,7 +64,7 @@ impl KeyIndex {
     /// Empties the index, and gives its keys in the order of their numbers.
     pub fn drain(&mut self) -> Result<Vec<ArrayRef>> {
         self.table.clear();
-        self.len = 0;
+        (self.len, self.added_bytes) = (0, 0);
         let added = std::mem::take(&mut self.added);
         let column = |(index, data_type)| {
             let parts: Vec<&dyn Array> =

@@ -69,7 +69,8 @@ pub(super) struct Uploaded {
     pub name: String,
     header: Value,
     runs: Vec<Run>,
-    replaces: Option<KeyGroups>,
+    owned: KeyGroups,
+    replaces: bool,
 }
 
 impl RunLog {
@@ -109,25 +110,18 @@ impl RunLog {
 }
 
 impl StateChange {
-    /// All that one owner has of an operator's keyed states.
-    pub fn keyed(
-        name: &str,
-        owned: &KeyGroups,
-        header: Value,
-        tables: Vec<&mut Keyed>,
-    ) -> Result<Self> {
-        let mut parts = Vec::new();
+    /// Of an operator that has nothing but keyed states.
+    pub fn new(name: &str, owned: &KeyGroups, header: Value) -> Self {
+        let (name, owned) = (name.to_owned(), owned.clone());
+        Self { name, owned, header, batches: Vec::new(), parts: Vec::new(), replaces: true }
+    }
+
+    /// Adds all that the owner has of the operator's keyed states.
+    pub fn with_tables(mut self, tables: Vec<&mut Keyed>) -> Result<Self> {
         for table in tables {
-            parts.extend(table.save()?.into_iter().map(|part| (table.name().to_owned(), part)));
+            self.parts.extend(table.save()?.into_iter().map(|it| (table.name().to_owned(), it)));
         }
-        Ok(Self {
-            name: name.to_owned(),
-            owned: owned.clone(),
-            header,
-            batches: Vec::new(),
-            parts,
-            replaces: true,
-        })
+        Ok(self)
     }
 
     pub(super) async fn upload(self, checkpoints: &Checkpoints, sequence: u64) -> Result<Uploaded> {
@@ -140,7 +134,7 @@ impl StateChange {
         if !batches.is_empty() {
             runs.push(checkpoints.write_run(sequence, owned.clone(), batches).await?);
         }
-        Ok(Uploaded { name, header, runs, replaces: replaces.then_some(owned) })
+        Ok(Uploaded { name, header, runs, owned, replaces })
     }
 }
 
@@ -149,9 +143,8 @@ impl StateChange {
 pub(super) fn apply<'a>(state: &mut SavedState, uploads: impl Iterator<Item = &'a Uploaded>) {
     for upload in uploads {
         state.header = upload.header.clone();
-        if let Some(replaced) = &upload.replaces {
-            state.runs.retain(|run| !run.key_groups.overlaps(replaced));
-        }
+        let is_replaced = |run: &Run| upload.replaces || !run.table.is_empty();
+        state.runs.retain(|run| !(run.key_groups.overlaps(&upload.owned) && is_replaced(run)));
         state.runs.extend(upload.runs.iter().cloned());
     }
 }

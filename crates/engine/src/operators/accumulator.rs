@@ -21,8 +21,8 @@ pub(crate) struct Call {
 }
 
 /// Without NULLs, which not every accumulator looks for.
-pub(crate) fn filter_of(call: &Call, columns: &[ArrayRef]) -> Option<BooleanArray> {
-    let filter = columns[call.filter?].as_boolean();
+pub(crate) fn filter_of(column: Option<usize>, columns: &[ArrayRef]) -> Option<BooleanArray> {
+    let filter = columns[column?].as_boolean();
     Some(if filter.null_count() > 0 { prep_null_mask_filter(filter) } else { filter.clone() })
 }
 

@@ -41,10 +41,6 @@ impl Changelog {
         self.weights.clear();
         self
     }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], i64)> {
-        self.rows.iter().zip(self.weights.iter().copied())
-    }
 }
 
 /// Each distinct row with the sum of its weights, unless that is 0, in the order of first coming.

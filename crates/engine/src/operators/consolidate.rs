@@ -8,7 +8,7 @@ use freshet_core::time::Micros;
 use freshet_eval::Rows;
 use freshet_state::{ByteRows, Key, Keyed, Keys};
 
-use super::changes::{Changelog, Outlet, net, pick};
+use super::changes::{Outlet, net, pick};
 use super::{Context, Operator, Site};
 
 /// Rows that don't fit in memory are put aside in this many buckets for each key group.
@@ -104,12 +104,11 @@ impl Operator for Consolidate {
             self.is_emitting = true;
             return self.put_aside();
         }
-        let mut all = Changelog::default();
-        for (rows, bytes) in self.held.drain(..) {
-            bytes.iter().enumerate().for_each(|(row, it)| all.push(&[it], rows.weight(row)));
-        }
-        net(all.iter()).into_iter().for_each(|(row, weight)| self.outlet.push(&[row], weight));
-        self.bytes = 0;
+        let changes = self.held.iter().flat_map(|(rows, bytes)| {
+            bytes.iter().enumerate().map(|(row, it)| (it, rows.weight(row)))
+        });
+        net(changes).into_iter().for_each(|(row, weight)| self.outlet.push(&[row], weight));
+        (self.held, self.bytes) = (Vec::new(), 0);
         Ok(())
     }
 

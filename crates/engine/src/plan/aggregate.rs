@@ -15,15 +15,16 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
 use datafusion::physical_expr::expressions::{Column, lit};
 use freshet_core::{ErrorKind, Result};
-use freshet_eval::{Step, compile};
+use freshet_eval::{Step, compile, nullable};
 use freshet_sql::error::planning;
 use itertools::Itertools;
 
 use super::lower::Lowering;
-use super::stream::{Stateful, Stream, check_stable, freed_by, names, schema_of};
-use crate::operators::Expand;
+use super::stateful::{Stateful, freed_by};
+use super::stream::{Stream, check_stable, names};
 use crate::operators::accumulator::Call;
-use crate::operators::aggregate::{self, AggregatePlan, Combine, Linear, Method, Tally};
+use crate::operators::aggregate::{self, AggregatePlan, Linear, Method};
+use crate::operators::{Combine, Expand};
 
 type Values = Vec<Arc<dyn PhysicalExpr>>;
 
@@ -45,7 +46,7 @@ impl Lowering<'_> {
         let keys = grouping_set_to_exprlist(&aggregate.group_expr).map_err(planning)?;
         let sets = grouping_sets(&aggregate.group_expr)?;
         let key_count = keys.len() + usize::from(sets.is_some());
-        let output = schema_of(aggregate.schema.fields());
+        let output = nullable(aggregate.schema.fields());
 
         // The order in which the operator has the keys: an edge that closes groups comes first.
         let (mut order, mut closing) = ((0..key_count).collect_vec(), None);
@@ -57,7 +58,7 @@ impl Lowering<'_> {
         let fields = values[key_count..]
             .iter()
             .map(|it| it.return_field(input.as_arrow()).map_err(planning));
-        let mut arguments = schema_of(
+        let mut arguments = nullable(
             output.fields()[..key_count].iter().chain(&fields.collect::<Result<Vec<_>>>()?),
         );
         let frontiers = keys.iter().map(|it| stream.frontier_of(it, input)).collect_vec();
@@ -103,7 +104,7 @@ impl Lowering<'_> {
         })?;
         if plan.is_combined() {
             let plan = plan.clone();
-            self.operator(&mut stream, None, move |_| Combine::new(plan.clone()));
+            self.operator(&mut stream, None, move |_| Ok(Combine::new(plan.tally()?, None)));
         }
         let key = (0..key_count).collect_vec();
         self.exchange(&mut stream, &key);
@@ -265,6 +266,5 @@ fn with_method(mut call: Call, arguments: &SchemaRef, only_appends: bool) -> (Ca
 
 /// Keys or calls that can't be computed are refused now, not at the first row.
 fn checked(plan: AggregatePlan) -> Result<Arc<AggregatePlan>> {
-    let plan = Arc::new(plan);
-    Tally::new(plan.clone()).map(|_| plan).map_err(|it| it.with_kind(ErrorKind::Invalid))
+    plan.tally().map(|_| Arc::new(plan)).map_err(|it| it.with_kind(ErrorKind::Invalid))
 }

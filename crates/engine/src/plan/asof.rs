@@ -13,14 +13,14 @@ use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, Operator, lit};
 use datafusion::physical_expr::expressions::{Column, is_not_null};
 use freshet_core::Result;
-use freshet_eval::Step;
+use freshet_eval::{Step, nullable};
 use freshet_sql::asof::AsofNode;
 use freshet_sql::error::planning;
 use itertools::Itertools;
 
 use super::lower::Lowering;
 use super::over::{ASCENDING, Partitioned};
-use super::stream::{Stream, is_time, schema_of};
+use super::stream::{Stream, is_time};
 use super::trace;
 use crate::operators::partition::{Asof, Mode};
 
@@ -97,7 +97,7 @@ impl Lowering<'_> {
                 .chain((first_right..width - 1).map(|it| (it, ASCENDING)))
                 .collect(),
             width,
-            schema: schema_of(
+            schema: nullable(
                 stream.schema.fields().iter().chain(&stream.schema.fields()[first_right..]),
             ),
             function: Box::new(Asof { right: first_right..width }),

@@ -14,7 +14,8 @@ use freshet_sql::error::{planning, running};
 use freshet_sql::reads_clock;
 
 use super::lower::Lowering;
-use super::stream::{Stateful, Stream};
+use super::stateful::Stateful;
+use super::stream::Stream;
 use crate::operators::clock_filter::{ClockFilter, ClockFilterPlan};
 
 const NOW: &str = "now";

@@ -79,7 +79,7 @@ fn source_label(source: &SourcePlan, reader: &Reader) -> String {
     let mut label =
         format!("Read {} [{names}]: {}, {end}, append-only", table.name, table.source.describe());
     if let Some(watermark) = table.watermark {
-        let delay = Period(Duration::from_micros(watermark.delay.unsigned_abs()));
+        let delay = Period::micros(watermark.delay);
         label += &format!("\nwatermark: {} - {delay}", table.schema.field(watermark.column).name());
     }
     label + "\nstate: a position for each partition"

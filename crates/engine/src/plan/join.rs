@@ -9,13 +9,14 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, Operator};
 use freshet_core::Result;
 use freshet_core::time::Micros;
-use freshet_eval::{Step, compile};
+use freshet_eval::{Step, compile, nullable};
 use freshet_sql::error::planning;
 use itertools::Itertools;
 
 use super::frontier::{Column, Frontier};
 use super::lower::Lowering;
-use super::stream::{Stateful, Stream, check_stable, freed_by, names, schema_of};
+use super::stateful::{Stateful, freed_by};
+use super::stream::{Stream, check_stable, names};
 use super::{Port, trace};
 use crate::operators::join::{self, JoinPlan, Preserve, SidePlan};
 
@@ -134,7 +135,7 @@ impl Lowering<'_> {
         let place = Arc::new(Field::new("(pair)", DataType::UInt32, true));
         let condition =
             join.filter.as_ref().map(|it| compile(it, &both, &self.props).map(Step::filter));
-        let schema = schema_of(join.schema.fields());
+        let schema = nullable(join.schema.fields());
         let stateful = Stateful {
             kind: "join",
             label: format!("Join: {}{on}", join.join_type),
@@ -150,7 +151,7 @@ impl Lowering<'_> {
             sides: plans,
             null_equals_null: join.null_equality == NullEquality::NullEqualsNull,
             condition: condition.transpose()?,
-            pairs: schema_of(both.fields().iter().chain([&place])),
+            pairs: nullable(both.fields().iter().chain([&place])),
             emits_pairs,
             schema,
             only_appends,

@@ -2,30 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
-use datafusion::common::DFSchema;
 use datafusion::execution::context::ExecutionProps;
-use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Union};
-use freshet_core::options::Period;
+use datafusion::logical_expr::LogicalPlan;
 use freshet_core::{Error, Result};
-use freshet_eval::{Feed, Step, compile};
 use freshet_sql::asof::AsofNode;
 use freshet_sql::changes::ChangesNode;
 use freshet_sql::session::SessionNode;
 use freshet_sql::window::WindowNode;
-use freshet_sql::zoned::ZonedNode;
-use freshet_sql::{Planner, SourceTable, reads_clock};
+use freshet_sql::{Planner, SourceTable};
 use freshet_state::StateKind;
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::frontier::Frontier;
-use super::lineage::{Lineage, spell};
-use super::stream::{ReaderId, Stream, Tail, check_stable, schema_of};
+use super::sources::source_plans;
+use super::stream::Stream;
 use super::window::Prepared;
-use super::{Node, Plan, PlanOptions, Port, Reader, SourcePlan, Write, trace};
+use super::{Node, Plan, PlanOptions, Reader, Write, trace};
 use crate::sources::constant;
 
 pub(super) struct Lowering<'a> {
@@ -41,7 +34,7 @@ pub(super) struct Lowering<'a> {
     /// The `OVER` window of whose numbers a filter above wants only the first, and how many.
     pub wanted: Vec<(*const datafusion::logical_expr::Window, u64)>,
     /// The readers' columns are the table's until all readers are known.
-    sources: Vec<(Arc<SourceTable>, StateKind, Vec<Reader>)>,
+    pub sources: Vec<(Arc<SourceTable>, StateKind, Vec<Reader>)>,
     target: String,
     pub statement: Option<u32>,
     names: BTreeSet<String>,
@@ -106,26 +99,6 @@ impl Lowering<'_> {
         names.into_iter().find(|name| self.names.insert(name.clone())).unwrap_or_default()
     }
 
-    /// What becomes of a state that nothing frees.
-    pub fn growth(&mut self, name: &str, can_expire: bool) -> String {
-        if !can_expire {
-            return "as large as the changing rows that it reads".to_owned();
-        }
-        if let Some(ttl) = self.options.state_ttl {
-            return format!(
-                "freed {} after a key's last change",
-                Period(Duration::from_micros(ttl.unsigned_abs()))
-            );
-        }
-        if self.sources.iter().any(|(table, ..)| !table.source.is_bounded()) {
-            self.warnings.push(format!(
-                "`{name}` grows for ever, with each new key; bound it by a window or an interval, or \
-                 set `pipeline.state-ttl`"
-            ));
-        }
-        "grows for ever".to_owned()
-    }
-
     pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Stream> {
         if plan.expressions().iter().any(trace::has_subquery) {
             return Err(batch_only("a subquery in this place").with_help(
@@ -167,7 +140,6 @@ impl Lowering<'_> {
                 Ok(self.read(Arc::new(table), StateKind::Operator, columns))
             }
             _ if let Some(node) = WindowNode::of(plan) => self.assign_windows(node),
-            _ if let Some(node) = ZonedNode::of(plan) => self.assign_zoned(node),
             _ if let Some(node) = SessionNode::of(plan) => self.sessions(node, plan.schema()),
             _ if let Some(node) = AsofNode::of(plan) => self.asof(node, plan.schema()),
             _ if let Some(node) = ChangesNode::of(plan) => {
@@ -178,194 +150,4 @@ impl Lowering<'_> {
             other => Err(batch_only(&other.display().to_string())),
         }
     }
-
-    /// Adds the projection or the `UNNEST` that is the top node of `plan`.
-    pub fn row_wise(
-        &mut self,
-        stream: &mut Stream,
-        plan: &LogicalPlan,
-        label: Option<String>,
-    ) -> Result<()> {
-        if let Some(step) = Step::before(plan) {
-            self.step(stream, step, None);
-        }
-        let step =
-            Step::of(plan, &self.props)?.ok_or_else(|| Error::internal("a node is no step"))?;
-        self.step(stream, step, label);
-        let schema = schema_of(plan.schema().fields());
-        let LogicalPlan::Unnest(unnest) = plan else {
-            return self.projected(stream, &plan.expressions(), plan.inputs()[0].schema(), schema);
-        };
-        let from = (0..schema.fields().len()).map(|it| trace::passed_on(plan, it)).collect_vec();
-        let mut lineage = stream.lineage.clone();
-        for branch in &mut lineage.0 {
-            let lists = branch.list(unnest.list_type_columns.iter().map(|it| it.0));
-            branch.conditions.push(format!("{lists} is unnested"));
-            let column = |(nth, (from, parent)): (usize, (&Option<usize>, &usize))| match from {
-                Some(from) => branch.columns[*from].clone(),
-                None => format!("unnest({}) #{}", branch.columns[*parent], nth + 1),
-            };
-            branch.columns =
-                from.iter().zip(&unnest.dependency_indices).enumerate().map(column).collect();
-        }
-        stream.keys.clear();
-        stream.rearrange(schema, &from);
-        (stream.lineage, stream.settled_by) = (lineage, None);
-        Ok(())
-    }
-
-    fn filter(&mut self, filter: &Filter) -> Result<Stream> {
-        let (on_clock, plain): (Vec<_>, Vec<_>) =
-            split_conjunction(&filter.predicate).into_iter().partition(|it| reads_clock(it));
-        self.wanted.extend(super::top::wanted(&plain, &filter.input));
-        let (mut stream, input) = (self.lower(&filter.input)?, filter.input.schema());
-        if let Some(predicate) = conjunction(plain.into_iter().cloned()) {
-            self.keep(
-                &mut stream,
-                &predicate,
-                input,
-                Some(format!("Filter {}", predicate.human_display())),
-            )?;
-        }
-        on_clock.into_iter().try_for_each(|it| self.filter_on_clock(&mut stream, it, input))?;
-        Ok(stream)
-    }
-
-    pub fn keep(
-        &mut self,
-        stream: &mut Stream,
-        predicate: &Expr,
-        input: &DFSchema,
-        label: Option<String>,
-    ) -> Result<()> {
-        if !stream.only_appends {
-            check_stable(predicate, "on rows that change")?;
-        }
-        for branch in &mut stream.lineage.0 {
-            let conditions = split_conjunction(predicate)
-                .into_iter()
-                .map(|it| branch.text(it, input))
-                .collect_vec();
-            branch.conditions.extend(conditions);
-        }
-        self.step(stream, Step::filter(compile(predicate, input, &self.props)?), label);
-        Ok(())
-    }
-
-    fn union(&mut self, union: &Union) -> Result<Stream> {
-        let mut inputs =
-            union.inputs.iter().map(|it| self.lower(it)).collect::<Result<Vec<_>>>()?;
-        let schema = schema_of(union.schema.fields());
-        for input in &mut inputs {
-            if !input
-                .schema
-                .fields()
-                .iter()
-                .map(|it| it.data_type())
-                .eq(schema.fields().iter().map(|it| it.data_type()))
-            {
-                self.select(input, &(0..input.width()).collect_vec(), &schema);
-            }
-        }
-        let frontier = |column: usize| {
-            inputs.iter().find(|it| it.frontiers[column].is_some())?;
-            let all =
-                inputs.iter().map(|it| it.frontiers[column].clone().or_else(|| self.until_end(it)));
-            all.reduce(|a, b| Some(a?.meet(&b?)))?
-        };
-        let sources: Option<Vec<_>> = inputs.iter().map(|it| it.sources.clone()).collect();
-        Ok(Stream {
-            frontiers: (0..schema.fields().len()).map(frontier).collect(),
-            tails: inputs.iter().flat_map(|it| it.tails.clone()).collect(),
-            schema,
-            only_appends: inputs.iter().all(|it| it.only_appends),
-            keys: Vec::new(),
-            is_placed: false,
-            settled_by: None,
-            lineage: Lineage(inputs.iter().flat_map(|it| it.lineage.0.clone()).collect()),
-            sources: sources.map(|it| it.concat()),
-        })
-    }
-
-    /// The frontier that every column of a bounded stream has.
-    pub fn until_end(&self, stream: &Stream) -> Option<Frontier> {
-        let sources = stream.sources.clone().filter(|_| stream.only_appends)?;
-        sources
-            .iter()
-            .all(|it| self.table(*it).source.is_bounded())
-            .then(|| Frontier::until_end(sources))
-    }
-
-    fn read(&mut self, table: Arc<SourceTable>, kind: StateKind, columns: Vec<usize>) -> Stream {
-        let known = self.sources.iter().position(|(other, ..)| Arc::ptr_eq(other, &table));
-        let source = known.unwrap_or_else(|| {
-            self.sources.push((table.clone(), kind, Vec::new()));
-            self.sources.len() - 1
-        });
-        let reader = ReaderId { source, nth: self.sources[source].2.len() };
-        let fields = || columns.iter().map(|it| &table.schema.fields()[*it]);
-        let is_time = |column| table.watermark.is_some_and(|it| it.column == column);
-        let texts = columns.iter().zip(fields()).map(|(column, field)| {
-            let declared = format!("{} {}", field.name(), Planner::type_name(field.data_type()));
-            match &table.values[*column] {
-                Expr::Column(_) => declared,
-                value => format!("{declared} as {}", spell(value.clone())),
-            }
-        });
-        let stream = Stream {
-            tails: vec![Tail::Reader(reader)],
-            schema: schema_of(fields()),
-            only_appends: true,
-            keys: Vec::new(),
-            is_placed: false,
-            settled_by: None,
-            frontiers: columns
-                .iter()
-                .map(|it| {
-                    is_time(*it).then(|| Frontier::watermark(reader, table.source.is_bounded()))
-                })
-                .collect(),
-            lineage: Lineage::new(&state_name(&table, kind), texts.collect()),
-            sources: Some(vec![source]),
-        };
-        self.sources[source].2.push(Reader { columns, next: Port::default(), is_timed: false });
-        stream
-    }
-
-    pub fn reader(&mut self, id: ReaderId) -> &mut Reader {
-        &mut self.sources[id.source].2[id.nth]
-    }
-
-    pub fn table(&self, source: usize) -> &SourceTable {
-        &self.sources[source].0
-    }
-}
-
-fn state_name(table: &SourceTable, kind: StateKind) -> String {
-    match kind {
-        StateKind::Source => format!("source {}", table.name),
-        StateKind::Operator => table.name.clone(),
-    }
-}
-
-fn source_plans(
-    all: Vec<(Arc<SourceTable>, StateKind, Vec<Reader>)>,
-    props: &ExecutionProps,
-) -> Result<Vec<SourcePlan>> {
-    if let Some(name) = all.iter().map(|(table, ..)| &table.name).duplicates().next() {
-        return Err(Error::invalid(format!("a pipeline can't read two versions of {name}")));
-    }
-    let mut sources = Vec::new();
-    for (table, kind, mut readers) in all {
-        let time = table.watermark.map(|it| it.column);
-        let read = readers.iter().flat_map(|it| it.columns.iter().copied());
-        let columns: Vec<usize> = read.chain(time).sorted().dedup().collect();
-        let place = |column: usize| columns.partition_point(|it| *it < column);
-        for column in readers.iter_mut().flat_map(|it| &mut it.columns) {
-            *column = place(*column);
-        }
-        let (name, feed) = (state_name(&table, kind), Feed::new(table, &columns, props)?);
-        sources.push(SourcePlan { name, kind, feed, time: time.map(place), readers });
-    }
-    Ok(sources)
 }

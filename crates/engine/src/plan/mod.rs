@@ -11,10 +11,14 @@ mod lineage;
 mod lower;
 mod output;
 mod over;
+mod row_wise;
+mod sources;
+mod stateful;
 mod stream;
 mod top;
 mod trace;
 mod window;
+mod wiring;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

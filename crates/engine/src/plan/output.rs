@@ -1,18 +1,17 @@
 //! The way out of a plan: to a sink, or into `changes()`. Updating rows are consolidated first.
 
-use std::time::Duration;
-
 use datafusion::common::DFSchema;
 use freshet_core::options::Period;
 use freshet_core::sink::Changes;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
+use freshet_eval::nullable;
 use freshet_sql::changes::ChangesNode;
 use freshet_state::recovery::{HELD, result_name};
 use itertools::Itertools;
 
 use super::lower::Lowering;
-use super::stream::{Stream, schema_of};
+use super::stream::Stream;
 use super::{OperatorPlan, StatePlan, Write};
 use crate::operators::consolidate::{Consolidate, ConsolidatePlan};
 use crate::operators::{ChangesAsRows, Replace};
@@ -38,7 +37,7 @@ impl Lowering<'_> {
                     format!("this query's rows change, so it needs {} to itself", write.name);
                 return Err(Error::invalid(message).with_help("join the writes with UNION ALL"));
             }
-            stream.schema = schema_of(write.sink.schema().fields());
+            stream.schema = nullable(write.sink.schema().fields());
             self.settle(&mut stream, self.options.emit_interval)?;
             if write.is_stored && self.options.state_ttl.is_some() {
                 self.replace_by_key(&mut stream);
@@ -62,7 +61,7 @@ impl Lowering<'_> {
         if !stream.only_appends {
             self.settle(&mut stream, self.options.emit_interval)?;
         }
-        let schema = schema_of(schema.fields());
+        let schema = nullable(schema.fields());
         let from = (0..stream.width()).map(Some).chain([None]).collect_vec();
         stream.rearrange(schema.clone(), &from);
         let label = "Changes, as rows\noutput: append-only".to_owned();
@@ -106,8 +105,7 @@ impl Lowering<'_> {
             .meaning(|it| format!("{} by {}", it.list(0..stream.width()), it.list(keys.clone())));
         let node = self.consolidate(stream, keys, interval);
         if let Some(interval) = interval {
-            let (name, period) =
-                (self.name(HELD), Period(Duration::from_micros(interval.unsigned_abs())));
+            let (name, period) = (self.name(HELD), Period::micros(interval));
             self.nodes[node].label =
                 Some(format!("Hold changes for {period}\nstate: `{name}`, freed each time"));
             self.nodes[node].state = Some(StatePlan { name, meaning, grows: false, horizon: None });

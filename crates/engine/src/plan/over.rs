@@ -14,6 +14,7 @@ use datafusion::physical_planner::create_window_expr;
 use freshet_core::options::Period;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
+use freshet_eval::nullable;
 use freshet_sql::error::planning;
 use freshet_sql::session::SessionNode;
 use itertools::Itertools;
@@ -22,7 +23,8 @@ use super::aggregate::mode;
 use super::frontier::{Column, Frontier};
 use super::lineage::Branch;
 use super::lower::Lowering;
-use super::stream::{Stateful, Stream, check_stable, freed_by, names, schema_of};
+use super::stateful::{Stateful, freed_by};
+use super::stream::{Stream, check_stable, names};
 use super::top::{Order, describe_order, numbering};
 use super::{Horizon, trace};
 use crate::operators::partition::{
@@ -77,7 +79,7 @@ impl Lowering<'_> {
                 .cloned()
                 .collect(),
         };
-        let rows = schema_of(&schema.fields()[..width]);
+        let rows = nullable(&schema.fields()[..width]);
         let plan = Arc::new(PartitionPlan { keys, order, rows, schema, function, mode: it.mode });
         self.stateful(stream, stateful, move |site| Partitions::new(plan.clone(), site)).map(drop)
     }
@@ -117,7 +119,7 @@ impl Lowering<'_> {
         let mut stream = self.lower(&window.input)?;
         let (by, schema) = (
             (&calls[0].params.partition_by[..], &calls[0].params.order_by[..]),
-            schema_of(window.schema.fields()),
+            nullable(window.schema.fields()),
         );
         let wanted =
             self.wanted.iter().filter(|it| std::ptr::eq(it.0, window)).map(|it| it.1).min();
@@ -238,12 +240,11 @@ impl Lowering<'_> {
         let (time, kept) = (stream.width() - 1, stream.width());
         let (mode, horizon) =
             frontier.map(|it| self.in_order(&mut stream, time, it, node.gap - 1)).unzip();
-        let period = |it: Micros| Period(std::time::Duration::from_micros(it.unsigned_abs()));
         let limit = node
             .max_length
-            .map(|it| format!(" and at most {} long", period(it)))
+            .map(|it| format!(" and at most {} long", Period::micros(it)))
             .unwrap_or_default();
-        let what = format!("sessions with a gap of {}{limit}", period(node.gap));
+        let what = format!("sessions with a gap of {}{limit}", Period::micros(node.gap));
         let end = horizon.as_ref().and_then(|it| Some(it.frontier.as_ref()?.past(it.id)));
         let sessions = Partitioned {
             kind: "session",
@@ -252,7 +253,7 @@ impl Lowering<'_> {
             keys,
             order: vec![(time, ASCENDING)],
             width: kept,
-            schema: schema_of(stream.schema.fields().iter().chain(&schema.fields()[width..])),
+            schema: nullable(stream.schema.fields().iter().chain(&schema.fields()[width..])),
             function: Box::new(Sessions { time, gap: node.gap, max_length: node.max_length }),
             mode: mode.unwrap_or(Mode::Updating),
             horizon,

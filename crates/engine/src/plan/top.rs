@@ -9,6 +9,7 @@ use datafusion::logical_expr::{
     BinaryExpr, Expr, FetchType, Limit, LogicalPlan, Operator, SkipType, Sort, SortExpr, Window,
 };
 use freshet_core::{Error, Result};
+use freshet_eval::nullable;
 use freshet_sql::error::planning;
 use freshet_state::ByteRows;
 use itertools::Itertools;
@@ -16,7 +17,8 @@ use itertools::Itertools;
 use super::aggregate::mode;
 use super::lineage::Branch;
 use super::lower::{Lowering, batch_only};
-use super::stream::{Stateful, Stream, freed_by, names, schema_of};
+use super::stateful::{Stateful, freed_by};
+use super::stream::{Stream, names};
 use super::trace;
 use crate::operators;
 use crate::operators::top::{Numbering, Top, TopPlan};
@@ -121,7 +123,7 @@ impl Lowering<'_> {
         skip: u64,
         last: u64,
     ) -> Result<Stream> {
-        let (mut stream, schema) = (self.lower(input)?, schema_of(input.schema().fields()));
+        let (mut stream, schema) = (self.lower(input)?, nullable(input.schema().fields()));
         if !(order.is_empty() && stream.only_appends) {
             return self.top(
                 stream,

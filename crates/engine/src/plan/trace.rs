@@ -7,7 +7,7 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use freshet_core::time::{Micros, UTC};
 use freshet_sql::reads_clock;
-use freshet_sql::window::{WindowNode, fixed_micros};
+use freshet_sql::window::{Window, WindowNode, Windows, fixed_micros};
 
 /// The column of `input` whose values `expr` has.
 pub(super) fn column_of(expr: &Expr, input: &DFSchema) -> Option<usize> {
@@ -119,9 +119,10 @@ pub(crate) enum Edge {
     End,
 }
 
-/// The window that a plan's rows were put in.
+/// The windows of a fixed length that a plan's rows were put in.
 pub(super) struct Windowed<'a> {
     pub node: &'a WindowNode,
+    pub window: Window,
     /// Which of the plan's columns are its edges.
     edges: Vec<Option<Edge>>,
     /// Something has been computed from an edge, so a row's windows can't share one slice.
@@ -132,9 +133,10 @@ impl<'a> Windowed<'a> {
     pub fn find(plan: &'a LogicalPlan) -> Option<Self> {
         let width = plan.schema().fields().len();
         if let Some(node) = WindowNode::of(plan) {
+            let Windows::Fixed(window) = node.windows else { return None };
             let mut edges = vec![None; width - 2];
             edges.extend([Some(Edge::Start), Some(Edge::End)]);
-            return Some(Self { node, edges, is_observed: false });
+            return Some(Self { node, window, edges, is_observed: false });
         }
         let input = match plan {
             LogicalPlan::Filter(it) if reads_clock(&it.predicate) => return None,

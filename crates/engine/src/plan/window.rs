@@ -1,7 +1,7 @@
 //! Lowers a windowed aggregate:
 //!
 //! ```text
-//! gate → assign panes → … → arguments → pre-aggregate → exchange → merge
+//! gate → assign panes → … → arguments → combine → exchange → merge
 //! ```
 //!
 //! A pane is a slice of time that overlapping windows share, so each row is aggregated once. Where
@@ -9,25 +9,25 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{FieldRef, Schema};
+use arrow::datatypes::{DataType, FieldRef, Schema};
 use datafusion::common::DFSchema;
-use datafusion::logical_expr::{Aggregate, EmptyRelation, Expr, LogicalPlan};
+use datafusion::logical_expr::{Aggregate, EmptyRelation, Expr, LogicalPlan, cast, lit};
 use freshet_core::{Error, Result};
-use freshet_eval::{Step, compile};
+use freshet_eval::{Step, compile, nullable};
 use freshet_sql::Planner;
 use freshet_sql::error::planning;
-use freshet_sql::window::{Window, WindowNode};
-use freshet_sql::zoned::ZonedNode;
+use freshet_sql::window::{Window, WindowNode, Windows};
 use itertools::Itertools;
 
 use super::frontier::{FirstOpen, Frontier};
 use super::lineage::Lineage;
 use super::lower::Lowering;
-use super::stream::{Stream, schema_of};
+use super::stream::Stream;
 use super::trace::{Edge, Windowed};
 use super::{OperatorPlan, StatePlan};
+use crate::operators::Combine;
 use crate::operators::accumulator::Call;
-use crate::operators::window::{Gate, Groups, PreAggregate, WindowPlan};
+use crate::operators::window::{Gate, WindowPlan};
 
 /// A window's input, lowered already.
 pub(super) struct Prepared {
@@ -64,10 +64,13 @@ impl Lowering<'_> {
         for expr in keys.iter().copied().chain(&aggregate.aggr_expr) {
             windowed.observe(expr, input);
         }
-        let window = windowed.node.window;
+        let window = windowed.window;
         let is_sliced = !windowed.is_observed;
 
-        let values = [pane].into_iter().chain(keys.iter().copied());
+        let pane_width = if is_sliced { window.slice() } else { window.size };
+        let back = if pane_edge == Edge::End { pane_width } else { 0 };
+        let pane = cast(pane.clone().unalias(), DataType::Int64) - lit(back);
+        let values = [&pane].into_iter().chain(keys.iter().copied());
         let mut values =
             values.map(|it| compile(it, input, &self.props)).collect::<Result<Vec<_>>>()?;
         let calls = aggregate.aggr_expr.iter().map(|call| self.call(call, input, &mut values));
@@ -75,13 +78,11 @@ impl Lowering<'_> {
         let fields = values.iter().map(|it| it.return_field(input.as_arrow()).map_err(planning));
         let arguments = Schema::new(fields.collect::<Result<Vec<_>>>()?);
 
-        let pane_width = if is_sliced { window.slice() } else { window.size };
         let plan = Arc::new(WindowPlan {
             name: name.clone(),
-            meaning: meaning(aggregate, windowed.node, is_sliced, &edges, &calls, &arguments),
+            meaning: meaning(aggregate, &windowed, &edges, &calls, &arguments),
             window,
             pane_width,
-            pane_offset: if pane_edge == Edge::End { pane_width } else { 0 },
             key_types: (1..=keys.len()).map(|it| arguments.field(it).data_type().clone()).collect(),
             calls,
             edges,
@@ -89,13 +90,13 @@ impl Lowering<'_> {
             frontier: frontier.clone(),
         });
         // Keys or calls that can't be computed are refused now, not at the first row.
-        Groups::new(&plan).map_err(|it| it.with_kind(freshet_core::ErrorKind::Invalid))?;
+        plan.groups().map_err(|it| it.with_kind(freshet_core::ErrorKind::Invalid))?;
 
         let id = self.horizon(Some(frontier.clone()), None).id;
         self.prepared = Some(Prepared { input: below, aggregate: Some((id, is_sliced)) });
         let (mut stream, for_panes) = (self.lower(&aggregate.input)?, plan.clone());
         self.step(&mut stream, Step::project(values, &arguments), None);
-        self.operator(&mut stream, None, move |_| PreAggregate::new(id, for_panes.clone()));
+        self.operator(&mut stream, None, move |_| Ok(Combine::new(for_panes.groups()?, Some(id))));
         self.exchange(&mut stream, &(1..=keys.len()).collect_vec());
         let freed = match frontier.is_timed {
             true => "as the watermark closes each window",
@@ -107,7 +108,7 @@ impl Lowering<'_> {
         );
         let merge = self.attach(&mut stream, OperatorPlan::Merge(plan.clone(), id), Some(label));
 
-        stream.schema = schema_of(aggregate.schema.fields());
+        stream.schema = nullable(aggregate.schema.fields());
         let [start, end] = frontier.past(id).edges(Arc::new(move |time| window.first_open(time)));
         let of_edge = |edge| if edge == Edge::Start { start.clone() } else { end.clone() };
         stream.frontiers =
@@ -164,52 +165,26 @@ impl Lowering<'_> {
     }
 
     pub fn assign_windows(&mut self, node: &WindowNode) -> Result<Stream> {
-        let Prepared { input, aggregate } = match self.prepared.take() {
+        let Prepared { input: mut stream, aggregate } = match self.prepared.take() {
             Some(prepared) => prepared,
             None => Prepared { input: self.lower(&node.input)?, aggregate: None },
         };
-        let (window, schema) = (node.window, node.input.schema());
-        let panes = if matches!(aggregate, Some((_, true))) {
-            Window::tumbling(window.slice())
-        } else {
-            window
+        let (windows, input) = (node.windows.clone(), node.input.schema());
+        let panes = match (&windows, aggregate) {
+            (Windows::Fixed(it), Some((_, true))) => Windows::Fixed(Window::tumbling(it.slice())),
+            _ => windows.clone(),
         };
-        let assignment = Assignment {
-            steps: node.expand(placeholder(schema), panes).map_err(planning)?,
-            first_open: Arc::new(move |time| window.first_open(time)),
-            label: aggregate.is_none().then(|| format!("Assign windows: {window}")),
-            horizon: aggregate.map(|(id, _)| id),
-        };
-        self.assign(input, &node.time, schema, assignment)
-    }
-
-    pub fn assign_zoned(&mut self, node: &ZonedNode) -> Result<Stream> {
-        let (input, schema, windows) =
-            (self.lower(&node.input)?, node.input.schema(), node.windows.clone());
-        let assignment = Assignment {
-            steps: node.expand(placeholder(schema)).map_err(planning)?,
-            label: Some(format!("Assign windows: {windows}")),
-            first_open: Arc::new(move |time| windows.first_open(time)),
-            horizon: None,
-        };
-        self.assign(input, &node.time, schema, assignment)
-    }
-
-    fn assign(
-        &mut self,
-        mut stream: Stream,
-        time: &Expr,
-        input: &DFSchema,
-        mut it: Assignment,
-    ) -> Result<Stream> {
-        let frontier = self.frontier_of_time(&stream, time, input);
-        self.window_gate(&mut stream, time, input, it.horizon)?;
+        let steps = node.expand(placeholder(input), &panes).map_err(planning)?;
+        let mut label = aggregate.is_none().then(|| format!("Assign windows: {windows}"));
+        let frontier = self.frontier_of_time(&stream, &node.time, input);
+        self.window_gate(&mut stream, &node.time, input, aggregate.map(|(id, _)| id))?;
         let steps =
-            std::iter::successors(Some(&it.steps), |it| it.inputs().first().copied()).collect_vec();
+            std::iter::successors(Some(&steps), |it| it.inputs().first().copied()).collect_vec();
         for (nth, step) in steps.iter().enumerate().rev().skip(1) {
-            self.row_wise(&mut stream, step, it.label.take_if(|_| nth == 0))?;
+            self.row_wise(&mut stream, step, label.take_if(|_| nth == 0))?;
         }
-        let edges = frontier.into_iter().flat_map(|frontier| frontier.edges(it.first_open.clone()));
+        let first_open: FirstOpen = Arc::new(move |time| windows.first_open(time));
+        let edges = frontier.into_iter().flat_map(|it| it.edges(first_open.clone()));
         stream.frontiers[input.fields().len()..]
             .iter_mut()
             .zip(edges)
@@ -241,15 +216,6 @@ impl Lowering<'_> {
     }
 }
 
-/// How rows are given their windows.
-struct Assignment {
-    /// Projections and `UNNEST`s over a placeholder.
-    steps: LogicalPlan,
-    first_open: FirstOpen,
-    label: Option<String>,
-    horizon: Option<usize>,
-}
-
 fn placeholder(schema: &Arc<DFSchema>) -> LogicalPlan {
     LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: schema.clone() })
 }
@@ -257,12 +223,12 @@ fn placeholder(schema: &Arc<DFSchema>) -> LogicalPlan {
 /// What the state's rows stand for. State is kept across an edit only if this stays the same.
 fn meaning(
     aggregate: &Aggregate,
-    node: &WindowNode,
-    is_sliced: bool,
+    windowed: &Windowed,
     edges: &[Option<Edge>],
     calls: &[Call],
     arguments: &Schema,
 ) -> String {
+    let Windowed { node, window, is_observed, .. } = *windowed;
     let type_of = |field: &FieldRef| Planner::type_name(field.data_type());
     let (keys, results) = aggregate.schema.fields().split_at(edges.len());
     let keys = keys.iter().zip(edges).filter(|(_, edge)| edge.is_none());
@@ -275,12 +241,11 @@ fn meaning(
         ),
     });
     let by = if keys.is_empty() { keys } else { format!(" by {keys}") };
-    let apart =
-        if is_sliced || node.window.slide == node.window.size { "" } else { ", each window apart" };
+    let apart = if is_observed && window.slide != window.size { ", each window apart" } else { "" };
     let text = format!(
         "[{}]{by}, over {} on {}{apart}",
         calls.format(", "),
-        node.window,
+        window,
         node.time.schema_name()
     );
     // A column is the same one under another table's or view's name.

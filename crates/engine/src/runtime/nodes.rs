@@ -237,12 +237,8 @@ impl Nodes {
                     true => OWES_ROWS.into(),
                     false => serde_json::to_value(header).map_err(Error::internal)?,
                 };
-                handover.states.push(StateChange::keyed(
-                    name,
-                    owned,
-                    header,
-                    node.operator.tables(),
-                )?);
+                let change = StateChange::new(name, owned, header);
+                handover.states.push(change.with_tables(node.operator.tables())?);
                 measure(node);
             }
             node.work.micros += start.elapsed().as_micros() as u64;

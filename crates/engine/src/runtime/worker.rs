@@ -108,31 +108,26 @@ impl Worker {
                 let Header { closed, latest } = restored.header()?;
                 (context.closed[horizon.id], context.latest[horizon.id]) = (closed, latest);
             }
+            let site = Site {
+                owned: owned.clone(),
+                saved: node.state.as_ref().and_then(|it| setup.manifest.states.get(&it.name)),
+                checkpoints: setup.checkpoints,
+                runtime: setup.runtime,
+                spill_folder: setup.spill_folder,
+            };
             let operator: Box<dyn Operator> = match &node.operator {
                 OperatorPlan::Exchange(keys) => Box::new(Exchange { keys: keys.clone() }),
                 OperatorPlan::Merge(window, id) => {
-                    let memory = setup.memory / windows;
-                    Box::new(Merge::new(
-                        *id,
-                        window.clone(),
-                        owned.clone(),
-                        memory,
-                        restored,
-                        &mut context,
-                    )?)
+                    // Merging them takes several times as much.
+                    let (plan, memory) = (window.clone(), setup.memory / 8 / windows);
+                    Box::new(Merge::new(*id, plan, &site, memory, restored, &mut context)?)
                 }
                 OperatorPlan::Sink(write) => Box::new(
                     writers[*write]
                         .take()
                         .ok_or_else(|| Error::internal("a sink has no writer"))?,
                 ),
-                OperatorPlan::Other(build) => build(&Site {
-                    owned: owned.clone(),
-                    saved: node.state.as_ref().and_then(|it| setup.manifest.states.get(&it.name)),
-                    checkpoints: setup.checkpoints,
-                    runtime: setup.runtime,
-                    spill_folder: setup.spill_folder,
-                })?,
+                OperatorPlan::Other(build) => build(&site)?,
             };
             nodes.push(Node::new(node, operator, plan.options.state_ttl));
         }

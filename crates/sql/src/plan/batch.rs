@@ -13,7 +13,6 @@ use crate::current::remove_fences;
 use crate::functions::in_order;
 use crate::session::SessionNode;
 use crate::window::WindowNode;
-use crate::zoned::ZonedNode;
 
 pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     plan = super::subqueries::spell_out_nulls(plan, Mode::Batch)?;
@@ -64,9 +63,8 @@ fn expand(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     };
     let expanded = match &plan {
         it if let Some(node) = WindowNode::of(it) => {
-            node.expand(timed(&node.input, &node.time)?, node.window)
+            node.expand(timed(&node.input, &node.time)?, &node.windows)
         }
-        it if let Some(node) = ZonedNode::of(it) => node.expand(timed(&node.input, &node.time)?),
         it if let Some(node) = SessionNode::of(it) => node.expand(),
         it if let Some(node) = AsofNode::of(it) => node.expand(),
         it if let Some(node) = ChangesNode::of(it) => node.expand(),

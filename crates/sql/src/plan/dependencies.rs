@@ -8,7 +8,9 @@ use datafusion::common::{FunctionalDependencies, Result};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
 
-type Rule = Arc<dyn OptimizerRule + Send + Sync>;
+use super::volatile;
+
+pub(super) type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
 /// DataFusion's rules of the `wanted` names, in its order.
 pub(super) fn rules(wanted: impl Fn(&str) -> bool) -> Vec<Rule> {
@@ -17,7 +19,8 @@ pub(super) fn rules(wanted: impl Fn(&str) -> bool) -> Vec<Rule> {
         if matches!(rule.name(), "eliminate_duplicated_expr" | "optimize_projections") {
             rules.push(Arc::new(Forget));
         }
-        rules.push(rule);
+        let is_pushing = rule.name() == "push_down_filter";
+        rules.push(if is_pushing { Arc::new(volatile::KeptAbove(rule)) } else { rule });
     }
     rules
 }

@@ -17,6 +17,7 @@ mod spelling;
 mod stream;
 mod subqueries;
 mod types;
+mod volatile;
 mod windows;
 
 use std::sync::Arc;
@@ -224,6 +225,7 @@ impl Planner {
         self.optimize(plan.map_err(planning)?, &stream::RULES)
     }
 
+    /// Analyses it even if that has been done, since a rewrite may need its types coerced.
     fn optimize(&self, plan: LogicalPlan, rules: &[&str]) -> Result<LogicalPlan> {
         stream::optimize(self.analyze(plan)?, rules, self.state.config_options()).map_err(planning)
     }

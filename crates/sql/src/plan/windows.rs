@@ -16,8 +16,8 @@ use super::Planner;
 use super::relations::{MAX_DAYS, duration, interval, table_factor};
 use crate::error::{external, span};
 use crate::session::SessionNode;
-use crate::window::{END, START, Window, WindowNode};
-use crate::zoned::{Unit, ZonedNode, ZonedWindows};
+use crate::window::{END, START, Window, WindowNode, Windows};
+use crate::zoned::{Unit, ZonedWindows};
 
 /// Each row of a hop is in up to this many windows.
 const MAX_OVERLAP: i64 = 10_000;
@@ -69,11 +69,11 @@ pub(super) fn plan(name: &str, args: &[FunctionArg], context: Context) -> Result
         let max_length = option.map(|it| length(it, context)).transpose()?;
         Arc::new(SessionNode::new(input, time, keys, length(size, context)?, max_length)?)
     } else if let Some(zone) = option {
-        Arc::new(ZonedNode::new(input, time, zoned(zone, slide, size, context)?)?)
+        Arc::new(WindowNode::new(input, time, Windows::Zoned(zoned(zone, slide, size, context)?))?)
     } else {
         let window = Window { slide: length(slide, context)?, size: length(size, context)? };
         check_overlap(window.slide, window.size)?;
-        Arc::new(WindowNode::new(input, time, window)?)
+        Arc::new(WindowNode::new(input, time, Windows::Fixed(window))?)
     };
     Ok(LogicalPlan::Extension(Extension { node }))
 }

@@ -106,7 +106,7 @@ impl ZonedWindows {
         Some(instant + i64::from(self.zone.offset_from_utc_datetime(&utc).fix().local_minus_utc()))
     }
 
-    pub(super) fn identity(&self) -> (&str, Unit, i64, i64) {
+    fn identity(&self) -> (&str, Unit, i64, i64) {
         (&self.name, self.unit, self.slide, self.size)
     }
 }
@@ -118,6 +118,12 @@ impl PartialEq for ZonedWindows {
 }
 
 impl Eq for ZonedWindows {}
+
+impl PartialOrd for ZonedWindows {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        self.identity().partial_cmp(&other.identity())
+    }
+}
 
 impl std::hash::Hash for ZonedWindows {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {

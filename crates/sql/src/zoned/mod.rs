@@ -1,14 +1,8 @@
 //! `tumble` and `hop` in a time zone, where a day may have 23 or 25 hours.
-//!
-//! The node survives optimisation, so the streaming planner can find it. Both modes then
-//! [expand](ZonedNode::expand) it into plain projections.
 
 mod calendar;
 
 use std::cell::Cell;
-use std::cmp::Ordering;
-use std::collections::HashSet;
-use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, ListArray, TimestampMicrosecondArray};
@@ -17,64 +11,41 @@ use arrow::datatypes::{DataType, Field};
 pub(crate) use calendar::Unit;
 pub use calendar::ZonedWindows;
 use datafusion::common::cast::{as_int64_array, as_timestamp_microsecond_array};
-use datafusion::common::{Column, DFSchemaRef, Result, UnnestOptions, internal_err};
+use datafusion::common::{Column, Result, UnnestOptions};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs,
-    ScalarUDF, ScalarUDFImpl, Signature, UserDefinedLogicalNodeCore, Volatility, ident,
+    ScalarUDF, ScalarUDFImpl, Signature, Volatility, ident,
 };
 use freshet_core::time::Micros;
 
 use crate::functions::column;
-use crate::window::{END, START, out_of_range, with_edges};
+use crate::window::{END, START, out_of_range};
 
 const NUMBER: &str = "__window";
 
-/// Its input's columns, then [`START`] and [`END`], once for each window that holds a row's time.
-/// The edges are instants, as the time is. A row without a time is in no window.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ZonedNode {
-    pub input: LogicalPlan,
-    /// A timestamp in microseconds.
-    pub time: Expr,
-    pub windows: ZonedWindows,
-    schema: DFSchemaRef,
-}
-
-impl ZonedNode {
-    pub(crate) fn new(input: LogicalPlan, time: Expr, windows: ZonedWindows) -> Result<Self> {
-        let schema = with_edges(&input, &time)?;
-        Ok(Self { input, time, windows, schema })
-    }
-
-    pub fn of(plan: &LogicalPlan) -> Option<&Self> {
-        let LogicalPlan::Extension(extension) = plan else { return None };
-        extension.node.as_any().downcast_ref()
-    }
-
-    /// The same rows, from `input` on, in projections and, for a hop, an `UNNEST`. `input` must have
-    /// no row without a time.
-    pub fn expand(&self, input: LogicalPlan) -> Result<LogicalPlan> {
-        let columns = || self.input.schema().columns().into_iter().map(Expr::Column);
+impl ZonedWindows {
+    /// Adds the edges, which are instants as the time is, in projections and, for a hop, an `UNNEST`.
+    pub(crate) fn expand(&self, input: LogicalPlan, time: &Expr) -> Result<LogicalPlan> {
+        let (own, time_type) = (input.schema().columns(), time.get_type(input.schema())?);
+        let columns = || own.iter().cloned().map(Expr::Column);
         let call = |part, returns, argument| {
-            let name = format!("{part:?}[{}]", self.windows).to_lowercase();
-            let (windows, signature) =
-                (self.windows.clone(), Signature::any(1, Volatility::Immutable));
+            let name = format!("{part:?}[{self}]").to_lowercase();
+            let (windows, signature) = (self.clone(), Signature::any(1, Volatility::Immutable));
             ScalarUDF::from(Lookup { name, part, windows, returns, signature }).call(vec![argument])
         };
         let plan = LogicalPlanBuilder::new(input);
-        let plan = if self.windows.overlap() == 1 {
-            let number = call(Part::Number, DataType::Int64, self.time.clone());
+        let plan = if self.overlap() == 1 {
+            let number = call(Part::Number, DataType::Int64, time.clone());
             plan.project(columns().chain([number.alias(NUMBER)]))?
         } else {
             let list = DataType::new_list(DataType::Int64, true);
-            let numbers = call(Part::Numbers, list, self.time.clone());
+            let numbers = call(Part::Numbers, list, time.clone());
             let options = UnnestOptions::new().with_preserve_nulls(false);
             plan.project(columns().chain([numbers.alias(NUMBER)]))?
                 .unnest_column_with_options(Column::from_name(NUMBER), options)?
         };
-        let time = self.time.get_type(self.input.schema())?;
         let edges = [(Part::Start, START), (Part::End, END)]
-            .map(|(part, name)| call(part, time.clone(), ident(NUMBER)).alias(name));
+            .map(|(part, name)| call(part, time_type.clone(), ident(NUMBER)).alias(name));
         plan.project(columns().chain(edges))?.build()
     }
 }
@@ -167,54 +138,5 @@ impl ScalarUDFImpl for Lookup {
             Part::End => self.edges(as_int64_array(&values)?, ZonedWindows::end),
         };
         found.map(ColumnarValue::Array)
-    }
-}
-
-impl PartialOrd for ZonedNode {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        let [ours, theirs] = [self, other].map(|it| (&it.input, &it.time, it.windows.identity()));
-        ours.partial_cmp(&theirs)
-    }
-}
-
-impl UserDefinedLogicalNodeCore for ZonedNode {
-    fn name(&self) -> &str {
-        "ZonedWindow"
-    }
-
-    fn inputs(&self) -> Vec<&LogicalPlan> {
-        vec![&self.input]
-    }
-
-    fn schema(&self) -> &DFSchemaRef {
-        &self.schema
-    }
-
-    fn expressions(&self) -> Vec<Expr> {
-        vec![self.time.clone()]
-    }
-
-    fn prevent_predicate_push_down_columns(&self) -> HashSet<String> {
-        [START, END].map(String::from).into()
-    }
-
-    fn necessary_children_exprs(&self, wanted: &[usize]) -> Option<Vec<Vec<usize>>> {
-        let passed_through = self.input.schema().fields().len();
-        Some(vec![wanted.iter().copied().filter(|index| *index < passed_through).collect()])
-    }
-
-    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Window: {} on {}", self.windows, self.time)
-    }
-
-    fn with_exprs_and_inputs(
-        &self,
-        mut exprs: Vec<Expr>,
-        mut inputs: Vec<LogicalPlan>,
-    ) -> Result<Self> {
-        match (inputs.pop(), exprs.pop()) {
-            (Some(input), Some(time)) => Self::new(input, time.unalias(), self.windows.clone()),
-            _ => internal_err!("a window needs its input and its time"),
-        }
     }
 }

@@ -97,7 +97,7 @@ impl<'a> Case<'a> {
         stops.extend((query.waits && dice.chance(60)).then_some(pieces - dice.below(2)));
         let mut stops = stops.into_iter().sorted().dedup().map(|it| (it, false)).collect_vec();
         stops.push((pieces, ends));
-        let (is_tight, mut parallelism) = (!query.has_panes && dice.chance(20), 0);
+        let (is_tight, mut parallelism) = (dice.chance(20), 0);
         let run = |(until, ends)| {
             let others = [1, 1, 2, 2, 3, 4].into_iter().filter(|it| *it != parallelism);
             parallelism = dice.pick(&others.collect_vec());

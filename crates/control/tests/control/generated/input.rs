@@ -61,13 +61,19 @@ pub fn log(dice: &Dice, kind: Kind, length: usize, pieces: usize) -> Vec<Image> 
     let (keys, values) = (dice.pick(&[2, 4, 2 + length as i64 / 3]), dice.pick(&[2, 6, 20]));
     let length = if dice.chance(4) { dice.below(2) } else { length / 2 + dice.below(length / 2) };
     let deletes = if kind == Kind::Appended { 0 } else { dice.pick(&[15, 30, 55]) };
-    let mut seconds: Vec<_> = (0..length).map(|_| dice.below(4 * pieces)).collect();
-    seconds.sort_unstable();
+    // A second is cut in two by each piece's end, so that a row can come right at the watermark.
+    let half = |_| match dice.below(8 * pieces) {
+        half if dice.chance(40) => half / 8 * 8 + dice.pick(&[0, 7]),
+        half => half,
+    };
+    let mut halves: Vec<_> = (0..length).map(half).collect();
+    halves.sort_unstable();
     let (mut images, mut present) = (Vec::new(), Vec::<Row>::new());
-    for (nth, second) in seconds.into_iter().enumerate() {
-        let mut add = |is_deleted, row| images.push(Image { piece: second / 4, is_deleted, row });
+    for (nth, half) in halves.into_iter().enumerate() {
+        let second = half.div_ceil(2);
+        let mut add = |is_deleted, row| images.push(Image { piece: half / 8, is_deleted, row });
         // Times straddle 1970, and fall on a window's edge or right beside it.
-        let behind = dice.within(0..=DELAY_SECONDS) * SECOND;
+        let behind = dice.pick(&[0, 0, 1, 2, DELAY_SECONDS, DELAY_SECONDS]) * SECOND;
         let beside = if behind > 0 && dice.chance(15) { dice.pick(&[1, SECOND - 1]) } else { 0 };
         let ts = (second as i64 - 6) * SECOND - behind + beside;
         let mut row = Row {

@@ -15,8 +15,6 @@ pub struct Query {
     pub sql: String,
     /// Some of its rows may wait for the watermark, so it is only compared at the end.
     pub waits: bool,
-    /// It has windows whose state doesn't spill.
-    pub has_panes: bool,
     pub joins: usize,
 }
 
@@ -27,7 +25,6 @@ pub struct Generator {
     pub timed_share: usize,
     definitions: RefCell<Vec<String>>,
     pub uses_time: Cell<bool>,
-    pub has_panes: Cell<bool>,
     pub joins: Cell<usize>,
 }
 
@@ -53,8 +50,8 @@ impl Query {
             (&[Appended, Keyed, Keyless], 10),
         ]);
         let tables = TABLES.iter().filter(|it| kinds.contains(&it.1)).map(|it| it.0).collect();
-        let (definitions, uses_time, has_panes, joins) = Default::default();
-        let it = Generator { dice, tables, timed_share, definitions, uses_time, has_panes, joins };
+        let (definitions, uses_time, joins) = Default::default();
+        let it = Generator { dice, tables, timed_share, definitions, uses_time, joins };
         let last = it.relation(it.dice.pick(&[1, 1, 1, 2, 2, 2, 3, 3, 4]));
         let columns = it.dice.some(if it.dice.chance(50) { 5..=5 } else { 1..=4 }, &COLUMNS);
         let sql = format!(
@@ -64,7 +61,7 @@ impl Query {
             it.maybe_where(10, "x")
         );
         let waits = it.uses_time.get() && kinds.contains(&Appended);
-        Self { sql, waits, has_panes: it.has_panes.get(), joins: it.joins.get() }
+        Self { sql, waits, joins: it.joins.get() }
     }
 }
 

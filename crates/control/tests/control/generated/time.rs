@@ -56,7 +56,6 @@ impl Generator {
             return Input { from, edges: vec!["x.ts".into()], time: "x.ts".into() };
         }
         let (relation, (function, rest)) = (self.with_times(below), self.window());
-        self.has_panes.update(|it| it || function != "session");
         let edges = ["x.window_start".to_owned(), "x.window_end".to_owned()];
         let edges = self.dice.some(if self.dice.chance(75) { 2..=2 } else { 1..=1 }, &edges);
         let from = format!("{function}({relation}, ts, {rest}) x{}", self.maybe_where(15, "x"));
@@ -66,7 +65,6 @@ impl Generator {
     fn window_join(&self, below: usize) -> String {
         let ((function, rest), left) = (self.window(), self.dice.below(below + 1));
         let edge = self.dice.pick(&["x.window_start", "x.window_end"]).to_owned();
-        self.has_panes.update(|it| it || function != "session");
         let sides = [left, below - left].map(|operators| {
             let from = format!("{function}({}, ts, {rest}) x", self.with_times(operators));
             self.define(match self.dice.chance(40) {

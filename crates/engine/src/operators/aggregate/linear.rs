@@ -47,6 +47,11 @@ impl Linear {
         Some(Self { is_mean: name == "avg", result, counts: Vec::new(), sums })
     }
 
+    /// Of the rows themselves, so it takes only their weights.
+    pub fn count() -> Self {
+        Self { is_mean: false, result: DataType::Int64, counts: Vec::new(), sums: Sums::None }
+    }
+
     /// How many columns its partial has.
     pub fn partials(&self) -> usize {
         if matches!(self.sums, Sums::None) { 1 } else { 2 }
@@ -184,6 +189,11 @@ impl GroupsAccumulator for Linear {
     }
 
     fn size(&self) -> usize {
-        self.counts.capacity() * (size_of::<i64>() + size_of::<ExactSum>())
+        let sum = match self.sums {
+            Sums::None => 0,
+            Sums::Decimal(..) => size_of::<i256>(),
+            Sums::Float(_) => size_of::<ExactSum>() + 4 * size_of::<f64>(),
+        };
+        self.counts.capacity() * (size_of::<i64>() + sum)
     }
 }

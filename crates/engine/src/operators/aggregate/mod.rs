@@ -6,7 +6,6 @@
 
 mod exact;
 mod linear;
-mod tally;
 mod values;
 
 use std::sync::Arc;
@@ -17,17 +16,18 @@ use arrow::datatypes::{DataType, Int64Type, SchemaRef};
 use freshet_core::Result;
 use freshet_eval::{BATCH_ROWS, Rows};
 use freshet_state::{ByteRows, Keyed, Keys, decode};
+use itertools::izip;
 
 pub(crate) use self::linear::Linear;
-pub(crate) use self::tally::{Combine, Tally};
 use self::values::Values;
 use super::accumulator::Call;
 use super::changes::{Outlet, leading_time};
+use super::groups::{Fold, Groups, Weights};
 use super::timers::Timers;
 use super::{Context, Operator, Site};
 
-/// With this many groups tallied, they are emitted without waiting for the end of the tick.
-const MAX_GROUPS: usize = 32 * 1024;
+/// Groups that are computed anew have all their values in memory, so only this many are at once.
+const RECOMPUTED_AT_ONCE: usize = 64;
 
 pub(crate) struct AggregatePlan {
     pub key_types: Vec<DataType>,
@@ -63,11 +63,35 @@ impl AggregatePlan {
     pub fn is_combined(&self) -> bool {
         self.calls.iter().all(|(_, it)| matches!(it, Method::Fold | Method::Linear(_)))
     }
+
+    /// With a fold for each call that has one, and a last for each group's weight.
+    pub fn tally(&self) -> Result<Groups> {
+        let fold = |(call, method): &(Call, Method)| {
+            let (linear, weights) = match method {
+                Method::Fold => return Fold::plain(call).map(Some),
+                Method::Linear(linear) => (linear, Weights::OfRows),
+                Method::Distinct(linear) => (linear, Weights::Given),
+                Method::Extreme { .. } | Method::Recompute => return Ok(None),
+            };
+            Ok(Some(Fold::of(call, Box::new(linear.clone()), weights)))
+        };
+        let weight = Fold {
+            accumulator: Box::new(Linear::count()),
+            arguments: 0..0,
+            filter: None,
+            partials: 1,
+            weights: Weights::OfRows,
+        };
+        let folds = self.calls.iter().map(fold).chain([Ok(Some(weight))]);
+        Groups::new(self.key_types.clone(), folds.collect::<Result<_>>()?)
+    }
 }
 
 pub(crate) struct Aggregate {
     plan: Arc<AggregatePlan>,
-    tally: Tally,
+    tally: Groups,
+    /// The tally as it was drained, and how many of its groups have been emitted.
+    tallied: Option<(RecordBatch, usize)>,
     groups: Keyed,
     /// For each call.
     values: Vec<Option<Values>>,
@@ -96,7 +120,8 @@ impl Aggregate {
         let owned: arrow::array::UInt32Array = owned.map(|(row, _): (u32, _)| row).collect();
         let unseeded = (arrow::compute::take_arrays(&plan.permanent.0, &owned, None)?, owned.len());
         Ok(Self {
-            tally: Tally::new(plan.clone())?,
+            tally: plan.tally()?,
+            tallied: None,
             groups,
             values: values.collect::<Result<_>>()?,
             permanent,
@@ -107,26 +132,44 @@ impl Aggregate {
         })
     }
 
-    fn emit(&mut self) -> Result<()> {
-        let count = self.tally.len();
-        let keys = Keys::new(&self.tally.drain_keys()?, count)?;
+    fn drain_tally(&mut self) -> Result<()> {
+        self.values.iter_mut().flatten().for_each(Values::sort);
+        self.tallied = Some((self.tally.drain_partials()?, 0));
+        Ok(())
+    }
+
+    /// Emits some of the groups that were tallied. False if there are none.
+    fn emit_some(&mut self) -> Result<bool> {
+        let Some((all, first)) = self.tallied.take() else { return Ok(false) };
+        let recomputes = self.plan.calls.iter().any(|it| matches!(it.1, Method::Recompute));
+        let most = if recomputes { RECOMPUTED_AT_ONCE } else { BATCH_ROWS };
+        let end = all.num_rows().min(first + most);
+        self.emit(&all.slice(first, end - first), first)?;
+        self.tallied = (end < all.num_rows()).then_some((all, end));
+        Ok(true)
+    }
+
+    /// Merges into the state the tallied groups whose numbers start at `first`.
+    fn emit(&mut self, tallied: &RecordBatch, first: usize) -> Result<()> {
+        let (keys, partials) = tallied.columns().split_at(self.plan.key_types.len());
+        let (count, mut partials) = (tallied.num_rows(), partials.to_vec());
+        let keys = Keys::new(keys, count)?;
         let handles = self.groups.open_all(&keys)?;
         let all: Vec<usize> = (0..count).collect();
-        let mut partials = self.tally.drain_partials()?;
         let old =
             all.iter().filter_map(|it| Some((*it, split(self.groups.value(handles[*it]))?.1)));
         let (known, mut old): (Vec<_>, Vec<_>) = old.unzip();
         if !known.is_empty() {
             // The old go in first, for the calls that take their rows in order of arrival.
             let types: Vec<_> = partials.iter().map(|it| it.data_type().clone()).collect();
-            self.tally.start_with(count)?;
+            self.tally.start_with(count, &self.plan.no_rows)?;
             self.tally.merge_into(&known, count, &decode(&types, &mut old)?)?;
             self.tally.merge_into(&all, count, &partials)?;
-            partials = self.tally.drain_partials()?;
+            partials = self.tally.drain_folds()?;
         }
         self.tally.merge_into(&all, count, &partials)?;
-        let results = self.results(&keys)?;
-        let weights = partials[0].as_primitive::<Int64Type>().values();
+        let results = self.results(&keys, first)?;
+        let weights = partials[partials.len() - 1].as_primitive::<Int64Type>().values();
         let partials = ByteRows::encode(&partials, count)?;
         for (group, (key, handle)) in keys.iter().zip(handles).enumerate() {
             let is_there =
@@ -149,18 +192,14 @@ impl Aggregate {
         Ok(())
     }
 
-    fn results(&mut self, keys: &Keys) -> Result<ByteRows> {
-        let fields = &self.plan.schema.fields()[self.plan.key_types.len()..];
-        let mut columns = Vec::new();
-        for (nth, folded) in self.tally.drain_results()?.into_iter().enumerate() {
-            let own = match &mut self.values[nth] {
-                Some(values) => {
-                    values.results(&self.plan.calls[nth].0, &self.plan.no_rows, keys)?
-                }
-                None => None,
-            };
-            columns
-                .extend(own.or(folded).map(|it| cast(&it, fields[nth].data_type())).transpose()?);
+    fn results(&mut self, keys: &Keys, first: usize) -> Result<ByteRows> {
+        let AggregatePlan { schema, key_types, calls, no_rows, .. } = self.plan.as_ref();
+        let (fields, mut columns) = (&schema.fields()[key_types.len()..], Vec::new());
+        let each = izip!(calls, fields, &mut self.values, self.tally.drain_results()?);
+        for ((call, _), field, values, folded) in each {
+            let own = values.as_mut().map(|it| it.results(call, no_rows, keys, first));
+            let result = own.transpose()?.flatten().or(folded);
+            columns.extend(result.map(|it| cast(&it, field.data_type())).transpose()?);
         }
         ByteRows::encode(&columns, keys.len())
     }
@@ -196,27 +235,23 @@ impl Operator for Aggregate {
                 held += if matches!(values, Values::Extreme(..)) { values.memory() } else { 0 };
             }
         }
-        if self.tally.len() >= MAX_GROUPS || held > context.buffer_bytes {
-            self.emit()
-        } else {
-            Ok(())
-        }
+        if self.tally.memory() + held > context.buffer_bytes { self.drain_tally() } else { Ok(()) }
     }
 
     fn end_tick(&mut self, _: &mut Context) -> Result<()> {
         if let Some((keys, groups)) = self.unseeded.take() {
-            self.tally.add_empty(&keys, groups)?;
+            self.tally.add_empty(&keys, groups, &self.plan.no_rows)?;
         }
-        if self.tally.len() > 0 { self.emit() } else { Ok(()) }
+        if self.tally.len() > 0 { self.drain_tally() } else { Ok(()) }
     }
 
     fn pull(&mut self, context: &mut Context) -> Result<Option<Rows>> {
-        match (self.outlet.pull()?, self.plan.horizon) {
-            (None, Some(it)) if self.close(context.closed[it])? => {
-                self.outlet.pull_or_none().map(Some)
-            }
-            (rows, _) => Ok(rows),
+        if let Some(rows) = self.outlet.pull()? {
+            return Ok(Some(rows));
         }
+        let closed = self.plan.horizon.map(|it| context.closed[it]);
+        let has_worked = self.emit_some()? || closed.map_or(Ok(false), |it| self.close(it))?;
+        has_worked.then(|| self.outlet.pull_or_none()).transpose()
     }
 
     fn tables(&mut self) -> Vec<&mut Keyed> {

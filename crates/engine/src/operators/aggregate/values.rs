@@ -21,8 +21,8 @@ pub(super) enum Values {
     /// How often each value is there, under its group's key and itself. Where groups close, the
     /// timers remove them.
     Distinct(Keyed, Option<Timers>),
-    /// With this tick's items, and the group of each.
-    Extreme(Box<Ranked>, SortOptions, Changelog, Vec<usize>),
+    /// With the items that were tallied, and each one's group and place.
+    Extreme(Box<Ranked>, SortOptions, Changelog, Vec<(usize, usize)>),
     All(Keyed),
 }
 
@@ -75,8 +75,8 @@ impl Values {
         groups: &[usize],
     ) -> Result<Option<Int64Array>> {
         let arguments = rows.batch.project(&call.arguments.clone().collect::<Vec<_>>())?;
-        let mut counted =
-            filter_of(call, rows.batch.columns()).map(|it| NullBuffer::new(it.into_parts().0));
+        let mut counted = filter_of(call.filter, rows.batch.columns())
+            .map(|it| NullBuffer::new(it.into_parts().0));
         for column in arguments.columns().iter().filter(|_| !matches!(self, Self::All(_))) {
             counted = NullBuffer::union(counted.as_ref(), column.logical_nulls().as_ref());
         }
@@ -109,8 +109,8 @@ impl Values {
             Self::Extreme(_, order, items, numbers) => {
                 let all = sorted_items(rows, &[(call.arguments.start, *order)], &arguments)?;
                 for row in counted {
+                    numbers.push((groups[row], items.len()));
                     items.push(&[all.rows.get(row)], all.weights[row]);
-                    numbers.push(groups[row]);
                 }
             }
             Self::All(table) => {
@@ -123,30 +123,38 @@ impl Values {
         Ok(None)
     }
 
-    /// The call's result for each of the tick's groups, unless it is folded.
+    /// Comes before the results of a tally are asked for, in the order of its groups.
+    pub fn sort(&mut self) {
+        if let Self::Extreme(.., places) = self {
+            places.sort_unstable_by(|a, b| b.cmp(a));
+        }
+    }
+
+    /// The call's result for each of the tallied groups from `first` on, unless it is folded.
     pub fn results(
         &mut self,
         call: &Call,
         input: &RecordBatch,
         keys: &Keys,
+        first: usize,
     ) -> Result<Option<ArrayRef>> {
         let types = input.columns()[call.arguments.clone()].iter().map(|it| it.data_type().clone());
         let types: Vec<DataType> = types.collect();
         match self {
             Self::Distinct(..) => Ok(None),
-            Self::Extreme(ranked, _, items, groups) => {
-                let mut order: Vec<_> = groups.drain(..).zip(0..).collect();
-                order.sort_unstable();
-                let (items, mut rest, mut results) =
-                    (std::mem::take(items), order.as_slice(), ByteRows::default());
-                for (group, key) in keys.iter().enumerate() {
-                    let own;
-                    (own, rest) = rest.split_at(rest.iter().take_while(|it| it.0 == group).count());
-                    let changes = own.iter().map(|it| (items.rows.get(it.1), items.weights[it.1]));
+            Self::Extreme(ranked, _, items, places) => {
+                let mut results = ByteRows::default();
+                for (group, key) in (first..).zip(keys.iter()) {
+                    let others = places.iter().rposition(|it| it.0 != group).map_or(0, |it| it + 1);
+                    let own = places.drain(others..);
+                    let changes = own.map(|it| (items.rows.get(it.1), items.weights[it.1]));
                     let tell = |_: &[Item], new: &[Item]| {
                         results.push(&[new.first().map_or(&[0], |it| split(it.0).1)]);
                     };
                     ranked.update(key, changes, |it| it.first().map(|_| 1), tell)?;
+                }
+                if places.is_empty() {
+                    *items = Changelog::default();
                 }
                 Ok(decode(&types, &mut results.iter().collect::<Vec<_>>())?.pop())
             }

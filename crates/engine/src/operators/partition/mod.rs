@@ -18,7 +18,7 @@ use freshet_core::Result;
 use freshet_core::batch::assemble;
 use freshet_core::time::Micros;
 use freshet_eval::{BATCH_ROWS, Rows};
-use freshet_state::bag;
+use freshet_state::bag::{self, Items};
 use freshet_state::{ByteRows, Keyed, Keys, decode};
 
 pub(crate) use self::asof::Asof;
@@ -89,7 +89,7 @@ pub(crate) struct PartitionPlan {
 pub(crate) struct Partitions {
     plan: Arc<PartitionPlan>,
     rows: Keyed,
-    /// In event time: how many of a partition's rows have been emitted, and then its carry.
+    /// In event time, `rows` has only those that wait, and this has each partition's [`Note`].
     notes: Keyed,
     pending: Pending,
     timers: Timers,
@@ -146,14 +146,37 @@ impl PartitionPlan {
     }
 }
 
-fn read_note(note: &[u8]) -> (usize, &[u8]) {
-    note.split_first_chunk()
-        .map_or((0, &[]), |(emitted, carry)| (u64::from_le_bytes(*emitted) as usize, carry))
+/// What a partition keeps of the rows that it has emitted.
+struct Note<'a> {
+    next: Option<Micros>,
+    carry: &'a [u8],
+    rows: Items<'a>,
+}
+
+impl<'a> Note<'a> {
+    /// It is a bag whose first item is the carry, with `next` for its weight.
+    fn read(note: &'a [u8]) -> Self {
+        let mut rows = Items(note);
+        let (carry, next) = rows.next().unwrap_or((&[], Micros::MAX));
+        Self { next: (next < Micros::MAX).then_some(next), carry, rows }
+    }
+
+    fn write(it: &Progress, items: &ByteRows, out: &mut Vec<u8>) {
+        if !it.kept.is_empty() || !it.carry.is_empty() {
+            bag::push(out, &it.carry, it.next.unwrap_or(Micros::MAX));
+            it.kept.clone().for_each(|row| bag::push(out, items.get(row), 1));
+        }
+    }
 }
 
 impl Partitions {
     pub fn new(plan: Arc<PartitionPlan>, site: &Site) -> Result<Self> {
-        let (rows, mut timers) = (site.table("rows")?, Timers::default());
+        let (rows, notes) = (site.table("rows")?, site.table("progress")?);
+        let mut timers = Timers::default();
+        notes.scan_restored(|key, note| {
+            Note::read(note).next.inspect(|next| timers.set(key, *next));
+            Ok(())
+        })?;
         match plan.mode {
             Mode::Updating => {}
             Mode::Closing(_) => timers.set_by_key(&rows)?,
@@ -164,14 +187,7 @@ impl Partitions {
             })?,
         }
         let outlet = Outlet::new(&plan.schema, !matches!(plan.mode, Mode::Updating));
-        Ok(Self {
-            plan,
-            rows,
-            notes: site.table("progress")?,
-            pending: Pending::default(),
-            timers,
-            outlet,
-        })
+        Ok(Self { plan, rows, notes, pending: Pending::default(), timers, outlet })
     }
 
     fn update(&mut self) -> Result<bool> {
@@ -206,8 +222,9 @@ impl Partitions {
                 break;
             }
             for key in due.iter() {
-                let handle = self.rows.open(key)?;
-                gathered.push(&mut self.rows.items(handle).collect());
+                let (waiting, note) = (self.rows.open(key)?, self.notes.open(key)?);
+                let emitted = Note::read(self.notes.value(note)).rows;
+                gathered.push(&mut emitted.chain(self.rows.items(waiting)).collect());
                 keys.push(key);
             }
         }
@@ -230,7 +247,8 @@ impl Partitions {
         let times = batch.column(time).as_primitive::<TimestampMicrosecondType>().values();
         let (notes, mut all) = (self.notes.open_all(&keys)?, Vec::new());
         for (rows, note) in gathered.partitions.iter().cloned().zip(&notes) {
-            let (emitted, carry) = read_note(self.notes.value(*note));
+            let Note { carry, rows: emitted, .. } = Note::read(self.notes.value(*note));
+            let emitted = emitted.count();
             let ready = rows.start + times[rows.clone()].partition_point(|it| *it < closed);
             let (emitted, next) = (rows.start + emitted, times[ready..rows.end].first().copied());
             all.push(Progress {
@@ -244,22 +262,20 @@ impl Partitions {
             });
         }
         let more = self.plan.encode(self.plan.function.advance(&batch, &mut all, closed)?)?;
-        let mut kept = Vec::new();
+        let (items, mut kept) = (&gathered.items, Vec::new());
         for ((key, note), it) in keys.iter().zip(notes).zip(all) {
             for row in it.emitted..it.ready {
-                self.outlet.push(&[split(gathered.items.get(row)).1, more.get(row)], 1);
+                self.outlet.push(&[split(items.get(row)).1, more.get(row)], 1);
             }
-            kept.clear();
-            let needed = it.kept.clone().chain(it.ready..it.rows.end);
-            needed.clone().for_each(|row| bag::push(&mut kept, gathered.items.get(row), 1));
-            let handle = self.rows.open(key)?;
-            if needed.count() < it.rows.len() {
+            if it.ready > it.emitted {
+                kept.clear();
+                (it.ready..it.rows.end).for_each(|row| bag::push(&mut kept, items.get(row), 1));
+                let handle = self.rows.open(key)?;
                 self.rows.put(handle, &[&kept])?;
             }
-            match it.kept.len() as u64 {
-                0 if it.carry.is_empty() => self.notes.put(note, &[])?,
-                emitted => self.notes.put(note, &[&emitted.to_le_bytes(), &it.carry])?,
-            }
+            kept.clear();
+            Note::write(&it, items, &mut kept);
+            self.notes.put(note, &[&kept])?;
             it.next.inspect(|next| self.timers.set(key, closed.max(*next)));
         }
         Ok(true)

@@ -20,6 +20,25 @@ pub(crate) enum Lookback {
     Running(Running),
 }
 
+impl Lookback {
+    /// Keeps the final rows that later ones will look back to.
+    fn keep(&self, it: &mut Progress, closed: Micros) {
+        let first = match self {
+            Self::Running(_) => it.ready,
+            Self::Rows(rows) => it.ready.saturating_sub(*rows).max(it.rows.start),
+            Self::Time(reach) => {
+                let passed = &it.times[it.rows.start..it.ready];
+                let spent = passed.partition_point(|it| it.saturating_add(*reach) < closed);
+                // It must be looked at again, if only to be dropped.
+                let last = passed[spent..].last().map(|it| it.saturating_add(*reach));
+                it.next = it.next.into_iter().chain(last).min();
+                it.rows.start + spent
+            }
+        };
+        it.kept.start = first.min(it.kept.start);
+    }
+}
+
 pub(crate) struct Over {
     pub calls: Vec<Arc<dyn WindowExpr>>,
     /// For each call, in event time.
@@ -32,7 +51,10 @@ fn evaluate(
     partitions: &[Range<usize>],
 ) -> Result<ArrayRef> {
     let pieces = partitions.iter().map(|it| call.evaluate(&rows.slice(it.start, it.len())));
-    let pieces = pieces.collect::<Result<Vec<_>, _>>().map_err(running)?;
+    joined(&pieces.collect::<Result<Vec<_>, _>>().map_err(running)?)
+}
+
+fn joined(pieces: &[ArrayRef]) -> Result<ArrayRef> {
     Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?)
 }
 
@@ -50,46 +72,24 @@ impl Function for Over {
         let carried: Vec<_> =
             partitions.iter_mut().map(|it| std::mem::take(&mut it.carry)).collect();
         let mut carried: Vec<_> = carried.iter().map(Vec::as_slice).collect();
-        let mut columns = Vec::new();
-        for (call, lookback) in self.calls.iter().zip(&self.lookbacks) {
-            let nulls = |rows| {
-                Ok::<_, freshet_core::Error>(new_null_array(
-                    call.field().map_err(running)?.data_type(),
-                    rows,
-                ))
-            };
-            let mut pieces = Vec::new();
+        let column = |(call, lookback): (&Arc<dyn WindowExpr>, &Lookback)| {
+            let field = call.field().map_err(running)?;
+            let (nulls, mut pieces) = (new_null_array(field.data_type(), rows.num_rows()), vec![]);
             for (it, carried) in partitions.iter_mut().zip(&mut carried) {
-                let first = match lookback {
+                let ready = rows.slice(it.rows.start, it.ready - it.rows.start);
+                match lookback {
                     Lookback::Running(running) => {
-                        pieces.push(nulls(it.emitted - it.rows.start)?);
+                        pieces.push(nulls.slice(0, it.emitted - it.rows.start));
                         pieces.extend(running.advance(rows, it, carried)?);
-                        it.ready
                     }
-                    Lookback::Rows(rows) => it.ready.saturating_sub(*rows).max(it.rows.start),
-                    Lookback::Time(reach) => {
-                        let passed = &it.times[it.rows.start..it.ready];
-                        let first = it.rows.start
-                            + passed.partition_point(|it| it.saturating_add(*reach) < closed);
-                        // It must be looked at again, if only to be dropped.
-                        let last = passed[first - it.rows.start..]
-                            .last()
-                            .map(|it| it.saturating_add(*reach));
-                        it.next = it.next.into_iter().chain(last).min();
-                        first
-                    }
-                };
-                if !matches!(lookback, Lookback::Running(_)) && it.ready > it.rows.start {
-                    pieces.push(
-                        call.evaluate(&rows.slice(it.rows.start, it.ready - it.rows.start))
-                            .map_err(running)?,
-                    );
+                    _ if ready.num_rows() == 0 => {}
+                    _ => pieces.push(call.evaluate(&ready).map_err(running)?),
                 }
-                pieces.push(nulls(it.rows.end - it.ready)?);
-                it.kept.start = first.min(it.kept.start);
+                pieces.push(nulls.slice(0, it.rows.end - it.ready));
+                lookback.keep(it, closed);
             }
-            columns.push(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?);
-        }
-        Ok(columns)
+            joined(&pieces)
+        };
+        self.calls.iter().zip(&self.lookbacks).map(column).collect()
     }
 }

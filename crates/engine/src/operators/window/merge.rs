@@ -6,17 +6,18 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_arrays};
 use arrow::datatypes::{Int64Type, Schema, TimestampMicrosecondType};
-use freshet_core::options::Size;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_eval::{BATCH_ROWS, Rows};
-use freshet_state::{KeyGroups, key_groups};
+use freshet_state::{KeyGroups, Keyed, key_groups};
 use serde::{Deserialize, Serialize};
 
+use super::WindowPlan;
+use super::aside::Aside;
 use super::panes::{Panes, starts};
-use super::{Groups, WindowPlan};
 use crate::checkpoint::{Handover, Restored, RunLog};
-use crate::operators::{Context, Operator};
+use crate::operators::groups::Groups;
+use crate::operators::{Context, Operator, Site};
 use crate::plan::Edge;
 use crate::sources::Mark;
 
@@ -35,9 +36,15 @@ struct Header {
 pub(crate) struct Merge {
     id: usize,
     plan: Arc<WindowPlan>,
+    owned: KeyGroups,
+    /// Past this, all that `saved` and `unsaved` have is put aside.
     max_bytes: usize,
     saved: Panes,
     unsaved: Panes,
+    aside: Aside,
+    is_putting_aside: bool,
+    /// The key groups that have yet to be emitted, of a window that is closed from what is aside.
+    groups_left: Vec<u8>,
     log: RunLog,
     groups: Groups,
     /// Windows that end by then are due.
@@ -50,12 +57,12 @@ impl Merge {
     pub fn new(
         id: usize,
         plan: Arc<WindowPlan>,
-        owned: KeyGroups,
+        site: &Site,
         max_bytes: usize,
         restored: Option<&Restored>,
         context: &mut Context,
     ) -> Result<Self> {
-        let mut saved = Panes::default();
+        let (owned, mut saved) = (site.owned.clone(), Panes::default());
         if let Some(restored) = restored {
             let header: Header = restored.header()?;
             if header.partials != PARTIALS_FORMAT {
@@ -75,17 +82,19 @@ impl Merge {
                 saved.add(filter_record_batch(batch, &ours)?, &plan)?;
             }
         }
-        let log = RunLog::new(plan.name.clone(), owned, restored);
-        let (groups, due) = (Groups::new(&plan)?, context.closed[id]);
         Ok(Self {
             id,
-            plan,
             max_bytes,
             saved,
             unsaved: Panes::default(),
-            log,
-            groups,
-            due,
+            aside: Aside::new(&plan, site)?,
+            is_putting_aside: false,
+            groups_left: Vec::new(),
+            log: RunLog::new(plan.name.clone(), owned.clone(), restored),
+            owned,
+            groups: plan.groups()?,
+            plan,
+            due: context.closed[id],
             output: None,
         })
     }
@@ -102,7 +111,8 @@ impl Merge {
     /// The ends of the next windows to emit, if any that are due have rows.
     fn next_ends(&self, closed: Micros) -> Option<RangeInclusive<Micros>> {
         let slide = self.plan.window.slide;
-        let earliest = self.batches().map(|batch| self.plan.ends(starts(batch)[0]).0).min()?;
+        let panes = self.batches().map(|batch| &starts(batch)[0]).chain(self.aside.panes.first());
+        let earliest = self.plan.ends(*panes.min()?).0;
         let first =
             earliest.max(closed.saturating_add(if closed == Micros::MIN { 0 } else { slide }));
         let overlap = (self.plan.window.size - self.plan.pane_width) / slide + 1;
@@ -110,7 +120,7 @@ impl Merge {
         let fits = |windows: Micros| {
             let rows: usize =
                 self.batches().map(|it| self.due_rows(it, last_of(windows)).len()).sum();
-            rows * overlap.min(windows) as usize <= ROWS_AT_ONCE
+            rows * overlap.min(windows) as usize <= ROWS_AT_ONCE && !self.is_aside(last_of(windows))
         };
         let mut windows = 1;
         while last_of(windows) < self.due && windows < 1 << 62 && fits(2 * windows) {
@@ -119,32 +129,56 @@ impl Merge {
         (first <= self.due).then(|| first..=last_of(windows).min(self.due))
     }
 
-    /// Merges each pane into each of its windows that end within `ends`.
-    fn close(&mut self, ends: &RangeInclusive<Micros>) -> Result<RecordBatch> {
+    /// Whether any window that ends by `last` has partials aside.
+    fn is_aside(&self, last: Micros) -> bool {
+        self.aside.panes.first().is_some_and(|pane| self.plan.ends(*pane).0 <= last)
+    }
+
+    /// Puts some partials aside. False if there are none.
+    fn put_aside(&mut self) -> Result<bool> {
+        let Some(some) = self.saved.pop().or_else(|| self.unsaved.pop()) else { return Ok(false) };
+        self.log.is_outdated = true;
+        self.aside.add(&some, &self.plan).map(|()| true)
+    }
+
+    /// Takes a step towards closing the windows that are due, which may give output.
+    fn close_some(&mut self, closed: &mut Micros) -> Result<()> {
         let plan = self.plan.clone();
-        let due: Vec<_> =
-            self.batches().map(|it| it.slice(0, self.due_rows(it, *ends.end()).len())).collect();
-        for batch in due.iter().filter(|it| it.num_rows() > 0) {
-            let (mut rows, mut windows) = (Vec::new(), Vec::new());
-            let mut first_row = 0;
-            for pane in starts(batch).chunk_by(|a, b| a == b) {
-                let (first, last) = plan.ends(pane[0]);
-                let own = first.max(*ends.start())..=last.min(*ends.end());
-                for end in own.step_by(plan.window.slide as usize) {
-                    rows.extend(first_row..first_row + pane.len() as u32);
-                    windows.resize(rows.len(), end);
+        match self.next_ends(*closed) {
+            None => *closed = self.due,
+            Some(ends) if !self.is_aside(*ends.end()) => {
+                let due =
+                    self.batches().map(|it| it.slice(0, self.due_rows(it, *ends.end()).len()));
+                for batch in due.filter(|it| it.num_rows() > 0).collect::<Vec<_>>() {
+                    merge_into_windows(&batch, &ends, &plan, &mut self.groups)?;
                 }
-                first_row += pane.len() as u32;
+                *closed = *ends.end();
             }
-            // Every row is in at least one of the windows, so equal counts mean one each.
-            let mut columns = match rows.len() == batch.num_rows() {
-                true => batch.columns().to_vec(),
-                false => take_arrays(batch.columns(), &UInt32Array::from(rows), None)?,
-            };
-            columns[0] = Arc::new(Int64Array::from(windows));
-            self.groups.merge(&plan, &columns)?;
+            Some(_) if self.put_aside()? => {}
+            Some(ends) => {
+                if self.groups_left.is_empty() {
+                    self.groups_left = self.owned.iter().collect();
+                }
+                self.aside.read(
+                    self.groups_left.remove(0),
+                    |pane| plan.ends(pane).0 <= *ends.end(),
+                    |batch| merge_into_windows(batch, &ends, &plan, &mut self.groups),
+                )?;
+                if self.groups_left.is_empty() {
+                    *closed = *ends.end();
+                }
+            }
         }
-        let (grouping, results) = self.groups.drain_results()?;
+        self.output = (self.groups.len() > 0).then(|| self.results()).transpose()?;
+        let is_live = |pane| plan.ends(pane).1 > *closed;
+        self.saved.trim(is_live);
+        self.unsaved.trim(is_live);
+        self.aside.trim(is_live, &self.owned)
+    }
+
+    fn results(&mut self) -> Result<RecordBatch> {
+        let (plan, grouping) = (&self.plan, self.groups.drain_keys()?);
+        let results = self.groups.drain_results()?.into_iter().flatten();
         let ends = grouping[0].as_primitive::<Int64Type>();
         let mut keys = grouping[1..].iter().cloned();
         let columns = plan.edges.iter().zip(plan.schema.fields()).filter_map(|(edge, field)| {
@@ -161,9 +195,36 @@ impl Merge {
     }
 }
 
+/// Merges each pane into each of its windows that end within `ends`. Every pane has one.
+fn merge_into_windows(
+    partials: &RecordBatch,
+    ends: &RangeInclusive<Micros>,
+    plan: &WindowPlan,
+    groups: &mut Groups,
+) -> Result<()> {
+    let (mut rows, mut windows, mut first_row) = (Vec::new(), Vec::new(), 0);
+    for pane in starts(partials).chunk_by(|a, b| a == b) {
+        let (first, last) = plan.ends(pane[0]);
+        let own = first.max(*ends.start())..=last.min(*ends.end());
+        for end in own.step_by(plan.window.slide as usize) {
+            rows.extend(first_row..first_row + pane.len() as u32);
+            windows.resize(rows.len(), end);
+        }
+        first_row += pane.len() as u32;
+    }
+    let mut columns = match rows.len() == partials.num_rows() {
+        true => partials.columns().to_vec(),
+        false => take_arrays(partials.columns(), &UInt32Array::from(rows), None)?,
+    };
+    columns[0] = Arc::new(Int64Array::from(windows));
+    groups.merge(&columns)
+}
+
 impl Operator for Merge {
     fn push(&mut self, rows: Rows, _: &mut Context) -> Result<()> {
-        self.unsaved.add(rows.batch, &self.plan)
+        self.unsaved.add(rows.batch, &self.plan)?;
+        self.is_putting_aside = self.other_memory() > self.max_bytes;
+        Ok(())
     }
 
     fn end_tick(&mut self, context: &mut Context) -> Result<()> {
@@ -173,33 +234,31 @@ impl Operator for Merge {
         if matches!(mark, Mark::Ended(_)) && latest != Micros::MIN {
             self.due = self.due.max(self.plan.ends(latest).1);
         }
-        if self.batches().map(RecordBatch::get_array_memory_size).sum::<usize>() > self.max_bytes {
-            let limit = Size(self.max_bytes as u64 >> 10 << 10);
-            return Err(Error::failed(format!(
-                "{} needs more than its share of memory, {limit} for each worker",
-                self.plan.name
-            ))
-            .with_help(
-                "raise `pipeline.max-memory`, or declare a watermark so that windows close",
-            ));
-        }
         Ok(())
     }
 
     fn pull(&mut self, context: &mut Context) -> Result<Option<Rows>> {
         let closed = &mut context.closed[self.id];
-        while self.output.is_none() && *closed < self.due {
-            let ends = self.next_ends(*closed);
-            self.output = ends.as_ref().map(|ends| self.close(ends)).transpose()?;
-            *closed = ends.map_or(self.due, |ends| *ends.end());
-            let is_live = |pane| self.plan.ends(pane).1 > *closed;
-            self.saved.trim(is_live);
-            self.unsaved.trim(is_live);
+        if self.is_putting_aside {
+            self.is_putting_aside = self.put_aside()?;
+        } else if self.output.is_none() && *closed < self.due {
+            self.close_some(closed)?;
+        } else if self.output.is_none() {
+            return Ok(None);
         }
-        let Some(all) = self.output.take() else { return Ok(None) };
+        let no_rows = || RecordBatch::new_empty(self.plan.schema.clone());
+        let all = self.output.take().unwrap_or_else(no_rows);
         let now = all.num_rows().min(BATCH_ROWS);
         self.output = Some(all.slice(now, all.num_rows() - now)).filter(|rest| rest.num_rows() > 0);
         Ok(Some(all.slice(0, now).into()))
+    }
+
+    fn tables(&mut self) -> Vec<&mut Keyed> {
+        vec![&mut self.aside.table]
+    }
+
+    fn other_memory(&self) -> usize {
+        self.batches().map(RecordBatch::get_array_memory_size).sum()
     }
 
     fn save(&mut self, handover: &mut Handover, context: &Context) -> Result<()> {
@@ -210,7 +269,8 @@ impl Operator for Merge {
         let (closed, latest) = (context.closed[self.id], context.latest[self.id]);
         let header = Header { partials: PARTIALS_FORMAT, closed, latest };
         let all = || Ok(self.saved.batches().to_vec());
-        handover.states.push(self.log.save(&header, changed, self.saved.rows(), all)?);
+        let change = self.log.save(&header, changed, self.saved.rows(), all)?;
+        handover.states.push(change.with_tables(self.tables())?);
         Ok(())
     }
 }

@@ -3,25 +3,25 @@
 //! Before the exchange, rows are aggregated by pane and key into *partials*: the accumulators'
 //! mergeable states. After it, partials are only collected. They are merged when there are too
 //! many, and when a window closes. The state is thus a list of immutable batches, and a checkpoint
-//! writes just the new ones.
+//! writes just the new ones. When memory is short, they are put [aside](aside).
 //!
 //! A batch of partials has the pane's start, then the keys, then each call's partial columns.
 
+mod aside;
 mod gate;
-mod groups;
 mod merge;
 mod panes;
-mod pre_aggregate;
 
 use arrow::datatypes::{DataType, SchemaRef};
+use freshet_core::Result;
 use freshet_core::time::Micros;
 use freshet_sql::window::{Window, floor};
 pub(crate) use gate::Gate;
-pub(crate) use groups::Groups;
 pub(crate) use merge::Merge;
-pub(crate) use pre_aggregate::PreAggregate;
+pub(crate) use panes::starts;
 
 use super::accumulator::Call;
+use super::groups::{Fold, Groups};
 use crate::plan::{Edge, Frontier};
 
 pub(crate) struct WindowPlan {
@@ -29,8 +29,6 @@ pub(crate) struct WindowPlan {
     pub meaning: String,
     pub window: Window,
     pub pane_width: Micros,
-    /// How far past the pane's start the first column of the input lies.
-    pub pane_offset: Micros,
     pub key_types: Vec<DataType>,
     pub calls: Vec<Call>,
     /// For each grouping column of the output: the edge that it is, or else it is the next key.
@@ -41,6 +39,13 @@ pub(crate) struct WindowPlan {
 }
 
 impl WindowPlan {
+    /// By a time, and then the keys.
+    pub fn groups(&self) -> Result<Groups> {
+        let types = [DataType::Int64].into_iter().chain(self.key_types.iter().cloned());
+        let folds = self.calls.iter().map(|call| Fold::plain(call).map(Some));
+        Groups::new(types.collect(), folds.collect::<Result<_>>()?)
+    }
+
     /// The ends of the first and the last window that hold a pane.
     fn ends(&self, pane: Micros) -> (Micros, Micros) {
         let Window { slide, size } = self.window;

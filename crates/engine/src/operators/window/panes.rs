@@ -6,8 +6,9 @@ use arrow::compute::take_record_batch;
 use arrow::datatypes::Int64Type;
 use freshet_core::Result;
 use freshet_core::time::Micros;
+use freshet_eval::BATCH_ROWS;
 
-use super::{Groups, WindowPlan};
+use super::WindowPlan;
 
 /// Past this many batches, the newer half is merged.
 const MAX_BATCHES: usize = 32;
@@ -20,7 +21,7 @@ pub(super) struct Panes {
     merged_rows: usize,
 }
 
-pub(super) fn starts(partials: &RecordBatch) -> &[Micros] {
+pub(crate) fn starts(partials: &RecordBatch) -> &[Micros] {
     partials.column(0).as_primitive::<Int64Type>().values()
 }
 
@@ -59,6 +60,15 @@ impl Panes {
         Ok(self.batches.pop())
     }
 
+    /// Takes some of it, if it has any.
+    pub fn pop(&mut self) -> Option<RecordBatch> {
+        self.merged_rows = 0;
+        let all = self.batches.pop()?;
+        let rest = all.num_rows().saturating_sub(BATCH_ROWS);
+        self.batches.extend((rest > 0).then(|| all.slice(0, rest)));
+        Some(all.slice(rest, all.num_rows() - rest))
+    }
+
     /// Drops the panes before the first that `is_live`.
     pub fn trim(&mut self, is_live: impl Fn(Micros) -> bool) {
         self.batches.retain_mut(|batch| {
@@ -87,9 +97,9 @@ impl Panes {
         if self.batches.len() < first + 2 {
             return Ok(());
         }
-        let mut groups = Groups::new(plan)?;
+        let mut groups = plan.groups()?;
         for batch in self.batches.split_off(first) {
-            groups.merge(plan, batch.columns())?;
+            groups.merge(batch.columns())?;
         }
         self.push(groups.drain_partials()?)
     }
