@@ -34,6 +34,16 @@ DAY = "INTERVAL '1 day'"
         ("t a ASOF JOIN t b USING (id, ts)", "USING"),
         ("t a ASOF FULL JOIN t b ON a.ts > b.ts", "ASOF FULL JOIN"),
         ("t a ASOF INNER JOIN t b MATCH_CONDITION (a.ts > b.ts)", "without a match is kept"),
+        ("t a LEFT ASOF JOIN t b ON a.ts > b.ts", "write `ASOF LEFT JOIN`"),
+        ("t a JOIN t b USING (idd)", "left side of the join has no column `idd`"),
+        ("t a JOIN t b USING (a.id)", "without a table"),
+        ("t a JOIN t FOR SYSTEM_TIME AS OF a.ts b ON true", "ASOF JOIN"),
+        (f"t GROUP BY tumble(ts, {DAY})", "a window is written in FROM"),
+        (f"TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), {DAY}))", "a window is written in FROM"),
+        ("t a, LATERAL (SELECT ts FROM t WHERE id = a.id ORDER BY ts LIMIT 1) b", "row_number()"),
+        ("t a JOIN t b USING (id) JOIN t c ON true WHERE id = 1", "Ambiguous"),
+        ("changes(SELECT * FROM t)", "changes((SELECT"),
+        ("t WHERE (id, ts) IN (SELECT id, ts FROM t)", "EXISTS"),
         ("t" + " ASOF JOIN t b ON t.ts > b.ts" * 33, "at most 32"),
     ],
     ids=lambda text: text[:60],
@@ -99,3 +109,24 @@ def test_a_field_is_read_above_an_unnest(project: Project) -> None:
     project.write("in.json", '{"id": 1, "l": [1, 2]}\n')
     query = "SELECT s['a'] AS a FROM (SELECT named_struct('a', id) AS s, unnest(l) FROM 'in.json')"
     assert project.batch(query).rows == [{"a": 1}, {"a": 1}]
+
+
+@pytest.mark.parametrize("mode", ["run", "batch"])
+def test_subqueries_on_tables_of_one_name_are_not_taken_for_equal(
+    project: Project, mode: str
+) -> None:
+    project.write("a/x.csv", "n\n1\n")
+    project.write("b/x.csv", "n\n1\n2\n")
+    counted = ["'a/x.csv'", "'b/x.csv'", "'b/x.csv' WHERE n > 2", "range(3)", "range(4)"]
+    digits = " || ".join(f"(SELECT count(*) FROM {it})::VARCHAR" for it in counted)
+    assert getattr(project, mode)(f"SELECT {digits} AS counts").rows[-1]["counts"] == "12034"
+
+
+@pytest.mark.parametrize("mode", ["run", "batch"])
+def test_a_random_filter_samples_groups_and_not_their_rows(project: Project, mode: str) -> None:
+    groups = "SELECT value % 50 AS k, count(*) AS n FROM range(500) GROUP BY k"
+    query = f"SELECT * FROM ({groups}) WHERE random() < 0.5"
+    if mode == "run":
+        assert "`random()` can't be used" in project.run(query, code=2).err
+    else:
+        assert {row["n"] for row in project.batch(query).rows} == {10}

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use datafusion::common::TableReference;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::context::ExecutionProps;
@@ -25,6 +26,7 @@ pub(crate) fn scans(
     checked: &Checked,
     quarantine: &Arc<Quarantine>,
 ) -> Result<LogicalPlan> {
+    let mut count = 0;
     let fused = plan.transform_up_with_subqueries(|plan| {
         let fused = match &plan {
             LogicalPlan::TableScan(scan) if let Some(table) = SourceTable::of(scan) => {
@@ -40,7 +42,11 @@ pub(crate) fn scans(
                 let others = checked.get(&table.name).into_iter().flatten();
                 columns.extend(others.filter(|it| !columns.contains(it)).collect::<Vec<_>>());
                 let feed = Feed::new(table, &columns, props).map_err(external)?;
-                Some(stand_in(&plan, Scan::new(feed, quarantine.clone()).then(keep)))
+                let scan = Scan::new(feed, quarantine.clone()).then(keep);
+                // DataFusion would take scans of one name for equal, whatever they have absorbed.
+                count += 1;
+                let name = TableReference::bare(format!("{} ({count})", scan.name()));
+                Some(stand_in(&plan, name, scan))
             }
             LogicalPlan::Aggregate(aggregate) => hoist(aggregate, props)?,
             _ => absorb(&plan, props),
@@ -51,9 +57,9 @@ pub(crate) fn scans(
 }
 
 /// A node that reads `scan`, and has the columns of `plan`.
-fn stand_in(plan: &LogicalPlan, scan: Scan) -> LogicalPlan {
+fn stand_in(plan: &LogicalPlan, table_name: TableReference, scan: Scan) -> LogicalPlan {
     LogicalPlan::TableScan(TableScan {
-        table_name: datafusion::common::TableReference::bare(scan.name()),
+        table_name,
         source: provider_as_source(Arc::new(scan.giving(plan.schema().inner().clone()))),
         projection: None,
         projected_schema: plan.schema().clone(),
@@ -69,10 +75,10 @@ fn absorb(plan: &LogicalPlan, props: &ExecutionProps) -> Option<LogicalPlan> {
     let provider = source_as_provider(&input.source).ok()?;
     let scan = provider.downcast_ref::<Scan>()?.clone();
     match plan {
-        LogicalPlan::SubqueryAlias(_) => Some(stand_in(plan, scan)),
+        LogicalPlan::SubqueryAlias(_) => Some(stand_in(plan, input.table_name.clone(), scan)),
         _ => {
             let steps = Step::before(plan).into_iter().chain([Step::of(plan, props).ok()??]);
-            Some(stand_in(plan, steps.fold(scan, Scan::then)))
+            Some(stand_in(plan, input.table_name.clone(), steps.fold(scan, Scan::then)))
         }
     }
 }

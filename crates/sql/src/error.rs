@@ -44,6 +44,9 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
             other => Error::invalid(other),
         },
         DataFusionError::SQL(inner, _) => syntax(inner.as_ref().clone()),
+        DataFusionError::NotImplemented(message) if is_of_a_subquery(message) => {
+            not_built("a subquery of this form").with_help(SUBQUERY_HELP)
+        }
         DataFusionError::NotImplemented(message) => {
             Error::invalid(format!("not supported: {}", abridge(message)))
         }
@@ -66,6 +69,15 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
     let hints = diagnostic.helps.iter().map(|it| &it.message);
     let hint = hints.chain(diagnostic.notes.iter().map(|it| &it.message)).next();
     converted.at(span).or_help(hint.cloned())
+}
+
+/// What to write for a subquery that can't be made a join.
+pub const SUBQUERY_HELP: &str = "write a join; in place of a correlated `ORDER BY … LIMIT`, join with the rows that `row_number()` puts first";
+
+fn is_of_a_subquery(message: &str) -> bool {
+    let left_over = message.strip_prefix("Physical plan does not support logical expression ");
+    let kinds = ["ScalarSubquery", "OuterReferenceColumn", "Exists", "InSubquery", "SetComparison"];
+    left_over.is_some_and(|rest| kinds.iter().any(|it| rest.starts_with(it)))
 }
 
 /// Some messages end in a dump of a whole syntax tree.

@@ -60,3 +60,30 @@ FROM few a JOIN few b ON a.n = b.n JOIN few c ON (c.kind IS NOT DISTINCT FROM a.
 -- case: a filter above an outer join, on names that both sides have
 SELECT b.id, coalesce(a.n, b.n) AS n FROM events a RIGHT JOIN events b ON a.id = b.id + 400
 WHERE coalesce(a.n, b.n) >= a.id % 10;
+
+-- case: IS DISTINCT FROM binds more tightly than AND
+SELECT a.id, b.id AS other FROM events a JOIN events b ON a.n IS NOT DISTINCT FROM b.n AND a.ok IS DISTINCT FROM b.ok AND a.id < b.id
+WHERE a.id % 20 = 0 AND b.id % 7 = 0;
+
+-- case: the key of LEFT JOIN USING, whose right side sorts first
+SELECT * FROM (SELECT id, n FROM events WHERE id % 30 = 0) z LEFT JOIN (SELECT n, id AS other FROM events WHERE id % 90 = 1) a USING (n);
+
+-- case: the key of RIGHT JOIN USING
+SELECT n, a.n AS own, count(*) AS rows FROM (SELECT n FROM events WHERE n < 5 AND id % 9 = 0) a
+RIGHT JOIN (SELECT n FROM events WHERE id % 8 = 0) b USING (n) WHERE n <> 7 GROUP BY n, a.n;
+
+-- case: the keys of NATURAL FULL JOIN
+SELECT * FROM (SELECT n, kind, id FROM events WHERE id % 30 = 0) a NATURAL FULL JOIN (SELECT kind, n, ok FROM events WHERE id % 31 = 1) b;
+
+-- case: one key through several joins
+SELECT *, b.n AS second FROM (SELECT DISTINCT n, 1 AS x FROM events WHERE n < 5) c
+FULL JOIN (SELECT DISTINCT n, 2 AS y FROM events WHERE n % 2 = 0) b USING (n)
+FULL JOIN (SELECT DISTINCT n, 3 AS z FROM events WHERE n > 15) a USING (n)
+LEFT JOIN (SELECT DISTINCT n, 4 AS w FROM events WHERE n % 3 = 0) d USING (N);
+
+-- case: the key of USING is the left side's column
+SELECT z.n, count(*) AS rows FROM (SELECT n FROM events WHERE id % 9 = 0) z LEFT JOIN (SELECT DISTINCT n FROM events) a USING (n)
+JOIN (SELECT DISTINCT n FROM events WHERE ok) b USING (n) WHERE n > 0 GROUP BY n, z.n;
+
+-- case: a join by USING with a name of its own
+SELECT j.* FROM ((SELECT DISTINCT n, 1 AS x FROM events WHERE n < 5) a FULL JOIN (SELECT DISTINCT n, 2 AS y FROM events WHERE n > 2) b USING (n)) j;

@@ -56,3 +56,14 @@ SELECT id FROM events a WHERE id % 2 IN (SELECT count(*) FROM events b WHERE b.i
 -- case: NOT IN a NULL, with a further filter on the value
 SELECT id FROM events WHERE n NOT IN (SELECT CASE WHEN id < 650 THEN 0 END FROM events) AND n > 3
 UNION ALL SELECT -1;
+
+-- case: EXISTS among the columns
+SELECT id, EXISTS (SELECT 1 FROM events b WHERE b.id = a.id * 3 AND b.ok) AS has, NOT EXISTS (SELECT * FROM events WHERE n = 20 AND id < 60) AS lacks
+FROM events a WHERE id % 5 = 0;
+
+-- case: IN among the columns
+SELECT id, n IN (SELECT n FROM events WHERE id % 70 = 0) AS is_in, n NOT IN (SELECT n FROM events WHERE n > 9) AS is_out
+FROM events WHERE id % 5 = 0;
+
+-- case: scalar subqueries that differ only in a filter
+SELECT (SELECT count(*) FROM events WHERE n > 9) AS few, (SELECT count(*) FROM events WHERE n > 1) AS many;

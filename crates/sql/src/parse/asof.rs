@@ -1,14 +1,8 @@
 //! `ASOF JOIN`, which `sqlparser` knows only as Snowflake spells it, and DataFusion not at all.
 //!
 //! DuckDB's spelling is given a `MATCH_CONDITION` that no user can write, which says the kind of the
-//! join. After parsing, each such join is put in parentheses with all that is to its left, so that
-//! the planner is asked about it as one relation.
+//! join.
 
-use std::ops::ControlFlow;
-
-use datafusion::sql::sqlparser::ast::{
-    Join, JoinOperator, Query, Select, TableFactor, TableWithJoins, VisitMut, VisitorMut,
-};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use freshet_core::{Error, Result};
@@ -38,6 +32,12 @@ pub(super) fn respell(tokens: &[TokenWithSpan]) -> Result<Vec<TokenWithSpan>> {
             continue;
         }
         let span = tokens[at].span;
+        let before = tokens[..at].iter().rfind(|it| !is_blank(it)).map(keyword);
+        let after = tokens[at + 1..].iter().find(|it| !is_blank(it)).map(keyword);
+        if matches!((before, after), (Some(K::LEFT | K::OUTER), Some(K::JOIN))) {
+            let error = Error::invalid("ASOF comes before the kind of the join");
+            return Err(error.with_help("write `ASOF LEFT JOIN`").at(error::span(span)));
+        }
         let words = (at + 1..tokens.len()).filter(|it| !is_blank(&tokens[*it]));
         let words: Vec<_> = words.take(3).collect();
         let (kind, join) = match words.iter().map(|it| keyword(&tokens[*it])).collect::<Vec<_>>()[..]
@@ -107,45 +107,4 @@ fn condition(tokens: &[TokenWithSpan]) -> Option<usize> {
         }
     }
     None
-}
-
-pub(crate) fn is_asof(join: &Join) -> bool {
-    matches!(join.join_operator, JoinOperator::AsOf { .. })
-}
-
-/// Makes each `ASOF JOIN` the last join in a pair of parentheses.
-pub(super) fn nest(query: &mut Query) {
-    let _ = query.visit(&mut Nest);
-}
-
-struct Nest;
-
-impl Nest {
-    fn joins(from: &mut TableWithJoins) {
-        for join in std::mem::take(&mut from.joins) {
-            let ends_group = is_asof(&join);
-            from.joins.push(join);
-            if ends_group {
-                let joins = std::mem::take(&mut from.joins);
-                let group = Box::new(TableWithJoins { relation: from.relation.clone(), joins });
-                from.relation = TableFactor::NestedJoin { table_with_joins: group, alias: None };
-            }
-        }
-    }
-}
-
-impl VisitorMut for Nest {
-    type Break = ();
-
-    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
-        select.from.iter_mut().for_each(Self::joins);
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<()> {
-        if let TableFactor::NestedJoin { table_with_joins, .. } = factor {
-            Self::joins(table_with_joins);
-        }
-        ControlFlow::Continue(())
-    }
 }

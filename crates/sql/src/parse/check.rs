@@ -11,6 +11,7 @@ use crate::error::{self, not_built};
 const MAX_TOKENS: usize = 1_000_000;
 /// Chains such as `a + b + …` and `… UNION ALL …` nest without parentheses.
 const MAX_DEPTH: usize = 1_000;
+const WINDOWS: [&str; 3] = ["TUMBLE", "HOP", "SESSION"];
 
 pub(super) fn tokens(words: &[&TokenWithSpan]) -> Result<()> {
     if words.len() > MAX_TOKENS {
@@ -18,10 +19,27 @@ pub(super) fn tokens(words: &[&TokenWithSpan]) -> Result<()> {
         return Err(error.at(error::span(words[0].span)));
     }
     let is = |token: &TokenWithSpan, text: &str| matches!(&token.token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(text));
-    match words.windows(4).find(|it| is(it[0], "FOR") && is(it[2], "AS") && is(it[3], "OF")) {
-        Some(found) => Err(not_built("FOR … AS OF").at(error::span(found[0].span))),
-        None => Ok(()),
+    for (at, word) in words.iter().enumerate() {
+        let next = |nth: usize, text| words.get(at + nth).is_some_and(|it| is(it, text));
+        let opens = |nth: usize| words.get(at + nth).is_some_and(|it| it.token == Token::LParen);
+        let is_window = |nth| opens(nth + 1) && WINDOWS.iter().any(|it| next(nth, *it));
+        let error = if next(0, "FOR") && next(2, "AS") && next(3, "OF") {
+            not_built("FOR … AS OF")
+                .with_help("`ASOF JOIN` finds the row that was current at a time")
+        } else if (next(0, "BY") && is_window(1)) || (next(0, "TABLE") && opens(1) && is_window(2))
+        {
+            Error::invalid("a window is written in FROM, as a function of its table").with_help(
+                "write `FROM tumble(clicks, ts, INTERVAL '1 minute') GROUP BY window_start`",
+            )
+        } else if next(0, "CHANGES") && opens(1) && next(2, "SELECT") {
+            Error::invalid("a query needs parentheses of its own here")
+                .with_help("write `changes((SELECT …))`")
+        } else {
+            continue;
+        };
+        return Err(error.at(error::span(word.span)));
     }
+    Ok(())
 }
 
 pub(super) fn tree(node: &impl Visit) -> Result<()> {
@@ -82,7 +100,11 @@ impl Visitor for Check {
         ControlFlow::Break(not_built(refused))
     }
 
-    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<Error> {
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<Error> {
+        if matches!(expr, Expr::InSubquery { expr, .. } if matches!(**expr, Expr::Tuple(_))) {
+            let help = "write `EXISTS (SELECT 1 FROM t WHERE t.a = a AND t.b = b)`";
+            return ControlFlow::Break(not_built("`(a, b) IN (SELECT …)`").with_help(help));
+        }
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             ControlFlow::Break(too_deep())

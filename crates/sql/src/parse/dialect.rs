@@ -1,9 +1,11 @@
-//! DataFusion's dialect, except that the JSON arrows bind tightly. There they bind more loosely than
-//! `=`, so that `doc ->> 'a' = 'x'` would look up the key `'a' = 'x'`.
+//! DataFusion's dialect, except that two operators bind as in Postgres. There, `doc ->> 'a' = 'x'`
+//! would look up the key `'a' = 'x'`, and `a IS DISTINCT FROM b AND c` would compare with `b AND c`.
 
 use std::any::TypeId;
 
+use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, Precedence};
+use datafusion::sql::sqlparser::keywords::Keyword::{DISTINCT, FROM, IS, NOT};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
@@ -23,6 +25,22 @@ impl Dialect for Freshet {
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
         let is_arrow = matches!(parser.peek_token_ref().token, Token::Arrow | Token::LongArrow);
         is_arrow.then(|| Ok(self.prec_value(Precedence::DoubleColon) - 1))
+    }
+
+    fn parse_infix(
+        &self,
+        parser: &mut Parser,
+        left: &Expr,
+        precedence: u8,
+    ) -> Option<Result<Expr, ParserError>> {
+        let compare = if parser.parse_keywords(&[IS, DISTINCT, FROM]) {
+            Expr::IsDistinctFrom
+        } else if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) {
+            Expr::IsNotDistinctFrom
+        } else {
+            return None;
+        };
+        Some(parser.parse_subexpr(precedence).map(|it| compare(left.clone().into(), it.into())))
     }
 
     fn dialect(&self) -> TypeId {

@@ -5,6 +5,7 @@ pub(crate) mod asof;
 mod check;
 mod create;
 mod dialect;
+pub(crate) mod joins;
 mod statement;
 mod syntax;
 mod text;

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Name, ObjectKind, Statement, Word, asof, check};
+use super::{Name, ObjectKind, Statement, Word, check, joins};
 use crate::error::{self, not_built};
 
 pub(super) struct Grammar<'a>(pub Parser<'a>);
@@ -122,7 +122,7 @@ impl Grammar<'_> {
     pub fn query(&mut self) -> Result<Box<Query>> {
         let mut query = self.0.parse_query().syntax()?;
         check::tree(&query)?;
-        asof::nest(&mut query);
+        joins::nest(&mut query);
         Ok(query)
     }
 

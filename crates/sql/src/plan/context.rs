@@ -20,7 +20,8 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::sql::planner::{ParserOptions, SqlToRel};
 use freshet_core::{Error, did_you_mean};
 
-use super::{Planner, Relation, Relations, types};
+use super::relations::Special;
+use super::{Planner, Relation, Relations, types, using};
 use crate::error::external;
 use crate::parse::Name;
 
@@ -28,12 +29,19 @@ use crate::parse::Name;
 pub(super) const FILES: &str = "\0files";
 
 pub(super) struct Context<'a> {
-    pub planner: &'a Planner,
+    planner: &'a Planner,
     /// A table's declaration may read no other table.
-    pub relations: Option<&'a dyn Relations>,
+    relations: Option<&'a dyn Relations>,
+    pub keys: Arc<using::Keys>,
+    relation_planners: [Arc<dyn RelationPlanner>; 1],
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub fn new(planner: &'a Planner, relations: Option<&'a dyn Relations>) -> Self {
+        let keys = Arc::<using::Keys>::default();
+        Self { planner, relations, relation_planners: [Arc::new(Special(keys.clone()))], keys }
+    }
+
     pub fn sql_to_rel(&self) -> SqlToRel<'_, Self> {
         SqlToRel::new_with_options(self, ParserOptions::from(&self.options().sql_parser))
     }
@@ -105,7 +113,7 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
-        &self.planner.relation_planners
+        &self.relation_planners
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {

@@ -195,10 +195,10 @@ impl Planner {
 
     fn expr(&self, expr: &SqlExpr, schema: &Schema) -> Result<Expr> {
         let schema = DFSchema::try_from(schema.clone()).map_err(planning)?;
-        let context = Context { planner: self, relations: None };
+        let context = Context::new(self, None);
         let plan =
             |expr| context.sql_to_rel().sql_to_expr(expr, &schema, &mut PlannerContext::new());
-        spelling::forgiving(expr, plan).map_err(planning)
+        spelling::forgiving(expr, &context.keys, plan).map_err(planning)
     }
 
     /// Coerces and simplifies `values`, as a query's expressions are.

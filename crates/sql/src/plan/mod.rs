@@ -13,10 +13,12 @@ mod multiset;
 mod null_keys;
 mod pushdown;
 mod relations;
+mod scans;
 mod spelling;
 mod stream;
 mod subqueries;
 mod types;
+mod using;
 mod volatile;
 mod windows;
 
@@ -26,7 +28,7 @@ use arrow::datatypes::Schema;
 use datafusion::common::ScalarValue;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
-use datafusion::logical_expr::planner::{ExprPlanner, RelationPlanner};
+use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, lit,
 };
@@ -65,7 +67,6 @@ pub struct Planner {
     state: Arc<SessionState>,
     clock: Clock,
     expr_planners: Vec<Arc<dyn ExprPlanner>>,
-    relation_planners: Vec<Arc<dyn RelationPlanner>>,
 }
 
 impl Planner {
@@ -101,8 +102,7 @@ impl Planner {
         }
         let mut expr_planners: Vec<Arc<dyn ExprPlanner>> = vec![Arc::new(spelling::StructFields)];
         expr_planners.extend_from_slice(state.expr_planners());
-        let relation_planners: Vec<Arc<dyn RelationPlanner>> = vec![Arc::new(relations::Special)];
-        Ok(Self { state: Arc::new(state), clock, expr_planners, relation_planners })
+        Ok(Self { state: Arc::new(state), clock, expr_planners })
     }
 
     pub fn state(&self) -> &SessionState {
@@ -135,10 +135,11 @@ impl Planner {
     }
 
     pub fn query(&self, query: &Query, relations: &dyn Relations) -> Result<LogicalPlan> {
-        let context = context::Context { planner: self, relations: Some(relations) };
-        let plan = spelling::forgiving(query, |query| {
+        let context = context::Context::new(self, Some(relations));
+        let plan = spelling::forgiving(query, &context.keys, |query| {
             context.sql_to_rel().sql_statement_to_plan(SqlStatement::Query(Box::new(query)))
         });
+        let plan = plan.and_then(using::remove_notes).and_then(scans::tell_apart);
         plan.and_then(lateral::flatten).and_then(multiset::count_duplicates).map_err(planning)
     }
 

@@ -1,4 +1,6 @@
-//! The relations that DataFusion doesn't know: `'path'`, windows, `changes` and `ASOF JOIN`.
+//! The relations that DataFusion doesn't know: `'path'`, windows, `changes`, and some joins.
+
+use std::sync::Arc;
 
 use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion::common::config::ConfigOptions;
@@ -14,15 +16,15 @@ use freshet_core::Error;
 use freshet_core::time::Micros;
 
 use super::context::{FILES, fold};
-use super::{asof, windows};
+use super::{asof, using, windows};
 use crate::error::{external, planning, span};
-use crate::parse::asof::is_asof;
+use crate::parse::joins::{by_name, is_asof};
 use crate::window::fixed_micros;
 
 pub(super) const MAX_DAYS: i64 = 365_000;
 
 #[derive(Debug)]
-pub(super) struct Special;
+pub(super) struct Special(pub Arc<using::Keys>);
 
 impl RelationPlanner for Special {
     fn plan_relation(
@@ -30,14 +32,20 @@ impl RelationPlanner for Special {
         relation: TableFactor,
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
-        if let TableFactor::NestedJoin { table_with_joins: from, alias } = &relation
-            && from.joins.last().is_some_and(is_asof)
-        {
-            let plan = asof::join(from.as_ref().clone(), context)?;
-            return Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
-                plan,
-                alias.clone(),
-            ))));
+        if let TableFactor::NestedJoin { table_with_joins: from, alias } = relation {
+            let plan = match (from.joins.last(), &alias) {
+                (Some(last), _) if is_asof(last) => asof::join(*from, context)?,
+                (Some(last), _) if by_name(last).is_some() => using::join(*from, &self.0, context)?,
+                (_, Some(_)) => {
+                    let inner = TableFactor::NestedJoin { table_with_joins: from, alias: None };
+                    using::as_star(context.plan(inner)?)?
+                }
+                _ => {
+                    let same = TableFactor::NestedJoin { table_with_joins: from, alias };
+                    return Ok(RelationPlanning::Original(Box::new(same)));
+                }
+            };
+            return Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias))));
         }
         let TableFactor::Table { name, alias, args, .. } = &relation else {
             return Ok(RelationPlanning::Original(Box::new(relation)));

@@ -11,6 +11,8 @@ use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult};
 use datafusion::sql::sqlparser::ast::{Expr as SqlExpr, VisitMut, visit_expressions_mut};
 use itertools::Itertools;
 
+use super::using::Keys;
+
 /// Where `name` is among `names`: exactly, or else ignoring case if that leaves no doubt.
 pub(super) fn position<S: AsRef<str>>(name: &str, names: impl Iterator<Item = S>) -> Option<usize> {
     let names: Vec<S> = names.collect();
@@ -18,16 +20,22 @@ pub(super) fn position<S: AsRef<str>>(name: &str, names: impl Iterator<Item = S>
     names.iter().position(|it| it.as_ref() == name).or_else(|| alike().exactly_one().ok())
 }
 
-/// Plans `node`, respelling each name that isn't found as it is. Only a name that has failed is
+/// Plans `node`, respelling each name that isn't found as it is, or is one of `keys`. Only a name that has failed is
 /// touched, so an alias is never taken for a column.
 pub(super) fn forgiving<N: VisitMut + Clone, T>(
     node: &N,
+    keys: &Keys,
     plan: impl Fn(N) -> Result<T>,
 ) -> Result<T> {
     let mut node = node.clone();
     loop {
         match plan(node.clone()) {
-            Err(error) if error.iter().filter(|it| respell(&mut node, it)).count() > 0 => {}
+            Err(error)
+                if error
+                    .iter()
+                    .filter(|it| respell(&mut node, it) || keys.qualify(&mut node, it))
+                    .count()
+                    > 0 => {}
             result => return result,
         }
     }

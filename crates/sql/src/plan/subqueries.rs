@@ -22,6 +22,13 @@ use crate::functions::{Function, column};
 /// under an `OR`, with a correlation, or once a filter has been moved to their other side.
 pub(super) fn spell_out_nulls(plan: LogicalPlan, mode: Mode) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|plan| {
+        if let LogicalPlan::Projection(select) = &plan {
+            let (input, names) = (select.input.schema().clone(), NamePreserver::new(&plan));
+            return plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(as_counts(expr, &input, mode)?.update_data(|it| name.restore(it)))
+            });
+        }
         let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
         let mut conditions = Vec::new();
         let predicate = filter.predicate.clone().transform_up(test_only_row).data()?;
@@ -37,6 +44,32 @@ pub(super) fn spell_out_nulls(plan: LogicalPlan, mode: Mode) -> Result<LogicalPl
         }
     })
     .data()
+}
+
+/// DataFusion has `EXISTS` and `IN` only in a filter. Among the columns, they count their rows.
+fn as_counts(expr: Expr, input: &DFSchema, mode: Mode) -> Result<Transformed<Expr>> {
+    let as_exists = |expr| {
+        let Expr::InSubquery(it) = expr else { return Ok(Transformed::no(expr)) };
+        let is_present = Expr::Exists(Exists::new(equal_elements(&it, input)?, false));
+        let is_absent = is_absent(&it, input, mode)?;
+        when(is_present, lit(!it.negated))
+            .when(is_absent, lit(it.negated))
+            .end()
+            .map(Transformed::yes)
+    };
+    let as_count = |expr| {
+        let Expr::Exists(Exists { subquery, negated }) = expr else {
+            return Ok(Transformed::no(expr));
+        };
+        let rows = LogicalPlanBuilder::from(subquery.subquery.clone())
+            .aggregate(Vec::<Expr>::new(), [count(lit(1_i64))])?;
+        let only = Expr::Column(rows.schema().columns().remove(0));
+        let rows = Expr::ScalarSubquery(subquery.with_plan(rows.project([only])?.build()?.into()));
+        Ok(Transformed::yes(if negated { rows.eq(lit(0_i64)) } else { rows.gt(lit(0_i64)) }))
+    };
+    expr.transform_up(test_only_row)?
+        .transform_data(|it| it.transform_up(as_exists))?
+        .transform_data(|it| it.transform_up(as_count))
 }
 
 /// A correlated aggregate without keys has a row even where nothing matches. DataFusion knows that
@@ -106,35 +139,42 @@ fn holds(expr: Expr, wanted: bool, input: &DFSchema, mode: Mode) -> Result<Expr>
     }
 }
 
-/// True where `value IN (subquery)` is false, and not NULL.
-fn is_absent(it: &InSubquery, input: &DFSchema, mode: Mode) -> Result<Expr> {
-    let Subquery { subquery: rows, outer_ref_columns, spans } = &it.subquery;
-    let none = |rows: LogicalPlan, outer_ref_columns| {
-        let subquery =
-            Subquery { subquery: Arc::new(rows), outer_ref_columns, spans: spans.clone() };
-        Expr::Exists(Exists { subquery, negated: true })
-    };
-    let mut referred = outer_ref_columns.clone();
+const ELEMENT: &str = "(element)";
+
+/// The rows of `IN`'s subquery. Their own column could bear the name of one of the value's.
+fn elements(it: &InSubquery) -> Result<LogicalPlanBuilder> {
+    let rows = &it.subquery.subquery;
+    let element = Expr::Column(rows.schema().columns().remove(0)).alias(ELEMENT);
+    LogicalPlanBuilder::from(rows.clone()).project([element])
+}
+
+/// Those of them that equal the value.
+fn equal_elements(it: &InSubquery, input: &DFSchema) -> Result<Subquery> {
+    let mut referred = it.subquery.outer_ref_columns.clone();
     let value = it.expr.clone().transform_up(|expr| {
         let Expr::Column(column) = expr else { return Ok(Transformed::no(expr)) };
         let field = Expr::Column(column.clone()).to_field(input)?.1;
         referred.push(Expr::OuterReferenceColumn(field, column));
         Ok(Transformed::yes(referred[referred.len() - 1].clone()))
     })?;
-    // Its column could bear the name of one of the value's.
-    let element = Expr::Column(rows.schema().columns().remove(0)).alias("(element)");
-    let elements = LogicalPlanBuilder::from(rows.clone()).project([element])?;
-    let element = || ident("(element)");
-    let equal = elements.clone().filter(element().eq(value.data))?.build()?;
+    let equal = elements(it)?.filter(ident(ELEMENT).eq(value.data))?.build()?;
+    Ok(Subquery { outer_ref_columns: referred, ..it.subquery.with_plan(Arc::new(equal)) })
+}
+
+/// True where `value IN (subquery)` is false, and not NULL.
+fn is_absent(it: &InSubquery, input: &DFSchema, mode: Mode) -> Result<Expr> {
+    let none = |subquery| Expr::Exists(Exists { subquery, negated: true });
     // Without a key to join by, a batch would pair each row with every element.
-    let first = |rows: LogicalPlanBuilder| match mode {
-        Mode::Batch if outer_ref_columns.is_empty() => rows.limit(0, Some(1))?.build(),
-        _ => rows.build(),
+    let none_of = |rows: LogicalPlanBuilder| -> Result<Expr> {
+        let rows = match mode {
+            Mode::Batch if it.subquery.outer_ref_columns.is_empty() => rows.limit(0, Some(1))?,
+            _ => rows,
+        };
+        Ok(none(it.subquery.with_plan(Arc::new(rows.build()?))))
     };
-    let null = first(elements.clone().filter(element().is_null())?)?;
-    let can_be_told =
-        it.expr.clone().is_not_null().or(none(first(elements)?, outer_ref_columns.clone()));
-    Ok(none(equal, referred).and(none(null, outer_ref_columns.clone())).and(can_be_told))
+    let has_no_null = none_of(elements(it)?.filter(ident(ELEMENT).is_null())?)?;
+    let can_be_told = it.expr.clone().is_not_null().or(none_of(elements(it)?)?);
+    Ok(none(equal_elements(it, input)?).and(has_no_null).and(can_be_told))
 }
 
 /// Makes each scalar subquery that stands alone a join with its one row.

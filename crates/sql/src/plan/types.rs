@@ -18,7 +18,7 @@ impl Types {
     pub fn convert(&self, sql_type: &SqlType) -> Result<DataType> {
         let column =
             ColumnDef { name: Ident::new("c"), data_type: sql_type.clone(), options: vec![] };
-        let context = Context { planner: &self.0, relations: None };
+        let context = Context::new(&self.0, None);
         Ok(context.sql_to_rel().build_schema(vec![column])?.field(0).data_type().clone())
     }
 }

@@ -1,22 +1,31 @@
-//! DataFusion moves a filter that reads no column below any node of ours. `random() < 0.5` would then
-//! sample what goes into a session, a hop or an `ASOF` join, and not what comes out.
+//! DataFusion moves a filter that reads no column below any node that doesn't compute one of its
+//! columns. `random() < 0.5` would then sample what goes into an aggregate, a window or an `UNNEST`,
+//! and not what comes out.
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::dependencies::Rule;
+use crate::reads_clock;
 
-/// The rule that moves filters down, but for a volatile one right above such a node.
+/// The rule that moves filters down, but for a random one right above such a node.
 #[derive(Debug)]
 pub(super) struct KeptAbove(pub Rule);
 
 /// The rule first joins a filter with those right below it.
-fn is_held(plan: &LogicalPlan, is_volatile: bool) -> bool {
+fn is_held(plan: &LogicalPlan, is_random: bool) -> bool {
+    use LogicalPlan::{Aggregate, Distinct, Extension, Filter, Unnest, Window};
+    let samples = |it: &Expr| it.is_volatile() && !reads_clock(it);
     match plan {
-        LogicalPlan::Filter(it) => is_held(&it.input, is_volatile || it.predicate.is_volatile()),
-        other => is_volatile && matches!(other, LogicalPlan::Extension(_)),
+        Filter(it) => is_held(
+            &it.input,
+            is_random || split_conjunction(&it.predicate).into_iter().any(samples),
+        ),
+        Aggregate(_) | Distinct(_) | Extension(_) | Unnest(_) | Window(_) => is_random,
+        _ => false,
     }
 }
 
