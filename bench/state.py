@@ -124,11 +124,9 @@ def fan_out(binary: Path, inputs: Path) -> None:
 
 
 def skew(binary: Path, inputs: Path) -> None:
-    query, even, seconds = (
-        "SELECT k, count(*), sum(v) FROM t GROUP BY k",
-        SCATTERED.format(100_000),
-        [],
-    )
+    # An odd number of keys, so that the odd rows still have all of them.
+    query, even = "SELECT k, count(*), sum(v) FROM t GROUP BY k", SCATTERED.format(100_001)
+    seconds = []
     for key in (even, f"if(range % 2 = 0, 0, {even})"):
         write(inputs / "t/0.parquet", f"{key} AS k, range AS v", 50_000_000)
         seconds.append(min(afresh(binary, inputs, query, UNLIMITED).seconds for _ in range(3)))

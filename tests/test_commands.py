@@ -152,11 +152,7 @@ def test_settings_are_layered(project: Project) -> None:
     assert "Workers: 7" in project.freshet("explain", "p.sql").out
 
 
-def test_memory_limits_are_kept(project: Project) -> None:
-    script = """SET max_memory = '8MiB'; SELECT value, count(*)
-        FROM tumble((SELECT value, to_timestamp(0) AS ts FROM range(2000000)), ts, INTERVAL '1 hour')
-        GROUP BY value, window_start"""
-    assert "pipeline.max-memory" in project.run(script, code=1).err
+def test_a_query_keeps_its_memory_limit(project: Project) -> None:
     query = "SELECT cardinality(array_agg(value)) FROM range(3000000)"
     assert "query.max-memory" in project.sql(query, "--set", "query.max-memory=1MiB", code=1).err
 

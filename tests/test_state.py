@@ -107,7 +107,8 @@ def test_a_group_that_expired_replaces_its_row(project: Project) -> None:
 
 def test_a_row_whose_matches_expired_is_unmatched(project: Project) -> None:
     script = f"""SET pipeline.state-ttl = '1ms'; {T}
-        SELECT a.n, b.n AS other FROM (FROM t WHERE n > 0) a LEFT JOIN (FROM t WHERE n < 0) b USING (k)"""
+        SELECT a.n, b.n AS other FROM (SELECT * FROM t WHERE n > 0) a
+        LEFT JOIN (SELECT * FROM t WHERE n < 0) b USING (k)"""
     add(project, (1, -1))
     project.run(script)
     add(project, (1, 5))
@@ -128,12 +129,34 @@ def test_a_changing_source_does_not_expire(project: Project) -> None:
     ]
 
 
+def test_a_join_with_changing_rows_does_not_expire(project: Project) -> None:
+    script = f"""SET pipeline.state-ttl = '1ms'; {FOLLOWED} {KEYED.format("u")}
+        SELECT sum(t.n * u.n) AS total FROM t JOIN u USING (k)"""
+    add(project, (1, 5), file="u/a.json")
+    assert "bound that side by the clock" in project.run(script, "--until-caught-up").err
+    add(project, (1, 2))
+    project.run(script, "--until-caught-up")
+    add(project, (1, 7), file="u/a.json")
+    assert project.run(script, "--until-caught-up").rows == [
+        {"total": 10, "_op": "delete"},
+        {"total": 14, "_op": "insert"},
+    ]
+
+
+def test_a_comparison_that_the_clock_leaves_behind_is_warned_of(project: Project) -> None:
+    recent = "to_timestamp(n) > now() - INTERVAL '1 hour'"
+    project.write("p.sql", f"{FOLLOWED} SELECT count(*) FILTER (WHERE {recent}) FROM t")
+    assert "'1 hours'` is computed once" in project.freshet("explain", "p.sql").out
+    project.write("p.sql", f"{FOLLOWED} SELECT count(*) FROM t WHERE {recent}")
+    assert "Warning" not in project.freshet("explain", "p.sql").out
+
+
 def test_a_new_changing_source_may_join_a_union(project: Project) -> None:
     script = KEYED.format("t") + KEYED.format("u") + "CREATE TABLE lake.a.totals AS " + TOTALS
     add(project, (1, 5), file="t/a.json")
     add(project, (1, 1), (1, 2), file="u/a.json")
     project.run(script)
-    project.run(script.replace("FROM t", "FROM (FROM t UNION ALL FROM u)"))
+    project.run(script.replace("FROM t", "FROM (SELECT * FROM t UNION ALL SELECT * FROM u)"))
     assert totals(project) == [(1, 7)]
 
 
@@ -209,13 +232,14 @@ def test_explain_tells_of_keys_growth_and_the_last_run(project: Project) -> None
         ("sum(x / y * g)", "sum(x / (y * g))"),
         ("AS (x * 2)", "AS (x * 100)"),
         ("window_start", "window_end"),
+        ("1::INT", "1::BIGINT"),
     ],
 )
 def test_an_edit_of_the_meaning_is_refused(project: Project, before: str, after: str) -> None:
     project.append("in/a.json", jsonl([{"x": 1, "y": 2, "ts": "2026-01-01 10:00:00"}]))
     script = """CREATE TABLE t (x DOUBLE, y DOUBLE, ts TIMESTAMP, g GENERATED ALWAYS AS (x * 2))
         WITH (path = 'in', format = 'json');
-        SELECT sum(x / y * g) FROM t;
+        SELECT sum(x / y * g), max(1::INT) FROM t;
         CREATE TABLE lake.a.first AS SELECT window_start AS w, count(*) AS n
         FROM tumble(t, ts, INTERVAL '1 minute') GROUP BY 1 ORDER BY n, w LIMIT 1"""
     project.run(script)

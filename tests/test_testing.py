@@ -176,6 +176,7 @@ def test_folders_are_searched_and_a_broken_file_stops_no_other(project: Project)
         ("test a\ninsert into t\n  id\n  1 | 2\n", 4, "2 cells, for 1"),
         ("test a\ninsert into tt\n  id\n  1\nexpect\n", 2, "did you mean `t`"),
         ("test a\ninsert into t\n  nme\n  1\nexpect\n", 3, "did you mean `name`"),
+        ('test a\ninsert into t\n  {"id": 1, "nme": "a"}\nexpect\n', 3, "did you mean `name`"),
         ("test a\nupdate t\n  id\n  1\nexpect\n", 2, "no PRIMARY KEY"),
         ("test a\ndelete from t\n  id\n  1\nexpect\n", 2, "debezium_json"),
         ("test a\nclock soon\n", 2, "no time"),

@@ -100,7 +100,11 @@ impl std::str::FromStr for Period {
     type Err = humantime::DurationError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        humantime::parse_duration(text).map(Self)
+        // The library has every other unit by its full name.
+        let units = [("milliseconds", "ms"), ("millisecond", "ms"), ("microseconds", "us")];
+        let text =
+            units.iter().fold(text.to_owned(), |text, (long, short)| text.replace(long, short));
+        humantime::parse_duration(&text).map(Self)
     }
 }
 

@@ -123,7 +123,12 @@ impl Rejects {
             own => own.unwrap_or(self.policy.on_error),
         };
         if on_error == OnError::Fail {
-            let help = "to go on without such rows, set `on_error` to 'quarantine' or 'skip'";
+            let help = match feed.is_some_and(|it| it.table.source.log_columns().count() > 0) {
+                true => {
+                    "mend the record; `on_error = 'quarantine'` goes on, but leaves its row wrong"
+                }
+                false => "to go on without such rows, set `on_error` to 'quarantine' or 'skip'",
+            };
             return Err(Error::data(describe()).with_help(help));
         }
         feed.filter(|_| reason != Reason::Late).inspect(|feed| feed.count_reject(describe));

@@ -190,6 +190,7 @@ impl Binder<'_> {
 
     fn plan(&mut self, target: Target) -> Result<()> {
         let is_create = target.role == Role::Create;
+        self.scope.to_write.push(target.name.clone());
         match self.planned.insert(target.name.clone(), target) {
             Some(earlier) if is_create || earlier.role == Role::Create => {
                 Err(Error::invalid(format!("the script has {} already", earlier.name))

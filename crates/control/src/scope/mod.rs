@@ -72,6 +72,8 @@ pub(crate) struct Scope<'a> {
     sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
     /// The views being planned, outermost first.
     views: RefCell<Vec<String>>,
+    /// The tables that a pipeline will write, which needn't exist yet.
+    pub to_write: Vec<String>,
 }
 
 impl<'a> Scope<'a> {
@@ -94,6 +96,7 @@ impl<'a> Scope<'a> {
             declared,
             sources: RefCell::default(),
             views: RefCell::default(),
+            to_write: Vec::new(),
         })
     }
 
@@ -116,6 +119,11 @@ impl<'a> Scope<'a> {
         let (freshet, lake_name) = (self.freshet, lake_name(name)?);
         if let Some(table) = freshet.wait(freshet.lake.table(&lake_name))? {
             return Ok(table);
+        }
+        if self.to_write.contains(&lake_name.to_string()) {
+            let error =
+                Error::invalid(format!("a pipeline can't read {lake_name}, which it writes"));
+            return Err(error.with_help("make its query a view, and read that").at(name.span));
         }
         let typed = name.to_string();
         let in_lake = freshet.wait(freshet.lake.tables())?;

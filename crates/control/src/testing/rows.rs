@@ -5,7 +5,7 @@ use freshet_core::{Error, Result, Span, did_you_mean};
 use freshet_sql::Planner;
 use itertools::Itertools;
 use serde_json::value::RawValue;
-use serde_json::{Deserializer, Value};
+use serde_json::{Deserializer, Map, Value};
 
 use super::file::Line;
 
@@ -58,6 +58,20 @@ pub(super) fn column(name: &str, table: &str, columns: &[String]) -> Result<usiz
         Error::invalid(format!("{table} has no column `{name}`"))
             .with_help(did_you_mean(name, columns).unwrap_or(all))
     })
+}
+
+/// An object may have keys that are no columns, as a file's may. One that is nearly a column which the
+/// object lacks is a mistake.
+pub(super) fn check_keys(object: &str, table: &str, columns: &[String]) -> Result<()> {
+    let object: Map<String, Value> = serde_json::from_str(object).unwrap_or_default();
+    let lacking = || columns.iter().filter(|it| Planner::position(it, object.keys()).is_none());
+    let mut unknown = object.keys().filter(|it| Planner::position(it, columns.iter()).is_none());
+    match unknown.find_map(|key| Some((key, did_you_mean(key, lacking())?))) {
+        Some((key, help)) => {
+            Err(Error::invalid(format!("{table} has no column `{key}`")).with_help(help))
+        }
+        None => Ok(()),
+    }
 }
 
 /// A cell that starts as JSON does may hold a `|`.

@@ -14,7 +14,7 @@ use freshet_core::options::{self, Options};
 use freshet_core::sink::Sink;
 use freshet_core::source::{LogColumns, Partition, PartitionReader, ReadRequest, Source, Watcher};
 use freshet_core::time::Micros;
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::{Error, Result, Span, did_you_mean};
 use freshet_sql::parse::{ColumnValue, CreateTable};
 use freshet_sql::{Planner, ReadOptions};
 use parking_lot::Mutex;
@@ -150,6 +150,11 @@ impl Sources {
             for column in names {
                 rows::column(column, name, &table.columns.lock()).map_err(|it| it.at(*span))?;
             }
+        }
+        for (line, row) in input.rows.objects.iter().filter(|_| input.rows.header.is_none()) {
+            rows::check_keys(row, name, &table.columns.lock()).map_err(|it| {
+                it.at(Span { start: (*line, 1), end: (*line, row.chars().count() as u64 + 1) })
+            })?;
         }
         let path = self.folder.join(&table.path).join(&input.partition);
         let (mut lines, mut text) = (self.lines.lock(), String::new());

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch, TimestampMicrosecondArray};
 use arrow::datatypes::{DataType, Field, Schema, TimestampMicrosecondType};
 use datafusion::common::DFSchema;
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, cast, ident};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, cast, ident,
+};
 use freshet_core::time::{Micros, UTC, timestamptz};
 use freshet_core::{Error, Result};
 use freshet_eval::compile;
@@ -14,6 +16,7 @@ use freshet_sql::error::{planning, running};
 use freshet_sql::reads_clock;
 
 use super::lower::Lowering;
+use super::spelling::shown;
 use super::stateful::Stateful;
 use super::stream::Stream;
 use crate::operators::clock_filter::{ClockFilter, ClockFilterPlan};
@@ -49,6 +52,27 @@ fn is_instant(data_type: &DataType) -> bool {
 }
 
 impl Lowering<'_> {
+    /// Warns of a value that a batch would give otherwise later on.
+    pub fn check_clock_in_values(&mut self, plan: &LogicalPlan) {
+        if matches!(plan, LogicalPlan::Filter(_)) {
+            return;
+        }
+        for expr in plan.expressions() {
+            let _ = expr.apply(|it| {
+                let compares = matches!(it, Expr::BinaryExpr(it) if it.op.swap().is_some());
+                if !(compares && reads_clock(it) && it.any_column_refs()) {
+                    return Ok(TreeNodeRecursion::Continue);
+                }
+                self.warnings.push(format!(
+                    "`{}` is computed once, as each row arrives; only a condition in WHERE follows \
+                     the clock",
+                    shown(it)
+                ));
+                Ok(TreeNodeRecursion::Stop)
+            });
+        }
+    }
+
     pub fn filter_on_clock(
         &mut self,
         stream: &mut Stream,
@@ -56,7 +80,7 @@ impl Lowering<'_> {
         input: &DFSchema,
     ) -> Result<()> {
         let refusal = || {
-            Error::invalid(format!("a stream can't tell when `{}` changes with the clock", condition.human_display()))
+            Error::invalid(format!("a stream can't tell when `{}` changes with the clock", shown(condition)))
                 .with_help("compare a time with the clock, joined to other conditions by AND: `ts > now() - INTERVAL '1 hour'`")
         };
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else {
@@ -100,10 +124,10 @@ impl Lowering<'_> {
             });
             let stateful = Stateful {
                 kind: "clock filter",
-                label: format!("Filter {}", condition.human_display()),
+                label: format!("Filter {}", shown(condition)),
                 meaning,
                 horizon: Some(horizon),
-                keyed_by: format!("({})", time.human_display()),
+                keyed_by: format!("({})", shown(time)),
                 freed: Some("freed as the clock passes".to_owned()),
                 schema,
                 only_appends,

@@ -15,6 +15,7 @@ use itertools::Itertools;
 
 use super::frontier::{Column, Frontier};
 use super::lower::Lowering;
+use super::spelling::shown;
 use super::stateful::{Stateful, freed_by};
 use super::stream::{Stream, check_stable, names};
 use super::{Port, trace};
@@ -57,6 +58,7 @@ impl Lowering<'_> {
             JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full
         );
         let widths = sides.each_ref().map(Stream::width);
+        let null_equals_null = join.null_equality == NullEquality::NullEqualsNull;
         let interval = interval(join, &both, &sides);
         let horizon = interval.as_ref().and_then(|it| {
             let [left, right] = [0, 1].map(|side| sides[side].frontiers[it.times[side]].as_ref());
@@ -71,9 +73,7 @@ impl Lowering<'_> {
             .iter()
             .map(|(left, right)| left.clone().eq(right.clone()))
             .chain(join.filter.clone());
-        let on = conjunction(condition)
-            .map(|it| format!(" on {}", it.human_display()))
-            .unwrap_or_default();
+        let on = conjunction(condition).map(|it| format!(" on {}", shown(&it))).unwrap_or_default();
         let mut meaning = Vec::new();
         let (mut plans, mut frontiers) = (Vec::new(), Vec::new());
         for (side, stream) in sides.iter_mut().enumerate() {
@@ -112,11 +112,8 @@ impl Lowering<'_> {
             let (kind, mode) = (join.join_type, super::aggregate::mode(stream, &horizon));
             meaning.push(stream.lineage.meaning(|it| {
                 let (rows, keys) = (it.list(0..widths[side]), it.list(keys.clone()));
-                format!(
-                    "{rows}, side {} of a {kind} join on {keys}{rest}, {:?}{mode}",
-                    side + 1,
-                    join.null_equality
-                )
+                let nulls = if null_equals_null { ", NULLs too" } else { "" };
+                format!("{rows}, side {} of a {kind} join on {keys}{nulls}{rest}{mode}", side + 1)
             }));
             frontiers.extend(own.into_iter().filter(|_| emits_pairs || preserve[side].is_some()));
             plans.push(SidePlan {
@@ -136,12 +133,13 @@ impl Lowering<'_> {
         let condition =
             join.filter.as_ref().map(|it| compile(it, &both, &self.props).map(Step::filter));
         let schema = nullable(join.schema.fields());
+        let is_mixed = sides[0].only_appends != sides[1].only_appends;
         let stateful = Stateful {
             kind: "join",
             label: format!("Join: {}{on}", join.join_type),
             meaning: meaning.join("\n"),
             keyed_by: names(&sides[0].schema, &plans[0].keys),
-            freed: freed_by(horizon.as_ref()),
+            freed: freed_by(horizon.as_ref()).or(is_mixed.then(|| "grows for ever".to_owned())),
             keys: unique_keys(join, &sides, &plans, emits_pairs),
             horizon: horizon.clone(),
             schema: schema.clone(),
@@ -149,7 +147,7 @@ impl Lowering<'_> {
         };
         let plan = Arc::new(JoinPlan {
             sides: plans,
-            null_equals_null: join.null_equality == NullEquality::NullEqualsNull,
+            null_equals_null,
             condition: condition.transpose()?,
             pairs: nullable(both.fields().iter().chain([&place])),
             emits_pairs,
@@ -158,8 +156,12 @@ impl Lowering<'_> {
             horizon: horizon.map(|it| it.id),
         });
         let [mut stream, right] = sides;
+        stream.only_appends &= right.only_appends;
         let node =
             self.stateful(&mut stream, stateful, move |site| join::Join::new(plan.clone(), site))?;
+        if is_mixed && let Some(name) = self.nodes[node].state.as_ref().map(|it| it.name.clone()) {
+            self.warn_of_growth(&name, "with each row of the side that only appends; bound that side by the clock, as in `ts > now() - INTERVAL '1 day'`");
+        }
         self.connect(right.tails, Port { node, is_right: true });
         stream.frontiers.iter_mut().zip(frontiers).for_each(|(own, it)| *own = it);
         stream.sources = None;

@@ -7,6 +7,8 @@ use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::spelling::spell;
+
 /// Views on views could double a text each time.
 const MAX_TEXT: usize = 400;
 
@@ -29,7 +31,7 @@ impl Lineage {
 
     /// Of an operator's output, whose columns its own meaning explains.
     pub fn of_state(name: &str, width: usize) -> Self {
-        Self::new(name, (1..=width).map(|nth| format!("#{nth}")).collect())
+        Self::new(name, (1..=width).map(|nth| format!("column {nth}")).collect())
     }
 
     /// A line for each branch, in the form that recovery reads.
@@ -45,20 +47,6 @@ impl Lineage {
     }
 }
 
-/// Without aliases, and with the parentheses that DataFusion leaves out.
-pub(super) fn spell(expr: Expr) -> String {
-    let plain = expr.clone().transform_up(|expr| {
-        Ok(match expr {
-            Expr::Alias(alias) => Transformed::yes(*alias.expr),
-            Expr::BinaryExpr(it) => {
-                Transformed::yes(Expr::Column(Column::new_unqualified(format!("({it})"))))
-            }
-            other => Transformed::no(other),
-        })
-    });
-    plain.map_or(expr, |it| it.data).to_string()
-}
-
 impl Branch {
     pub fn text(&self, expr: &Expr, schema: &DFSchema) -> String {
         let named = expr.clone().transform_up(|expr| {
@@ -70,7 +58,7 @@ impl Branch {
             })
         });
         let text = spell(named.map_or_else(|_| expr.clone(), |it| it.data));
-        let text = text.replace("count(Int64(1))", "count(*)");
+        let text = text.replace("count(1)", "count(*)");
         match text.len() > MAX_TEXT {
             true => format!(
                 "{}… ({:016x})",

@@ -8,6 +8,7 @@ use datafusion::logical_expr::LogicalPlan;
 use freshet_core::{Error, Result};
 use freshet_sql::asof::AsofNode;
 use freshet_sql::changes::ChangesNode;
+use freshet_sql::error::SUBQUERY_HELP;
 use freshet_sql::session::SessionNode;
 use freshet_sql::window::WindowNode;
 use freshet_sql::{Planner, SourceTable};
@@ -101,10 +102,9 @@ impl Lowering<'_> {
 
     pub fn lower(&mut self, plan: &LogicalPlan) -> Result<Stream> {
         if plan.expressions().iter().any(trace::has_subquery) {
-            return Err(batch_only("a subquery in this place").with_help(
-                "write it as a join, or correlate it only by equalities in its own WHERE",
-            ));
+            return Err(batch_only("a subquery in this place").with_help(SUBQUERY_HELP));
         }
+        self.check_clock_in_values(plan);
         match plan {
             LogicalPlan::Projection(it) => {
                 let mut stream = self.lower(&it.input)?;
@@ -146,7 +146,9 @@ impl Lowering<'_> {
                 self.changes_as_rows(node, plan.schema())
             }
             LogicalPlan::RecursiveQuery(_) => Err(batch_only("a recursive query")),
-            LogicalPlan::Subquery(_) => Err(batch_only("this LATERAL subquery")),
+            LogicalPlan::Subquery(_) => {
+                Err(batch_only("this LATERAL subquery").with_help(SUBQUERY_HELP))
+            }
             other => Err(batch_only(&other.display().to_string())),
         }
     }

@@ -13,6 +13,7 @@ mod output;
 mod over;
 mod row_wise;
 mod sources;
+mod spelling;
 mod stateful;
 mod stream;
 mod top;

@@ -86,7 +86,7 @@ impl Lowering<'_> {
             .lineage
             .0
             .iter_mut()
-            .for_each(|it| it.conditions.push("state may expire".to_owned()));
+            .for_each(|it| it.conditions.push("`pipeline.state-ttl` is set".to_owned()));
     }
 
     /// Brings the changes of each key to one worker, and cancels what can be.

@@ -14,6 +14,7 @@ use itertools::Itertools;
 
 use super::lineage::Lineage;
 use super::lower::Lowering;
+use super::spelling::shown;
 use super::stream::{Stream, check_stable};
 use super::trace;
 
@@ -63,7 +64,7 @@ impl Lowering<'_> {
                 &mut stream,
                 &predicate,
                 input,
-                Some(format!("Filter {}", predicate.human_display())),
+                Some(format!("Filter {}", shown(&predicate))),
             )?;
         }
         on_clock.into_iter().try_for_each(|it| self.filter_on_clock(&mut stream, it, input))?;

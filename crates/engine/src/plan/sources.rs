@@ -11,8 +11,9 @@ use freshet_state::StateKind;
 use itertools::Itertools;
 
 use super::frontier::Frontier;
-use super::lineage::{Lineage, spell};
+use super::lineage::Lineage;
 use super::lower::Lowering;
+use super::spelling::spell;
 use super::stream::{ReaderId, Stream, Tail};
 use super::{Port, Reader, SourcePlan};
 

@@ -70,10 +70,10 @@ impl Lowering<'_> {
     ) -> Result<NodeId> {
         stream.check_storable()?;
         let (name, width) = (self.name(it.kind), it.schema.fields().len());
-        // A group that has forgotten its rows would take away from others when those go, and a
-        // changing table that has forgotten a row would never delete it.
+        // A state that has forgotten a row would take away what it never gave when that row goes, and
+        // a changing table would never delete it.
         let is_log = stream.schema.fields().iter().any(|it| *it.name() == order_column(0));
-        let can_expire = it.kind == "join" || (stream.only_appends && !is_log);
+        let can_expire = stream.only_appends && !is_log;
         let node = self.operator(stream, None, build);
         (stream.schema, stream.only_appends, stream.keys) = (it.schema, it.only_appends, it.keys);
         (stream.is_placed, stream.settled_by) = (false, None);
@@ -102,13 +102,16 @@ impl Lowering<'_> {
         if let Some(ttl) = self.options.state_ttl {
             return format!("freed {} after a key's last change", Period::micros(ttl));
         }
-        if self.sources.iter().any(|(table, ..)| !table.source.is_bounded()) {
-            self.warnings.push(format!(
-                "`{name}` grows for ever, with each new key; bound it by a window or an interval, or \
-                 set `pipeline.state-ttl`"
-            ));
-        }
+        let how =
+            "with each new key; bound it by a window or an interval, or set `pipeline.state-ttl`";
+        self.warn_of_growth(name, how);
         "grows for ever".to_owned()
+    }
+
+    pub fn warn_of_growth(&mut self, name: &str, how: &str) {
+        if self.sources.iter().any(|(table, ..)| !table.source.is_bounded()) {
+            self.warnings.push(format!("`{name}` grows for ever, {how}"));
+        }
     }
 }
 

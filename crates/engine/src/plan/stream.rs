@@ -53,7 +53,9 @@ pub(super) fn check_stable(expr: &Expr, place: &str) -> Result<()> {
     Err(Error::invalid(format!(
         "`{name}()` can't be used {place}: it would give another value when a row goes"
     ))
-    .with_help("compute it in a subquery right on the source, before any join or aggregate"))
+    .with_help(
+        "compute it in a subquery right on the source, or in a GENERATED column of the source",
+    ))
 }
 
 impl Stream {
@@ -125,9 +127,14 @@ impl Stream {
         else {
             return Ok(());
         };
-        let (name, kind) = (field.name(), Planner::type_name(field.data_type()));
-        Err(Error::invalid(format!("state can't hold `{name}`, which is a {kind}"))
-            .with_help("cast it to VARCHAR first"))
+        let (kind, help) = match field.data_type() {
+            DataType::Union(..) => {
+                ("JSON value".into(), "use `->>`, or a typed function such as `json_get_int`")
+            }
+            other => (Planner::type_name(other), "cast it to VARCHAR first"),
+        };
+        let message = format!("state can't hold `{}`, which is a {kind}", field.name());
+        Err(Error::invalid(message).with_help(help))
     }
 }
 
