@@ -1,24 +1,20 @@
 """What each released format stored must open in this version.
 
-A fixture is a pipeline that was killed between a checkpoint and its commit, with windows open and a
-stored view. Its tables and checkpoints are a bucket's, since only those locations can be moved.
+A fixture is a pipeline's project and its bucket, which has the tables and checkpoints, since only
+those locations can be moved.
 """
 
 import json
 import shutil
 from pathlib import Path
 
-import pytest
-
 from conftest import Bucket
 from harness import ROOT, Project, jsonl
 
 
-@pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests/stored").iterdir()), ids=lambda it: it.name
-)
-def test_a_stored_pipeline_goes_on(project: Project, bucket: Bucket, fixture: Path) -> None:
-    bucket.name = f"stored-{fixture.name}"
+def restore(name: str, project: Project, bucket: Bucket) -> Path:
+    fixture = ROOT / "tests/stored" / name
+    bucket.name = f"stored-{name}"
     bucket.client.create_bucket(Bucket=bucket.name)
     bucket.hold(project)
     for file in (fixture / "bucket").rglob("*"):
@@ -26,6 +22,13 @@ def test_a_stored_pipeline_goes_on(project: Project, bucket: Bucket, fixture: Pa
             bucket.put(str(file.relative_to(fixture / "bucket")), file.read_bytes())
     shutil.copytree(fixture / "project", project.dir, dirs_exist_ok=True)
     (project.dir / "data").rename(project.dir / ".freshet")
+    return fixture
+
+
+def test_open_windows_and_a_commit_that_a_kill_left_undone(
+    project: Project, bucket: Bucket
+) -> None:
+    fixture = restore("1", project, bucket)
     assert project.column("n.copy", "n") == [1, 2]
 
     project.append("in/a.json", jsonl([{"ts": "2026-01-01T00:00:50", "k": "a", "n": 10}]))
@@ -33,3 +36,14 @@ def test_a_stored_pipeline_goes_on(project: Project, bucket: Bucket, fixture: Pa
     assert project.column("n.copy", "n") == [1, 2, 3, 4, 10]
     expected = json.loads((fixture / "expected.json").read_text())
     assert project.sql("SELECT * FROM windows").rows == expected
+
+
+def test_the_state_of_each_keyed_operator(project: Project, bucket: Bucket) -> None:
+    fixture = restore("1-keyed", project, bucket)
+    project.append("in/a.json", (fixture / "more.json").read_text())
+    assert "10 rows read" in project.freshet("run", "p.sql", "--parallelism", 3).err
+
+    views = (project.dir / "p.sql").read_text().partition("CREATE TABLE lake.")[0]
+    for table, columns in ("results", "*"), ("latest", "n, id"):
+        expected = project.batch(f"{views} SELECT {columns} FROM {table}").rows
+        assert sorted(map(str, project.rows(f"n.{table}"))) == sorted(map(str, expected))
