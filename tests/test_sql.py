@@ -40,7 +40,9 @@ DAY = "INTERVAL '1 day'"
         ("t a JOIN t FOR SYSTEM_TIME AS OF a.ts b ON true", "ASOF JOIN"),
         (f"t GROUP BY tumble(ts, {DAY})", "a window is written in FROM"),
         (f"TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), {DAY}))", "a window is written in FROM"),
-        ("t a, LATERAL (SELECT ts FROM t WHERE id = a.id ORDER BY ts LIMIT 1) b", "row_number()"),
+        ("t a WHERE EXISTS (SELECT 1 FROM t WHERE id = a.id GROUP BY CUBE (ts))", "grouping sets"),
+        ("t a WHERE id = (SELECT max(a.id) FROM t)", "outer columns alone"),
+        ("t a LEFT JOIN t b ON EXISTS (SELECT 1 FROM t WHERE id = a.id + b.id)", "both sides"),
         ("t a JOIN t b USING (id) JOIN t c ON true WHERE id = 1", "Ambiguous"),
         ("changes(SELECT * FROM t)", "changes((SELECT"),
         ("t WHERE (id, ts) IN (SELECT id, ts FROM t)", "EXISTS"),
@@ -130,3 +132,16 @@ def test_a_random_filter_samples_groups_and_not_their_rows(project: Project, mod
         assert "`random()` can't be used" in project.run(query, code=2).err
     else:
         assert {row["n"] for row in project.batch(query).rows} == {10}
+
+
+def test_using_in_a_subquery_hides_no_column_outside_it(project: Project) -> None:
+    inner = "SELECT * FROM range(3) a JOIN range(2) b USING (value)"
+    query = f"SELECT * FROM ({inner}) a JOIN range(2) b ON a.value = b.value + 1"
+    assert project.freshet("sql", "--format", "csv", "-e", query).out == "value,value\n1,0\n"
+
+
+def test_stacked_correlated_subqueries_have_a_limit(project: Project) -> None:
+    rows = "range(3)"
+    for _ in range(30):
+        rows = f"(SELECT (SELECT count(*) FROM range(3) WHERE value < x.value) value FROM {rows} x)"
+    assert "more than 250 correlated" in project.sql(f"SELECT * FROM {rows}", code=2).err

@@ -72,7 +72,8 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
 }
 
 /// What to write for a subquery that can't be made a join.
-pub const SUBQUERY_HELP: &str = "write a join; in place of a correlated `ORDER BY … LIMIT`, join with the rows that `row_number()` puts first";
+pub const SUBQUERY_HELP: &str =
+    "move the subquery to a WHERE or among the columns, or write it as a join";
 
 fn is_of_a_subquery(message: &str) -> bool {
     let left_over = message.strip_prefix("Physical plan does not support logical expression ");

@@ -65,5 +65,8 @@ FROM events a WHERE id % 5 = 0;
 SELECT id, n IN (SELECT n FROM events WHERE id % 70 = 0) AS is_in, n NOT IN (SELECT n FROM events WHERE n > 9) AS is_out
 FROM events WHERE id % 5 = 0;
 
+-- case: IN beside an aggregate
+SELECT n, count(*) AS rows, n IN (SELECT n FROM events WHERE id % 70 = 1) AS is_in FROM events GROUP BY n;
+
 -- case: scalar subqueries that differ only in a filter
 SELECT (SELECT count(*) FROM events WHERE n > 9) AS few, (SELECT count(*) FROM events WHERE n > 1) AS many;

@@ -42,6 +42,11 @@ pub fn reads_clock(expr: &Expr) -> bool {
     expr.exists(is_clock).unwrap_or(true)
 }
 
+/// Whether `expr` gives another value each time, and not by the clock.
+pub(crate) fn is_random(expr: &Expr) -> bool {
+    expr.is_volatile() && !reads_clock(expr)
+}
+
 /// An immutable function, given by its three parts.
 #[derive(Debug)]
 pub(crate) struct Function {

@@ -4,6 +4,7 @@ mod aggregates;
 mod asof;
 mod batch;
 mod context;
+mod correlated;
 mod declare;
 mod dependencies;
 mod exact;
@@ -140,7 +141,8 @@ impl Planner {
             context.sql_to_rel().sql_statement_to_plan(SqlStatement::Query(Box::new(query)))
         });
         let plan = plan.and_then(using::remove_notes).and_then(scans::tell_apart);
-        plan.and_then(lateral::flatten).and_then(multiset::count_duplicates).map_err(planning)
+        let plan = plan.and_then(lateral::flatten).and_then(multiset::count_duplicates);
+        plan.and_then(correlated::unnest).map_err(planning)
     }
 
     /// Which of `names` a name in a statement means.

@@ -27,7 +27,8 @@ fn equalities(expr: &Expr, input: &DFSchema) -> Option<Expr> {
     let Expr::BinaryExpr(BinaryExpr { left, op: Operator::IsNotDistinctFrom, right }) = expr else {
         return None;
     };
-    if !(left.any_column_refs() && right.any_column_refs()) || expr.is_volatile() {
+    let varies = |it: &Expr| it.any_column_refs() || it.contains_outer();
+    if !(varies(left) && varies(right)) || expr.is_volatile() {
         return None;
     }
     let common = comparison_coercion(&left.get_type(input).ok()?, &right.get_type(input).ok()?)?;

@@ -9,7 +9,7 @@ use super::{Mode, aggregates, dependencies};
 use crate::current::remove_fences;
 
 /// The others fold the clock, or make plans that only a batch engine gains by.
-pub(super) const RULES: [&str; 17] = [
+pub(super) const RULES: [&str; 16] = [
     "rewrite_set_comparison",
     "optimize_unions",
     "simplify_expressions",
@@ -17,7 +17,6 @@ pub(super) const RULES: [&str; 17] = [
     "eliminate_join",
     "decorrelate_predicate_subquery",
     "scalar_subquery_to_join",
-    "decorrelate_lateral_join",
     "extract_equijoin_predicate",
     "eliminate_duplicated_expr",
     "eliminate_filter",

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{DFSchema, JoinType, Result, exec_err};
+use datafusion::common::{Column, DFSchema, JoinType, Result, exec_err, plan_err};
 use datafusion::functions_aggregate::expr_fn::{count, first_value};
 use datafusion::logical_expr::expr::{Exists, InSubquery, SetQuantifier};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::utils::{conjunction, merge_schema, split_conjunction};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, Operator, ScalarFunctionArgs,
-    Subquery, binary_expr, ident, lit, when,
+    Expr, ExprSchemable, Filter, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, Subquery,
+    binary_expr, ident, lit, when,
 };
 
 use super::Mode;
@@ -22,17 +22,9 @@ use crate::functions::{Function, column};
 /// under an `OR`, with a correlation, or once a filter has been moved to their other side.
 pub(super) fn spell_out_nulls(plan: LogicalPlan, mode: Mode) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|plan| {
-        if let LogicalPlan::Projection(select) = &plan {
-            let (input, names) = (select.input.schema().clone(), NamePreserver::new(&plan));
-            return plan.map_expressions(|expr| {
-                let name = names.save(&expr);
-                Ok(as_counts(expr, &input, mode)?.update_data(|it| name.restore(it)))
-            });
-        }
         let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
         let mut conditions = Vec::new();
-        let predicate = filter.predicate.clone().transform_up(test_only_row).data()?;
-        for condition in split_conjunction(&predicate) {
+        for condition in split_conjunction(&filter.predicate) {
             conditions.push(holds(condition.clone(), true, filter.input.schema(), mode)?);
         }
         match conjunction(conditions).filter(|it| *it != filter.predicate) {
@@ -46,69 +38,45 @@ pub(super) fn spell_out_nulls(plan: LogicalPlan, mode: Mode) -> Result<LogicalPl
     .data()
 }
 
-/// DataFusion has `EXISTS` and `IN` only in a filter. Among the columns, they count their rows.
-fn as_counts(expr: Expr, input: &DFSchema, mode: Mode) -> Result<Transformed<Expr>> {
+/// DataFusion has `EXISTS`, `IN`, `ANY` and `ALL` only in a filter. Elsewhere, they count rows.
+pub(super) fn as_counts(expr: Expr, input: &DFSchema) -> Result<Expr> {
+    let exists = |subquery| Expr::Exists(Exists::new(subquery, false));
     let as_exists = |expr| {
-        let Expr::InSubquery(it) = expr else { return Ok(Transformed::no(expr)) };
-        let is_present = Expr::Exists(Exists::new(equal_elements(&it, input)?, false));
-        let is_absent = is_absent(&it, input, mode)?;
-        when(is_present, lit(!it.negated))
-            .when(is_absent, lit(it.negated))
-            .end()
-            .map(Transformed::yes)
+        let value = match expr {
+            Expr::InSubquery(it) => {
+                let equal = elements_where(&it.subquery, &it.expr, input, Expr::eq)?;
+                let is_absent = is_absent(&it, input, Mode::Stream)?;
+                when(exists(equal), lit(!it.negated)).when(is_absent, lit(it.negated)).end()
+            }
+            Expr::SetComparison(it) => {
+                let some = |test: fn(Expr) -> Expr| {
+                    let compare = |value, element| test(binary_expr(value, it.op, element));
+                    elements_where(&it.subquery, &it.expr, input, compare).map(exists)
+                };
+                let is_any = it.quantifier == SetQuantifier::Any;
+                when(some(if is_any { Expr::is_true } else { Expr::is_false })?, lit(is_any))
+                    .when(!some(Expr::is_null)?, lit(!is_any))
+                    .end()
+            }
+            other => return Ok(Transformed::no(other)),
+        };
+        value.map(Transformed::yes)
     };
     let as_count = |expr| {
         let Expr::Exists(Exists { subquery, negated }) = expr else {
             return Ok(Transformed::no(expr));
         };
-        let rows = LogicalPlanBuilder::from(subquery.subquery.clone())
-            .aggregate(Vec::<Expr>::new(), [count(lit(1_i64))])?;
-        let only = Expr::Column(rows.schema().columns().remove(0));
-        let rows = Expr::ScalarSubquery(subquery.with_plan(rows.project([only])?.build()?.into()));
+        let rows = match subquery.subquery.as_ref() {
+            LogicalPlan::Projection(it) => it.input.clone(),
+            _ => subquery.subquery.clone(),
+        };
+        let rows = LogicalPlanBuilder::from(rows)
+            .aggregate(Vec::<Expr>::new(), [count(lit(1_i64)).alias("(matches)")])?
+            .project([ident("(matches)")])?;
+        let rows = Expr::ScalarSubquery(subquery.with_plan(rows.build()?.into()));
         Ok(Transformed::yes(if negated { rows.eq(lit(0_i64)) } else { rows.gt(lit(0_i64)) }))
     };
-    expr.transform_up(test_only_row)?
-        .transform_data(|it| it.transform_up(as_exists))?
-        .transform_data(|it| it.transform_up(as_count))
-}
-
-/// A correlated aggregate without keys has a row even where nothing matches. DataFusion knows that
-/// only of a scalar subquery, so any other test of that row is written with those.
-fn test_only_row(expr: Expr) -> Result<Transformed<Expr>> {
-    let (subquery, comparison, if_none) = match &expr {
-        Expr::Exists(it) => (&it.subquery, None, it.negated),
-        Expr::InSubquery(it) => {
-            let op = if it.negated { Operator::NotEq } else { Operator::Eq };
-            (&it.subquery, Some((&it.expr, op)), it.negated)
-        }
-        Expr::SetComparison(it) => {
-            (&it.subquery, Some((&it.expr, it.op)), matches!(it.quantifier, SetQuantifier::All))
-        }
-        _ => return Ok(Transformed::no(expr)),
-    };
-    let LogicalPlan::Projection(select) = subquery.subquery.as_ref() else {
-        return Ok(Transformed::no(expr));
-    };
-    let (row, having) = match select.input.as_ref() {
-        LogicalPlan::Filter(it) => (&it.input, Some(it.predicate.clone())),
-        _ => (&select.input, None),
-    };
-    let is_one_row = matches!(row.as_ref(), LogicalPlan::Aggregate(it) if it.group_expr.is_empty());
-    if !is_one_row || subquery.outer_ref_columns.is_empty() {
-        return Ok(Transformed::no(expr));
-    }
-    let scalar = |value: Expr| -> Result<Expr> {
-        let plan = LogicalPlanBuilder::from(row.clone()).project([value])?.build()?;
-        Ok(Expr::ScalarSubquery(subquery.with_plan(Arc::new(plan))))
-    };
-    let test = match comparison {
-        Some((value, op)) => binary_expr((**value).clone(), op, scalar(select.expr[0].clone())?),
-        None => lit(!if_none),
-    };
-    Ok(Transformed::yes(match having {
-        Some(having) => when(scalar(having.alias("(has a row)"))?, test).otherwise(lit(if_none))?,
-        None => test,
-    }))
+    expr.transform_up(as_exists)?.data.transform_up(as_count).data()
 }
 
 /// A condition that is true just where `expr` is `wanted`.
@@ -141,24 +109,32 @@ fn holds(expr: Expr, wanted: bool, input: &DFSchema, mode: Mode) -> Result<Expr>
 
 const ELEMENT: &str = "(element)";
 
-/// The rows of `IN`'s subquery. Their own column could bear the name of one of the value's.
-fn elements(it: &InSubquery) -> Result<LogicalPlanBuilder> {
-    let rows = &it.subquery.subquery;
-    let element = Expr::Column(rows.schema().columns().remove(0)).alias(ELEMENT);
-    LogicalPlanBuilder::from(rows.clone()).project([element])
+/// The rows of a subquery that a value is compared with. Their own column could bear the name of one
+/// of the value's.
+fn elements(subquery: &Subquery) -> Result<LogicalPlanBuilder> {
+    let rows = &subquery.subquery;
+    let [column] = &rows.schema().columns()[..] else {
+        return plan_err!("a subquery that a value is compared with must have one column");
+    };
+    LogicalPlanBuilder::from(rows.clone()).project([Expr::Column(column.clone()).alias(ELEMENT)])
 }
 
-/// Those of them that equal the value.
-fn equal_elements(it: &InSubquery, input: &DFSchema) -> Result<Subquery> {
-    let mut referred = it.subquery.outer_ref_columns.clone();
-    let value = it.expr.clone().transform_up(|expr| {
+/// Those of them that pass a `test`, which is given the value and the element.
+fn elements_where(
+    subquery: &Subquery,
+    value: &Expr,
+    input: &DFSchema,
+    test: impl Fn(Expr, Expr) -> Expr,
+) -> Result<Subquery> {
+    let mut referred = subquery.outer_ref_columns.clone();
+    let value = value.clone().transform_up(|expr| {
         let Expr::Column(column) = expr else { return Ok(Transformed::no(expr)) };
         let field = Expr::Column(column.clone()).to_field(input)?.1;
         referred.push(Expr::OuterReferenceColumn(field, column));
         Ok(Transformed::yes(referred[referred.len() - 1].clone()))
     })?;
-    let equal = elements(it)?.filter(ident(ELEMENT).eq(value.data))?.build()?;
-    Ok(Subquery { outer_ref_columns: referred, ..it.subquery.with_plan(Arc::new(equal)) })
+    let passed = elements(subquery)?.filter(test(value.data, ident(ELEMENT)))?.build()?;
+    Ok(Subquery { outer_ref_columns: referred, ..subquery.with_plan(Arc::new(passed)) })
 }
 
 /// True where `value IN (subquery)` is false, and not NULL.
@@ -172,9 +148,11 @@ fn is_absent(it: &InSubquery, input: &DFSchema, mode: Mode) -> Result<Expr> {
         };
         Ok(none(it.subquery.with_plan(Arc::new(rows.build()?))))
     };
-    let has_no_null = none_of(elements(it)?.filter(ident(ELEMENT).is_null())?)?;
-    let can_be_told = it.expr.clone().is_not_null().or(none_of(elements(it)?)?);
-    Ok(none(equal_elements(it, input)?).and(has_no_null).and(can_be_told))
+    let has_no_null = none_of(elements(&it.subquery)?.filter(ident(ELEMENT).is_null())?)?;
+    let can_be_told = it.expr.clone().is_not_null().or(none_of(elements(&it.subquery)?)?);
+    Ok(none(elements_where(&it.subquery, &it.expr, input, Expr::eq)?)
+        .and(has_no_null)
+        .and(can_be_told))
 }
 
 /// Makes each scalar subquery that stands alone a join with its one row.
@@ -182,6 +160,7 @@ pub(super) fn join_scalars(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut joined = 0;
     plan.transform_up_with_subqueries(|plan| {
         let [input] = plan.inputs()[..] else { return Ok(Transformed::no(plan)) };
+        let width = input.schema().fields().len();
         let (mut input, names) = (input.clone(), NamePreserver::new(&plan));
         let columns = plan.schema().columns();
         let rewritten = plan.map_expressions(|expr| {
@@ -190,7 +169,7 @@ pub(super) fn join_scalars(plan: LogicalPlan) -> Result<LogicalPlan> {
                 Expr::ScalarSubquery(it) if it.outer_ref_columns.is_empty() => {
                     joined += 1;
                     let name = format!("(subquery {joined})");
-                    let row = one_row(&it.subquery, &name)?;
+                    let row = one_row(&it.subquery, it.subquery.as_ref().clone(), &[], &name)?;
                     input = LogicalPlanBuilder::from(input.clone())
                         .join_on(row, JoinType::Left, [lit(true)])?
                         .build()?;
@@ -201,7 +180,7 @@ pub(super) fn join_scalars(plan: LogicalPlan) -> Result<LogicalPlan> {
             Ok(rewritten.update_data(|it| name.restore(it)))
         })?;
         rewritten.transform_data(|plan| {
-            if merge_schema(&plan.inputs()).fields().len() == input.schema().fields().len() {
+            if input.schema().fields().len() == width {
                 return Ok(Transformed::no(plan));
             }
             let plan = plan.with_new_exprs(plan.expressions(), vec![input])?;
@@ -214,12 +193,21 @@ pub(super) fn join_scalars(plan: LogicalPlan) -> Result<LogicalPlan> {
     .data()
 }
 
-/// `rows` as one column called `name`, which fails where there is more than one.
-fn one_row(rows: &Arc<LogicalPlan>, name: &str) -> Result<LogicalPlan> {
-    let (value, plan) =
-        (Expr::Column(rows.schema().columns().remove(0)), LogicalPlanBuilder::from(rows.clone()));
-    if rows.max_rows().is_some_and(|it| it <= 1) {
-        return plan.project([value.alias(name)])?.build();
+/// The value of a scalar `subquery`, as a column called `name`, for each of the `keys` with which
+/// `rows` has its rows. It fails where there is more than one.
+pub(super) fn one_row(
+    subquery: &LogicalPlan,
+    rows: LogicalPlan,
+    keys: &[Column],
+    name: &str,
+) -> Result<LogicalPlan> {
+    let [value] = &subquery.schema().columns()[..] else {
+        return plan_err!("a scalar subquery must have one column");
+    };
+    let (value, plan) = (Expr::Column(value.clone()), LogicalPlanBuilder::from(rows));
+    let keys = || keys.iter().cloned().map(Expr::Column);
+    if subquery.max_rows().is_some_and(|it| it <= 1) {
+        return plan.project(keys().chain([value.alias(name)]))?.build();
     }
     let check =
         |args: ScalarFunctionArgs| match column(&args, 1)?.as_primitive::<Int64Type>().values() {
@@ -229,5 +217,5 @@ fn one_row(rows: &Arc<LogicalPlan>, name: &str) -> Result<LogicalPlan> {
     let only = Function::define("only_row", Function::as_given, Function::like_first, check);
     let calls = [first_value(value, vec![]).alias("(value)"), count(lit(1_i64)).alias("(rows)")];
     let only = only.call(vec![ident("(value)"), ident("(rows)")]).alias(name);
-    plan.aggregate(Vec::<Expr>::new(), calls)?.project([only])?.build()
+    plan.aggregate(keys(), calls)?.project(keys().chain([only]))?.build()
 }

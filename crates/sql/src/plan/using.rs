@@ -1,10 +1,10 @@
 //! Joins by `USING` or `NATURAL`. Their key, named alone or by `*`, is the value of whichever side
 //! has one. DataFusion takes one side's, also where that side is padded with NULLs.
 //!
-//! It finds the columns that are one key in the `USING` joins of the plan so far. A name alone then
-//! means the first of them, and `*` gives the one whose table sorts first. So the key is added as a
-//! column that is first in both ways, and a *note*, which is a `USING` join with nothing, names it
-//! together with the sides' own. Notes are removed once the query is planned.
+//! So the key is added as a column, before the sides' own. DataFusion then finds its name ambiguous,
+//! and is told which is meant. Of the columns that a `USING` join in the plan so far compares, `*` gives
+//! only the one whose table sorts first. So each side's column is hidden by a *note*: such a join, with
+//! nothing, that compares it with the key. Notes are removed once the query is planned.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -15,7 +15,6 @@ use datafusion::common::{
     Column, DFSchema, DataFusionError, NullEquality, Result, SchemaError, TableReference,
 };
 use datafusion::functions::core::expr_fn::coalesce;
-use datafusion::logical_expr::expr_rewriter::normalize_col;
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::utils::expand_wildcard;
 use datafusion::logical_expr::{
@@ -28,14 +27,30 @@ use freshet_core::{Error, did_you_mean};
 use itertools::Itertools;
 
 use super::spelling;
-use crate::error::{external, planning, span};
+use crate::error::{external, span};
 use crate::parse::joins::{by_name, is_under_star};
 
-/// The columns of each key so far, in their order. In `WHERE` and `ON`, DataFusion reads no notes.
+/// The columns of each key so far, in their order.
 #[derive(Debug, Default)]
 pub(super) struct Keys(Mutex<HashSet<Vec<Column>>>);
 
 impl Keys {
+    /// The column that `name` means on one `side` of a join.
+    fn column(&self, name: &str, schema: &DFSchema, side: &str) -> Result<Column, Error> {
+        let names = names(schema);
+        let Some(found) = spelling::position(name, names.iter()) else {
+            let error =
+                Error::invalid(format!("the {side} side of the join has no column `{name}`"));
+            return Err(error.or_help(did_you_mean(name, names)));
+        };
+        let mut alike = schema.columns_with_unqualified_name(names[found]);
+        if alike.len() > 1 && !self.0.lock().is_ok_and(|it| it.contains(&alike)) {
+            let message = format!("the {side} side of the join has several columns `{name}`");
+            return Err(Error::invalid(message).with_help("say which is meant, with ON"));
+        }
+        Ok(alike.remove(0))
+    }
+
     /// If `error` finds the name of a key ambiguous, writes the key's first column in its place.
     pub fn qualify(&self, node: &mut impl VisitMut, error: &DataFusionError) -> bool {
         let is_ambiguous = matches!(error.find_root(), DataFusionError::SchemaError(it, _)
@@ -79,7 +94,12 @@ pub(super) fn join(
     };
     let left = TableFactor::NestedJoin { table_with_joins: Box::new(from), alias: None };
     let (left, right) = (context.plan(left)?, context.plan(last.relation.clone())?);
-    let pair = |name: &str| Ok([column(name, &left, "left")?, column(name, &right, "right")?]);
+    let pair = |name: &str| {
+        Ok([
+            known.column(name, left.schema(), "left")?,
+            known.column(name, right.schema(), "right")?,
+        ])
+    };
     let keys: Vec<[Column; 2]> = match constraint {
         ast::JoinConstraint::Using(names) => {
             let key = |name: &ObjectName| {
@@ -117,67 +137,55 @@ fn names(schema: &DFSchema) -> Vec<&str> {
     schema.fields().iter().map(|it| it.name().as_str()).unique().collect()
 }
 
-fn column(name: &str, plan: &LogicalPlan, side: &str) -> Result<Column, Error> {
-    let names = names(plan.schema());
-    let Some(found) = spelling::position(name, names.iter()) else {
-        let error = Error::invalid(format!("the {side} side of the join has no column `{name}`"));
-        return Err(error.or_help(did_you_mean(name, names)));
-    };
-    match normalize_col(Column::from_name(names[found]).into(), plan).map_err(planning)? {
-        Expr::Column(column) => Ok(column),
-        _ => Err(Error::internal("a name is no column")),
-    }
-}
-
 /// Makes one key of `left` and `right`.
 fn merge(
-    mut plan: LogicalPlanBuilder,
+    plan: LogicalPlanBuilder,
     kind: JoinType,
     [left, right]: [Column; 2],
     is_under_star: bool,
 ) -> Result<LogicalPlanBuilder> {
-    let columns = plan.schema().columns();
-    let mut alike = columns.iter().filter(|it| it.name == left.name).cloned().collect_vec();
     let value = match kind {
-        JoinType::Right => Some(right.into()),
-        JoinType::Full => Some(coalesce(vec![left.clone().into(), right.into()])),
-        // Where the left's own column will do, `GROUP BY key` is also `GROUP BY left.key`.
-        _ => (is_under_star && alike.iter().min() != Some(&left)).then(|| left.clone().into()),
+        JoinType::Right => right.into(),
+        JoinType::Full => coalesce(vec![left.clone().into(), right.into()]),
+        _ if is_under_star => left.clone().into(),
+        // The left's own column will do, and then `GROUP BY key` is also `GROUP BY left.key`.
+        _ => return Ok(plan),
     };
-    if let Some(value) = value {
-        // A key from an earlier join gives way.
-        let is_key =
-            |it: &Column| it.relation.as_ref().is_some_and(|it| it.table().starts_with('('));
-        alike.retain(|it| !is_key(it));
-        let tables = alike.iter().filter_map(|it| it.relation.as_ref()).map(|it| it.table());
-        let table = TableReference::bare(format!("({})", tables.format(", ")));
-        let key = value.alias_qualified(Some(table.clone()), &left.name);
-        let with_key = columns.into_iter().flat_map(|it| match it == left {
-            true if is_key(&it) => vec![key.clone()],
-            true => vec![key.clone(), it.into()],
-            false => vec![it.into()],
-        });
-        plan = plan.project(with_key.collect_vec())?;
-        alike.push(Column::new(Some(table), &left.name));
-    }
-    let plan = plan.build()?;
-    Ok(LogicalPlanBuilder::from(LogicalPlan::Join(Join {
+    // A key from an earlier join gives way.
+    let is_key = |it: &Column| it.relation.as_ref().is_some_and(|it| it.table().starts_with('('));
+    let mut own = plan.schema().columns_with_unqualified_name(&left.name);
+    own.retain(|it| !is_key(it));
+    let tables = own.iter().filter_map(|it| it.relation.as_ref()).map(|it| it.table());
+    let table = TableReference::bare(format!("({})", tables.format(", ")));
+    let key = Column::new(Some(table), &left.name);
+    let value = value.alias_qualified(key.relation.clone(), &key.name);
+    let columns = plan.schema().columns().into_iter().flat_map(|it| match it == left {
+        true if is_key(&it) => vec![value.clone()],
+        true => vec![value.clone(), it.into()],
+        false => vec![it.into()],
+    });
+    let plan = plan.project(columns.collect_vec())?.build()?;
+    own.into_iter().try_fold(plan, |plan, it| note(plan, &key, it)).map(Into::into)
+}
+
+fn note(plan: LogicalPlan, key: &Column, hidden: Column) -> Result<LogicalPlan> {
+    Ok(LogicalPlan::Join(Join {
         schema: plan.schema().clone(),
         left: Arc::new(plan),
         right: Arc::new(LogicalPlanBuilder::empty(true).build()?),
-        on: alike.into_iter().map(|it| (it.clone().into(), it.into())).collect(),
+        on: vec![(key.clone().into(), hidden.into())],
         filter: None,
         join_type: JoinType::Inner,
         join_constraint: JoinConstraint::Using,
         null_equality: NullEquality::NullEqualsNothing,
         null_aware: false,
-    })))
+    }))
 }
 
 /// Joins that are given a name of their own have each key once.
 pub(super) fn as_star(plan: LogicalPlan) -> Result<LogicalPlan> {
     let columns = expand_wildcard(plan.schema(), &plan, None)?;
-    remove_notes(LogicalPlanBuilder::from(plan).project(columns)?.build()?)
+    LogicalPlanBuilder::from(plan).project(columns)?.build()
 }
 
 pub(super) fn remove_notes(plan: LogicalPlan) -> Result<LogicalPlan> {

@@ -4,27 +4,26 @@
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::dependencies::Rule;
-use crate::reads_clock;
+use crate::functions::is_random;
 
 /// The rule that moves filters down, but for a random one right above such a node.
 #[derive(Debug)]
 pub(super) struct KeptAbove(pub Rule);
 
 /// The rule first joins a filter with those right below it.
-fn is_held(plan: &LogicalPlan, is_random: bool) -> bool {
+fn is_held(plan: &LogicalPlan, samples: bool) -> bool {
     use LogicalPlan::{Aggregate, Distinct, Extension, Filter, Unnest, Window};
-    let samples = |it: &Expr| it.is_volatile() && !reads_clock(it);
     match plan {
         Filter(it) => is_held(
             &it.input,
-            is_random || split_conjunction(&it.predicate).into_iter().any(samples),
+            samples || split_conjunction(&it.predicate).into_iter().any(is_random),
         ),
-        Aggregate(_) | Distinct(_) | Extension(_) | Unnest(_) | Window(_) => is_random,
+        Aggregate(_) | Distinct(_) | Extension(_) | Unnest(_) | Window(_) => samples,
         _ => false,
     }
 }

@@ -37,14 +37,10 @@ impl Generator {
 
     fn scalar(&self, inner: &str) -> String {
         if self.dice.chance(15) {
-            let (rows, order) = (self.rows(inner, 0, 0), self.total_order("y"));
+            let (rows, order) = (self.rows(inner, 50, 15), self.total_order("y"));
             return format!("(SELECT {} {rows} ORDER BY {order} LIMIT 1)", self.column("y"));
         }
-        // Neither mode can correlate an aggregate by anything but a column of its own.
-        let rows = self.rows(inner, 0, 0);
-        let word = if rows.contains("WHERE") { "AND" } else { "WHERE" };
-        let on = format!(" {word} {} = {}", self.column("y"), self.number("x"));
-        format!("(SELECT {} {rows}{})", self.aggregate_call("y", ""), self.dice.maybe(55, on))
+        format!("(SELECT {} {})", self.aggregate_call("y", ""), self.rows(inner, 55, 10))
     }
 
     fn test(&self, inner: &str) -> String {
