@@ -9,6 +9,7 @@
 //! In event time, rows are dropped once nothing can match them any more, and only then does a
 //! preserved side say how they fared. So nothing is ever taken back.
 
+mod held;
 mod lone;
 mod probe;
 
@@ -16,7 +17,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::Array;
-use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::buffer::NullBuffer;
 use arrow::datatypes::SchemaRef;
 use freshet_core::Result;
 use freshet_core::time::Micros;
@@ -24,6 +25,7 @@ use freshet_eval::{Rows, Step};
 use freshet_state::bag::{self, Items};
 use freshet_state::{Keyed, Keys};
 
+use self::held::Held;
 pub(crate) use self::lone::Preserve;
 use self::lone::{Lone, Matches};
 use self::probe::Probe;
@@ -82,10 +84,7 @@ struct Tables {
 pub(crate) struct Join {
     plan: Arc<JoinPlan>,
     tables: Tables,
-    /// Where rows also go, a tick's input is held, and what goes is applied first. An old row then
-    /// never meets a new one that it wasn't there with, and on which an expression could fail.
-    held: [Vec<(usize, Rows)>; 2],
-    held_bytes: usize,
+    held: Held,
     ready: VecDeque<(usize, Rows)>,
     probe: Option<Probe>,
 }
@@ -104,7 +103,7 @@ impl Join {
         }
         let tables = Tables { rows, matches: Matches::new(site)?, timers, lone: Lone::new(&plan) };
         let (held, ready) = Default::default();
-        Ok(Self { plan, tables, held, held_bytes: 0, ready, probe: None })
+        Ok(Self { plan, tables, held, ready, probe: None })
     }
 
     fn take(&mut self, side: usize, rows: Rows, context: &Context) -> Result<()> {
@@ -112,20 +111,12 @@ impl Join {
             self.ready.push_back((side, rows));
             return Ok(());
         }
-        self.held_bytes += rows.batch.get_array_memory_size();
-        let goes = BooleanBuffer::collect_bool(rows.len(), |row| rows.weight(row) < 0);
-        self.held[1].push((side, rows.clone().filter(!&goes)?));
-        self.held[0].push((side, rows.filter(goes)?));
-        if self.held_bytes > context.buffer_bytes {
-            self.release();
+        self.held.push(side, rows);
+        if self.held.bytes > context.buffer_bytes {
+            self.held.release(&mut self.ready)
+        } else {
+            Ok(())
         }
-        Ok(())
-    }
-
-    fn release(&mut self) {
-        let held = self.held.iter_mut().flat_map(|it| it.drain(..));
-        self.ready.extend(held.filter(|(_, rows)| !rows.is_empty()));
-        self.held_bytes = 0;
     }
 
     /// Rows with a NULL key or time match nothing, so they needn't be kept.
@@ -188,8 +179,7 @@ impl Operator for Join {
     }
 
     fn end_tick(&mut self, _: &mut Context) -> Result<()> {
-        self.release();
-        Ok(())
+        self.held.release(&mut self.ready)
     }
 
     fn pull(&mut self, context: &mut Context) -> Result<Option<Rows>> {
