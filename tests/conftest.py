@@ -3,8 +3,10 @@ import socket
 import subprocess
 import urllib.request
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import boto3
 import pytest
 
 from harness import Project, until
+from postgres import Database, Server
 
 KEY_ID, SECRET = "test-key-id", "test-secret-value"
 
@@ -103,3 +106,21 @@ def bucket(minio: str, project: Project, monkeypatch: pytest.MonkeyPatch) -> Buc
     client.create_bucket(Bucket=name)
     project.env |= {"KEY_ID": KEY_ID, "SECRET": SECRET}
     return Bucket(name, minio, client)
+
+
+@pytest.fixture(scope="session")
+def servers() -> Iterator[Callable[[int], Server]]:
+    """Gives the server of a version, which is started when it is first asked for."""
+    with ExitStack() as stack:
+        yield cache(lambda version: stack.enter_context(Server.started(version)))
+
+
+@pytest.fixture(params=[15, 18])
+def version(request: pytest.FixtureRequest) -> int:
+    return int(request.param)
+
+
+@pytest.fixture
+def db(servers: Callable[[int], Server], version: int, project: Project) -> Iterator[Database]:
+    with servers(version).database(project) as database:
+        yield database

@@ -19,7 +19,7 @@ from sqlalchemy.exc import OperationalError
 
 ROOT = Path(__file__).parent.parent
 BINARY = Path(os.environ.get("FRESHET_BINARY", ROOT / "target/debug/freshet")).absolute()
-DEADLINE = 120
+DEADLINE = int(os.environ.get("FRESHET_DEADLINE", "120"))
 
 Row = dict[str, Any]
 

@@ -4,6 +4,7 @@ On each page, a block whose first line is a comment with a file name is saved un
 In a `console` block, each `$` line is run, and must print what follows it.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -14,8 +15,10 @@ import duckdb
 import pytest
 
 from harness import BINARY, DEADLINE, ROOT, Project
+from postgres import Server, programs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_POSTGRES = ["mirrors", "postgres"]
 
 
 def follow(page: Path, project: Project) -> None:
@@ -51,12 +54,29 @@ def follow(page: Path, project: Project) -> None:
 
 
 @pytest.mark.parametrize(
-    "page", [it for it in PAGES if it.stem != "flights"], ids=lambda it: it.name
+    "page", [it for it in PAGES if it.stem not in ["flights", *ON_POSTGRES]], ids=lambda it: it.name
 )
 def test_page(page: Path, project: Project) -> None:
     follow(page, project)
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists()
+
+
+@pytest.mark.parametrize("name", ON_POSTGRES)
+def test_page_on_postgres(name: str, project: Project) -> None:
+    (set_up,) = re.findall(
+        r"```postgresql\n(.*?)```", (ROOT / "docs/mirrors.md").read_text(), re.DOTALL
+    )
+    with Server.started(18) as server:
+        for statement in [
+            "CREATE ROLE app",
+            "CREATE DATABASE shop OWNER app",
+            *set_up.splitlines(),
+        ]:
+            server.admin(statement)
+        project.env["SHOP_URL"] = f"postgresql://freshet:change-me@127.0.0.1:{server.port}/shop"
+        project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
+        test_page(ROOT / f"docs/{name}.md", project)
 
 
 def test_the_flights_equal_duckdbs_answer(tmp_path: Path) -> None:

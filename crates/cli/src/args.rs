@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use freshet_config::Layers;
 use freshet_console::OutputFormat;
 
-/// Streaming SQL from files into Iceberg tables, exactly once.
+/// Streaming SQL from files and Postgres into Iceberg tables, exactly once.
 #[derive(Parser)]
 #[command(name = "freshet", version, max_term_width = 100)]
 pub struct Cli {
@@ -62,7 +62,15 @@ pub enum Command {
     Explain { file: PathBuf },
     /// Test scripts on the rows that test files give, touching no real data
     Test(TestArgs),
-    /// Look at, reset or drop the pipelines of the data directory
+    /// Compare a pipeline's mirrored tables with the database's, while writes go on
+    Verify {
+        /// The pipeline's name, or its script
+        pipeline: String,
+        /// Only these tables [default: all]
+        #[arg(value_name = "TABLE")]
+        tables: Vec<String>,
+    },
+    /// Look at, steer, reset or drop the pipelines of the data directory
     #[command(subcommand)]
     Pipeline(PipelineCommand),
     /// Look at the settings
@@ -115,10 +123,30 @@ pub enum PipelineCommand {
         #[arg(long)]
         keep_rows: bool,
     },
-    /// Delete its checkpoints and forget it; its tables stay
-    Drop { name: String },
+    /// Drop its replication slot, delete its checkpoints and forget it; its tables stay
+    Drop {
+        name: String,
+        /// Go on even if its slot can't be dropped
+        #[arg(long)]
+        force: bool,
+    },
+    /// Show where each of its mirrored tables stands
+    Tables { name: String },
+    /// Stop applying changes to some of its mirrored tables
+    Pause(TableArgs),
+    /// Go on applying them
+    Resume(TableArgs),
+    /// Copy some of its mirrored tables anew
+    Recopy(TableArgs),
     #[command(hide = true, aliases = ["stop", "start", "rescale", "rollback", "replay"])]
     Logs(Ignored),
+}
+
+#[derive(Args)]
+pub struct TableArgs {
+    pub name: String,
+    #[arg(required = true, value_name = "TABLE")]
+    pub tables: Vec<String>,
 }
 
 #[derive(Subcommand)]

@@ -9,6 +9,7 @@ mod terminal;
 mod verdicts;
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -16,17 +17,19 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use freshet_config::{Config, Entry};
 use freshet_console::{Blackhole, Stdout};
 use freshet_control::{
-    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring,
+    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Steering, Storage,
+    Wiring,
 };
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
 use freshet_files::{FileConnector, S3Connector};
+use freshet_postgres::PostgresConnector;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Cli, Command, ConfigCommand, PipelineCommand, RunArgs};
+use crate::args::{Cli, Command, ConfigCommand, PipelineCommand, RunArgs, TableArgs};
 use crate::terminal::Terminal;
 
 #[global_allocator]
@@ -85,7 +88,11 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         runtime: runtime.handle().clone(),
     };
     let wiring = Wiring {
-        connectors: vec![Arc::new(FileConnector), Arc::new(S3Connector)],
+        connectors: vec![
+            Arc::new(FileConnector),
+            Arc::new(S3Connector),
+            Arc::new(PostgresConnector),
+        ],
         outlets: vec![
             ("stdout", Arc::new(Stdout::new(cli.global.format))),
             ("blackhole", Arc::new(Blackhole)),
@@ -129,7 +136,18 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         Command::Pipeline(PipelineCommand::Reset { name, keep_rows }) => {
             Request::ResetPipeline { name, keep_rows: *keep_rows }
         }
-        Command::Pipeline(PipelineCommand::Drop { name }) => Request::DropPipeline(name),
+        Command::Pipeline(PipelineCommand::Drop { name, force }) => {
+            Request::DropPipeline { name, force: *force }
+        }
+        Command::Pipeline(PipelineCommand::Tables { name }) => Request::PipelineTables(name),
+        Command::Pipeline(PipelineCommand::Pause(args)) => steer(args, Steering::Pause),
+        Command::Pipeline(PipelineCommand::Resume(args)) => steer(args, Steering::Resume),
+        Command::Pipeline(PipelineCommand::Recopy(args)) => steer(args, Steering::Recopy),
+        Command::Verify { pipeline, tables } => {
+            let script = Some(Path::new(pipeline)).filter(|it| it.is_file());
+            let stem = script.and_then(|it| it.file_stem()?.to_str());
+            Request::Verify { pipeline: stem.unwrap_or(pipeline), tables }
+        }
         Command::Pipeline(PipelineCommand::Logs(_)) => {
             return Err(no_server("pipeline logs, stop, start, rescale, rollback and replay"));
         }
@@ -140,6 +158,10 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         Command::Serve(_) => return Err(no_server("serve, worker and apply")),
     };
     session.execute(request, &mut terminal)
+}
+
+fn steer(TableArgs { name, tables }: &TableArgs, how: Steering) -> Request<'_> {
+    Request::SteerTables { pipeline: name, tables, how }
 }
 
 fn no_server(what: &str) -> Error {

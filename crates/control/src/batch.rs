@@ -90,6 +90,12 @@ impl Batch<'_> {
                 .answer(planner.query(query, &self.scope)?, |mut answer| {
                     reply.rows(answer.schema(), &mut answer)
                 }),
+            Statement::Mirror(_) => Err(Error::invalid(
+                "MIRROR is a pipeline, which goes on from where it was",
+            )
+            .with_help(
+                "put it in a file, and `freshet run FILE`; with `--until-caught-up` that ends",
+            )),
             Statement::Explain { analyze, query } => {
                 let plan = LogicalPlanBuilder::new(planner.query(query, &self.scope)?)
                     .explain(false, *analyze);
@@ -131,14 +137,17 @@ impl Batch<'_> {
 
     fn create_as(&mut self, table: &CreateTable, query: &Query) -> Result<()> {
         let (freshet, write) = (self.scope.freshet, self.scope.create_as(table, query)?);
-        let Some(name) = write.target.table.clone() else { return self.write(write, false) };
-        match (freshet.wait(freshet.lake.table(&name))?, table.if_exists) {
-            (Some(_), IfExists::Keep) => Ok(()),
-            (Some(_), IfExists::Replace) => self.write(write, true),
-            (Some(_), IfExists::Refuse) => Err(Error::invalid(format!("{name} exists"))
-                .with_help("add to it with `INSERT INTO`, or write `CREATE OR REPLACE TABLE`")
-                .at(table.name.span)),
-            (None, _) => self.write(write, false).inspect_err(|_| {
+        let found = freshet.wait(write.target.sink.inspect(&self.policy.pipeline))?;
+        match (found.is_some_and(|it| it.exists), table.if_exists, write.target.table.clone()) {
+            (true, IfExists::Keep, _) => Ok(()),
+            (true, IfExists::Replace, _) => self.write(write, true),
+            (true, IfExists::Refuse, _) => {
+                Err(Error::invalid(format!("{} exists", write.target.name))
+                    .with_help("add to it with `INSERT INTO`, or write `CREATE OR REPLACE TABLE`")
+                    .at(table.name.span))
+            }
+            (false, _, None) => self.write(write, false),
+            (false, _, Some(name)) => self.write(write, false).inspect_err(|_| {
                 // A failed statement leaves no table behind, unless rows have reached it.
                 let is_empty = |it: &freshet_lake::Table| {
                     let found =
@@ -159,7 +168,7 @@ impl Batch<'_> {
     fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
         let (freshet, settings) = (self.scope.freshet, self.config.settings());
         // Rows that are printed keep their order.
-        let writers = if target.table.is_some() { settings.pipeline.parallelism } else { 1 };
+        let writers = if target.is_stored() { settings.pipeline.parallelism } else { 1 };
         let request = WriteRequest {
             pipeline: None,
             changes: Changes::Appends,

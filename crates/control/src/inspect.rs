@@ -35,7 +35,15 @@ pub(crate) fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
         ObjectKind::View => declared.filter(|it| it.1 == kind.to_string()).collect(),
         ObjectKind::Table => {
             let in_lake = scope.freshet.wait(scope.freshet.lake.tables())?;
+            let in_databases = scope.connections().into_iter().flat_map(|(name, kind)| {
+                let tables = scope.database(&name).ok().map(|it| it.1.tables());
+                let warn =
+                    |error| tracing::warn!(connection = name, %error, "could not list its tables");
+                let tables = tables.and_then(|it| it.map_err(warn).ok()).unwrap_or_default();
+                tables.into_iter().map(move |it| (format!("{name}.{it}"), format!("{kind} table")))
+            });
             declared
+                .chain(in_databases)
                 .chain(in_lake.iter().map(|it| (it.to_string(), "lake table".to_owned())))
                 .collect()
         }
@@ -50,7 +58,7 @@ pub(crate) fn functions(planner: &Planner) -> Result<RecordBatch> {
 pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Result<RecordBatch> {
     let sql = match scope.get(kind, name) {
         Some(declared) => hide_secrets(&declared.located.text),
-        None if kind == ObjectKind::Table => {
+        None if kind == ObjectKind::Table && scope.in_database(name)?.is_none() => {
             let (table, full) = (scope.lake_table(name)?, lake_name(name)?);
             let column = |it: &Field| {
                 let required = if it.is_nullable() { "" } else { " NOT NULL" };

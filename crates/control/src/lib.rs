@@ -7,6 +7,7 @@
 
 mod batch;
 mod inspect;
+mod mirror;
 mod pipeline;
 mod scope;
 mod session;
@@ -26,6 +27,7 @@ use freshet_meta::Meta;
 use freshet_sql::Planner;
 pub use freshet_state::Totals;
 use freshet_store::{S3Options, Stores};
+pub use mirror::{MirrorOptions, Steering};
 pub use pipeline::{Run, Start};
 pub use session::{Principal, Reply, Request, Script, Session};
 pub use testing::{Cell, Difference, Failure, Reject, Verdict};

@@ -11,7 +11,7 @@ use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 
 use crate::pipeline::{self, Pipeline, Run};
-use crate::{Freshet, Verdict, batch, inspect, testing};
+use crate::{Freshet, Steering, Verdict, batch, inspect, mirror, testing};
 
 /// Who asks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +72,23 @@ pub enum Request<'a> {
         name: &'a str,
         keep_rows: bool,
     },
-    DropPipeline(&'a str),
+    /// Unless it is forced, what the pipeline created on servers must be dropped first.
+    DropPipeline {
+        name: &'a str,
+        force: bool,
+    },
+    /// Where each of a pipeline's mirrored tables stands.
+    PipelineTables(&'a str),
+    SteerTables {
+        pipeline: &'a str,
+        tables: &'a [String],
+        how: Steering,
+    },
+    /// Compares a pipeline's mirrors with their tables; without names, all of them.
+    Verify {
+        pipeline: &'a str,
+        tables: &'a [String],
+    },
     /// The names of tables, columns and functions, to complete with.
     Names,
 }
@@ -120,8 +136,8 @@ impl<'a> Session<'a> {
             Request::Sql { script, cancel } => {
                 batch::run(freshet, &mut self.config, script, cancel, reply)
             }
-            Request::Run(run) => bind(run.script)?.run(&run, reply),
-            Request::Explain(script) => reply.text(&bind(script)?.explain()),
+            Request::Run(run) => bind(run.script)?.pinned(&run, &self.config).run(&run, reply),
+            Request::Explain(script) => reply.text(&bind(script)?.explain()?),
             Request::Test { file, filter } => {
                 testing::run(freshet, &self.config, file, filter, reply)
             }
@@ -130,7 +146,14 @@ impl<'a> Session<'a> {
                 inspect::send(pipeline::list(freshet, Some(name))?, reply)
             }
             Request::ResetPipeline { name, keep_rows } => pipeline::reset(freshet, name, keep_rows),
-            Request::DropPipeline(name) => pipeline::drop(freshet, name),
+            Request::DropPipeline { name, force } => pipeline::drop(freshet, name, force),
+            Request::PipelineTables(name) => inspect::send(mirror::tables(freshet, name)?, reply),
+            Request::SteerTables { pipeline, tables, how } => {
+                mirror::steer(freshet, pipeline, tables, how)
+            }
+            Request::Verify { pipeline, tables } => {
+                mirror::verify(freshet, pipeline, tables, reply)
+            }
             Request::Names => inspect::send(inspect::names(freshet)?, reply),
         }
     }

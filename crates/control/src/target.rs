@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use datafusion::logical_expr::LogicalPlan;
+use freshet_core::database::TableId;
 use freshet_core::sink::Sink;
 use freshet_core::{Error, Result};
 use freshet_lake::{PartitionBy, Shape, TableName};
 use freshet_sql::Planner;
+use freshet_sql::error::not_built;
 use freshet_sql::parse::{CreateTable, Name, ObjectKind, Query, Statement, Word};
 use freshet_state::recovery::Role;
 use itertools::Itertools;
@@ -22,12 +24,20 @@ pub(crate) struct Target {
     pub sink: Arc<dyn Sink>,
     /// If it is a lake table.
     pub table: Option<TableName>,
+    /// If it is one that its statement describes.
+    pub shape: Option<Shape>,
 }
 
 /// A query that gives exactly its target's columns.
 pub(crate) struct Write {
     pub target: Target,
     pub query: LogicalPlan,
+}
+
+impl Target {
+    pub fn is_stored(&self) -> bool {
+        self.table.is_some() || self.sink.is_stored()
+    }
 }
 
 /// Lake tables that a script has declared, and that may not exist yet.
@@ -48,10 +58,18 @@ impl Scope<'_> {
         if columns.fields().is_empty() {
             columns = planner.columns(&plan)?;
         }
-        let target = match is_in_lake(table) {
-            true => self.lake_target(table, &columns, Role::Create)?.0,
-            false => self.connected_target(table, columns)?,
+        let mut target = match self.in_database(&table.name)? {
+            Some(_) if !table.with.keys.is_empty() || !table.partitioned_by.is_empty() => {
+                let message = "a database's table takes no options and no partitions";
+                return Err(Error::invalid(message).at(table.name.span));
+            }
+            Some(named) => self.connected_target(table.name.to_string(), &named, columns)?,
+            None if is_in_lake(table) => self.lake_target(table, &columns, Role::Create)?.0,
+            None => self.connected_target(connected_name(table)?.into(), table, columns)?,
         };
+        if target.is_stored() {
+            target.role = Role::Create;
+        }
         self.write(plan, target, &[])
     }
 
@@ -76,8 +94,29 @@ impl Scope<'_> {
                     true => planner.columns(&plan),
                     false => planner.stored_columns(table),
                 };
-                let target = columns.and_then(|columns| self.connected_target(table, columns));
+                let target = columns
+                    .and_then(|columns| self.connected_target(name.to_string(), table, columns));
                 target.map_err(|error| declared.locate(&name.to_string(), error))?
+            }
+            None if let (Some(_), [connection, schema, table]) =
+                (self.in_database(name)?, name.parts.as_slice()) =>
+            {
+                let (table, named) =
+                    (TableId { schema: schema.clone(), name: table.clone() }, columns.iter());
+                let insert = || {
+                    let sink = self
+                        .database(connection)?
+                        .1
+                        .insert_sink(&table, &named.map(|it| it.text.clone()).collect_vec());
+                    Ok::<_, Error>(Target {
+                        name: name.to_string(),
+                        role: Role::Insert,
+                        sink: sink.map_err(|it| it.at(name.span))?,
+                        table: None,
+                        shape: None,
+                    })
+                };
+                planned.get(&name.to_string()).cloned().map_or_else(insert, Ok)?
             }
             None => match planned.get(&lake_name(name)?.to_string()) {
                 Some(target) => target.clone(),
@@ -89,6 +128,7 @@ impl Scope<'_> {
                         role: Role::Insert,
                         sink,
                         table: Some(table),
+                        shape: None,
                     }
                 }
             },
@@ -103,13 +143,26 @@ impl Scope<'_> {
         let sink = self.connection(STDOUT)?.sink(columns, &Default::default())?;
         let sink = self.stand_in(None, sink);
         Ok(Write {
-            target: Target { name: STDOUT.into(), role: Role::Insert, sink, table: None },
+            target: Target {
+                name: STDOUT.into(),
+                role: Role::Insert,
+                sink,
+                table: None,
+                shape: None,
+            },
             query,
         })
     }
 
     /// A lake table declared without a query, and its shape if it has yet to be created.
     pub fn declared_in_lake(&self, table: &CreateTable) -> Result<(Target, Option<Shape>)> {
+        if self.in_database(&table.name)?.is_some() {
+            let help =
+                "add `AS SELECT`; or declare it with `connection` and `table`, and INSERT INTO it";
+            return Err(not_built("creating an empty table in a database")
+                .with_help(help)
+                .at(table.name.span));
+        }
         if table.columns.is_empty() {
             let error = Error::invalid(format!(
                 "{} needs columns, `AS SELECT`, or a `path` to read",
@@ -165,16 +218,29 @@ impl Scope<'_> {
         let shape = shape.map_err(|error| table.with.blame(error).at(table.name.span))?;
         let name = lake_name(&table.name)?;
         let sink = self.freshet.lake.create_sink(name.clone(), shape.clone());
-        Ok((Target { name: writable(&name, &table.name)?, role, sink, table: Some(name) }, shape))
+        Ok((
+            Target {
+                name: writable(&name, &table.name)?,
+                role,
+                sink,
+                table: Some(name),
+                shape: Some(shape.clone()),
+            },
+            shape,
+        ))
     }
 
-    fn connected_target(&self, table: &CreateTable, columns: Schema) -> Result<Target> {
-        let name = connected_name(table)?.to_owned();
+    fn connected_target(
+        &self,
+        name: String,
+        table: &CreateTable,
+        columns: Schema,
+    ) -> Result<Target> {
         let sink = self
             .connection_of(table)
             .and_then(|(connection, options)| connection.sink(Arc::new(columns), &options));
         let sink = sink.map_err(|error| table.with.blame(error).at(table.name.span))?;
-        Ok(Target { name, role: Role::Insert, sink, table: None })
+        Ok(Target { name, role: Role::Insert, sink, table: None, shape: None })
     }
 
     /// `sink`, or what takes its place in a test.

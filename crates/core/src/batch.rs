@@ -2,6 +2,7 @@
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use crate::Result;
 
@@ -17,4 +18,15 @@ pub fn assemble(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Resu
 pub fn relabel(batch: RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let (_, columns, rows) = batch.into_parts();
     assemble(schema, columns, rows)
+}
+
+/// Some columns of a row as messages name it: `(region=eu, id=7)`.
+pub fn key_text(rows: &RecordBatch, columns: &[usize], row: usize) -> String {
+    let options = FormatOptions::new().with_null("NULL");
+    let part = |column: &usize| {
+        let values = ArrayFormatter::try_new(rows.column(*column), &options);
+        let value = values.map(|it| it.value(row).to_string()).unwrap_or_default();
+        format!("{}={value}", rows.schema_ref().field(*column).name())
+    };
+    format!("({})", columns.iter().map(part).collect::<Vec<_>>().join(", "))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use schemars::Schema;
 
+use crate::database::Database;
 use crate::options::Options;
 use crate::sink::Sink;
 use crate::source::Source;
@@ -39,6 +40,8 @@ pub trait Connector: Send + Sync {
 /// A table, as its declaration describes it to a connection.
 #[derive(Clone, Debug, Default)]
 pub struct TableRequest {
+    /// The name of its connection.
+    pub connection: String,
     /// The stored columns; without them, they are inferred.
     pub columns: Option<SchemaRef>,
     /// The keys of its `METADATA FROM 'key'` columns.
@@ -55,4 +58,10 @@ pub trait Connection: Send + Sync {
 
     /// The table as something to write, or an error that says why it can't be written.
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
+
+    /// The connection as a catalog, if it has tables of its own. One of those is read and written
+    /// like a declared table with the option `table`.
+    fn database(&self) -> Option<Arc<dyn Database>> {
+        None
+    }
 }

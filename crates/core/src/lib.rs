@@ -1,11 +1,15 @@
 //! The words that every part of Freshet shares: errors, time, secrets, options, and the traits
-//! that sources and sinks implement.
+//! that sources, sinks, databases and mirrors implement.
 //!
 //! This crate knows no file format, no store, no connector and no SQL.
 
 pub mod batch;
+pub mod condition;
 pub mod connector;
+pub mod database;
 mod error;
+pub mod journal;
+pub mod mirror;
 pub mod options;
 pub mod retry;
 mod secret;

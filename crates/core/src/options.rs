@@ -75,6 +75,32 @@ pub fn coerce(value: Value, schema: &Value) -> Value {
     }
 }
 
+/// Names or patterns, written as a list or as one text with commas.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Names(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(match Value::deserialize(deserializer)? {
+            Value::String(text) => {
+                let names = text.split(',').map(str::trim).filter(|it| !it.is_empty());
+                names.map(String::from).collect()
+            }
+            list => Vec::deserialize(list).map_err(D::Error::custom)?,
+        }))
+    }
+}
+
+impl JsonSchema for Names {
+    fn schema_name() -> Cow<'static, str> {
+        "Names".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "array"], "items": { "type": "string" } })
+    }
+}
+
 /// A duration, written like `10s`, `250ms` or `4 seconds`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Period(pub Duration);

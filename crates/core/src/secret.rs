@@ -30,6 +30,7 @@ impl Secret {
     pub fn is_named_by(key: &str) -> bool {
         let key = key.to_lowercase();
         ["secret", "password", "token", "key"].iter().any(|word| key.contains(word))
+            || key.split(|it: char| !it.is_ascii_alphabetic()).any(|word| word == "url")
     }
 
     fn shown(&self) -> &str {

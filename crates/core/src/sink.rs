@@ -23,6 +23,11 @@ pub trait Sink: Send + Sync {
     /// What is written and with what guarantee, in a line that holds no secret.
     fn describe(&self) -> String;
 
+    /// Whether the target keeps the rows that it is given, as a table does.
+    fn is_stored(&self) -> bool {
+        false
+    }
+
     /// Refuses changes that this sink can't apply. Asked while planning.
     fn accepts(&self, changes: &Changes) -> Result<()> {
         match changes {

@@ -11,6 +11,8 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
 use crate::Result;
+use crate::condition::Condition;
+use crate::database::Followed;
 use crate::time::Micros;
 
 pub trait Source: Send + Sync {
@@ -20,6 +22,17 @@ pub trait Source: Send + Sync {
 
     fn log_columns(&self) -> LogColumns {
         LogColumns::default()
+    }
+
+    /// Set if the partitions are only what a database's table holds now, which is what a batch
+    /// reads. A pipeline then follows the database's journal instead.
+    fn followed(&self) -> Option<Result<Followed>> {
+        None
+    }
+
+    /// A source that has all the rows for which `condition` holds, if it can leave others out.
+    fn filtered(&self, _condition: &Condition) -> Option<Arc<dyn Source>> {
+        None
     }
 
     /// What is read, in a line that holds no secret: `json files at bids/*.json`.

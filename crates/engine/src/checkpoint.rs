@@ -3,18 +3,23 @@
 //! 1. Every worker hands over its changed state and its sinks' unfinished work.
 //! 2. Both are made durable.
 //! 3. The manifest is published. From here on the checkpoint counts.
-//! 4. The sinks commit. After a crash, the next run does this again.
+//! 4. The sinks and mirrors commit. After a crash, the next run does this again.
+//! 5. The journals are told, and their servers may forget what the checkpoint has.
 
 mod runs;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use freshet_core::journal::{Journal, Place};
+use freshet_core::mirror::{Entry, Mirror};
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
 use freshet_core::{Error, Result};
 use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals, Work};
 use futures::future::{BoxFuture, try_join, try_join_all};
 pub(crate) use runs::{Restored, RunLog, StateChange};
+
+pub(crate) type Mirrors = BTreeMap<String, Arc<dyn Mirror>>;
 
 /// One worker's part of a checkpoint.
 #[derive(Default)]
@@ -22,6 +27,10 @@ pub(crate) struct Handover {
     pub states: Vec<StateChange>,
     /// By the sink's name.
     pub prepared: Vec<(String, BoxFuture<'static, Result<Prepared>>)>,
+    /// By connection, for each journal that has given a place.
+    pub places: Vec<(String, Arc<dyn Place>)>,
+    /// By the mirror's name.
+    pub ledgers: Vec<(String, BoxFuture<'static, Result<Entry>>)>,
     /// This worker's rows since the run began.
     pub totals: Totals,
     /// For each node, since the run began.
@@ -35,6 +44,9 @@ pub(crate) struct Checkpointer {
     pub manifest: Manifest,
     pub states: BTreeMap<String, (StateKind, String)>,
     pub sinks: BTreeMap<String, Arc<dyn Sink>>,
+    pub mirrors: Mirrors,
+    /// By connection.
+    pub journals: Vec<(String, Arc<dyn Journal>)>,
     pub earlier_runs: Totals,
     /// For each node: the line of `explain` that its work counts for, and whether its rows are those of the line.
     pub lines: Vec<(String, bool)>,
@@ -42,7 +54,7 @@ pub(crate) struct Checkpointer {
 
 impl Checkpointer {
     /// Takes a checkpoint, unless nothing has changed.
-    pub async fn take(&mut self, handovers: Vec<Handover>) -> Result<()> {
+    pub async fn take(&mut self, mut handovers: Vec<Handover>) -> Result<()> {
         let mut next = self.manifest.clone();
         let sequence = next.sequence + 1;
         next.totals = handovers.iter().fold(self.earlier_runs, |sum, it| sum + it.totals);
@@ -53,6 +65,10 @@ impl Checkpointer {
             let all = work.entry(line.clone()).or_default();
             all.micros += own.micros;
             all.rows += if *has_its_rows { own.rows } else { 0 };
+        }
+        let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
+        for handover in &mut handovers {
+            self.enter_journals(handover, &mut next, stamp).await?;
         }
         let (changes, prepared): (Vec<_>, Vec<_>) =
             handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
@@ -85,7 +101,6 @@ impl Checkpointer {
             state.kind == StateKind::Source || self.states.contains_key(name)
         });
         next.sinks.retain(|name, _| self.sinks.contains_key(name));
-        let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
         for (name, sink) in &mut next.sinks {
             let work: Vec<_> =
                 prepared.iter().filter(|it| it.0 == *name).map(|it| it.1.clone()).collect();
@@ -99,8 +114,36 @@ impl Checkpointer {
         }
         self.publish(next).await?;
         commit_pending(&self.manifest, &self.sinks).await?;
+        commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false).await?;
+        for (connection, journal) in &self.journals {
+            self.manifest
+                .journals
+                .get(connection)
+                .map_or(Ok(()), |it| journal.acknowledge(&it.place))?;
+        }
         tracing::debug!(pipeline = self.pipeline, sequence, "checkpoint");
         self.clean().await;
+        Ok(())
+    }
+
+    async fn enter_journals(
+        &self,
+        handover: &mut Handover,
+        next: &mut Manifest,
+        stamp: Stamp,
+    ) -> Result<()> {
+        for (name, entry) in std::mem::take(&mut handover.ledgers) {
+            let ledger =
+                entry.await.and_then(|entry| entry(stamp)).map_err(|it| it.context(&name))?;
+            next.mirrors.insert(name, ledger);
+        }
+        for (connection, place) in &handover.places {
+            next.journals.entry(connection.clone()).or_default().place = place.save()?;
+        }
+        // A mirror that the script lacks is forgotten only together with its tables' positions.
+        if handover.places.len() == self.journals.len() {
+            next.mirrors.retain(|name, _| self.mirrors.contains_key(name));
+        }
         Ok(())
     }
 
@@ -141,6 +184,21 @@ pub async fn commit_pending(
         if let Some(commit) = manifest.sinks.get(name).and_then(|it| it.pending.as_ref()) {
             sink.commit(commit).await.map_err(|it| it.context(format!("committing to {name}")))?;
         }
+    }
+    Ok(())
+}
+
+/// The same, for what its mirrors owe.
+pub async fn commit_mirrors(
+    pipeline: &str,
+    manifest: &Manifest,
+    mirrors: &Mirrors,
+    is_recovering: bool,
+) -> Result<()> {
+    for (mirror, ledger) in
+        mirrors.iter().filter_map(|(name, it)| Some((it, manifest.mirrors.get(name)?)))
+    {
+        mirror.commit(pipeline, ledger, is_recovering).await?;
     }
     Ok(())
 }

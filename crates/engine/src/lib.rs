@@ -14,6 +14,6 @@ mod plan;
 mod runtime;
 mod sources;
 
-pub use checkpoint::{commit_pending, fenced};
-pub use plan::{Plan, PlanOptions, Write};
+pub use checkpoint::{commit_mirrors, commit_pending, fenced};
+pub use plan::{JournalPlan, Mirroring, Plan, PlanOptions, Write};
 pub use runtime::{Ending, Job, Monitor, Output, Progress, run};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::SchemaRef;
 use freshet_config::OnError;
-use freshet_core::source::Record;
+use freshet_core::source::{BadRecord, Record};
 use freshet_core::time::{Clock, Micros, UTC};
 use freshet_core::{Error, Result};
 use parking_lot::Mutex;
@@ -142,6 +142,23 @@ impl Rejects {
         if on_error == OnError::Quarantine {
             let (source, at) = (feed.map(|it| it.table.name.clone()), self.policy.clock.now());
             self.kept.push(Reject { source, reason, record, error, at });
+        }
+        Ok(())
+    }
+
+    /// A value of the table `source` that is NULL in its row, for want of a form in its type.
+    pub fn unfit(&mut self, source: &str, on_error: Option<OnError>, bad: BadRecord) -> Result<()> {
+        let (BadRecord { record, error }, on_error) =
+            (bad, on_error.unwrap_or(self.policy.on_error));
+        if on_error == OnError::Fail {
+            return Err(Error::data(format!("{}: {error}", record.position)).with_help(
+                "to go on with NULL in its place, set `on_error` to 'quarantine' or 'skip'",
+            ));
+        }
+        self.rejected += 1;
+        if on_error == OnError::Quarantine {
+            let (source, at) = (Some(source.to_owned()), self.policy.clock.now());
+            self.kept.push(Reject { source, reason: Reason::Decode, record, error, at });
         }
         Ok(())
     }

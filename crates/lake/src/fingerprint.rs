@@ -12,12 +12,12 @@ use arrow::datatypes::{DataType, Float32Type, Float64Type, ToByteSlice};
 use freshet_core::{Error, Result};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-pub(crate) type Fingerprint = u128;
+pub type Fingerprint = u128;
 
 static SEED: LazyLock<u64> = LazyLock::new(rand::random);
 
 /// One for each row. The columns must be of the plain types.
-pub(crate) fn fingerprints(rows: &RecordBatch) -> Result<Vec<Fingerprint>> {
+pub fn fingerprints(rows: &RecordBatch) -> Result<Vec<Fingerprint>> {
     of_columns(rows.columns(), rows.num_rows())
 }
 

@@ -1,4 +1,4 @@
-//! Iceberg tables: a catalog of them, sinks that append and upsert exactly once, and scans.
+//! Iceberg tables: a catalog of them, sinks and mirrors that write exactly once, and scans.
 //!
 //! A table is a pointer in the [`Catalog`] to a tree of immutable files. Writers add files that
 //! nothing points to yet, and a commit swaps the pointer. This crate knows no SQL, no query engine
@@ -9,8 +9,10 @@
 mod catalog;
 mod commit;
 mod deletes;
+mod evolution;
 mod fingerprint;
 mod io;
+mod mirror;
 mod name;
 mod options;
 mod read;
@@ -22,6 +24,7 @@ mod sink;
 mod sorted;
 mod sqlite;
 mod table;
+mod take;
 mod types;
 mod upsert;
 mod write;
@@ -35,7 +38,10 @@ use freshet_core::{Error, Result};
 use freshet_store::Stores;
 
 pub use crate::catalog::Catalog;
+pub use crate::evolution::Evolution;
+pub use crate::fingerprint::{Fingerprint, fingerprints};
 use crate::io::Files;
+pub use crate::mirror::{HistoryOptions, LakeMirror, Mirrored};
 pub use crate::name::TableName;
 pub use crate::options::TableOptions;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};

@@ -10,6 +10,8 @@ use iceberg::spec::FormatVersion;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::Evolution;
+
 const TARGET_FILE_SIZE: &str = "write.target-file-size-bytes";
 const CODEC: &str = "write.parquet.compression-codec";
 const COMPRESSION_LEVEL: &str = "write.parquet.compression-level";
@@ -30,6 +32,8 @@ pub struct TableOptions {
     pub keep_snapshots: Option<u32>,
     /// How long a snapshot is kept, however many follow it. By default 1h.
     pub keep_snapshots_for: Option<Period>,
+    /// What to do when the columns that come are no longer the table's. By default `add`.
+    pub schema_evolution: Option<Evolution>,
 }
 
 impl TableOptions {
@@ -80,6 +84,7 @@ impl TableOptions {
             compression_level: Some(self.compression_level()),
             keep_snapshots: self.keep_snapshots.or(Some(100)),
             keep_snapshots_for: self.keep_snapshots_for.or(Some(Period::seconds(3600))),
+            schema_evolution: None,
         };
         let fixed = [(CODEC, "zstd"), (METADATA_LOG_LENGTH, "50"), (DELETE_OLD_METADATA, "true")];
         let fixed = fixed.map(|(key, value)| (key.into(), value.into()));
@@ -97,6 +102,7 @@ impl TableOptions {
             compression_level: level.map(|it| it as i32),
             keep_snapshots: number(KEEP_SNAPSHOTS).and_then(|it| it.try_into().ok()),
             keep_snapshots_for: number(KEEP_SNAPSHOTS_FOR).map(Duration::from_millis).map(Period),
+            schema_evolution: None,
         }
     }
 }

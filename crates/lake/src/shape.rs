@@ -65,7 +65,14 @@ impl Shape {
         partitioned_by: &[PartitionBy],
         options: &Options,
     ) -> Result<Self> {
-        let options: TableOptions = options::parse(options)?;
+        Self::with_options(columns, partitioned_by, options::parse(options)?)
+    }
+
+    pub(crate) fn with_options(
+        columns: &Schema,
+        partitioned_by: &[PartitionBy],
+        options: TableOptions,
+    ) -> Result<Self> {
         options.check()?;
         if columns.fields().is_empty() {
             return Err(Error::invalid("a table needs at least one column"));
@@ -89,6 +96,11 @@ impl Shape {
     /// Each partition term, as SQL writes it.
     pub fn describe_partitioning(&self) -> Vec<String> {
         self.partitions.iter().map(|(column, transform)| describe(column, *transform)).collect()
+    }
+
+    /// Refuses a table that can't be brought to these columns, as `schema_evolution` has it.
+    pub fn check_evolution(&self, table: &crate::Table) -> Result<()> {
+        self.evolved(table.metadata()).map(drop)
     }
 
     pub(crate) fn options(&self) -> &TableOptions {
@@ -122,20 +134,24 @@ impl Shape {
 
     /// The first way in which `table` isn't of this shape.
     pub(crate) fn difference(&self, table: &TableMetadata) -> Result<Option<String>> {
-        let layout = Layout::of(table);
-        let (has, wants) = (layout.describe_partitioning(), self.describe_partitioning());
+        let columns = column_difference(&Layout::of(table).columns()?, &self.columns);
+        Ok(columns.or_else(|| self.other_difference(table)))
+    }
+
+    /// The same, but for its columns.
+    pub(crate) fn other_difference(&self, table: &TableMetadata) -> Option<String> {
+        let (has, wants) =
+            (Layout::of(table).describe_partitioning(), self.describe_partitioning());
         let by = |terms: &[String]| match terms {
             [] => "not partitioned".to_owned(),
             terms => format!("partitioned by ({})", terms.join(", ")),
         };
         let version = table.format_version() as u8;
-        Ok(match column_difference(&layout.columns()?, &self.columns) {
-            None if has != wants => Some(format!("it is {}, rather than {}", by(&has), by(&wants))),
-            None if self.options.format_version.is_some_and(|wanted| wanted != version) => {
-                Some(format!("its format_version is {version}"))
-            }
-            difference => difference,
-        })
+        if has != wants {
+            return Some(format!("it is {}, rather than {}", by(&has), by(&wants)));
+        }
+        let differs = self.options.format_version.is_some_and(|wanted| wanted != version);
+        differs.then(|| format!("its format_version is {version}"))
     }
 }
 

@@ -1,7 +1,10 @@
-//! Stored definitions, and the record of each pipeline's last run, in SQLite.
+//! Stored definitions, the record of each pipeline's last run, and what is asked of its mirrored
+//! tables, in SQLite.
 //!
 //! Definitions are kept as the SQL that declared them. This crate parses none of it, and holds
 //! nothing that exactly-once depends on: that is all in the checkpoints.
+
+mod tables;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,8 +14,11 @@ use freshet_core::{Error, Result};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteRow, SqliteSynchronous};
 use sqlx::{Connection, Executor, Row, SqliteConnection};
 
+pub use crate::tables::{Request, TableRecord};
+
 /// Each brings the database from the version that is its index to the next.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE definitions (
         position INTEGER PRIMARY KEY AUTOINCREMENT,
         kind TEXT NOT NULL,
@@ -30,7 +36,20 @@ const MIGRATIONS: &[&str] = &["
         error TEXT,
         started_at INTEGER NOT NULL,
         ended_at INTEGER
-    );"];
+    );",
+    "
+    CREATE TABLE mirrored_tables (
+        pipeline TEXT NOT NULL,
+        mirror TEXT NOT NULL,
+        name TEXT NOT NULL,
+        is_paused INTEGER NOT NULL DEFAULT FALSE,
+        copies_asked INTEGER NOT NULL DEFAULT 0,
+        verdict TEXT,
+        verified_at INTEGER,
+        verified_copies INTEGER,
+        PRIMARY KEY (pipeline, mirror, name)
+    );",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Definition {
@@ -121,18 +140,19 @@ impl Meta {
     }
 
     pub async fn forget(&self, pipeline: &str) -> Result<()> {
+        self.forget_tables(pipeline).await?;
         self.write(sqlx::query("DELETE FROM pipelines WHERE name = ?").bind(pipeline)).await
     }
 
-    async fn read<T>(
+    async fn read<'q, T>(
         &self,
-        sql: &str,
+        query: impl sqlx::Execute<'q, sqlx::Sqlite> + 'q,
         parse: impl Fn(&SqliteRow) -> sqlx::Result<T>,
     ) -> Result<Vec<T>> {
         if !self.path.exists() {
             return Ok(Vec::new());
         }
-        let rows = self.connect().await?.fetch_all(sql).await;
+        let rows = self.connect().await?.fetch_all(query).await;
         rows.and_then(|rows| rows.iter().map(parse).collect()).map_err(|it| self.failed(it))
     }
 

@@ -6,6 +6,7 @@
 
 mod fuse;
 mod lake;
+mod narrow;
 mod quarantine;
 mod scan;
 
@@ -102,7 +103,8 @@ impl Compiled {
         quarantine: &Arc<Quarantine>,
     ) -> Result<Self> {
         let plan = planner.optimize_batch(plan, state)?;
-        let plan = fuse::scans(plan, state.execution_props(), checked, quarantine)?;
+        let plan =
+            fuse::scans(narrow::sources(plan)?, state.execution_props(), checked, quarantine)?;
         let plan = state.query_planner().create_physical_plan(&plan, state);
         let plan = resources.runtime.block_on(plan).map_err(planning)?;
         Ok(Self { plan, context: state.task_ctx(), resources: resources.clone() })

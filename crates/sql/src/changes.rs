@@ -76,7 +76,9 @@ fn only_grows(plan: &LogicalPlan) -> bool {
     };
     let is_settled = |expr: &Expr| !reads_clock(expr) && !expr.exists(is_subquery).unwrap_or(true);
     match plan {
-        LogicalPlan::TableScan(scan) => SourceTable::of(scan).is_some(),
+        LogicalPlan::TableScan(scan) => {
+            SourceTable::of(scan).is_some_and(|it| it.source.followed().is_none())
+        }
         LogicalPlan::Projection(_)
         | LogicalPlan::Filter(_)
         | LogicalPlan::SubqueryAlias(_)

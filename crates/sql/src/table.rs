@@ -42,6 +42,7 @@ pub struct Watermark {
     pub max_future: Micros,
 }
 
+#[derive(Clone)]
 pub struct SourceTable {
     pub name: String,
     /// Its declaration, if the script at hand holds it.

@@ -21,6 +21,6 @@ pub use checkpoints::Checkpoints;
 pub use key_group::{KEY_GROUPS, KeyGroups, key_groups};
 pub use key_index::KeyIndex;
 pub use keyed::{Handle, Key, Keyed, Keys, Part};
-pub use manifest::{Manifest, SavedSink, SavedState, StateKind, Totals, Work};
+pub use manifest::{Manifest, SavedJournal, SavedSink, SavedState, StateKind, Totals, Work};
 pub use row::{ByteRows, decode};
 pub use run::Run;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use freshet_core::database::Subscriber;
 use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -28,9 +29,26 @@ pub struct Manifest {
     pub states: BTreeMap<String, SavedState>,
     /// Those that keep stamps, by target.
     pub sinks: BTreeMap<String, SavedSink>,
+    /// By connection.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub journals: BTreeMap<String, SavedJournal>,
+    /// Each mirror's ledger, in its own words.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mirrors: BTreeMap<String, Value>,
+    /// Journals that the pipeline no longer reads, but for which a server may still hold a place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired: Vec<(Subscriber, Value)>,
     /// What each line of the plan has done in the run that wrote this.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub work: BTreeMap<String, Work>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedJournal {
+    /// In the journal's own words; null until it has given a place.
+    pub place: Value,
+    /// The columns that each table had when queries began to read it.
+    pub columns: BTreeMap<String, Vec<String>>,
 }
 
 /// An operator's output, and its time on all workers together.
@@ -98,6 +116,20 @@ struct Envelope<'a> {
 }
 
 impl Manifest {
+    /// Who this life of the pipeline is to one of its connections.
+    pub fn subscriber(&self, pipeline: &str, connection: &str) -> Subscriber {
+        Subscriber { pipeline: pipeline.into(), uuid: self.uuid, connection: connection.into() }
+    }
+
+    /// All its journals, retired or not.
+    pub fn subscribers(&self, pipeline: &str) -> Vec<(Subscriber, Value)> {
+        let own = self
+            .journals
+            .iter()
+            .map(|(name, it)| (self.subscriber(pipeline, name), it.place.clone()));
+        self.retired.iter().cloned().chain(own).collect()
+    }
+
     pub(crate) fn encode(&self) -> Result<Bytes> {
         let body = serde_json::value::to_raw_value(self).map_err(Error::internal)?;
         let crc32 = crc32fast::hash(body.get().as_bytes());

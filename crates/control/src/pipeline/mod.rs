@@ -1,5 +1,7 @@
 //! A script as a pipeline: all its writes in one plan, under one checkpoint.
 
+mod health;
+mod journals;
 mod records;
 mod run;
 mod start;
@@ -12,22 +14,25 @@ use freshet_core::connector::Surroundings;
 use freshet_core::options::{Period, Size};
 use freshet_core::time::micros;
 use freshet_core::{Error, Result};
-use freshet_engine::{Plan, PlanOptions};
+use freshet_engine::{JournalPlan, Plan, PlanOptions};
 use freshet_lake::{Shape, TableName};
 use freshet_sql::parse::{self, IfExists, Located, Statement};
 use freshet_state::Manifest;
 use freshet_state::recovery::Role;
-pub(crate) use records::{drop, list, reset};
+pub(crate) use records::{drop, last_run, list, reset};
 pub use run::Run;
 pub use start::Start;
 
 use crate::batch::point_at;
-use crate::scope::{Scope, lake_name};
+use crate::mirror::Bound;
+use crate::scope::{Pinned, Scope, lake_name};
 use crate::target::{Planned, REJECTS, Target, Write, is_in_lake};
 use crate::{Freshet, Script};
 
 pub(crate) struct Pipeline<'a> {
     freshet: &'a Freshet,
+    scope: Scope<'a>,
+    mirrors: Vec<Bound>,
     /// With the script's `SET`s.
     config: Config,
     /// Where the script is.
@@ -57,6 +62,7 @@ struct Binder<'a> {
     scope: Scope<'a>,
     config: Config,
     planned: Planned,
+    mirrors: Vec<Bound>,
     to_create: Vec<(TableName, Shape)>,
 }
 
@@ -68,16 +74,44 @@ impl<'a> Pipeline<'a> {
         script: &Script,
         around: Surroundings,
     ) -> Result<Self> {
+        Self::bind_pinned(freshet, config, script, around, Pinned::new())
+    }
+
+    /// The same script, over the columns that its databases' tables had when it began. A migration
+    /// that adds one then leaves a `SELECT *` as it was. A script that names the new one is an edit.
+    pub fn pinned(self, run: &Run, config: &Config) -> Self {
+        let own: Pinned = self.plan.journals().iter().flat_map(JournalPlan::columns).collect();
+        let saved =
+            (!own.is_empty() && run.start == Start::Resume).then(|| self.saved(&run.name, None));
+        let journals = saved.flatten().into_iter().flat_map(|it| it.journals.into_values());
+        let pinned: Pinned =
+            journals.filter(|it| !it.place.is_null()).flat_map(|it| it.columns).collect();
+        if pinned.iter().all(|(table, columns)| own.get(table).is_none_or(|it| it == columns)) {
+            return self;
+        }
+        Self::bind_pinned(self.freshet, config, run.script, self.freshet.around.clone(), pinned)
+            .unwrap_or(self)
+    }
+
+    fn bind_pinned(
+        freshet: &'a Freshet,
+        config: &Config,
+        script: &Script,
+        around: Surroundings,
+        pinned: Pinned,
+    ) -> Result<Self> {
         let path = script.file.as_ref().map(|it| around.working_dir.join(it));
         let path = path
             .map(|it| it.canonicalize().unwrap_or(it).display().to_string())
             .unwrap_or_default();
         let statements = parse::script(&script.text)?;
-        let scope = Scope::load(freshet, around, false)?;
+        let mut scope = Scope::load(freshet, around, false)?;
+        scope.pinned = pinned;
         let mut binder = Binder {
             scope,
             config: config.clone(),
             planned: Planned::new(),
+            mirrors: Vec::new(),
             to_create: Vec::new(),
         };
         let (mut targets, mut writes) = (Vec::new(), Vec::new());
@@ -93,17 +127,18 @@ impl<'a> Pipeline<'a> {
                 name,
                 query,
                 sink,
-                is_stored: target.table.is_some(),
+                is_stored: target.is_stored(),
                 span,
                 fingerprint,
             });
             targets.push(target);
         }
-        if writes.is_empty() {
-            return Err(Error::invalid("the script has nothing to run")
-                .with_help("add a SELECT, an INSERT INTO, or a CREATE TABLE … AS SELECT"));
+        if writes.is_empty() && binder.mirrors.is_empty() {
+            return Err(Error::invalid("the script has nothing to run").with_help(
+                "add a SELECT, an INSERT INTO, a MIRROR, or a CREATE TABLE … AS SELECT",
+            ));
         }
-        let Binder { config, to_create, .. } = binder;
+        let Binder { scope, config, mirrors, to_create, .. } = binder;
         let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
         let settings = &config.settings().pipeline;
         let length = |period: Option<Period>| period.map(|it| micros(it.0));
@@ -111,45 +146,47 @@ impl<'a> Pipeline<'a> {
             state_ttl: length(settings.state_ttl),
             emit_interval: length(settings.emit_interval),
         };
-        Ok(Self {
-            freshet,
-            path,
-            plan: Plan::new(&freshet.planner, &writes, options)?,
-            config,
-            targets,
-            to_create,
-            on_error,
-        })
+        let mut plan = Plan::new(&freshet.planner, &writes, options)?;
+        mirrors.iter().for_each(|it| plan.add_mirror(it.mirroring.clone()));
+        Ok(Self { freshet, scope, mirrors, path, plan, config, targets, to_create, on_error })
     }
 
-    /// This script's last checkpoint, if there is one to be had at once. A plan can do without.
-    fn last_run(&self) -> Option<Manifest> {
+    /// The last checkpoint under a name, if there is one to be had within `patience`.
+    fn saved(&self, name: &str, patience: Option<Duration>) -> Option<Manifest> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
-        let name = Path::new(&self.path).file_stem()?.to_str()?;
         let checkpoints = records::checkpoints(freshet, url, name).ok()?;
-        let latest =
-            async { tokio::time::timeout(Duration::from_secs(2), checkpoints.latest()).await };
-        freshet
-            .wait(async { latest.await.unwrap_or(Ok(None)) })
-            .ok()?
-            .filter(|it| it.script == self.path)
+        let latest = async {
+            tokio::time::timeout(patience.unwrap_or(Duration::MAX), checkpoints.latest()).await
+        };
+        freshet.wait(latest).ok()?.ok()?
     }
 
-    pub fn explain(&self) -> String {
+    pub fn explain(&self) -> Result<String> {
         let settings = self.config.settings();
+        let name = Path::new(&self.path).file_stem().unwrap_or_default().to_string_lossy();
+        // A plan can do without its last run.
+        let last =
+            self.saved(&name, Some(Duration::from_secs(2))).filter(|it| it.script == self.path);
+        let last = last.unwrap_or_default();
+        let checked = self.check_subscriptions(&name, &last)?;
         let rejects = match self.plan.keeps_rejects(self.on_error) {
             true => format!("; kept in {REJECTS}"),
             false => String::new(),
         };
-        let warnings: String =
-            self.plan.warnings().iter().map(|it| format!("Warning: {it}.\n")).collect();
-        format!(
+        let warnings: String = self
+            .plan
+            .warnings()
+            .iter()
+            .chain(&checked)
+            .map(|it| format!("Warning: {it}.\n"))
+            .collect();
+        Ok(format!(
             "{}\nWorkers: {}. Checkpoints: every {}. Rejects: on_error = {}{rejects}.\n{warnings}",
-            self.plan.explain(&self.last_run().map(|it| it.work).unwrap_or_default()),
+            self.plan.explain(&last.work),
             settings.pipeline.parallelism,
             settings.default_checkpoint_interval,
             self.on_error
-        )
+        ))
     }
 }
 
@@ -157,7 +194,7 @@ impl Binder<'_> {
     fn bind(&mut self, located: &Located) -> Result<Option<Write>> {
         match &located.statement {
             Statement::CreateTable(table) if is_in_lake(table) && table.if_exists == IfExists::Replace => {
-                Err(Error::invalid("a pipeline resumes when it is run again, so it can't replace a lake table each time")
+                Err(Error::invalid("a pipeline resumes when it is run again, so it can't replace a table each time")
                     .with_help("leave out `OR REPLACE`; to start over, run it with `--reset`"))
             }
             Statement::CreateTable(table) if let Some(query) = &table.query => {
@@ -177,6 +214,17 @@ impl Binder<'_> {
                 let write = self.scope.insert(table, columns, query, &self.planned)?;
                 self.planned.insert(write.target.name.clone(), write.target.clone());
                 Ok(Some(write))
+            }
+            Statement::Mirror(_) if self.scope.freshet.stand_ins.is_some() => {
+                Err(Error::invalid("a test can't stand in for a MIRROR").with_help("test the script's queries in a script of their own"))
+            }
+            Statement::Mirror(mirror) => {
+                let bound = self.scope.mirror(mirror)?;
+                if self.mirrors.iter().any(|it| it.name() == bound.name()) {
+                    return Err(Error::invalid("the script has this mirror already"));
+                }
+                self.mirrors.push(bound);
+                Ok(None)
             }
             Statement::Query(query) => self.scope.print(query).map(Some),
             Statement::Set { key, value } => {

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_core::connector::Surroundings;
 use freshet_core::time::{Micros, UTC};
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::{Error, ErrorKind, Result, did_you_mean};
 use freshet_meta::PipelineRecord;
 use freshet_state::{Checkpoints, Manifest};
 use itertools::Itertools;
 use uuid::Uuid;
 
 use super::start::Claim;
-use super::{Pipeline, Start};
+use super::{Pipeline, Start, health, journals};
 use crate::inspect::texts;
+use crate::mirror::declared;
 use crate::target::REJECTS;
 use crate::{Freshet, Script};
 
@@ -76,6 +77,13 @@ fn find(freshet: &Freshet, name: &str) -> Result<PipelineRecord> {
         Error::invalid(format!("no pipeline named {name} has run in {folder}"))
             .or_help(did_you_mean(name, all.iter().map(|it| &it.name)))
     })
+}
+
+/// A pipeline's record and its last checkpoint, which is empty if it has none.
+pub(crate) fn last_run(freshet: &Freshet, name: &str) -> Result<(PipelineRecord, Manifest)> {
+    let record = find(freshet, name)?;
+    let latest = freshet.wait(checkpoints(freshet, &record.checkpoint_url, name)?.latest())?;
+    Ok((record, latest.unwrap_or_default()))
 }
 
 /// A pipeline that is at rest, and a lock that keeps it so.
@@ -143,6 +151,7 @@ pub(crate) fn list(freshet: &Freshet, only: Option<&str>) -> Result<RecordBatch>
             ),
             ("error", Arc::new(rows.iter().map(|it| it.0.error.as_ref()).collect::<StringArray>())),
         ]);
+        columns.extend(rows.iter().flat_map(|it| health::columns(freshet, &it.0, it.1.as_ref())));
     }
     Ok(RecordBatch::try_from_iter(columns)?)
 }
@@ -171,9 +180,29 @@ pub(crate) fn reset(freshet: &Freshet, name: &str, keep_rows: bool) -> Result<()
     }))
 }
 
-/// Deletes a pipeline's checkpoints and its record. Its tables stay.
-pub(crate) fn drop(freshet: &Freshet, name: &str) -> Result<()> {
-    let (_, checkpoints, _lock) = find_at_rest(freshet, name)?;
+/// Drops what a pipeline created on servers, and deletes its checkpoints and its record. Its tables
+/// stay.
+pub(crate) fn drop(freshet: &Freshet, name: &str, force: bool) -> Result<()> {
+    let (record, checkpoints, _lock) = find_at_rest(freshet, name)?;
+    // Damage is a reason to drop a pipeline, and must not stand in the way of it.
+    let latest = match freshet.wait(checkpoints.latest()) {
+        Err(error) if error.kind() == ErrorKind::Data => None,
+        other => other?,
+    };
+    for subscriber in latest.iter().flat_map(|it| it.subscribers(name)) {
+        match declared(freshet, &record)
+            .and_then(|(scope, _)| journals::release(&scope, &subscriber))
+        {
+            Err(error) if force => {
+                tracing::warn!(%error, "its slot may still retain WAL: drop that by hand")
+            }
+            released => released.map_err(|it| {
+                it.with_help(
+                    "mend the script's connection; or add `--force`, and drop the slot by hand",
+                )
+            })?,
+        }
+    }
     freshet.wait(checkpoints.delete_all())?;
     freshet.wait(freshet.meta.forget(name))
 }

@@ -1,11 +1,13 @@
 //! Runs a pipeline, and restarts it from its last checkpoint after a failure that may pass.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use freshet_core::retry::backoff;
 use freshet_core::sink::WriteRequest;
+use freshet_core::time::Micros;
 use freshet_core::{ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
 use freshet_eval::RejectPolicy;
@@ -15,9 +17,11 @@ use freshet_state::recovery::Role;
 use itertools::Itertools;
 use uuid::Uuid;
 
+use super::journals::Running;
 use super::records::{self, Lock};
 use super::start::{Claim, Start};
 use super::{Pipeline, writer_memory};
+use crate::mirror::Schedule;
 use crate::target::{REJECTS, Target};
 use crate::{Reply, Script};
 
@@ -61,9 +65,9 @@ impl Pipeline<'_> {
             if is_resumed { "resuming" } else { "starting" }
         );
         self.plan.warnings().iter().for_each(|it| tracing::warn!(pipeline = run.name, "{it}"));
-        reply.starting(is_resumed, self.targets.iter().any(|it| it.table.is_none()));
+        reply.starting(is_resumed, self.targets.iter().any(|it| !it.is_stored()));
 
-        let result = self.supervise(run, &claim, manifest);
+        let result = self.verified(run, &claim, manifest, record.started_at);
         reply.summary(run.monitor.progress().totals, result.as_ref().ok().copied());
         let state = match &result {
             Ok(Ending::Finished) => records::FINISHED,
@@ -76,6 +80,36 @@ impl Pipeline<'_> {
         (record.state, record.ended_at) = (state.into(), Some(freshet.clock.now()));
         let recorded = freshet.wait(freshet.meta.record(&record));
         result.and(recorded)
+    }
+
+    /// Runs, with the comparisons that its mirrors ask for.
+    fn verified(
+        &self,
+        run: &Run,
+        claim: &Claim,
+        manifest: Manifest,
+        started: Micros,
+    ) -> Result<Ending> {
+        let (freshet, checkpoints) = (self.freshet, &claim.checkpoints);
+        let schedule = &Schedule {
+            freshet,
+            pipeline: claim.name,
+            mirrors: &self.mirrors,
+            checkpoints,
+            started,
+        };
+        if schedule.is_empty() {
+            return self.supervise(run, claim, manifest);
+        }
+        let ending = std::thread::scope(|scope| {
+            let ((_running, ended), monitor) = (std::sync::mpsc::channel(), &run.monitor);
+            scope.spawn(move || schedule.keep(&ended, monitor));
+            self.supervise(run, claim, manifest)
+        })?;
+        match ending == Ending::CaughtUp && schedule.finish()? {
+            true => self.supervise(run, claim, self.take_over(claim, Start::Resume, true)?),
+            false => Ok(ending),
+        }
     }
 
     fn supervise(&self, run: &Run, claim: &Claim, manifest: Manifest) -> Result<Ending> {
@@ -119,6 +153,7 @@ impl Pipeline<'_> {
                 role: Role::Rejects,
                 sink: freshet.lake.rejects_sink(),
                 table: None,
+                shape: None,
             });
         }
         let memory = writer_memory(settings.pipeline.max_memory);
@@ -140,13 +175,21 @@ impl Pipeline<'_> {
             checkpoint_interval: settings.default_checkpoint_interval.0,
             state_memory: settings.pipeline.max_memory.bytes() - memory,
             spill_folder: settings.data_dir.join("spill"),
+            mirror_memory: memory,
+            owner: Arc::new(Running {
+                name: run.name.clone(),
+                writer: claim.writer,
+                checkpoints: claim.checkpoints.clone(),
+                meta: freshet.meta.clone(),
+                runtime: freshet.around.runtime.clone(),
+            }),
             until_caught_up: run.until_caught_up,
             runtime: freshet.around.runtime.clone(),
         };
         freshet_engine::run(job, &run.monitor)
     }
 
-    /// Opens each target. Writes that share a lake table share one opening, and so one commit.
+    /// Opens each target. Writes that share a table share one opening, and so one commit.
     fn open(
         &self,
         targets: &[Target],
@@ -155,14 +198,17 @@ impl Pipeline<'_> {
         memory: usize,
     ) -> Result<Vec<Output>> {
         let workers = self.config.settings().pipeline.parallelism;
-        let in_lake = targets.iter().filter(|it| it.table.is_some()).counts_by(|it| &it.name);
-        let share = memory / in_lake.values().sum::<usize>().max(1);
+        let stored = targets
+            .iter()
+            .filter(|it| it.is_stored() && it.role != Role::Rejects)
+            .counts_by(|it| &it.name);
+        let share = memory / stored.values().sum::<usize>().max(1);
         let mut spare = HashMap::new();
         let open = |(index, target): (usize, &Target)| {
             let Target { name, sink, role, .. } = target.clone();
             let mut writers: Vec<_> = spare.remove(&name).unwrap_or_default();
             if writers.is_empty() {
-                let writes = in_lake.get(&name).copied().unwrap_or(1);
+                let writes = stored.get(&name).copied().unwrap_or(1);
                 let request = WriteRequest {
                     pipeline: Some(run.name.clone()),
                     changes: self.plan.changes().get(index).cloned().unwrap_or_default(),

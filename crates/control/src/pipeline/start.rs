@@ -11,7 +11,7 @@ use freshet_state::{Checkpoints, Manifest, SavedSink};
 use uuid::Uuid;
 
 use super::Pipeline;
-use crate::target::{REJECTS, describe_columns};
+use crate::target::REJECTS;
 
 /// A run that is still going may take the next checkpoint first, again and again.
 const MAX_ATTEMPTS: usize = 100;
@@ -46,7 +46,7 @@ impl Pipeline<'_> {
         self.sinks().into_iter().map(|(name, (_, sink))| (name, sink)).collect()
     }
 
-    /// Refuses to go on writing a table whose columns are no longer the query's.
+    /// Refuses to go on writing a table whose columns can't be made to fit the query's.
     fn check_columns(&self, manifest: Manifest) -> Result<Manifest> {
         let is_replaced =
             |it: &SavedSink| it.replace || it.pending.as_ref().is_some_and(|it| it.replace);
@@ -54,16 +54,11 @@ impl Pipeline<'_> {
         for target in own.filter(|it| !manifest.sinks.get(&it.name).is_some_and(is_replaced)) {
             let Some(name) = &target.table else { continue };
             let Some(table) = self.freshet.wait(self.freshet.lake.table(name))? else { continue };
-            let (found, given) =
-                (describe_columns(&table.schema()), describe_columns(&target.sink.schema()));
-            if found != given {
-                let message =
-                    format!("{name} has the columns ({found}), but the query now gives ({given})");
-                return Err(Error::invalid(message).with_help(
-                    "start over with `--reset`; or, if new files have changed what is inferred, \
-                     declare the source's columns",
-                ));
-            }
+            target
+                .shape
+                .iter()
+                .try_for_each(|it| it.check_evolution(&table))
+                .map_err(|it| it.context(name))?;
         }
         Ok(manifest)
     }
@@ -89,10 +84,19 @@ impl Pipeline<'_> {
             if has_begun && saved.as_ref().is_none_or(|it| it.writer != claim.writer) {
                 return Err(freshet_engine::fenced(claim.name));
             }
-            let manifest = match self
-                .decide(claim, saved.as_ref(), start)
-                .and_then(|it| self.check_columns(it))
-            {
+            let decided =
+                self.decide(claim, saved.as_ref(), start).and_then(|it| self.check_columns(it));
+            let checked = decided.and_then(|mut manifest| {
+                self.subscribe(claim.name, saved.as_ref(), &mut manifest);
+                let warnings = if has_begun {
+                    Vec::new()
+                } else {
+                    self.check_subscriptions(claim.name, &manifest)?
+                };
+                warnings.iter().for_each(|it| tracing::warn!(pipeline = claim.name, "{it}"));
+                Ok(manifest)
+            });
+            let mut manifest = match checked {
                 Ok(manifest) => {
                     Manifest { sequence: last.unwrap_or(0) + 1, writer: claim.writer, ..manifest }
                 }
@@ -102,6 +106,16 @@ impl Pipeline<'_> {
             };
             if freshet.wait(checkpoints.publish(&manifest))? {
                 freshet.wait(freshet_engine::commit_pending(&manifest, &self.committers()))?;
+                freshet.wait(freshet_engine::commit_mirrors(
+                    claim.name,
+                    &manifest,
+                    &self.plan.mirrors(),
+                    true,
+                ))?;
+                self.release_retired(&mut manifest);
+                if start != Start::Resume {
+                    freshet.wait(freshet.meta.forget_tables(claim.name))?;
+                }
                 return Ok(manifest);
             }
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use freshet_core::connector::Connection;
+use freshet_core::database::{Database, TableId};
 use freshet_core::options::Options;
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_sql::parse::{CreateTable, Name, ObjectKind, Statement};
@@ -17,14 +18,50 @@ impl Scope<'_> {
     /// The connection that a table names, or `local`, and the table's other options.
     pub fn connection_of(&self, table: &CreateTable) -> Result<(Arc<dyn Connection>, Options)> {
         let mut options = table.with.options.clone();
-        let connection = match options.shift_remove("connection") {
-            None => self.connection(LOCAL)?,
-            Some(serde_json::Value::String(name)) => self.connection(&name)?,
-            Some(_) => {
-                return Err(Error::invalid("option `connection`: it must be a connection's name"));
+        options.shift_remove("connection");
+        Ok((self.connection(&self.connection_name(table)?)?, options))
+    }
+
+    /// As it was declared.
+    pub fn connection_name(&self, table: &CreateTable) -> Result<String> {
+        match table.with.options.get("connection") {
+            None => Ok(LOCAL.into()),
+            Some(serde_json::Value::String(name)) => {
+                Ok(self.named(name).map_or(name.clone(), |it| it.0))
             }
-        };
-        Ok((connection, options))
+            Some(_) => Err(Error::invalid("option `connection`: it must be a connection's name")),
+        }
+    }
+
+    /// A connection that has tables of its own, and its name as it was declared.
+    pub fn database(&self, name: &str) -> Result<(String, Arc<dyn Database>)> {
+        let (name, kind) = self.named(name).ok_or_else(|| {
+            let help = did_you_mean(name, self.connections().iter().map(|it| &it.0));
+            Error::invalid(format!("no connection is named {name}")).or_help(help)
+        })?;
+        let database = self.connection(&name)?.database();
+        let is_none =
+            || Error::invalid(format!("{name} is a connection of type `{kind}`, and no database"));
+        database.ok_or_else(is_none).map(|it| (name.clone(), it))
+    }
+
+    /// What `connection.schema.table` stands for, if the name is one.
+    pub fn in_database(&self, name: &Name) -> Result<Option<CreateTable>> {
+        let [connection, schema, table] = name.parts.as_slice() else { return Ok(None) };
+        if connection == super::LAKE || self.named(connection).is_none() {
+            return Ok(None);
+        }
+        let (connection, _) = self.database(connection).map_err(|it| it.at(name.span))?;
+        let table = TableId { schema: schema.clone(), name: table.clone() }.quoted();
+        let options = [("connection".into(), connection.into()), ("table".into(), table.into())];
+        Ok(Some(super::undeclared(name.clone(), Options::from_iter(options))))
+    }
+
+    /// The name and the type of the connection that `name` means.
+    fn named(&self, name: &str) -> Option<(String, String)> {
+        let all = self.connections();
+        let exact = all.iter().find(|it| it.0 == name);
+        exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name))).cloned()
     }
 
     /// Whether a table's connection is one that can't be read.
@@ -38,11 +75,8 @@ impl Scope<'_> {
     }
 
     pub fn connection(&self, name: &str) -> Result<Arc<dyn Connection>> {
-        let all = self.connections();
-        let exact = all.iter().find(|it| it.0 == name);
-        let Some((name, kind)) =
-            exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name)))
-        else {
+        let Some((name, kind)) = &self.named(name) else {
+            let all = self.connections();
             let names = || all.iter().map(|it| &it.0);
             let help =
                 did_you_mean(name, names()).unwrap_or(format!("there are {}", names().join(", ")));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use freshet_core::{Error, Result};
 use freshet_meta::Definition;
 use freshet_sql::Relations;
+use freshet_sql::error::not_built;
 use freshet_sql::parse::{CreateTable, IfExists, Located, Name, ObjectKind, Statement};
 
 use super::{Declared, Scope, lake_name, space};
@@ -68,9 +69,18 @@ impl Scope<'_> {
                 let columns = self.freshet.planner.stored_columns(it)?;
                 connection.sink(Arc::new(columns), &options).map(drop)
             }
+            // One that is to be written needn't exist yet.
+            Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
             _ => self.find(&Name { parts: vec![name.clone()], span: None }).map(drop),
         };
         checked.map_err(|error| declared.locate(name, error))
+    }
+
+    fn is_written_first(&self, table: &CreateTable) -> bool {
+        let Ok((connection, options)) = self.connection_of(table) else { return false };
+        let columns = self.freshet.planner.stored_columns(table).map(Arc::new);
+        connection.database().is_some()
+            && columns.and_then(|it| connection.sink(it, &options)).is_ok()
     }
 
     pub fn drop(&mut self, kind: ObjectKind, name: &Name, if_exists: bool) -> Result<()> {
@@ -87,6 +97,9 @@ impl Scope<'_> {
                     freshet.wait(freshet.meta.undefine(space(kind), &name.to_string()))?;
                 }
                 self.declared.remove(&(space(kind), name.to_string())).is_some()
+            }
+            None if self.in_database(name)?.is_some() => {
+                return Err(not_built("dropping a database's table").at(name.span));
             }
             None if kind == ObjectKind::Table => {
                 freshet.wait(freshet.lake.drop_table(&lake_name(name)?))?

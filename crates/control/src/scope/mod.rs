@@ -13,6 +13,7 @@ use std::sync::Arc;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
+use freshet_core::options::Options;
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_lake::{Table, TableName};
 use freshet_sql::parse::{
@@ -24,7 +25,7 @@ pub(crate) use self::connections::STDOUT;
 pub(crate) use self::declare::connected_name;
 use crate::Freshet;
 
-const LAKE: &str = "lake";
+pub(crate) const LAKE: &str = "lake";
 /// The namespace of a lake table whose name gives none.
 const PUBLIC: &str = "public";
 const MAX_VIEW_DEPTH: usize = 100;
@@ -62,6 +63,8 @@ fn space(kind: ObjectKind) -> &'static str {
     if kind == ObjectKind::Connection { "connection" } else { "relation" }
 }
 
+pub(crate) type Pinned = BTreeMap<String, Vec<String>>;
+
 pub(crate) struct Scope<'a> {
     pub freshet: &'a Freshet,
     around: Surroundings,
@@ -74,6 +77,8 @@ pub(crate) struct Scope<'a> {
     views: RefCell<Vec<String>>,
     /// The tables that a pipeline will write, which needn't exist yet.
     pub to_write: Vec<String>,
+    /// For some sources, the only columns that they have.
+    pub pinned: Pinned,
 }
 
 impl<'a> Scope<'a> {
@@ -97,6 +102,7 @@ impl<'a> Scope<'a> {
             sources: RefCell::default(),
             views: RefCell::default(),
             to_write: Vec::new(),
+            pinned: Pinned::new(),
         })
     }
 
@@ -149,12 +155,21 @@ impl<'a> Scope<'a> {
             return Ok(Relation::Table(bound.clone()));
         }
         let (connection, options) = self.connection_of(table)?;
+        let name = self.connection_name(table)?;
         let (table, options, connection) = match &self.freshet.stand_ins {
-            Some(stand_ins) => stand_ins.sources.replace(table, options)?,
+            Some(stand_ins) => {
+                stand_ins.sources.replace(table, options, connection.database().is_some())?
+            }
             None => (table.clone(), options, connection),
         };
-        let planner = &self.freshet.planner;
-        let bound = planner.source_table(&table, options, connection.as_ref(), !is_stored)?;
+        let (planner, only) = (&self.freshet.planner, self.pinned.get(&key).map(Vec::as_slice));
+        let bound = planner.source_table(
+            &table,
+            options,
+            (&name, connection.as_ref()),
+            !is_stored,
+            only,
+        )?;
         self.sources.borrow_mut().insert(key, bound.clone());
         Ok(Relation::Table(bound))
     }
@@ -180,6 +195,9 @@ impl<'a> Scope<'a> {
 
 impl Relations for Scope<'_> {
     fn find(&self, name: &Name) -> Result<Relation> {
+        if let Some(table) = self.in_database(name)? {
+            return self.source(name.to_string(), &table, false).map_err(|it| it.at(name.span));
+        }
         let Some(declared) = self.get(ObjectKind::Table, name) else {
             let provider = freshet_query::provider(self.lake_table(name)?);
             return Ok(Relation::Table(provider_as_source(provider)));
@@ -197,17 +215,25 @@ impl Relations for Scope<'_> {
     fn file(&self, path: &str) -> Result<Relation> {
         let name = format!("'{path}'");
         let options = [("path".to_owned(), path.into())].into_iter().collect();
-        let table = CreateTable {
-            name: Name { parts: vec![name.clone()], span: None },
-            if_exists: IfExists::Refuse,
-            columns: Vec::new(),
-            key: Vec::new(),
-            watermark: None,
-            partitioned_by: Vec::new(),
-            with: With { options, keys: Vec::new() },
-            query: None,
-        };
-        self.source(name, &table, false)
+        self.source(
+            name.clone(),
+            &undeclared(Name { parts: vec![name], span: None }, options),
+            false,
+        )
+    }
+}
+
+/// A table that is only named, as if it had been declared with these options.
+fn undeclared(name: Name, options: Options) -> CreateTable {
+    CreateTable {
+        name,
+        if_exists: IfExists::Refuse,
+        columns: Vec::new(),
+        key: Vec::new(),
+        watermark: None,
+        partitioned_by: Vec::new(),
+        with: With { options, keys: Vec::new() },
+        query: None,
     }
 }
 
@@ -223,7 +249,9 @@ pub(crate) fn lake_name(name: &Name) -> Result<TableName> {
         _ => {
             let error = Error::invalid(format!("`{name}` is in no catalog"));
             return Err(error
-                .with_help("the built-in one is `lake`: write `lake.namespace.table`")
+                .with_help(
+                    "write `lake.namespace.table`, or `connection.schema.table` for a database's",
+                )
                 .at(name.span));
         }
     };

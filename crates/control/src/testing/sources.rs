@@ -72,7 +72,12 @@ impl Sources {
         &self,
         table: &CreateTable,
         mut options: Options,
+        is_in_database: bool,
     ) -> Result<(CreateTable, Options, Arc<dyn Connection>)> {
+        if is_in_database {
+            options
+                .extend([("format".into(), CHANGE_FORMAT.into()), ("follow".into(), true.into())]);
+        }
         let (name, mut table) = (table.name.to_string(), table.clone());
         let mut declared = self.declared.lock();
         if !declared.contains_key(&name) {

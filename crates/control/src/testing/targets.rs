@@ -124,6 +124,10 @@ impl Sink for StandIn {
         self.real.describe()
     }
 
+    fn is_stored(&self) -> bool {
+        self.real.is_stored()
+    }
+
     fn accepts(&self, changes: &Changes) -> Result<()> {
         self.real.accepts(changes)
     }

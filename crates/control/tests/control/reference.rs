@@ -7,7 +7,8 @@ use freshet_console::StdoutOptions;
 use freshet_core::connector::Connector;
 use freshet_core::options::schema_of;
 use freshet_files::{FileConnector, S3Connector};
-use freshet_lake::TableOptions;
+use freshet_lake::{HistoryOptions, TableOptions};
+use freshet_postgres::PostgresConnector;
 use freshet_sql::ReadOptions;
 use itertools::Itertools;
 use serde_json::Value;
@@ -49,9 +50,14 @@ fn the_reference_is_current() {
         ("Settings", Config::schema()),
         ("Connections of type `file`", FileConnector.connection_options()),
         ("Connections of type `s3`", S3Connector.connection_options()),
+        ("Connections of type `postgres`", PostgresConnector.connection_options()),
         ("Every source table", schema_of::<ReadOptions>()),
         ("Tables of files", FileConnector.table_options()),
-        ("Lake tables", schema_of::<TableOptions>()),
+        ("Tables of Postgres", PostgresConnector.table_options()),
+        ("Lake tables, and mirrors", schema_of::<TableOptions>()),
+        ("Mirrors: what is read", schema_of::<freshet_postgres::MirrorOptions>()),
+        ("Mirrors: history", schema_of::<HistoryOptions>()),
+        ("Mirrors: rejects and comparisons", schema_of::<freshet_control::MirrorOptions>()),
         ("Tables on `stdout`", schema_of::<StdoutOptions>()),
     ];
     let mut page = "# Reference\n\nEvery setting and option. This page is generated from their declarations.\n".to_owned();

@@ -107,6 +107,12 @@ impl Outlet {
         }
     }
 
+    /// For an operator all of whose rows must leave in the order in which they are put in.
+    #[inline]
+    pub fn push_in_order(&mut self, row: &[u8], weight: i64) {
+        self.come.push(&[row], weight);
+    }
+
     /// Enough has been put in for now.
     pub fn is_full(&self) -> bool {
         self.gone.len() + self.come.len() >= BATCH_ROWS

@@ -8,6 +8,7 @@ mod changes_as_rows;
 pub(crate) mod clock_filter;
 mod combine;
 pub(crate) mod consolidate;
+pub(crate) mod current_rows;
 mod exchange;
 mod expand;
 pub(crate) mod groups;

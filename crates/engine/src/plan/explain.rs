@@ -9,7 +9,7 @@ use freshet_state::Work;
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{NodeId, Plan, Port, Reader, SourcePlan};
+use super::{JournalPlan, NodeId, Plan, Port, Reader, SourcePlan};
 
 impl Plan {
     /// The plan, with what each line did in the last run, where `work` knows it.
@@ -17,6 +17,7 @@ impl Plan {
         let mut text = String::new();
         let mut sinks = self.nodes.iter().positions(|node| node.next.is_none());
         let written = sinks.try_for_each(|sink| self.write_node(sink, 0, work, &mut text));
+        text.extend(self.journals.iter().flat_map(JournalPlan::mirror_labels));
         written.map(|()| text).unwrap_or_default()
     }
 

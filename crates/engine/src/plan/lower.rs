@@ -16,6 +16,7 @@ use freshet_state::StateKind;
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::journals::{FollowedTable, journal_plans};
 use super::sources::source_plans;
 use super::stream::Stream;
 use super::window::Prepared;
@@ -36,6 +37,8 @@ pub(super) struct Lowering<'a> {
     pub wanted: Vec<(*const datafusion::logical_expr::Window, u64)>,
     /// The readers' columns are the table's until all readers are known.
     pub sources: Vec<(Arc<SourceTable>, StateKind, Vec<Reader>)>,
+    /// The tables whose changes come from a journal.
+    pub followed: Vec<FollowedTable>,
     target: String,
     pub statement: Option<u32>,
     names: BTreeSet<String>,
@@ -55,6 +58,7 @@ pub(super) fn lower(planner: &Planner, writes: &[Write], options: PlanOptions) -
         prepared: None,
         wanted: Vec::new(),
         sources: Vec::new(),
+        followed: Vec::new(),
         target: String::new(),
         statement: None,
         names: BTreeSet::new(),
@@ -75,10 +79,11 @@ pub(super) fn lower(planner: &Planner, writes: &[Write], options: PlanOptions) -
             lowering.lower(query).and_then(|it| lowering.write(it, index, write, is_shared));
         changes.push(written.map_err(|error| error.at(write.span))?);
     }
-    let Lowering { nodes, horizons, has_gates, warnings, sources, props, .. } = lowering;
+    let Lowering { nodes, horizons, has_gates, warnings, sources, followed, props, .. } = lowering;
     let depth = nodes.iter().map(|it| it.level).max().unwrap_or(0);
     let sources = source_plans(sources, &props)?;
-    Ok(Plan { sources, nodes, horizons, depth, options, has_gates, changes, warnings })
+    let journals = journal_plans(followed)?;
+    Ok(Plan { sources, journals, nodes, horizons, depth, options, has_gates, changes, warnings })
 }
 
 fn aggregates(plan: &LogicalPlan) -> usize {
@@ -128,7 +133,10 @@ impl Lowering<'_> {
             LogicalPlan::TableScan(scan) if let Some(table) = SourceTable::of(scan) => {
                 let all = || (0..table.schema.fields().len()).collect();
                 let columns = scan.projection.clone().unwrap_or_else(all);
-                Ok(self.read(table, StateKind::Source, columns))
+                match table.source.followed() {
+                    Some(followed) => self.follow(table, followed?, &columns),
+                    None => Ok(self.read(table, StateKind::Source, columns)),
+                }
             }
             LogicalPlan::TableScan(scan) if !scan.table_name.table().ends_with("()") => {
                 Err(batch_only(&format!("reading the lake table {}", scan.table_name)))

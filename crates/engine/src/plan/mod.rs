@@ -7,6 +7,7 @@ mod clock;
 mod explain;
 mod frontier;
 mod join;
+mod journals;
 mod lineage;
 mod lower;
 mod output;
@@ -34,6 +35,8 @@ use freshet_sql::Planner;
 use freshet_state::StateKind;
 
 pub(crate) use self::frontier::Frontier;
+pub(crate) use self::journals::Consumer;
+pub use self::journals::{JournalPlan, Mirroring};
 pub(crate) use self::trace::Edge;
 use crate::operators::window::WindowPlan;
 use crate::operators::{Operator, Site};
@@ -62,6 +65,7 @@ pub struct PlanOptions {
 
 pub struct Plan {
     pub(crate) sources: Vec<SourcePlan>,
+    pub(crate) journals: Vec<JournalPlan>,
     /// A node comes after those that feed it.
     pub(crate) nodes: Vec<Node>,
     pub(crate) horizons: usize,
@@ -165,7 +169,8 @@ impl Plan {
         let operators = self.nodes.iter().filter_map(|it| it.state.as_ref());
         let operators =
             operators.map(|it| (it.name.clone(), (StateKind::Operator, it.meaning.clone())));
-        sources.chain(operators).collect()
+        let followed = self.journals.iter().flat_map(JournalPlan::states);
+        sources.chain(followed).chain(operators).collect()
     }
 
     /// How the result of each write changes.
@@ -181,7 +186,9 @@ impl Plan {
     /// Whether any row may be kept as a reject, given the pipeline's own `on_error`.
     pub fn keeps_rejects(&self, on_error: OnError) -> bool {
         let mut tables = self.sources.iter().map(|it| &it.feed.table);
+        let mut consumers = self.journals.iter().flat_map(|it| &it.consumers);
         self.has_gates
+            || consumers.any(|it| it.on_error().unwrap_or(on_error) == OnError::Quarantine)
             || (self.depth > 0 && on_error == OnError::Quarantine)
             || tables.any(|it| {
                 it.watermark.is_some() || it.on_error.unwrap_or(on_error) == OnError::Quarantine
@@ -197,6 +204,6 @@ impl Plan {
     }
 
     pub fn is_bounded(&self) -> bool {
-        self.sources.iter().all(|it| it.feed.table.source.is_bounded())
+        self.journals.is_empty() && self.sources.iter().all(|it| it.feed.table.source.is_bounded())
     }
 }

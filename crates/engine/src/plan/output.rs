@@ -10,6 +10,7 @@ use freshet_sql::changes::ChangesNode;
 use freshet_state::recovery::{HELD, result_name};
 use itertools::Itertools;
 
+use super::journals::is_followed;
 use super::lower::Lowering;
 use super::stream::Stream;
 use super::{OperatorPlan, StatePlan, Write};
@@ -58,8 +59,9 @@ impl Lowering<'_> {
     pub fn changes_as_rows(&mut self, node: &ChangesNode, schema: &DFSchema) -> Result<Stream> {
         let mut stream = self.lower(&node.input)?;
         stream.check_storable()?;
-        if !stream.only_appends {
-            self.settle(&mut stream, self.options.emit_interval)?;
+        let interval = self.options.emit_interval;
+        if !stream.only_appends && (interval.is_some() || !is_followed(&node.input)) {
+            self.settle(&mut stream, interval)?;
         }
         let schema = nullable(schema.fields());
         let from = (0..stream.width()).map(Some).chain([None]).collect_vec();

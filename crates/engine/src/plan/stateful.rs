@@ -109,7 +109,7 @@ impl Lowering<'_> {
     }
 
     pub fn warn_of_growth(&mut self, name: &str, how: &str) {
-        if self.sources.iter().any(|(table, ..)| !table.source.is_bounded()) {
+        if !self.followed.is_empty() || self.sources.iter().any(|it| !it.0.source.is_bounded()) {
             self.warnings.push(format!("`{name}` grows for ever, {how}"));
         }
     }

@@ -1,6 +1,7 @@
 //! Runs a plan: restores its state, starts the workers and the checkpointer, and waits for the end.
 
 mod dataflow;
+mod journals;
 mod monitor;
 mod nodes;
 mod ticks;
@@ -11,10 +12,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_core::database::Owner;
 use freshet_core::sink::{Sink, SinkWriter};
 use freshet_core::{Error, Result};
 use freshet_eval::RejectPolicy;
-use freshet_state::{Checkpoints, Manifest, StateKind};
+use freshet_state::{Checkpoints, Manifest, SavedState, StateKind};
 pub use monitor::{Monitor, Progress};
 use tokio::sync::mpsc;
 
@@ -54,6 +56,9 @@ pub struct Job<'a> {
     pub state_memory: usize,
     /// Where state goes that memory has no room for, in files that have no name.
     pub spill_folder: std::path::PathBuf,
+    /// For the writers of all mirrors together.
+    pub mirror_memory: usize,
+    pub owner: Arc<dyn Owner>,
     pub until_caught_up: bool,
     pub runtime: tokio::runtime::Handle,
 }
@@ -77,6 +82,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         restored.insert(name.clone(), runtime.block_on(Restored::read(&job.checkpoints, saved))?);
     }
     let (shared, _watches) = open_sources(&job, &restored)?;
+    let mut journals = journals::open(&job, &shared)?;
     if job.manifest.sinks.values().any(|sink| sink.replace) {
         shared.note_change();
     }
@@ -97,6 +103,12 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         lines: plan.lines(),
         states,
         sinks: job.sinks,
+        mirrors: plan.mirrors(),
+        journals: shared
+            .journals()
+            .iter()
+            .map(|it| (it.connection.clone(), it.journal.clone()))
+            .collect(),
     };
     let (handovers, received) = mpsc::unbounded_channel();
     let checkpointing = runtime.spawn(take_checkpoints(checkpointer, received, shared.clone()));
@@ -109,6 +121,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                     index,
                     rejects: (writers.len() > write_count).then(|| writers.remove(write_count)),
                     writers,
+                    journals: std::mem::take(&mut journals),
                     policy: job.policy.clone(),
                     restored: restored.clone(),
                     manifest: &job.manifest,
@@ -224,7 +237,9 @@ impl Plan {
         checkpoints: &Checkpoints,
         runtime: &tokio::runtime::Handle,
     ) -> Result<Option<String>> {
-        for (name, saved) in manifest.states.iter().filter(|(_, it)| it.kind == StateKind::Source) {
+        // A database's table has no header, and can always be copied again.
+        let is_partitioned = |it: &SavedState| it.kind == StateKind::Source && !it.header.is_null();
+        for (name, saved) in manifest.states.iter().filter(|(_, it)| is_partitioned(it)) {
             // The script may know it by another name now, so without a namesake any source will do.
             let sources = || self.sources.iter().filter(|it| it.kind == StateKind::Source);
             let namesake = sources().find(|it| it.name == *name);

@@ -9,11 +9,16 @@ use freshet_core::{Error, Result};
 use freshet_state::Totals;
 use parking_lot::Mutex;
 
+use super::journals::SharedJournal;
 use crate::sources::SharedSource;
 
 pub(super) struct Shared {
     pub sources: Vec<SharedSource>,
-    threads: Vec<OnceLock<Thread>>,
+    /// Set before any worker starts.
+    pub journals: OnceLock<Vec<SharedJournal>>,
+    /// A checkpoint is due, so no journal is read past a place at which it can be taken.
+    pub wants_place: AtomicBool,
+    threads: Arc<[OnceLock<Thread>]>,
     totals: Vec<Mutex<Totals>>,
     wakes: Vec<Mutex<Option<Micros>>>,
     /// The first failure. Those after it are mostly its echoes.
@@ -28,6 +33,8 @@ impl Shared {
     pub fn new(sources: Vec<SharedSource>, workers: usize) -> Self {
         Self {
             sources,
+            journals: OnceLock::new(),
+            wants_place: false.into(),
             threads: (0..workers).map(|_| OnceLock::new()).collect(),
             totals: (0..workers).map(|_| Mutex::default()).collect(),
             wakes: (0..workers).map(|_| Mutex::default()).collect(),
@@ -49,6 +56,16 @@ impl Shared {
 
     pub fn wake_ticker(&self) {
         self.threads[0].get().inspect(|thread| thread.unpark());
+    }
+
+    /// Does the same, and keeps nothing else alive.
+    pub fn waker(&self) -> Box<dyn Fn() + Send + Sync> {
+        let threads = self.threads.clone();
+        Box::new(move || _ = threads[0].get().inspect(|thread| thread.unpark()))
+    }
+
+    pub fn journals(&self) -> &[SharedJournal] {
+        self.journals.get().map_or(&[], Vec::as_slice)
     }
 
     pub fn note_change(&self) {
@@ -123,6 +140,11 @@ impl Monitor {
             run.is_stopping.store(true, SeqCst);
             run.wake_ticker();
         }
+    }
+
+    /// Ends the current run with `error`, and without a last checkpoint.
+    pub fn fail(&self, error: Error) {
+        self.0.lock().run.as_ref().inspect(|run| run.fail(error));
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -7,8 +7,13 @@ use freshet_core::time::{Clock, Micros};
 use serde::{Deserialize, Serialize};
 
 use super::Ending;
+use super::journals::SharedJournal;
 use super::monitor::Shared;
 use crate::sources::{Mark, SharedSource};
+
+/// How long a run that is told to stop goes on for the end of a transaction. After that it ends
+/// without a last checkpoint, and the next run reads again what came since the one before.
+const STOP_GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Tick {
@@ -40,6 +45,7 @@ pub(super) struct Ticker {
     /// How the run ends once its sources are drained, if it does.
     when_drained: Option<Ending>,
     last_checkpoint: Instant,
+    stopping_since: Option<Instant>,
     is_dirty: bool,
     /// As they were before the last tick. The workers have agreed on no less than these.
     marks: Vec<Mark>,
@@ -58,6 +64,7 @@ impl Ticker {
             has_ticked: false,
             when_drained,
             last_checkpoint: Instant::now(),
+            stopping_since: None,
             is_dirty: false,
             marks: Vec::new(),
         }
@@ -65,25 +72,36 @@ impl Ticker {
 
     /// Only between ticks.
     pub fn next(&mut self, shared: &Shared) -> Next {
-        let is_drained = shared.sources.iter().all(SharedSource::is_drained);
+        let journals = || shared.journals().iter();
+        let is_whole = journals().all(SharedJournal::is_at_place);
+        let is_read = shared.sources.iter().all(SharedSource::is_drained);
         let now = self.clock.now();
-        let ending = self.when_drained.filter(|_| is_drained);
+        let ending =
+            self.when_drained.filter(|_| is_read && journals().all(SharedJournal::has_ended));
         let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
+        let mut until_stop = None;
         if let Some(ending) = ending.or(shared.is_stopping.load(SeqCst).then_some(Ending::Stopped))
         {
+            let waited = self.stopping_since.get_or_insert_with(Instant::now).elapsed();
+            until_stop = STOP_GRACE.checked_sub(waited).filter(|_| !is_whole);
             let tick = Tick {
                 now,
-                checkpoints: true,
+                checkpoints: is_whole,
                 is_at_end: ending != Ending::Stopped,
                 is_last: true,
                 ..Tick::default()
             };
-            return if may_checkpoint { Next::Last(tick, ending) } else { Next::Wait(None) };
+            if until_stop.is_none() {
+                return if may_checkpoint { Next::Last(tick, ending) } else { Next::Wait(None) };
+            }
         }
         self.is_dirty |= shared.has_changed.swap(false, SeqCst);
         let until_due = (self.is_dirty && may_checkpoint)
             .then(|| self.interval.saturating_sub(self.last_checkpoint.elapsed()));
-        let checkpoints = until_due == Some(Duration::ZERO);
+        let is_due = until_due == Some(Duration::ZERO);
+        let (checkpoints, wants_place) = (is_due && is_whole, is_due || until_stop.is_some());
+        shared.wants_place.store(wants_place, SeqCst);
+        let is_drained = is_read && !journals().any(|it| it.has_more(wants_place));
         let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
         let until_wake =
             shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
@@ -94,7 +112,8 @@ impl Ticker {
                     .sources
                     .iter()
                     .filter_map(SharedSource::next_change)
-                    .chain(until_due)
+                    .chain(until_due.filter(|_| !is_due))
+                    .chain(until_stop)
                     .chain(until_wake)
                     .min(),
             );

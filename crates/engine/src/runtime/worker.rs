@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::dataflow::Shipped;
+use super::journals::JournalReader;
 use super::monitor::Shared;
 use super::nodes::{Header, Node, Nodes};
 use super::ticks::Tick;
@@ -55,6 +56,8 @@ pub(super) struct Setup<'a> {
     /// One for each write.
     pub writers: Vec<SinkOperator>,
     pub rejects: Option<SinkOperator>,
+    /// Only the first worker has any.
+    pub journals: Vec<JournalReader>,
     pub policy: RejectPolicy,
     pub restored: Arc<HashMap<String, Restored>>,
     pub manifest: &'a Manifest,
@@ -70,6 +73,7 @@ pub(super) struct Worker {
     index: usize,
     shared: Arc<Shared>,
     sources: Vec<(Arc<Feed>, Arc<[Reader]>)>,
+    journals: Vec<JournalReader>,
     nodes: Nodes,
     rejects: Option<SinkOperator>,
     /// As they were after this tick's reading.
@@ -142,6 +146,7 @@ impl Worker {
                 .map(|it| (it.feed.clone(), it.readers.as_slice().into()))
                 .collect(),
             nodes: Nodes::new(nodes, context, levels, setup.memory / 4 * 3),
+            journals: setup.journals,
             rejects: setup.rejects,
             own_marks: Vec::new(),
             agreed: vec![None; levels],
@@ -202,6 +207,7 @@ impl Worker {
         let tick = self.nodes.context.tick;
         if level == 0 && tick.resumes.is_none() {
             if tick.reads {
+                self.read_journals()?;
                 self.read()?;
             }
             self.own_marks = self.shared.sources.iter().map(|it| it.mark()).collect();
@@ -234,6 +240,13 @@ impl Worker {
             Parcel::Report(Report { marks, latest: self.nodes.context.latest.clone(), behind });
         parcels.extend((0..self.shared.workers()).map(|to| (to, report.clone())));
         Ok(parcels)
+    }
+
+    fn read_journals(&mut self) -> Result<()> {
+        for (reader, journal) in self.journals.iter_mut().zip(self.shared.journals()) {
+            reader.read(journal, &self.shared, &mut self.nodes, Instant::now() + READ_BUDGET)?;
+        }
+        self.keep_rejects()
     }
 
     /// Gives each source a turn, and then reads whichever is furthest behind in event time.
@@ -304,6 +317,7 @@ impl Worker {
         for source in self.shared.sources.iter().filter(|_| self.index == 0) {
             handover.states.push(source.save()?);
         }
+        self.journals.iter_mut().try_for_each(|it| it.save(&mut handover))?;
         self.handovers.send(handover).map_err(|_| Error::failed("checkpoints have stopped"))
     }
 }

@@ -16,8 +16,8 @@ use iceberg::spec::{
 use itertools::Itertools;
 
 use super::{
-    CHECKPOINT, CREATOR, PIPELINE, PIPELINE_UUID, Role, TableSink, check_rejects, check_writable,
-    stamp_of, stamp_on, stamp_property,
+    CREATOR, Role, TableSink, check_rejects, check_writable, stamp_of, stamp_on, stamp_property,
+    summary,
 };
 use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply};
 use crate::io::explain;
@@ -67,7 +67,8 @@ impl Change for Checkpoint<'_> {
         for (layout, files) in new.into_iter().chain(edit.deletes.into_values()) {
             snapshot.add(&layout, files).await?;
         }
-        let mut proposal = snapshot.finish(self.summary(), self.sink.lake.clock.now()).await?;
+        let summary = summary(self.commit.pipeline.as_deref(), self.commit.stamp);
+        let mut proposal = snapshot.finish(summary, self.sink.lake.clock.now()).await?;
         updates.append(&mut proposal.updates);
         Ok(Some(Proposal { updates, ..proposal }))
     }
@@ -80,16 +81,6 @@ impl Checkpoint<'_> {
         }
         let stamps = table.metadata.snapshots().filter_map(|snapshot| stamp_on(snapshot));
         Ok(stamps.filter(|it| it.uuid == self.commit.stamp.uuid).max_by_key(|it| it.checkpoint))
-    }
-
-    fn summary(&self) -> HashMap<String, String> {
-        let Commit { pipeline, stamp, .. } = self.commit;
-        let mut summary = HashMap::from([
-            (PIPELINE_UUID.into(), stamp.uuid.to_string()),
-            (CHECKPOINT.into(), stamp.checkpoint.to_string()),
-        ]);
-        summary.extend(pipeline.clone().map(|name| (PIPELINE.into(), name)));
-        summary
     }
 
     /// Everything but the snapshot.

@@ -4,6 +4,7 @@
 //! table property, which outlives the snapshot, says how far the pipeline has got.
 
 mod checkpoint;
+mod evolve;
 
 use std::collections::HashMap;
 
@@ -15,23 +16,25 @@ use iceberg::spec::{FormatVersion, Snapshot};
 
 pub(crate) use self::checkpoint::changed;
 use self::checkpoint::{Checkpoint, reshape};
+use self::evolve::Projected;
 use crate::commit::{apply, dropped};
+use crate::evolution::Projection;
 use crate::shape::{Layout, column_difference};
 use crate::table::Version;
 use crate::upsert::Upserts;
 use crate::write::{ChangeWriter, Destination, Work, Writer};
 use crate::{Lake, Shape, Table, TableName, TableOptions};
 
-const CREATOR: &str = "freshet.created-by";
+pub(crate) const CREATOR: &str = "freshet.created-by";
 const PIPELINE: &str = "freshet.pipeline";
 const PIPELINE_UUID: &str = "freshet.pipeline-uuid";
 const CHECKPOINT: &str = "freshet.checkpoint";
 
-fn stamp_property(pipeline: &str) -> String {
+pub(crate) fn stamp_property(pipeline: &str) -> String {
     format!("freshet.stamp.{pipeline}")
 }
 
-fn stamp_of(table: &Version, pipeline: &str) -> Result<Option<Stamp>> {
+pub(crate) fn stamp_of(table: &Version, pipeline: &str) -> Result<Option<Stamp>> {
     let key = stamp_property(pipeline);
     let stamp = table.property(&key).map(serde_json::from_str).transpose();
     stamp.map_err(|error| Error::data(format!("the table property `{key}` is damaged: {error}")))
@@ -41,6 +44,16 @@ fn stamp_on(snapshot: &Snapshot) -> Option<Stamp> {
     let summary = &snapshot.summary().additional_properties;
     let uuid = summary.get(PIPELINE_UUID)?.parse().ok()?;
     Some(Stamp { uuid, checkpoint: summary.get(CHECKPOINT)?.parse().ok()? })
+}
+
+/// What a snapshot's summary says of where its rows came from.
+pub(crate) fn summary(pipeline: Option<&str>, stamp: Stamp) -> HashMap<String, String> {
+    let mut summary = HashMap::from([
+        (PIPELINE_UUID.into(), stamp.uuid.to_string()),
+        (CHECKPOINT.into(), stamp.checkpoint.to_string()),
+    ]);
+    summary.extend(pipeline.map(|name| (PIPELINE.into(), name.into())));
+    summary
 }
 
 /// Whether one of our sinks made the snapshot.
@@ -82,6 +95,9 @@ impl TableSink {
             let mark = HashMap::from_iter(creator.map(|name| (CREATOR.into(), name)));
             self.lake.create_if_missing(&self.name, shape, mark).await?;
         }
+        if let (Role::Create(shape), false) = (&self.role, request.replace) {
+            self.lake.commit(&self.name, &evolve::Evolve(shape)).await?;
+        }
         let table = self.lake.load(&self.name).await?.ok_or_else(dropped)?;
         check_writable(&table)?;
         let mut layout = Layout::of(&table.metadata);
@@ -94,10 +110,6 @@ impl TableSink {
                 properties.extend(shape.options().initial_properties());
             }
             Role::Create(shape) => {
-                if let Some(difference) = shape.difference(&table.metadata)? {
-                    return Err(Error::invalid(format!("the table exists, but {difference}"))
-                        .with_help("run with --reset to replace it, or write to another table"));
-                }
                 properties.extend(shape.options().properties());
             }
             Role::Insert(planned) => {
@@ -120,7 +132,7 @@ impl TableSink {
     }
 }
 
-fn check_writable(table: &Version) -> Result<()> {
+pub(crate) fn check_writable(table: &Version) -> Result<()> {
     let what = if table.metadata.format_version() == FormatVersion::V1 {
         "a table of format version 1"
     } else if table.property("encryption.key-id").is_some() {
@@ -159,6 +171,10 @@ impl Sink for TableSink {
         format!("commits to the Iceberg table {}{partitioned}, exactly once", self.name)
     }
 
+    fn is_stored(&self) -> bool {
+        true
+    }
+
     fn accepts(&self, changes: &Changes) -> Result<()> {
         match (&self.role, changes) {
             (Role::Create(_) | Role::Insert(_), _) | (_, Changes::Appends) => Ok(()),
@@ -177,11 +193,13 @@ impl Sink for TableSink {
         let for_commits = if request.changes == Changes::Appends { 0 } else { request.memory / 3 };
         self.upserts.set_memory(for_commits);
         let memory = (request.memory - for_commits) / request.writers.max(1);
+        let projection = Projection::by_name(&self.schema(), destination.columns());
         let writer = |_| {
-            Ok(match &request.changes {
+            let writer = match projection.changes(&request.changes)? {
                 Changes::Appends => Box::new(Writer::new(destination.clone(), memory)?) as _,
-                changes => Box::new(ChangeWriter::new(destination.clone(), changes, memory)?) as _,
-            })
+                changes => Box::new(ChangeWriter::new(destination.clone(), &changes, memory)?) as _,
+            };
+            Ok(Box::new(Projected { projection: projection.clone(), writer }) as _)
         };
         (0..request.writers).map(writer).collect::<Result<_>>().map_err(|it| it.context(&self.name))
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use freshet_core::{Error, Result};
+use iceberg::spec::NestedFieldRef;
 
 use super::run::Run;
 use crate::fingerprint::Fingerprint;
@@ -30,6 +31,8 @@ const MERGED_AT_ONCE: usize = 8;
 #[derive(Default)]
 pub(super) struct Index {
     pub memory: usize,
+    /// The columns that it is of.
+    key: Vec<NestedFieldRef>,
     /// The location and the number of rows of each file, by the number of its first row.
     files: BTreeMap<i64, (String, i64)>,
     locations: HashSet<String>,
@@ -47,6 +50,29 @@ pub(super) struct Index {
 impl Index {
     pub fn new(memory: usize) -> Self {
         Self { memory, ..Self::default() }
+    }
+
+    /// Forgets everything, if it was of other columns.
+    pub fn use_key(&mut self, key: Vec<NestedFieldRef>) {
+        let kinds = |it: &[NestedFieldRef]| {
+            Vec::from_iter(it.iter().map(|it| (it.id, it.field_type.clone())))
+        };
+        if kinds(&self.key) != kinds(&key) {
+            *self = Self { key, ..Self::new(self.memory) };
+        }
+    }
+
+    pub fn bytes_in_memory(&self) -> usize {
+        self.recent.capacity() * ENTRY_BYTES
+    }
+
+    /// Moves all its entries to disk.
+    pub fn shrink(&mut self) -> Result<()> {
+        if !self.recent.is_empty() {
+            self.spill()?;
+        }
+        self.recent = Vec::new();
+        Ok(())
     }
 
     pub fn has(&self, location: &str) -> bool {
@@ -97,7 +123,7 @@ impl Index {
     pub fn find(
         &mut self,
         keys: &mut [(Fingerprint, u64)],
-        mut take: impl FnMut(&str, i64) -> Result<bool>,
+        mut take: impl FnMut(Fingerprint, &str, i64) -> Result<bool>,
     ) -> Result<()> {
         self.sort();
         self.merge_down_to(MAX_SEARCHED_RUNS)?;
@@ -108,7 +134,7 @@ impl Index {
                     return Ok(false);
                 }
                 if let Some((location, position)) = locate(&self.files, entry) {
-                    *count -= u64::from(take(location, position)?);
+                    *count -= u64::from(take(*print, location, position)?);
                 }
             }
             Ok::<_, Error>(*count > 0)
@@ -213,7 +239,7 @@ mod tests {
 
     fn find(index: &mut Index, key: i64, count: u64) -> Vec<(i64, i64)> {
         let mut found = Vec::new();
-        let take = |file: &str, row| {
+        let take = |_, file: &str, row| {
             found.push((file.parse().unwrap(), row));
             Ok(true)
         };

@@ -78,6 +78,13 @@ pub(super) struct Inventory<'a> {
 }
 
 impl<'a> Inventory<'a> {
+    /// Adds a data file that no snapshot has yet.
+    pub fn push(&mut self, entry: &'a ManifestEntry, layout: &'a ManifestMetadata) {
+        self.by_location.insert(entry.file_path(), self.data.len());
+        let listed = Listed { entry, manifest: "", layout };
+        self.data.push(Data { listed, own_deletes: vec![], shared_deletes: vec![] });
+    }
+
     pub fn new(manifests: &'a Manifests) -> Result<Self> {
         let listed = manifests.iter().flat_map(|(location, manifest)| {
             let alive = manifest.entries().iter().filter(|entry| entry.is_alive());

@@ -12,15 +12,16 @@ mod edit;
 mod index;
 mod inventory;
 mod merging;
+mod patch;
 mod run;
 mod search;
+mod steps;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use freshet_core::Result;
-use iceberg::spec::NestedFieldRef;
 use tokio::sync::Mutex;
 
 pub(crate) use self::edit::Edit;
@@ -28,6 +29,7 @@ use self::index::Index;
 use self::inventory::{Inventory, Manifests};
 pub(crate) use self::merging::Amount;
 use self::search::Search;
+pub(crate) use self::steps::{Replayed, Step};
 use crate::Table;
 use crate::deletes::{DeleteFile, Deleted};
 use crate::write::Removed;
@@ -45,8 +47,6 @@ pub(crate) struct Upserts {
 struct Cache {
     manifests: Manifests,
     deleted: HashMap<DeleteFile, Deleted>,
-    /// The columns that the index is of.
-    key: Vec<NestedFieldRef>,
     index: Index,
 }
 
@@ -69,15 +69,49 @@ impl Upserts {
         added: Amount,
         drafts: &mut Vec<String>,
     ) -> Result<Edit> {
+        self.with_cache(drafts, move |cache, memory, drafts| {
+            cache.edit(&table, &removed, added, memory, drafts)
+        })
+        .await
+    }
+
+    /// Applies a mirror's steps to the table, or to nothing if they `replace` its rows. It gives
+    /// `None` if a row lacks the one that it takes values from.
+    pub async fn replay(
+        &self,
+        table: Table,
+        steps: Vec<Step>,
+        replace: bool,
+        drafts: &mut Vec<String>,
+    ) -> Result<Option<Replayed>> {
+        self.with_cache(drafts, move |cache, memory, drafts| {
+            cache.replay(&table, steps, replace, memory, drafts)
+        })
+        .await
+    }
+
+    pub async fn bytes_in_memory(&self) -> usize {
+        self.cache.lock().await.index.bytes_in_memory()
+    }
+
+    pub async fn shrink(&self) -> Result<()> {
+        self.with_cache(&mut Vec::new(), |cache, _, _| cache.index.shrink()).await
+    }
+
+    async fn with_cache<T: Send + 'static>(
+        &self,
+        drafts: &mut Vec<String>,
+        work: impl FnOnce(&mut Cache, usize, &mut Vec<String>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let mut cache = self.cache.clone().lock_owned().await;
         let memory = self.memory.load(Ordering::Relaxed);
         let task = tokio::task::spawn_blocking(move || {
             let mut drafts = Vec::new();
-            (cache.edit(&table, &removed, added, memory, &mut drafts), drafts)
+            (work(&mut cache, memory, &mut drafts), drafts)
         });
-        let (edit, written) = task.await?;
+        let (done, written) = task.await?;
         drafts.extend(written);
-        edit
+        done
     }
 }
 
@@ -90,18 +124,16 @@ impl Cache {
         memory: usize,
         drafts: &mut Vec<String>,
     ) -> Result<Edit> {
-        let Self { manifests, deleted, key, index } = self;
+        let Self { manifests, deleted, index } = self;
         table.wait(inventory::refresh(manifests, &table.version))?;
         let inventory = Inventory::new(manifests)?;
         index.memory = memory / 4 * 3;
         index.retain(|location| inventory.by_location.contains_key(location));
         let mut search = Search::new(table, &inventory, deleted);
-        for removed in removed.iter().filter(|it| !it.files.is_empty()) {
-            let (columns, fields) = search::key_columns(table, &removed.key)?;
-            if *key != fields {
-                (*key, *index) = (fields, Index::new(index.memory));
-            }
-            search.find(removed, &columns, index)?;
+        let missing = removed.iter().map(|it| search.find(it, index)).sum::<Result<usize>>()?;
+        if missing > 0 {
+            let table = table.name();
+            tracing::warn!(%table, rows = missing, "another writer has changed or deleted rows");
         }
         edit::write(search, added, memory / 4, drafts)
     }

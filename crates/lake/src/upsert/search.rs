@@ -1,6 +1,7 @@
 //! Finds the live rows that have some keys.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -15,7 +16,7 @@ use super::index::Index;
 use super::inventory::{Data, Inventory, Listed};
 use crate::Table;
 use crate::deletes::{DeleteFile, Deleted, position};
-use crate::fingerprint::fingerprints;
+use crate::fingerprint::{Fingerprint, fingerprints};
 use crate::io::CONCURRENCY;
 use crate::read::{Rows, Stored, check_readable, conform};
 use crate::sink::changed;
@@ -31,6 +32,8 @@ pub(super) struct Search<'a> {
     pub deleted: &'a mut HashMap<DeleteFile, Deleted>,
     /// For each data file, the rows that go now.
     pub found: Vec<RoaringBitmap>,
+    /// The data files in which rows are looked for.
+    pub within: Range<usize>,
 }
 
 /// The places and fields of the columns that have these ids.
@@ -54,39 +57,97 @@ impl<'a> Search<'a> {
     ) -> Self {
         let current: HashSet<_> = inventory.data.iter().flat_map(Data::deletes).collect();
         deleted.retain(|file, _| current.contains(file));
-        Self { table, inventory, deleted, found: vec![RoaringBitmap::new(); inventory.data.len()] }
+        let files = inventory.data.len();
+        Self {
+            table,
+            inventory,
+            deleted,
+            found: vec![RoaringBitmap::new(); files],
+            within: 0..files,
+        }
     }
 
-    pub fn find(&mut self, removed: &Removed, columns: &[usize], index: &mut Index) -> Result<()> {
-        let (table, Inventory { data, by_location, .. }) = (self.table, self.inventory);
-        let schema = Arc::new(table.schema().project(columns)?);
+    /// Takes out the rows that have the `removed` keys, and counts the keys that have too few.
+    pub fn find(&mut self, removed: &Removed, index: &mut Index) -> Result<usize> {
         let mut missing = 0;
         for file in &removed.files {
-            let (keys, counts) = table.wait(file.read(&table.version.files))?;
-            let keys = conform(&keys, &schema)?;
-            self.scan_new_files(&keys, &removed.key, columns, index)?;
-            self.read_deletes(data.iter().filter(|it| index.has(it.listed.file().file_path())))?;
-
+            let (keys, counts) = self.table.wait(file.read(&self.table.version.files))?;
             let counts = counts.into_iter().map(|it| if removed.is_unique { u64::MAX } else { it });
-            let mut keys: Vec<_> = fingerprints(&keys)?.into_iter().zip(counts).collect();
-            keys.sort_unstable();
-            let mut found = std::mem::take(&mut self.found);
-            let mut earlier = vec![None; data.len()];
-            index.find(&mut keys, |location, row| {
-                let (file, row) = (by_location[location], position(row)?);
-                let earlier: &Vec<_> =
-                    earlier[file].get_or_insert_with(|| self.earlier(&data[file]).collect());
-                Ok(!earlier.iter().any(|it| it.contains(row)) && found[file].insert(row))
-            })?;
-            self.found = found;
+            let left = self.take_out(&keys, counts, &removed.key, index)?;
             let unmet = if removed.is_unique { u64::MAX } else { 1 };
-            missing += keys.iter().filter(|(_, left)| *left >= unmet).count();
+            missing += left.filter(|it| *it >= unmet).count();
         }
-        if missing > 0 {
-            let table = table.name();
-            tracing::warn!(%table, rows = missing, "another writer has changed or deleted rows");
-        }
-        Ok(())
+        Ok(missing)
+    }
+
+    /// Takes out so many rows of each of `keys`, the columns with these `ids`. Gives the counts that
+    /// are left, in no order.
+    pub fn take_out<C: Iterator<Item = u64>>(
+        &mut self,
+        keys: &RecordBatch,
+        counts: C,
+        ids: &[i32],
+        index: &mut Index,
+    ) -> Result<impl Iterator<Item = u64> + use<C>> {
+        let mut keys: Vec<_> = self.prepare(keys, ids, index)?.into_iter().zip(counts).collect();
+        keys.sort_unstable();
+        let mut found = std::mem::take(&mut self.found);
+        let searched = self.live(&mut keys, index, |_, file, row| found[file].insert(row));
+        self.found = found;
+        searched.map(|()| keys.into_iter().map(|it| it.1))
+    }
+
+    /// The file and the position of the row that has each of `keys`.
+    pub fn locate(
+        &mut self,
+        keys: &RecordBatch,
+        ids: &[i32],
+        index: &mut Index,
+    ) -> Result<Vec<Option<(usize, u32)>>> {
+        let prints = self.prepare(keys, ids, index)?;
+        let mut keys = prints.iter().map(|it| (*it, 1)).sorted_unstable().collect_vec();
+        let mut places = HashMap::new();
+        self.live(&mut keys, index, |print, file, row| {
+            !self.found[file].contains(row) && places.insert(print, (file, row)).is_none()
+        })?;
+        Ok(prints.iter().map(|it| places.get(it).copied()).collect())
+    }
+
+    /// Makes the index ready for these keys, and gives their fingerprints.
+    fn prepare(
+        &mut self,
+        keys: &RecordBatch,
+        ids: &[i32],
+        index: &mut Index,
+    ) -> Result<Vec<Fingerprint>> {
+        let (columns, fields) = key_columns(self.table, ids)?;
+        index.use_key(fields);
+        let keys = conform(keys, &Arc::new(self.table.schema().project(&columns)?))?;
+        self.scan_new_files(&keys, ids, &columns, index)?;
+        let data = &self.inventory.data[self.within.clone()];
+        self.read_deletes(data.iter().filter(|it| index.has(it.listed.file().file_path())))?;
+        fingerprints(&keys)
+    }
+
+    /// Offers each row of the sorted `keys` that no delete file names.
+    fn live(
+        &self,
+        keys: &mut [(Fingerprint, u64)],
+        index: &mut Index,
+        mut take: impl FnMut(Fingerprint, usize, u32) -> bool,
+    ) -> Result<()> {
+        let Inventory { data, by_location, .. } = self.inventory;
+        let mut earlier = vec![None; data.len()];
+        index.find(keys, |print, location, row| {
+            let Some(&file) = by_location.get(location).filter(|it| self.within.contains(it))
+            else {
+                return Ok(false);
+            };
+            let (row, deletes) = (position(row)?, &mut earlier[file]);
+            let deletes: &Vec<_> =
+                deletes.get_or_insert_with(|| self.earlier(&data[file]).collect());
+            Ok(!deletes.iter().any(|it| it.contains(row)) && take(print, file, row))
+        })
     }
 
     fn scan_new_files(
@@ -96,7 +157,7 @@ impl<'a> Search<'a> {
         columns: &[usize],
         index: &mut Index,
     ) -> Result<()> {
-        let files = self.inventory.data.iter();
+        let files = self.inventory.data[self.within.clone()].iter();
         let mut new: Vec<_> = files.filter(|it| !index.has(it.listed.file().file_path())).collect();
         if new.is_empty() {
             return Ok(());

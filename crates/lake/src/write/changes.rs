@@ -73,7 +73,7 @@ impl ChangeWriter {
 }
 
 /// Writes each row as often as its weight says.
-fn write_copies(writer: &mut Writer, rows: &RecordBatch, weights: &[i64]) -> Result<()> {
+pub(crate) fn write_copies(writer: &mut Writer, rows: &RecordBatch, weights: &[i64]) -> Result<()> {
     if weights.iter().all(|it| *it == 1) {
         return writer.take(rows);
     }

@@ -57,7 +57,7 @@ impl KeyFile {
 }
 
 /// Gathers keys into files.
-pub(super) struct KeyFiles {
+pub(crate) struct KeyFiles {
     folder: String,
     file_bytes: usize,
     keys: Vec<RecordBatch>,

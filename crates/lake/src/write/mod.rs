@@ -33,12 +33,12 @@ use parquet::schema::types::SchemaDescriptor;
 use uuid::Uuid;
 
 use self::backlog::Backlog;
-pub(crate) use self::changes::ChangeWriter;
+pub(crate) use self::changes::{ChangeWriter, write_copies};
 use self::file::OpenFile;
-pub(crate) use self::keys::Removed;
+pub(crate) use self::keys::{KeyFile, KeyFiles, Removed};
 use self::partition::{PartitionId, Partitions, Split};
 pub(crate) use self::transform::MICROS_PER_DAY;
-use self::upload::Uploads;
+pub(crate) use self::upload::Uploads;
 pub(crate) use self::work::Work;
 use crate::TableOptions;
 use crate::shape::Layout;
@@ -68,6 +68,10 @@ impl Destination {
             file_suffix: layout.file_suffix(),
             layout,
         })
+    }
+
+    pub fn columns(&self) -> &SchemaRef {
+        &self.columns
     }
 }
 
@@ -143,7 +147,12 @@ impl Writer {
         (std::mem::take(&mut self.output.closed), self.output.uploads.take())
     }
 
-    fn hand_over(
+    /// For files that are handed over with its own.
+    pub fn uploads(&mut self) -> &mut Uploads {
+        &mut self.output.uploads
+    }
+
+    pub fn hand_over(
         &mut self,
         removed: Option<Removed>,
     ) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {

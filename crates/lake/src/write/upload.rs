@@ -37,7 +37,7 @@ struct Shared {
 }
 
 /// One writer's uploads since its last checkpoint. Dropped, it deletes them.
-pub(super) struct Uploads {
+pub(crate) struct Uploads {
     files: Files,
     shared: Arc<Shared>,
     tasks: Vec<(String, JoinHandle<Result<()>>)>,
@@ -56,7 +56,7 @@ impl Uploads {
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub fn begin(&mut self, location: String) -> Upload {
+    pub(super) fn begin(&mut self, location: String) -> Upload {
         // The permits bound this queue.
         let (sender, mut parts) = mpsc::unbounded_channel();
         let (file, shared) = (self.files.open(&location), self.shared.clone());

@@ -17,7 +17,7 @@ use crate::io::{Files, explain};
 use crate::shape::Layout;
 use crate::table::damaged;
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Work {
     version: u64,
     /// Tells the table from a later one of the same name.

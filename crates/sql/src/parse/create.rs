@@ -210,7 +210,7 @@ impl Grammar<'_> {
         }
     }
 
-    fn with(&mut self) -> Result<With> {
+    pub fn with(&mut self) -> Result<With> {
         let mut with = With::default();
         self.list(|grammar| {
             let key = grammar.word()?;

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Name, ObjectKind, Statement, Word, check, joins};
+use super::{Mirror, Name, ObjectKind, Statement, With, Word, check, joins};
 use crate::error::{self, not_built};
 
 pub(super) struct Grammar<'a>(pub Parser<'a>);
@@ -23,8 +23,10 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 10] =
-    ["SELECT", "WITH", "VALUES", "CREATE", "INSERT", "SET", "DROP", "SHOW", "DESCRIBE", "EXPLAIN"];
+const STATEMENTS: [&str; 11] = [
+    "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
+    "EXPLAIN",
+];
 
 impl Grammar<'_> {
     pub fn statement(mut self) -> Result<Statement> {
@@ -36,6 +38,11 @@ impl Grammar<'_> {
             }
             "CREATE" => self.create()?,
             "INSERT" => self.insert()?,
+            "MIRROR" => {
+                let (from, into) = (self.name()?, self.expect("INTO").and_then(|()| self.name())?);
+                let with = if self.eat("WITH") { self.with()? } else { With::default() };
+                Statement::Mirror(Mirror { from, into, with })
+            }
             "EXPLAIN" => Statement::Explain { analyze: self.eat("ANALYZE"), query: self.query()? },
             "SET" => self.set()?,
             "DROP" => {
@@ -59,8 +66,8 @@ impl Grammar<'_> {
                 let help = "declare it again with `CREATE OR REPLACE`";
                 return Err(not_built("ALTER").with_help(help).at(error::span(first.span)));
             }
-            word @ ("UPDATE" | "DELETE" | "MERGE" | "TRUNCATE" | "COPY" | "MIRROR" | "OPTIMIZE"
-            | "VACUUM" | "BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
+            word @ ("UPDATE" | "DELETE" | "MERGE" | "TRUNCATE" | "COPY" | "OPTIMIZE" | "VACUUM"
+            | "BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
             }
             word => {

@@ -13,6 +13,7 @@ pub enum Statement {
     CreateView(CreateView),
     Insert { table: Name, columns: Vec<Word>, query: Box<Query> },
     Query(Box<Query>),
+    Mirror(Mirror),
     Explain { analyze: bool, query: Box<Query> },
     Set { key: String, value: String },
     Drop { kind: ObjectKind, name: Name, if_exists: bool },
@@ -27,7 +28,7 @@ impl Statement {
     /// Whether it writes rows somewhere.
     pub fn writes(&self) -> bool {
         match self {
-            Self::Insert { .. } => true,
+            Self::Insert { .. } | Self::Mirror(_) => true,
             Self::CreateTable(table) => table.query.is_some(),
             _ => false,
         }
@@ -109,6 +110,14 @@ pub struct CreateConnection {
     pub name: Word,
     pub if_exists: IfExists,
     pub kind: Word,
+    pub with: With,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mirror {
+    /// A connection and a schema, and perhaps a table.
+    pub from: Name,
+    pub into: Name,
     pub with: With,
 }
 

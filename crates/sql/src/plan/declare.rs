@@ -18,7 +18,7 @@ use freshet_core::time::micros;
 use freshet_core::{Error, Result, did_you_mean};
 
 use super::context::Context;
-use super::log::{Bound, Log};
+use super::log::{Bound, Log, changing_watermark};
 use super::types::{Types, in_micros};
 use super::{Planner, relations, spelling};
 use crate::current::Current;
@@ -44,13 +44,15 @@ impl Planner {
     }
 
     /// Opens a declared table for reading. `options` are its own, less its connection.
-    /// Errors while it is read point at its name, if it `is_at_hand` in the script.
+    /// Errors while it is read point at its name, if it `is_at_hand` in the script. Of the columns
+    /// that it doesn't declare, it has `only` some if those are given.
     pub fn source_table(
         &self,
         table: &CreateTable,
         mut options: Options,
-        connection: &dyn Connection,
+        (name, connection): (&str, &dyn Connection),
         is_at_hand: bool,
+        only: Option<&[String]>,
     ) -> Result<Arc<dyn TableSource>> {
         let read: ReadOptions = options::take(&mut options)?;
         if read.max_reject_ratio.is_some_and(|it| !(0.0..=1.0).contains(&it)) {
@@ -62,6 +64,7 @@ impl Planner {
             _ => None,
         });
         let request = TableRequest {
+            connection: name.into(),
             columns: (!stored.is_empty()).then(|| Arc::new(Schema::new(stored))),
             metadata: keys.collect(),
             key: table.key.iter().map(|it| it.text.clone()).collect(),
@@ -76,7 +79,17 @@ impl Planner {
             DFSchema::try_from(Schema::new(inputs.collect::<Vec<_>>())).map_err(planning)?;
         let log = source.log_columns();
         let stored = given.fields().len() - request.metadata.len() - log.count();
-        let bound = self.bind_columns(table, &given, stored, &inputs)?;
+        let declared = request.columns.as_deref().filter(|_| source.followed().is_some());
+        let mut bound = self.bind_columns(table, &given, declared, stored, &inputs)?;
+        if let Some(only) = only {
+            let is_declared = |name| table.columns.iter().any(|it| it.name.text == name);
+            bound.retain(|it| {
+                only.contains(it.field.name()) || is_declared(it.field.name().clone())
+            });
+        }
+        if source.followed().is_some() {
+            refuse_for_followed(table, &read)?;
+        }
         let (columns, changing) = if log.has_deletes || !table.key.is_empty() {
             let Log { columns, declared, key } = Log::bind(table, bound, &inputs, log)?;
             (columns, Some((declared, key)))
@@ -130,20 +143,24 @@ impl Planner {
         Ok(Some(in_micros(data_type)))
     }
 
-    /// Each column with its value, in the order declared. Inferred columns come first.
+    /// Each column with its value, in the order declared. Inferred columns come first. A source that
+    /// has types of its own gives those, and they are cast to the `declared` ones.
     fn bind_columns(
         &self,
         table: &CreateTable,
         given: &Schema,
+        declared: Option<&Schema>,
         stored: usize,
         inputs: &DFSchema,
     ) -> Result<Vec<Bound>> {
-        let from_input = |index: usize| Bound {
-            field: given.field(index).clone(),
-            value: ident(input(index)),
-            needs_check: false,
+        let from_input = |index: usize| {
+            let field = declared.unwrap_or(given).field(index).clone();
+            let value = ident(input(index)).cast_to(field.data_type(), inputs);
+            let value =
+                value.map_err(|it| planning(it).context(format!("column `{}`", field.name())))?;
+            Ok(Bound { needs_check: declared.is_some() && !field.is_nullable(), field, value })
         };
-        let mut bound: Vec<_> = (0..stored).map(from_input).collect();
+        let mut bound = (0..stored).map(from_input).collect::<Result<Vec<_>>>()?;
         let mut metadata = (stored..).map(|index| ident(input(index)));
         let is_generated = |it: &&ColumnDef| matches!(it.value, ColumnValue::Generated(_));
         let plain = table.columns.iter().filter(|it| !is_generated(it));
@@ -264,6 +281,16 @@ impl Planner {
 
 fn input(index: usize) -> String {
     format!("input {index}")
+}
+
+fn refuse_for_followed(table: &CreateTable, read: &ReadOptions) -> Result<()> {
+    match &table.watermark {
+        Some(watermark) => Err(changing_watermark(watermark)),
+        None if read.max_reject_ratio.is_some() => Err(Error::invalid(
+            "option `max_reject_ratio`: a database's rows are never rejected whole",
+        )),
+        None => Ok(()),
+    }
 }
 
 fn refuse_time_options(read: &ReadOptions) -> Result<()> {

@@ -10,7 +10,7 @@ use super::spelling;
 use crate::current::{IS_DELETED, order, unless_deleted};
 use crate::error::planning;
 use crate::functions::checked;
-use crate::parse::{ColumnValue, CreateTable};
+use crate::parse::{ColumnValue, CreateTable, WatermarkDef};
 use crate::reads_clock;
 
 /// A source's column, and how it comes from the source's own.
@@ -98,11 +98,15 @@ fn key(table: &CreateTable, bound: &[Bound]) -> Result<Vec<usize>> {
     Ok(key)
 }
 
+pub(super) fn changing_watermark(watermark: &WatermarkDef) -> Error {
+    Error::invalid("a table whose rows change can't have a WATERMARK")
+        .with_help("leave it out, and group by `date_bin(…)` for totals that stay current")
+        .at(watermark.column.span)
+}
+
 fn check(table: &CreateTable, bound: &[Bound], key: &[usize], log: LogColumns) -> Result<()> {
     if let Some(watermark) = &table.watermark {
-        let error = Error::invalid("a table whose rows change can't have a WATERMARK")
-            .with_help("leave it out, and group by `date_bin(…)` for totals that stay current");
-        return Err(error.at(watermark.column.span));
+        return Err(changing_watermark(watermark));
     }
     if let Some(name) = table.key.first().filter(|_| log.order == 0) {
         let message = "this source's records have no order, so it can't have a PRIMARY KEY";

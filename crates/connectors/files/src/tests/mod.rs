@@ -64,6 +64,7 @@ impl Folder {
 /// A table of one column, `n BIGINT`.
 fn declared(options: Value) -> TableRequest {
     TableRequest {
+        connection: "local".into(),
         key: Vec::new(),
         columns: Some(Arc::new(Schema::new(vec![Field::new("n", DataType::Int64, true)]))),
         metadata: Vec::new(),

@@ -9,6 +9,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use freshet_config::OnError;
 use freshet_core::connector::Surroundings;
+use freshet_core::database::{Owner, Wishes};
 use freshet_core::sink::{Sink, WriteRequest};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result, Secrets};
@@ -89,7 +90,8 @@ impl Tables {
         for (name, kind) in TABLES {
             let (log, declared) = (Log::new(kind), parse::script(&declaration(name, kind))?);
             let Statement::CreateTable(table) = &declared[0].statement else { unreachable!() };
-            let source = planner.source_table(table, Default::default(), &log, false)?;
+            let source =
+                planner.source_table(table, Default::default(), ("log", &log), false, None)?;
             all.insert(name, (log, Relation::Table(source)));
         }
         Ok(Self { all, named: RefCell::default() })
@@ -191,6 +193,8 @@ impl Bench {
             checkpoint_interval: settings.checkpoint_interval,
             state_memory: settings.memory,
             spill_folder: self.folder.path().into(),
+            mirror_memory: 0,
+            owner: Arc::new(Unasked),
             until_caught_up: false,
             runtime: self.runtime.clone(),
         };
@@ -199,6 +203,19 @@ impl Bench {
             totals if totals.late + totals.rejected == 0 => Ok(()),
             totals => Err(Error::failed(format!("rows were left out: {totals:?}"))),
         }
+    }
+}
+
+/// No generated query reads a database.
+struct Unasked;
+
+impl Owner for Unasked {
+    fn confirm(&self) -> Result<()> {
+        unreachable!()
+    }
+
+    fn wishes(&self) -> Result<Wishes> {
+        unreachable!()
     }
 }
 

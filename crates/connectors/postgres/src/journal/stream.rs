@@ -1,0 +1,174 @@
+//! The replication stream, and the messages of `pgoutput`'s first protocol: whole transactions, in
+//! the order of their commits, with values as text.
+
+use std::time::{Duration, Instant};
+
+use freshet_core::time::Micros;
+use freshet_core::{Error, Result};
+
+use super::lsn::Lsn;
+use crate::client::{Body, Client, malformed};
+use crate::sql::identifier;
+use crate::values::EPOCH_MICROS;
+
+/// Well within any `wal_sender_timeout` that people set.
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+/// How long the connection before may take to let go of the slot.
+const HANDOVER: Duration = Duration::from_secs(5);
+/// The server sends each change by itself. Waking for each would cost it and us more than the wait.
+const LINGER: Duration = Duration::from_micros(500);
+const FULL_READ_BYTES: usize = 16 << 10;
+
+pub(super) enum Message<'a> {
+    /// With the position of its commit.
+    Begin(Lsn),
+    /// With the position after it.
+    Commit(Lsn, Micros),
+    Relation(u32, Vec<Sent>),
+    /// `I`, `U` or `D`, the table, and its rows.
+    Change(u8, u32, Body<'a>),
+    Truncate(Vec<u32>),
+    /// Outside a transaction, all that committed before this has been sent.
+    Keepalive(Lsn),
+    Other,
+}
+
+/// A column, as the stream describes it.
+pub(super) struct Sent {
+    pub identifies: bool,
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+}
+
+pub(super) struct Stream {
+    client: Client,
+    silence_timeout: Duration,
+    received: Lsn,
+    reported: Lsn,
+    /// When the next status is due.
+    due: Option<Instant>,
+    /// For how long nothing has come, while it was waited for.
+    silence: Duration,
+    last_read: usize,
+}
+
+impl Stream {
+    /// Gives the transactions that commit at `from` or later.
+    pub fn start(
+        mut client: Client,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        silence_timeout: Duration,
+    ) -> Result<Self> {
+        // The replication grammar knows no backslash escapes.
+        let names = identifier(publication).replace('\'', "''");
+        let start = format!(
+            "START_REPLICATION SLOT \"{slot}\" LOGICAL {from} (proto_version '1', publication_names '{names}')"
+        );
+        let began = Instant::now();
+        while let Err(error) = client.start_copy(&start) {
+            if client.code != "55006" || began.elapsed() > HANDOVER {
+                return Err(diagnosable(&client, error));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let (received, reported, silence) = Default::default();
+        Ok(Self { client, silence_timeout, received, reported, due: None, silence, last_read: 0 })
+    }
+
+    /// The next message, if it has been read already.
+    #[inline]
+    pub fn next(&mut self) -> Result<Option<Message<'_>>> {
+        let Some(data) = self.client.replicated()? else { return Ok(None) };
+        let mut body = Body(data);
+        if body.u8()? == b'k' {
+            let end = Lsn(body.u64()?);
+            self.received = end;
+            // The server asks for an answer, and with it hears that there is no need to ask again.
+            self.due.take_if(|_| body.0.last() == Some(&1));
+            return Ok(Some(Message::Keepalive(end)));
+        }
+        body.bytes(24)?;
+        Ok(Some(match body.u8()? {
+            kind @ (b'I' | b'U' | b'D') => Message::Change(kind, body.u32()?, body),
+            b'B' => Message::Begin(Lsn(body.u64()?)),
+            b'C' => {
+                body.bytes(9)?;
+                self.received = Lsn(body.u64()?);
+                Message::Commit(self.received, body.i64()?.saturating_add(EPOCH_MICROS))
+            }
+            b'R' => relation(body)?,
+            b'T' => {
+                let (count, _options) = (body.u32()?, body.u8()?);
+                Message::Truncate((0..count).map(|_| body.u32()).collect::<Result<_>>()?)
+            }
+            b'O' | b'Y' | b'M' => Message::Other,
+            _ => return Err(malformed()),
+        }))
+    }
+
+    /// Says what a failure of [`Self::next`] calls for.
+    pub fn explain(&self, error: Error) -> Error {
+        diagnosable(&self.client, error)
+    }
+
+    /// Reads on, waiting up to `patience`. False if nothing came.
+    pub fn fill(&mut self, patience: Duration) -> Result<bool> {
+        if (1..FULL_READ_BYTES).contains(&self.last_read) {
+            std::thread::sleep(LINGER);
+        }
+        self.last_read = self.client.fill(patience)?;
+        self.silence = if self.last_read == 0 { self.silence + patience } else { Duration::ZERO };
+        if self.silence > self.silence_timeout {
+            return Err(Error::unavailable("the server has been silent for its `silence_timeout`"));
+        }
+        Ok(self.last_read > 0)
+    }
+
+    /// Tells the server, if that is due, that we are alive and that all before `kept` is safe.
+    pub fn report(&mut self, kept: Lsn) -> Result<()> {
+        if kept > self.reported {
+            self.reported = kept;
+            self.status(kept)?;
+        } else if self.due.is_some_and(|due| Instant::now() < due) {
+            return Ok(());
+        }
+        // A server that is shutting down waits until all that it has sent is flushed or, if no
+        // flush is named, written. It must not have to wait for a checkpoint.
+        self.status(Lsn::default())
+    }
+
+    fn status(&mut self, flushed: Lsn) -> Result<()> {
+        let now = chrono::Utc::now().timestamp_micros() - EPOCH_MICROS;
+        let words = [self.received.max(flushed).0, flushed.0, flushed.0, now as u64];
+        let asks = u8::from(!self.silence.is_zero());
+        self.due = Some(Instant::now() + STATUS_INTERVAL);
+        let words = words.map(u64::to_be_bytes);
+        self.client.send_data(&[b"r", words.as_flattened(), &[asks]].concat())
+    }
+
+    /// Waits a moment for the server to take the last report, and to let go of the slot.
+    pub fn close(mut self, kept: Lsn) {
+        self.client.hurry(Duration::from_secs(1));
+        let _ = self.report(kept).and_then(|()| self.client.end_copy());
+    }
+}
+
+/// A missing or invalid slot, publication or WAL file is told apart by connecting anew.
+fn diagnosable(client: &Client, error: Error) -> Error {
+    match client.code.as_str() {
+        "42704" | "55000" | "58P01" => error.with_kind(freshet_core::ErrorKind::Unavailable),
+        _ => error,
+    }
+}
+
+fn relation(mut body: Body<'_>) -> Result<Message<'_>> {
+    let (oid, _schema, _name, _identity) = (body.u32()?, body.text()?, body.text()?, body.u8()?);
+    let columns = (0..body.i16()?).map(|_| {
+        let (identifies, name) = (body.u8()? & 1 == 1, body.text()?);
+        Ok(Sent { identifies, name, type_oid: body.u32()?, modifier: body.i32()? })
+    });
+    Ok(Message::Relation(oid, columns.collect::<Result<_>>()?))
+}

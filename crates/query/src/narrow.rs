@@ -1,0 +1,76 @@
+//! Tells each source of the filter right above it, so that a database can leave rows out. The filter
+//! stays, so a source may give more.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TransformedResult};
+use datafusion::logical_expr::expr::InList;
+use datafusion::logical_expr::{BinaryExpr, Expr, Filter, LogicalPlan, Operator, TableScan, lit};
+use freshet_core::Result;
+use freshet_core::condition::{Comparison, Condition};
+use freshet_sql::SourceTable;
+use freshet_sql::error::planning;
+
+pub(crate) fn sources(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let narrowed = plan.transform_up_with_subqueries(|plan| {
+        let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
+        let Some(scan) = narrow(filter) else { return Ok(Transformed::no(plan)) };
+        let scan = Arc::new(LogicalPlan::TableScan(scan));
+        Filter::try_new(filter.predicate.clone(), scan)
+            .map(LogicalPlan::Filter)
+            .map(Transformed::yes)
+    });
+    narrowed.data().map_err(planning)
+}
+
+fn narrow(filter: &Filter) -> Option<TableScan> {
+    let LogicalPlan::TableScan(scan) = filter.input.as_ref() else { return None };
+    let table = SourceTable::of(scan)?;
+    let source = table.source.filtered(&condition(&filter.predicate, &table)?)?;
+    let source = Arc::new(SourceTable { source, ..table.as_ref().clone() });
+    Some(TableScan { source, ..scan.clone() })
+}
+
+/// One that holds wherever `expr` does.
+fn condition(expr: &Expr, table: &SourceTable) -> Option<Condition> {
+    let input = |expr: &Expr| {
+        let value = &table.values[table.schema.index_of(expr.try_as_col()?.name()).ok()?];
+        table.inputs.maybe_index_of_column(value.try_as_col()?)
+    };
+    let compare = |column: &Expr, how: Operator, value: &Expr| {
+        let value = value.as_literal().filter(|it| !it.is_null())?.to_array().ok()?;
+        Some(Condition::Compare(input(column)?, comparison(how)?, value))
+    };
+    match expr {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            let sides = || [left, right].into_iter().map(|it| condition(it, table));
+            match op {
+                Operator::And => Some(Condition::All(sides().flatten().collect())),
+                Operator::Or => sides().collect::<Option<_>>().map(Condition::Any),
+                _ => compare(left, *op, right).or_else(|| compare(right, op.swap()?, left)),
+            }
+        }
+        Expr::InList(InList { expr, list, negated: false }) => list
+            .iter()
+            .map(|it| compare(expr, Operator::Eq, it))
+            .collect::<Option<_>>()
+            .map(Condition::Any),
+        Expr::IsNull(column) => input(column).map(Condition::IsNull),
+        Expr::IsNotNull(column) => input(column).map(Condition::IsNotNull),
+        Expr::Column(_) => compare(expr, Operator::Eq, &lit(true)),
+        Expr::Not(column) => compare(column, Operator::Eq, &lit(false)),
+        _ => None,
+    }
+}
+
+fn comparison(operator: Operator) -> Option<Comparison> {
+    Some(match operator {
+        Operator::Eq => Comparison::Equal,
+        Operator::NotEq => Comparison::NotEqual,
+        Operator::Lt => Comparison::Less,
+        Operator::LtEq => Comparison::LessOrEqual,
+        Operator::Gt => Comparison::Greater,
+        Operator::GtEq => Comparison::GreaterOrEqual,
+        _ => return None,
+    })
+}

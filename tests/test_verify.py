@@ -1,0 +1,68 @@
+"""`freshet verify`, by hand and on a schedule."""
+
+import subprocess
+
+import pytest
+
+from harness import Project
+from postgres import Database, on_15, on_18
+
+TABLES = """CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT n, n FROM generate_series(1, 500) AS n;
+    CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES (1), (1)"""
+
+
+def hide(db: Database, changes: str) -> None:
+    """Makes changes that the pipeline never hears of. It must be stopped."""
+    (name,) = db.slots()
+    db.sql(f"ALTER PUBLICATION {name} SET (publish = '')")
+    db.sql(changes)
+    db.sql(f"ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')")
+
+
+def test_a_mirror_is_equal_while_writes_go_on(db: Database, project: Project) -> None:
+    subprocess.run(db.pgbench("-i", "-I", "dtp"), check=True, capture_output=True)
+    db.sql("""ALTER TABLE pgbench_history REPLICA IDENTITY FULL; INSERT INTO pgbench_branches VALUES (1, 0);
+        INSERT INTO pgbench_accounts SELECT n, 1, 0 FROM generate_series(1, 20000) AS n""")
+    with subprocess.Popen(db.pgbench("-T", 600, "-R", 200), stderr=subprocess.DEVNULL) as load:
+        try:
+            db.catch_up()
+            with project.start(db.mirror()):
+                reports = [project.freshet("verify", "p.sql", "--format", "json") for _ in range(3)]
+            reports.append(project.freshet("verify", "p", "--format", "json"))
+        finally:
+            load.kill()
+    rows = [row for report in reports for row in report.rows]
+    assert len(rows) == 16
+    assert all(it["result"] == "equal" and it["source_rows"] == it["mirror_rows"] for it in rows)
+
+
+@on_15
+def test_the_keys_that_differ_are_named(db: Database, project: Project) -> None:
+    db.sql(TABLES)
+    db.catch_up()
+    hide(
+        db,
+        """UPDATE t SET n = 0 WHERE id = 7; DELETE FROM t WHERE id = 8; INSERT INTO t VALUES (900);
+        INSERT INTO log VALUES (1)""",
+    )
+    db.sql(
+        "UPDATE t SET n = 0 WHERE id = 9; DELETE FROM t WHERE id = 10; INSERT INTO log VALUES (2)"
+    )
+    log, t = project.freshet("verify", "p", "--format", "json", code=1).rows
+    assert t["detail"] == "(id=7) differs; (id=8) is only in the mirror; (id=900) is missing"
+    assert (log["source_rows"], log["mirror_rows"], log["detail"]) == (4, 3, "(n=1) is missing")
+    assert db.tables()["t"]["verified"] == "differs"
+
+
+@on_18
+@pytest.mark.parametrize("then", ["warn", "copy", "fail"])
+def test_a_scheduled_comparison_acts(db: Database, project: Project, then: str) -> None:
+    db.sql(TABLES)
+    assert "verified" in db.catch_up(db.mirror("verify_after_copy = true"))
+    hide(db, "UPDATE t SET n = 0 WHERE id = 7")
+    with project.start(db.mirror(f"verify_every = '1s', on_mismatch = '{then}'")) as running:
+        running.until(lambda: "(id=7)" in running.err.read_text())
+        if then == "copy":
+            running.until(lambda: db.is_mirrored("t"))
+        assert (running.wait() if then == "fail" else running.stop()).code == (then == "fail")
+    assert db.is_mirrored("t") == (then == "copy")
