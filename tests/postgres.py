@@ -90,7 +90,7 @@ class Server:
         place = {"host": str(self.folder), "port": self.port, "dbname": database}
         with psycopg.connect(user="admin", autocommit=True, **place) as connection:
             cursor = connection.execute(sql)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     @contextmanager
     def database(self, project: Project) -> Iterator["Database"]:
@@ -122,7 +122,7 @@ class Database:
     def sql(self, text: str) -> list[tuple[Any, ...]]:
         with self.connect() as connection:
             cursor = connection.execute(text)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def value(self, query: str) -> Any:  # noqa: ANN401
         return self.sql(query)[0][0]

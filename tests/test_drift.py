@@ -24,6 +24,11 @@ MIGRATIONS = [
     ("ALTER TABLE t ALTER COLUMN id TYPE bigint", True),
     ("ALTER TABLE t ALTER COLUMN renamed TYPE text USING 'was ' || renamed", True),
     ("ALTER TYPE mood RENAME VALUE 'sad' TO 'low'", True),
+    (
+        """ALTER TYPE mood ADD VALUE 'typo' --;
+        UPDATE t SET m = 'typo' --; ALTER TYPE mood RENAME VALUE 'typo' TO 'mended'""",
+        True,
+    ),
     ("ALTER TABLE t DROP COLUMN five, ADD COLUMN five int", True),
     ("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, serial)", True),
     ("CREATE TABLE u (LIKE t INCLUDING INDEXES); DROP TABLE t; ALTER TABLE u RENAME TO t", True),
@@ -38,7 +43,8 @@ def test_no_migration_leaves_a_difference(db: Database, is_written: bool) -> Non
     for migration, takes_copy in MIGRATIONS:
         if is_written:
             db.sql("UPDATE t SET b = b || '.' WHERE id = 2 AND length(b) < 5")
-        db.sql(migration)
+        for transaction in migration.split("--;"):
+            db.sql(transaction)
         if is_written:
             db.sql("UPDATE t SET m = 'fine' WHERE id = 2")
         log = db.catch_up()
@@ -72,9 +78,9 @@ def test_partitions_come_and_go(db: Database) -> None:
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, n serial) PARTITION BY LIST (id);
         CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1); INSERT INTO t VALUES (1)""")
     db.catch_up()
+    brief = "CREATE TABLE t4 PARTITION OF t FOR VALUES IN (4); INSERT INTO t VALUES (4)"
     for migration, copies in [
-        ("CREATE TABLE t2 PARTITION OF t FOR VALUES IN (2)", 1),
-        ("INSERT INTO t VALUES (2)", 1),
+        ("CREATE TABLE t2 PARTITION OF t FOR VALUES IN (2); INSERT INTO t VALUES (2)", 1),
         (
             """CREATE TABLE t3 (n int NOT NULL, id int NOT NULL); INSERT INTO t3 VALUES (0, 3);
             ALTER TABLE t ATTACH PARTITION t3 FOR VALUES IN (3)""",
@@ -84,11 +90,50 @@ def test_partitions_come_and_go(db: Database) -> None:
         ("TRUNCATE t1", 4),
         ("DROP TABLE t2", 5),
         ("ALTER TABLE t DETACH PARTITION t3", 6),
+        (f"{brief}; DROP TABLE t4", 7),
+        (f"{brief}; TRUNCATE t4", 8),
+        (
+            """CREATE TABLE t5 (LIKE t); SAVEPOINT s; INSERT INTO t5 VALUES (5, 5); RELEASE s;
+            ALTER TABLE t ATTACH PARTITION t5 FOR VALUES IN (5)""",
+            9,
+        ),
+        (
+            """CREATE TABLE mid (LIKE t) PARTITION BY LIST (id);
+            CREATE TABLE t6 PARTITION OF mid DEFAULT; INSERT INTO mid VALUES (6, 6);
+            ALTER TABLE t ATTACH PARTITION mid FOR VALUES IN (6)""",
+            10,
+        ),
     ]:
-        db.sql(migration)
+        db.sql(f"BEGIN; {migration}; COMMIT")
         db.catch_up()
         assert not db.difference("t", "SELECT * FROM t"), migration
         assert db.tables()["t"]["copies"] == copies, migration
+
+
+@on_18
+def test_what_would_hide_changes_or_break_writes_is_not_published(db: Database) -> None:
+    db.sql("""CREATE TABLE t (id int PRIMARY KEY, e int NOT NULL) PARTITION BY LIST (id);
+        CREATE TABLE t1 PARTITION OF t DEFAULT; CREATE UNIQUE INDEX by_e ON t1 (e);
+        CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY FULL""")
+    beside = db.mirror() + "MIRROR shop.public.t1 INTO lake.part"
+    assert "t1 is a partition" in db.catch_up(beside, code=2)
+    db.catch_up()
+    db.sql("""ALTER TABLE t1 REPLICA IDENTITY USING INDEX by_e;
+        ALTER TABLE log ADD COLUMN next int GENERATED ALWAYS AS (n + 1)""")
+    db.catch_up()
+    assert db.state("t") == db.state("log") == "set aside"
+    db.sql("UPDATE log SET n = 1")
+
+
+@on_15
+def test_a_transaction_that_is_broken_off_is_not_committed(db: Database, project: Project) -> None:
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 100), (2, 100)")
+    db.catch_up()
+    db.sql("""UPDATE t SET n = 50 WHERE id = 1; ALTER TABLE t ADD COLUMN z int;
+        UPDATE t SET n = 150 WHERE id = 2""")
+    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
+    db.catch_up()
+    assert db.state("t") == "set aside" and project.column("shop.t", "n") == [100, 100]
 
 
 def test_a_generated_column_is_the_same_in_copy_and_stream(db: Database, project: Project) -> None:

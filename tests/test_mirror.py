@@ -188,6 +188,9 @@ def test_a_mirror_takes_no_table_of_anothers_and_mends_its_own(
         project.sql("DROP TABLE lake.shop.t")
         db.catch_up()
         assert db.is_mirrored("t")
+    db.sql("CREATE SCHEMA other; CREATE TABLE other.t (id int PRIMARY KEY)")
+    assert "would be written by" in db.catch_up(db.mirror() + "MIRROR shop.other INTO lake.shop")
+    assert db.is_mirrored("t")
 
 
 @on_15

@@ -1,5 +1,6 @@
 """A mirror under load, migrations, `kill -9`, restarts and cut connections. `--kills N` sets the length."""
 
+import math
 import random
 import subprocess
 import threading
@@ -77,14 +78,19 @@ def test_the_lake_has_exactly_the_databases_rows(
             for kill in range(kills):
                 with project.start(script, "--parallelism", rng.randint(1, 3)) as running:
                     running.until(lambda: "ing" in running.err.read_text())
+                    # The first copy is held up until it has been killed a few times.
+                    is_held = kill < kills // 5
+                    proxy.limit = proxy.received + 5_000_000 if is_held else math.inf
+                    if is_held:
+                        running.until(lambda: db.state("pgbench_accounts") == "copying")
                     for _ in range(rng.randint(1, 4)):
                         time.sleep(rng.random() * 0.5)
                         match rng.choice(["migrate", "migrate", "cut", "restart", "", "", ""]):
                             case "migrate":
                                 db.sql(migration(rng, db))
-                            case "cut":
+                            case "cut" if not is_held:
                                 proxy.cut()
-                            case "restart" if kill > 0:
+                            case "restart" if not is_held:
                                 server.control("restart", rng.choice(["fast", "immediate"]))
                     assert running.process.poll() is None, running.err.read_text()
                 while_copying += any(it["state"] == "copying" for it in db.tables().values())

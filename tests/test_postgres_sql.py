@@ -47,7 +47,7 @@ def test_a_scan_fetches_only_the_rows_and_columns_it_needs(db: Database, project
 
 def test_a_table_changes_under_any_query(db: Database, project: Project) -> None:
     script = db.script("""
-        CREATE TABLE big (id BIGINT, total DOUBLE, half AS (total / 2))
+        CREATE TABLE big (id BIGINT PRIMARY KEY, total DOUBLE, half AS (total / 2))
             WITH (connection = 'shop', table = 'orders');
         CREATE TABLE lake.n.big AS SELECT * FROM big WHERE total > 5;
         CREATE TABLE lake.n.all AS SELECT * FROM shop.public.orders;
@@ -125,8 +125,9 @@ def test_the_sink_takes_every_change_once(
 
 @on_15
 def test_a_batch_writes_values_as_they_are(db: Database, project: Project) -> None:
+    db.sql("CREATE DOMAIN inner_domain AS varchar(3); CREATE DOMAIN outer_domain AS inner_domain")
     db.sql(
-        "CREATE TABLE t (id serial, short varchar(3), ip inet, tags text[], doc jsonb, raw bytea)"
+        "CREATE TABLE t (id serial, short outer_domain, ip inet, tags text[], doc jsonb, raw bytea)"
     )
     values = """'a"\\', '192.0.2.1', ['x"\\', NULL, 'NULL'], '{"a": 1}', X'00ff'"""
     insert = db.connection() + "INSERT INTO shop.public.t (short, ip, tags, doc, raw) VALUES "

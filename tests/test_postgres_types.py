@@ -113,9 +113,15 @@ def test_every_type_is_the_same_in_scan_copy_and_stream(db: Database, project: P
     db.catch_up()
     db.sql("CREATE TEMP TABLE u AS TABLE t; UPDATE u SET id = id + 2; INSERT INTO t TABLE u")
     db.catch_up()
-    project.batch(db.connection() + "CREATE TABLE lake.n.scan AS SELECT * FROM shop.public.t")
+    assert db.tables()["t"]["copies"] == 1
+    numerics = ", ".join(
+        f"c{nth}" for nth, it in enumerate(cases) if it[0] in ["numeric", "numeric(50, 2)"]
+    )
+    project.batch(f"""{db.connection()}
+        CREATE TABLE t WITH (connection = 'shop', table = 't', as_text = '{numerics}');
+        CREATE TABLE lake.n.scan AS SELECT * FROM t""")
     rows = project.rows("shop.t") + project.rows("n.scan")
-    assert len(rows) == 8 and db.tables()["t"]["copies"] == 1
+    assert len(rows) == 8
     for row in rows:
         for nth, (kind, _, expected) in enumerate(cases):
             assert row[f"c{nth}"] == (expected if row["id"] % 2 else None), (kind, row["id"])
@@ -140,3 +146,18 @@ def test_a_value_without_a_form_is_a_reject_or_text(db: Database, project: Proje
     project.freshet("verify", "p")
     refusal = project.batch(db.connection() + "SELECT c1 FROM shop.public.t", code=1).err
     assert "can't be infinite" in refusal and "as_text" in refusal
+
+
+@on_15
+def test_a_query_computes_with_a_bare_numeric(db: Database, project: Project) -> None:
+    fit = ["9.99", "100", "-0.000000000001", "10.5400000000000000", "9" * 26]
+    unfit = ["0.0000000000001", "1" + "0" * 26, "Infinity"]
+    script = db.script("CREATE TABLE lake.n.t AS SELECT * FROM shop.public.t WHERE c0 <> 10.0")
+    create(db, ["numeric"])
+    for first in [0, 10]:
+        for key, value in enumerate(fit + unfit, first):
+            insert(db, key, [value])
+        db.catch_up(script)
+    assert project.column("n.t", "c0") == sorted(map(Decimal, fit * 2))
+    payloads = sorted(Decimal(row["payload"]) for row in project.rows("freshet.rejects"))
+    assert payloads == sorted(map(Decimal, unfit * 2))

@@ -37,8 +37,9 @@ def test_the_check_names_all_that_is_missing_and_changes_nothing(project: Projec
 
 def test_a_pipeline_drops_what_it_created(db: Database, project: Project) -> None:
     db.sql(TABLE)
-    project.write("p.sql", db.mirror())
-    assert "max_slot_wal_keep_size" in project.freshet("explain", "p.sql").out
+    project.write("p.sql", db.mirror("exclude = 'tt'"))
+    plan = project.freshet("explain", "p.sql").out
+    assert "max_slot_wal_keep_size" in plan and "`tt` in `exclude` matches no table" in plan
     assert not db.slots() and not publications(db)
     db.catch_up(db.mirror() + "CREATE TABLE lake.n.n AS SELECT count(*) FROM shop.public.t;")
     (first,) = db.slots()
@@ -73,9 +74,10 @@ def test_what_was_there_is_used_by_a_role_that_owns_nothing(db: Database, projec
 @on_18
 def test_a_temporary_slot_leaves_nothing(db: Database, project: Project) -> None:
     db.sql(TABLE)
+    db.catch_up()
     for row in [3, 4]:
         with project.start(db.mirror("temporary = true")) as running:
-            running.until(lambda: db.is_mirrored("t") and db.state("t") == "following")
+            running.until(lambda copies=row - 1: db.tables()["t"]["copies"] == copies)
             project.freshet("pipeline", "pause", "p", "t")
             running.until(lambda: db.state("t") == "paused")
             db.sql(f"INSERT INTO t VALUES ({row})")
@@ -126,6 +128,16 @@ def invalidate(db: Database, slot: str) -> None:
     until(is_lost)
     db.admin("ALTER SYSTEM RESET max_slot_wal_keep_size")
     db.admin("SELECT pg_reload_conf()")
+
+
+@on_15
+def test_a_gap_in_the_publication_leads_to_a_new_copy(db: Database) -> None:
+    db.sql(TABLE)
+    db.catch_up()
+    for publish in ["", "insert, update, delete, truncate"]:
+        db.sql("INSERT INTO t SELECT max(id) + 1 FROM t")
+        db.sql(f"ALTER PUBLICATION {publications(db)[0]} SET (publish = '{publish}')")
+    assert "its options were set" in db.catch_up() and db.is_mirrored("t")
 
 
 @pytest.mark.parametrize("lose", [drop, create_anew, invalidate])
@@ -185,6 +197,7 @@ def test_a_slot_survives_a_failover(project: Project) -> None:
         db.sql(TABLE)
         primary.admin("SELECT pg_create_physical_replication_slot('standby', true)")
         settings = "primary_slot_name = standby\nhot_standby_feedback = on\n"
+        settings += "sync_replication_slots = on\n"
         with Server.started(18, settings, copy_of=primary) as standby:
             hosts = f"127.0.0.1:{standby.port}, 127.0.0.1:{primary.port}"
             script = db.mirror().replace("'127.0.0.1'", f"'{hosts}'")
@@ -192,9 +205,8 @@ def test_a_slot_survives_a_failover(project: Project) -> None:
                 running.until(lambda: db.is_mirrored("t"))
 
                 def is_synced() -> bool:
-                    db.sql("UPDATE t SET id = id; SELECT 1")
+                    db.sql("UPDATE t SET id = id")
                     primary.admin("SELECT pg_log_standby_snapshot()")
-                    standby.admin("SELECT pg_sync_replication_slots()")
                     return bool(
                         standby.admin("SELECT FROM pg_replication_slots WHERE NOT temporary")
                     )

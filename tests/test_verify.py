@@ -2,6 +2,7 @@
 
 import subprocess
 
+import duckdb
 import pytest
 
 from harness import Project
@@ -11,12 +12,11 @@ TABLES = """CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT n, 
     CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES (1), (1)"""
 
 
-def hide(db: Database, changes: str) -> None:
-    """Makes changes that the pipeline never hears of. It must be stopped."""
-    (name,) = db.slots()
-    db.sql(f"ALTER PUBLICATION {name} SET (publish = '')")
-    db.sql(changes)
-    db.sql(f"ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')")
+def tamper(project: Project, table: str, rows: str) -> None:
+    """Gives a mirror other rows behind its pipeline's back. `rows` selects them from `t`."""
+    lake = project.table(f"shop.{table}")
+    t = lake.scan().to_arrow()
+    lake.overwrite(duckdb.from_arrow(t).query("t", rows).to_arrow_table().cast(t.schema))
 
 
 def test_a_mirror_is_equal_while_writes_go_on(db: Database, project: Project) -> None:
@@ -40,17 +40,14 @@ def test_a_mirror_is_equal_while_writes_go_on(db: Database, project: Project) ->
 def test_the_keys_that_differ_are_named(db: Database, project: Project) -> None:
     db.sql(TABLES)
     db.catch_up()
-    hide(
-        db,
-        """UPDATE t SET n = 0 WHERE id = 7; DELETE FROM t WHERE id = 8; INSERT INTO t VALUES (900);
-        INSERT INTO log VALUES (1)""",
-    )
+    tamper(project, "t", "SELECT if(id = 8, 900, id) AS id, if(id = 7, 0, n) AS n FROM t")
+    tamper(project, "log", "FROM t LIMIT 1")
     db.sql(
         "UPDATE t SET n = 0 WHERE id = 9; DELETE FROM t WHERE id = 10; INSERT INTO log VALUES (2)"
     )
     log, t = project.freshet("verify", "p", "--format", "json", code=1).rows
-    assert t["detail"] == "(id=7) differs; (id=8) is only in the mirror; (id=900) is missing"
-    assert (log["source_rows"], log["mirror_rows"], log["detail"]) == (4, 3, "(n=1) is missing")
+    assert t["detail"] == "(id=7) differs; (id=8) is missing; (id=900) is only in the mirror"
+    assert (log["source_rows"], log["mirror_rows"], log["detail"]) == (3, 2, "(n=1) is missing")
     assert db.tables()["t"]["verified"] == "differs"
 
 
@@ -59,7 +56,7 @@ def test_the_keys_that_differ_are_named(db: Database, project: Project) -> None:
 def test_a_scheduled_comparison_acts(db: Database, project: Project, then: str) -> None:
     db.sql(TABLES)
     assert "verified" in db.catch_up(db.mirror("verify_after_copy = true"))
-    hide(db, "UPDATE t SET n = 0 WHERE id = 7")
+    tamper(project, "t", "SELECT id, if(id = 7, 0, n) AS n FROM t")
     with project.start(db.mirror(f"verify_every = '1s', on_mismatch = '{then}'")) as running:
         running.until(lambda: "(id=7)" in running.err.read_text())
         if then == "copy":

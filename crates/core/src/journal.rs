@@ -29,6 +29,8 @@ pub struct Passage {
     /// Where to resume after it. `None` within a transaction, and while tables that queries read
     /// together are at different positions.
     pub place: Option<Arc<dyn Place>>,
+    /// The next checkpoint should not wait for its interval.
+    pub is_urgent: bool,
     /// It was to catch up, and has.
     pub is_last: bool,
 }
@@ -58,6 +60,8 @@ pub enum Change {
     Edits(Edits),
     /// All rows go, in the transaction just before this position.
     Truncated(u64),
+    /// The edits so far end within a transaction, whose rest won't come. No more do before a copy.
+    BrokenOff,
     /// The database no longer has the table.
     Dropped,
 }

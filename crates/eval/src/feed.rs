@@ -71,10 +71,15 @@ impl Feed {
     /// The block's good rows. Its bad records go to `rejects`.
     pub fn rows(self: &Arc<Self>, decoded: Decoded, rejects: &mut Rejects) -> Result<Rows> {
         let Decoded { rows, bad, records } = decoded;
-        let read = (rows.num_rows() + bad.len()) as u64;
+        // A database's row stays, with NULL in place of a value that doesn't fit.
+        let are_values = !bad.is_empty() && self.table.source.followed().is_some();
+        let read = (rows.num_rows() + if are_values { 0 } else { bad.len() }) as u64;
         rejects.read += read;
         for bad in bad {
-            rejects.record(Some(self), Reason::Decode, bad.record, bad.error)?;
+            match are_values {
+                true => rejects.unfit(&self.table.name, self.table.on_error, bad)?,
+                false => rejects.record(Some(self), Reason::Decode, bad.record, bad.error)?,
+            }
         }
         let rows =
             self.generate.apply_whole(Rows::of_block(rows, self.clone(), records), rejects)?;

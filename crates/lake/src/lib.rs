@@ -41,7 +41,7 @@ pub use crate::catalog::Catalog;
 pub use crate::evolution::Evolution;
 pub use crate::fingerprint::{Fingerprint, fingerprints};
 use crate::io::Files;
-pub use crate::mirror::{HistoryOptions, LakeMirror, Mirrored};
+pub use crate::mirror::{Claims, HistoryOptions, LakeMirror, Mirrored};
 pub use crate::name::TableName;
 pub use crate::options::TableOptions;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};

@@ -145,7 +145,10 @@ fn split_url(url: &str) -> Result<Options> {
     let rest = rest.ok_or_else(|| wrong("it must start with postgresql://"))?;
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
+    let is_stray =
+        |it: &str| !it.is_empty() && it.split_once('=').is_none_or(|it| it.0.contains('@'));
     if database.contains('@')
+        || query.split('&').any(is_stray)
         || (query.contains('@') && !authority.contains('@') && database.is_empty())
     {
         return Err(wrong("a `/` or `?` in its password must be written as %2F or %3F"));
@@ -190,9 +193,12 @@ mod tests {
 
     #[test]
     fn no_error_shows_a_password() {
-        for url in
-            ["mysql://u:hunter2@h", "postgres://u:hun/ter2@h/d", "postgres://u:a?hunter2=1@h"]
-        {
+        for url in [
+            "mysql://u:hunter2@h",
+            "postgres://u:hun/ter2@h/d",
+            "postgres://u:a?hunter2=1@h",
+            "postgres://u:p@ter2?x@h/d",
+        ] {
             let error = split_url(url).unwrap_err();
             assert!(!format!("{error:?}").contains("ter2"), "{error}");
         }

@@ -167,6 +167,9 @@ pub(crate) struct ReadOptions {
     pub columns: Option<Names>,
     /// Columns to take as the text that Postgres prints, each as `column` or `table.column`.
     pub as_text: Option<Names>,
+    /// It is read by a query, and not by a mirror.
+    #[serde(skip)]
+    pub computes: bool,
 }
 
 impl ReadOptions {

@@ -17,7 +17,7 @@ use itertools::Itertools;
 use crate::catalog::{self, Relation};
 use crate::client::Client;
 use crate::connector::{Postgres, table_id};
-use crate::options::TableOptions;
+use crate::options::{ReadOptions, TableOptions};
 use crate::values::{Kind, Rows};
 use crate::{filter, sql};
 
@@ -37,15 +37,22 @@ pub(crate) struct Scan {
 impl Scan {
     pub fn new(postgres: &Postgres, request: &TableRequest) -> Result<Self> {
         let TableOptions { table, read } = options::parse(&request.options)?;
+        let read = ReadOptions { computes: true, ..read };
         if !request.metadata.is_empty() {
             return Err(Error::invalid("a Postgres table has no METADATA columns"));
         }
-        if !request.key.is_empty() {
-            return Err(Error::invalid("a Postgres table has its PRIMARY KEY in Postgres")
-                .with_help("leave it out here"));
-        }
         let table = table_id(&table)?;
         let relation = postgres.with_client(|client| catalog::get(client, &table))?;
+        let key: Vec<_> = request.key.iter().map(|it| relation.column(it)).try_collect()?;
+        if !key.is_empty()
+            && !key.iter().map(|it| it.number).sorted().eq(relation.key.iter().copied().sorted())
+        {
+            return Err(Error::invalid(format!(
+                "that PRIMARY KEY is not the one that {} has in Postgres",
+                relation.id
+            ))
+            .with_help("leave it out: Postgres's own is used"));
+        }
         catalog::check_as_text(&read, &[&relation])?;
         let mut columns = relation.taken(&read)?;
         if let Some(declared) = &request.columns {
@@ -160,6 +167,10 @@ impl Reader {
             None => {
                 let mut client = self.scan.postgres.connect()?;
                 client.execute("BEGIN READ ONLY")?;
+                // What people wrote may name things in their own schemas.
+                if self.scan.options.contains_key("where") || self.scan.relation.kind == 'v' {
+                    client.execute("RESET search_path")?;
+                }
                 client.start_copy(&self.scan.query(&self.columns))?;
                 self.client.insert(client)
             }

@@ -100,15 +100,17 @@ impl Scope<'_> {
                 ));
             }
             let (own, history) = (options::take(&mut rest)?, options::take(&mut rest)?);
+            let (name, schema, table) =
+                (format!("mirror of {from} in {into}"), schema.clone(), table.cloned());
+            let claims = (name.as_str().into(), self.claims.clone());
             let lake = LakeMirror::new(
                 &self.freshet.lake,
                 namespace.clone(),
                 renamed.cloned(),
                 own,
                 history,
+                claims,
             )?;
-            let (name, schema, table) =
-                (format!("mirror of {from} in {into}"), schema.clone(), table.cloned());
             let selection = Selection { name, schema, table, options: rest, fixed: None };
             database.accepts(&selection).map_err(|it| suggest_ours(it, &selection.options))?;
             let (mirror, on_error) = (Arc::new(lake.clone()), options.on_error);

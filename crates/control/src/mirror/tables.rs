@@ -91,8 +91,10 @@ pub(super) fn pick<'a>(
         return Err(Error::invalid(format!("{pipeline} has mirrored no table yet")));
     }
     if let Some(name) = names.iter().find(|name| !rows.iter().any(|it| it.is_called(name))) {
-        return Err(Error::invalid(format!("{pipeline} mirrors no table {name}"))
-            .or_help(did_you_mean(name, rows.iter().map(|it| &it.name))));
+        return Err(Error::invalid(format!(
+            "{pipeline} mirrors no table {name}, as of its last checkpoint"
+        ))
+        .or_help(did_you_mean(name, rows.iter().map(|it| &it.name))));
     }
     Ok(rows
         .into_iter()

@@ -77,13 +77,15 @@ pub(crate) fn run(
         ("detail", Arc::new(reports.iter().map(Report::detail).collect::<StringArray>())),
     ];
     inspect::send(RecordBatch::try_from_iter(columns)?, reply)?;
-    let named = |is_it: fn(&&Report) -> bool| {
+    let named = |is_it: &dyn Fn(&&Report) -> bool| {
         reports.iter().filter(is_it).map(|it| &it.row.name).join(", ")
     };
+    // A table that is at rest on purpose is no failure, unless it was asked for.
     let is_unknown = |it: &&Report| {
-        it.verdict.is_err() && !matches!(it.row.stage, Stage::Paused | Stage::Dropped)
+        it.verdict.is_err()
+            && !(names.is_empty() && matches!(it.row.stage, Stage::Paused | Stage::Dropped))
     };
-    match (named(|it| it.result() == DIFFERS), named(is_unknown)) {
+    match (named(&|it| it.result() == DIFFERS), named(&is_unknown)) {
         (differing, _) if !differing.is_empty() => {
             Err(Error::data(format!("the mirror differs in {differing}"))
                 .with_help(format!("`freshet pipeline recopy {pipeline} TABLE` copies one anew")))

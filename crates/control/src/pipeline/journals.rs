@@ -3,11 +3,8 @@
 //! A server holds a place for each, and keeps its log from there on. So a subscription is in a
 //! manifest before anything is created for it, and stays in one until that has been dropped.
 
-use std::collections::BTreeMap;
-
+use freshet_core::Result;
 use freshet_core::database::{Owner, Subscriber, Subscription, Wish, Wishes};
-use freshet_core::{Error, Result};
-use freshet_lake::TableName;
 use freshet_meta::Meta;
 use freshet_state::{Checkpoints, Manifest};
 use itertools::Itertools;
@@ -42,8 +39,7 @@ impl Pipeline<'_> {
         name: &str,
         manifest: &Manifest,
     ) -> Result<Vec<String>> {
-        let (mut warnings, mut targets) = (Vec::new(), BTreeMap::<TableName, &str>::new());
-        targets.extend(self.targets.iter().filter_map(|it| Some((it.table.clone()?, "a query"))));
+        let mut warnings = Vec::new();
         for journal in self.plan.journals() {
             let (connection, selections) = (&journal.connection, journal.selections.clone());
             if manifest.journals.get(connection).is_some_and(|it| !it.place.is_null()) {
@@ -60,15 +56,6 @@ impl Pipeline<'_> {
                     continue;
                 };
                 self.freshet.wait(mirror.lake.check(name, tables))?;
-                for target in tables.iter().map(|it| mirror.lake.target(it)) {
-                    if let Some(other) = targets.insert(target.clone(), mirror.name()) {
-                        return Err(Error::invalid(format!(
-                            "{target} would be written by {other}, and by the {}",
-                            mirror.name()
-                        ))
-                        .with_help("`exclude` the table from one of them"));
-                    }
-                }
             }
         }
         Ok(warnings)

@@ -146,6 +146,8 @@ impl<'a> Pipeline<'a> {
             state_ttl: length(settings.state_ttl),
             emit_interval: length(settings.emit_interval),
         };
+        let mut tables = targets.iter().filter_map(|it| it.table.clone());
+        tables.try_for_each(|it| scope.claims.claim(it, &"script's query".into()))?;
         let mut plan = Plan::new(&freshet.planner, &writes, options)?;
         mirrors.iter().for_each(|it| plan.add_mirror(it.mirroring.clone()));
         Ok(Self { freshet, scope, mirrors, path, plan, config, targets, to_create, on_error })

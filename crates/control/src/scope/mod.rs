@@ -15,7 +15,7 @@ use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
 use freshet_core::{Error, Result, did_you_mean};
-use freshet_lake::{Table, TableName};
+use freshet_lake::{Claims, Table, TableName};
 use freshet_sql::parse::{
     self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
 };
@@ -79,6 +79,7 @@ pub(crate) struct Scope<'a> {
     pub to_write: Vec<String>,
     /// For some sources, the only columns that they have.
     pub pinned: Pinned,
+    pub claims: Claims,
 }
 
 impl<'a> Scope<'a> {
@@ -103,6 +104,7 @@ impl<'a> Scope<'a> {
             views: RefCell::default(),
             to_write: Vec::new(),
             pinned: Pinned::new(),
+            claims: Claims::default(),
         })
     }
 

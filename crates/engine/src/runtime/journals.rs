@@ -110,13 +110,16 @@ impl JournalReader {
         let mut has_room = true;
         while has_room && own.has_more(shared.wants_place.load(SeqCst)) && Instant::now() < deadline
         {
-            let Some(Passage { events, place, is_last }) = own.journal.next()? else { break };
+            let Some(Passage { events, place, is_urgent, is_last }) = own.journal.next()? else {
+                break;
+            };
             for event in events {
                 has_room &= self.apply(event, nodes)?;
             }
             own.is_at_place.store(place.is_some(), SeqCst);
             own.has_ended.store(is_last, SeqCst);
             self.place = place;
+            shared.is_urgent.fetch_or(is_urgent, SeqCst);
             shared.note_change();
         }
         Ok(())
@@ -145,7 +148,9 @@ impl JournalReader {
             let rows = match &change {
                 Change::Edits(edits) => reading.edits(edits)?,
                 Change::CopyBegins(_) | Change::Truncated(_) => Reading::all_go()?,
-                Change::CopyEnds(_) | Change::Reshaped(_) | Change::Dropped => continue,
+                Change::CopyEnds(_) | Change::Reshaped(_) | Change::BrokenOff | Change::Dropped => {
+                    continue;
+                }
             };
             has_room &= nodes.push(Port { node: *node, is_right: false }, rows)?;
         }

@@ -18,6 +18,8 @@ pub(super) struct Shared {
     pub journals: OnceLock<Vec<SharedJournal>>,
     /// A checkpoint is due, so no journal is read past a place at which it can be taken.
     pub wants_place: AtomicBool,
+    /// The next checkpoint doesn't wait for its interval.
+    pub is_urgent: AtomicBool,
     threads: Arc<[OnceLock<Thread>]>,
     totals: Vec<Mutex<Totals>>,
     wakes: Vec<Mutex<Option<Micros>>>,
@@ -35,6 +37,7 @@ impl Shared {
             sources,
             journals: OnceLock::new(),
             wants_place: false.into(),
+            is_urgent: false.into(),
             threads: (0..workers).map(|_| OnceLock::new()).collect(),
             totals: (0..workers).map(|_| Mutex::default()).collect(),
             wakes: (0..workers).map(|_| Mutex::default()).collect(),

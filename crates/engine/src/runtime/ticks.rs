@@ -96,8 +96,9 @@ impl Ticker {
             }
         }
         self.is_dirty |= shared.has_changed.swap(false, SeqCst);
+        let interval = if shared.is_urgent.load(SeqCst) { Duration::ZERO } else { self.interval };
         let until_due = (self.is_dirty && may_checkpoint)
-            .then(|| self.interval.saturating_sub(self.last_checkpoint.elapsed()));
+            .then(|| interval.saturating_sub(self.last_checkpoint.elapsed()));
         let is_due = until_due == Some(Duration::ZERO);
         let (checkpoints, wants_place) = (is_due && is_whole, is_due || until_stop.is_some());
         shared.wants_place.store(wants_place, SeqCst);
@@ -120,6 +121,7 @@ impl Ticker {
         }
         if checkpoints {
             shared.is_checkpointing.store(true, SeqCst);
+            shared.is_urgent.store(false, SeqCst);
             (self.is_dirty, self.last_checkpoint) = (false, Instant::now());
         }
         (self.marks, self.has_ticked) = (marks, true);

@@ -62,9 +62,29 @@ pub struct LakeMirror {
     renamed: Option<String>,
     options: TableOptions,
     history: HistoryOptions,
+    /// Its own name, and those of all who write in its pipeline.
+    claims: (Arc<str>, Claims),
     upserts: Arc<std::sync::Mutex<HashMap<String, Arc<Upserts>>>>,
     /// For finding the rows that go, in all tables together.
     memory: Arc<AtomicUsize>,
+}
+
+/// Who in one pipeline writes each table.
+#[derive(Clone, Default)]
+pub struct Claims(Arc<std::sync::Mutex<HashMap<TableName, Arc<str>>>>);
+
+impl Claims {
+    /// The first who asks gets it.
+    pub fn claim(&self, table: TableName, who: &Arc<str>) -> Result<()> {
+        let mut all = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        match all.entry(table.clone()).or_insert_with(|| who.clone()) {
+            first if first == who => Ok(()),
+            first => Err(Error::invalid(format!(
+                "{table} would be written by the {first}, and by the {who}"
+            ))
+            .with_help("`exclude` the table from one of them")),
+        }
+    }
 }
 
 /// A mirror's table at one moment.
@@ -83,6 +103,7 @@ impl LakeMirror {
         renamed: Option<String>,
         options: TableOptions,
         history: HistoryOptions,
+        claims: (Arc<str>, Claims),
     ) -> Result<Self> {
         options.check()?;
         if namespace == TableName::rejects().namespace {
@@ -95,6 +116,7 @@ impl LakeMirror {
             renamed,
             options,
             history,
+            claims,
             upserts: Arc::default(),
             memory,
         })
@@ -111,6 +133,7 @@ impl LakeMirror {
 
     /// Refuses tables that `pipeline` may not write. Changes nothing.
     pub async fn check(&self, pipeline: &str, tables: &[String]) -> Result<()> {
+        tables.iter().try_for_each(|it| self.claim(it))?;
         let there = self.lake.tables().await?;
         for name in tables.iter().map(|it| self.target(it)).filter(|it| there.contains(it)) {
             self.lake.load(&name).await?.map_or(Ok(()), |it| check_creator(&it, pipeline))?;
@@ -148,6 +171,10 @@ impl LakeMirror {
         let fields = columns.schema.as_struct().fields().iter();
         let ids = fields.map(|it| columns.sources.get(&it.id).copied()).collect();
         Ok(Some(Mirrored { table, position, ids }))
+    }
+
+    fn claim(&self, table: &str) -> Result<()> {
+        self.claims.1.claim(self.target(table), &self.claims.0)
     }
 
     fn upserts(&self, table: &str) -> Arc<Upserts> {

@@ -116,6 +116,10 @@ impl Open {
         if let Change::Edits(edits) = change {
             return self.edit(edits, history.is_kept(), history.ignore_deletes == Some(true));
         }
+        if let Change::BrokenOff = change {
+            self.abandon();
+            return Ok(());
+        }
         if matches!(change, Change::Truncated(_)) && history.ignore_truncates == Some(true) {
             return Ok(());
         }
@@ -156,7 +160,7 @@ impl Open {
                 self.abandon_copy();
                 self.owed.is_dropped = true;
             }
-            Change::Edits(_) => {}
+            Change::Edits(_) | Change::BrokenOff => {}
         }
         Ok(())
     }

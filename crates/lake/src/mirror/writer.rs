@@ -57,6 +57,7 @@ impl Writer {
                 lost.push(name);
                 continue;
             };
+            mirror.claim(&name)?;
             open.is_first = is_first;
             if open.found == stamp && problem.is_none() {
                 let pending = |it: Staged<_>| Staged {
@@ -82,6 +83,7 @@ impl Writer {
         if let Change::CopyBegins(source) = &change {
             self.problems.remove(name);
             if !self.tables.contains_key(name) {
+                self.mirror.claim(name)?;
                 let open = Open::create(&self.mirror, name, source, &self.pipeline, self.memory);
                 let open = self.mirror.lake.files.stores().runtime().block_on(open)?;
                 self.tables.insert(name.to_owned(), open);

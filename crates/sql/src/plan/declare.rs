@@ -90,12 +90,13 @@ impl Planner {
         if source.followed().is_some() {
             refuse_for_followed(table, &read)?;
         }
-        let (columns, changing) = if log.has_deletes || !table.key.is_empty() {
-            let Log { columns, declared, key } = Log::bind(table, bound, &inputs, log)?;
-            (columns, Some((declared, key)))
-        } else {
-            (bound.into_iter().map(Bound::checked).collect(), None)
-        };
+        let (columns, changing) =
+            if log.has_deletes || (!table.key.is_empty() && source.followed().is_none()) {
+                let Log { columns, declared, key } = Log::bind(table, bound, &inputs, log)?;
+                (columns, Some((declared, key)))
+            } else {
+                (bound.into_iter().map(Bound::checked).collect(), None)
+            };
         let (fields, values): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         let schema = Arc::new(Schema::new(fields));
         let watermark = match &table.watermark {

@@ -11,6 +11,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use self::types::Types;
+pub(crate) use self::types::hash;
 use crate::client::Client;
 use crate::options::ReadOptions;
 use crate::sql::{self, literal};
@@ -25,7 +26,8 @@ pub(crate) struct Relation {
     #[serde(flatten)]
     pub id: TableId,
     pub kind: char,
-    pub is_partition: bool,
+    /// The tables that it is a partition of.
+    pub ancestors: Vec<u32>,
     pub filenode: u32,
     pub is_logged: bool,
     pub owner: String,
@@ -61,6 +63,9 @@ pub(crate) struct Attribute {
     /// The labels and fields on which its values' text depends.
     #[serde(skip)]
     pub spelling: Vec<u64>,
+    /// If it is an enum, a hash of each label, in order.
+    #[serde(skip)]
+    pub labels: Vec<u64>,
 }
 
 fn printed() -> Kind {
@@ -73,9 +78,9 @@ pub(crate) struct Partition {
     /// As SQL writes it.
     pub name: String,
     pub filenode: u32,
-    /// A transaction's id.
-    pub attached_by: u32,
-    /// That transaction also created it.
+    /// The ids of the transactions that attached it, its parent, and so on up.
+    pub links: Vec<u32>,
+    /// It has been its parent's partition since it was created.
     pub is_born_attached: bool,
     pub is_logged: bool,
     pub is_full: bool,
@@ -90,7 +95,8 @@ pub(crate) fn relations(client: &mut Client, condition: &str) -> Result<Vec<Rela
     let types = Types::read(client, used.unique())?;
     for column in relations.iter_mut().flat_map(|it| &mut it.columns) {
         column.kind = types.kind(column.type_oid, column.modifier, column.dimensions);
-        column.spelling = types.spelling(column.type_oid);
+        (column.spelling, column.labels) =
+            (types.spelling(column.type_oid), types.labels(column.type_oid));
     }
     Ok(relations)
 }
@@ -177,7 +183,9 @@ impl Relation {
 
     pub fn kind_of(&self, column: &Attribute, options: &ReadOptions) -> Kind {
         match &column.kind {
-            _ if !options.is_text(&self.id.name, &column.name) => column.kind.clone(),
+            _ if !options.is_text(&self.id.name, &column.name) => {
+                column.kind.bounded(options.computes)
+            }
             text @ (Kind::Text | Kind::Uuid | Kind::Jsonb) => text.clone(),
             _ => Kind::Printed,
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use freshet_core::Result;
+use itertools::Itertools;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -26,7 +27,13 @@ struct Type {
     delimiter: char,
     /// An enum's labels, each with its oid, or all of a composite's fields as one.
     words: Vec<String>,
+    labels: Vec<String>,
     parts: Vec<u32>,
+}
+
+/// Checkpoints hold these as JSON, whose readers may keep only 53 bits.
+pub(crate) fn hash(word: &[u8]) -> u64 {
+    xxh3_64(word) >> 11
 }
 
 pub(super) struct Types(HashMap<u32, Type>);
@@ -46,7 +53,8 @@ impl Types {
                      UNION ALL
                      SELECT string_agg(attnum || ' ' || atttypid, ',' ORDER BY attnum)
                      FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 HAVING count(*) > 0
-                 ) AS words
+                 ) AS words,
+                 ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid) AS labels
              FROM used JOIN pg_type t USING (oid)",
             sql::oids(used)
         ))?;
@@ -70,14 +78,25 @@ impl Types {
         }
     }
 
+    pub fn labels(&self, oid: u32) -> Vec<u64> {
+        match self.0.get(&oid) {
+            Some(Type { base: Some(base), .. }) => self.labels(*base),
+            found => found
+                .iter()
+                .flat_map(|it| &it.labels)
+                .map(|it| hash(it.as_bytes()))
+                .sorted()
+                .collect(),
+        }
+    }
+
     /// While all of these remain, every stored value prints as it did.
     pub fn spelling(&self, oid: u32) -> Vec<u64> {
         let (mut seen, mut next, mut words) = (BTreeSet::new(), vec![oid], BTreeSet::new());
         while let Some(oid) = next.pop() {
             if let Some(found) = self.0.get(&oid).filter(|_| seen.insert(oid)) {
                 next.extend(&found.parts);
-                // Checkpoints hold these as JSON, whose readers may keep only 53 bits.
-                words.extend(found.words.iter().map(|it| xxh3_64(it.as_bytes()) >> 11));
+                words.extend(found.words.iter().map(|it| hash(it.as_bytes())));
             }
         }
         words.into_iter().collect()

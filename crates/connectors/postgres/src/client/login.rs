@@ -15,14 +15,17 @@ use crate::address::{Address, Host};
 use crate::options::{ChannelBinding, SslMode};
 
 /// Values are then printed in the one form that is parsed, and no limit that is meant for the
-/// application ends a copy.
+/// application ends a copy. No function of a user's can stand in for one of Postgres's.
 const SETTINGS: &str = "SELECT pg_catalog.set_config(name, value, false)
     FROM (VALUES ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('TimeZone', 'UTC'),
         ('extra_float_digits', '3'), ('bytea_output', 'hex'), ('statement_timeout', '0'),
         ('lock_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
         ('idle_session_timeout', '0'), ('transaction_timeout', '0'),
-        ('default_transaction_isolation', 'read committed'), ('jit', 'off')
+        ('default_transaction_isolation', 'read committed'), ('jit', 'off'),
+        ('search_path', 'pg_catalog, pg_temp')
     ) AS wanted (name, value) WHERE pg_catalog.current_setting(name, true) IS NOT NULL";
+
+const VERSION: &str = "SELECT current_setting('server_version_num')::int / 10000";
 
 impl Client {
     /// Of several hosts, the first that is no standby is taken.
@@ -30,7 +33,8 @@ impl Client {
         let mut last = None;
         for host in &address.hosts {
             let primary = Self::negotiate(address, host, purpose, stop).and_then(|mut client| {
-                client.execute(SETTINGS)?;
+                let version = client.value(&format!("{SETTINGS}; {VERSION}"))?;
+                client.version = version.and_then(|it| it.parse().ok()).ok_or_else(malformed)?;
                 if address.hosts.len() > 1 && client.is("SELECT pg_is_in_recovery()")? {
                     return Err(Error::unavailable("it is a standby"));
                 }
@@ -55,7 +59,7 @@ impl Client {
         };
         // The server's rules may admit only the other kind of connection.
         attempt(first).or_else(|error| match error.kind() {
-            ErrorKind::Failed if !error.to_string().contains("password") => {
+            ErrorKind::Failed => {
                 attempt(!first).map_err(|second| if first { error } else { second })
             }
             _ => Err(error),

@@ -62,6 +62,10 @@ pub(crate) struct Client {
     wire: Wire,
     stop: Stop,
     deadline: Option<Instant>,
+    /// How long the server may send nothing while it is waited for.
+    pub patience: Duration,
+    /// The server's major one.
+    pub version: u32,
     /// The SQLSTATE of the last error.
     pub code: String,
     /// Of the last result.
@@ -72,7 +76,16 @@ pub(crate) struct Client {
 
 impl Client {
     fn new(wire: Wire, stop: Stop) -> Self {
-        Self { wire, stop, deadline: None, code: String::new(), origins: Vec::new(), is_busy: true }
+        Self {
+            wire,
+            stop,
+            deadline: None,
+            patience: Duration::MAX,
+            version: 0,
+            code: String::new(),
+            origins: Vec::new(),
+            is_busy: true,
+        }
     }
 
     /// Runs statements, and gives the rows of the last that has any columns.
@@ -206,15 +219,16 @@ impl Client {
 
     #[inline]
     fn receive(&mut self) -> Result<(u8, Range<usize>)> {
+        let mut silence = Duration::ZERO;
         loop {
             if let Some(message) = self.buffered()? {
                 return Ok(message);
             }
             self.stop.check()?;
-            if self.deadline.is_some_and(|it| Instant::now() > it) {
+            if silence > self.patience || self.deadline.is_some_and(|it| Instant::now() > it) {
                 return Err(Error::unavailable("the server didn't answer in time"));
             }
-            self.wire.fill(GLANCE)?;
+            silence = if self.wire.fill(GLANCE)? == 0 { silence + GLANCE } else { Duration::ZERO };
         }
     }
 

@@ -139,11 +139,14 @@ impl ServerCertVerifier for Verifier {
         let has_names = extensions.any(|it| it.extn_id == rfc5280::ID_CE_SUBJECT_ALT_NAME);
         let mut subject = fields.subject.0.iter().flat_map(|it| it.0.iter());
         let common = subject.find(|it| it.oid == rfc4519::COMMON_NAME).map(|it| it.value.value());
+        let host = name.to_str();
+        let is_host = |common: &[u8]| match (common.strip_prefix(b"*."), host.split_once('.')) {
+            (Some(domain), Some((_, rest))) => domain.eq_ignore_ascii_case(rest.as_bytes()),
+            _ => common.eq_ignore_ascii_case(host.as_bytes()),
+        };
         if self.checks_name && has_names {
             rustls::client::verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
-        } else if self.checks_name
-            && !common.is_some_and(|it| it.eq_ignore_ascii_case(name.to_str().as_bytes()))
-        {
+        } else if self.checks_name && !common.is_some_and(is_host) {
             return Err(CertificateError::NotValidForName.into());
         }
         Ok(ServerCertVerified::assertion())

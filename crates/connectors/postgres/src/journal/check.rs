@@ -21,7 +21,6 @@ const MAX_SHOWN: usize = 50;
 
 #[derive(Deserialize)]
 struct Server {
-    version: u32,
     is_standby: bool,
     wal_level: String,
     can_replicate: bool,
@@ -36,8 +35,7 @@ struct Server {
 impl Server {
     fn read(client: &mut Client) -> Result<Self> {
         client.record(
-            "SELECT current_setting('server_version_num')::int AS version,
-                 pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level,
+            "SELECT pg_is_in_recovery() AS is_standby, current_setting('wal_level') AS wal_level,
                  EXISTS (
                      SELECT FROM pg_roles WHERE rolname = current_user AND (rolsuper OR rolreplication)
                          OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')
@@ -88,7 +86,7 @@ pub(crate) fn check(postgres: &Postgres, subscription: &Subscription) -> Result<
     let (plan, known) = (Plan::new(postgres, subscription)?, Known::new());
     let mut client = postgres.connect()?;
     let server = Server::read(&mut client)?;
-    if server.version < 150_000 {
+    if client.version < 15 {
         return Err(Error::invalid("following the changes of Postgres before 15 is not supported"));
     }
     if server.is_standby {
@@ -116,9 +114,9 @@ pub(crate) fn check(postgres: &Postgres, subscription: &Subscription) -> Result<
                 .then(|| format!("\n- and {} more", problems.len() - MAX_SHOWN)),
         );
         return Err(Error::invalid(format!(
-            "Postgres is not ready, and nothing was changed:{list}"
+            "it can't be followed yet, and nothing was changed:{list}"
         ))
-        .with_help("have an administrator run these statements; `exclude` leaves a table out"));
+        .with_help("mend each of these, as an administrator where it is a statement; or `exclude` the table"));
     }
     let mut outlook = Outlook { tables: vec![Vec::new(); plan.wanted.len()], warnings: Vec::new() };
     if server.keeps_all_wal && !plan.options.is_temporary() {
@@ -140,8 +138,16 @@ pub(crate) fn check(postgres: &Postgres, subscription: &Subscription) -> Result<
                 .warnings
                 .extend(left_out.map(|it| unsent(relation, it) + ", so the mirror lacks it"));
         }
+        if relation.is_partitioned() && relation.identity != 'd' {
+            outlook.warnings.push(format!(
+                "{} has no primary key as its identity, and a new partition inherits no other. Give \
+                 each one its replica identity as you create it, or Postgres refuses its updates",
+                relation.id
+            ));
+        }
         outlook.tables[index].push(name);
     }
+    outlook.warnings.extend(plan.wanted.iter().flat_map(|it| it.idle_patterns(&survey.relations)));
     let empty = plan.wanted.iter().zip(&outlook.tables).filter(|it| it.1.is_empty());
     let empty =
         empty.map(|(it, _)| format!("no table of {} is selected yet", it.schema)).collect_vec();
@@ -154,6 +160,7 @@ fn check_names(client: &mut Client, plan: &Plan, survey: &Survey) -> Result<()> 
         let tables = survey.picked().filter(|it| it.0 == index).map(|it| it.2).collect_vec();
         if !tables.is_empty() {
             catalog::check_as_text(&wanted.read, &tables)?;
+            tables[0].taken(&wanted.read).map_err(|it| it.context("option `columns`"))?;
             continue;
         }
         let schemas = client.rows("SELECT nspname FROM pg_namespace")?;

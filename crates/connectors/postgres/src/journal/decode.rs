@@ -10,6 +10,7 @@ use freshet_core::source::BadRecord;
 use super::facts::Facts;
 use super::lsn::Lsn;
 use super::stream::Sent;
+use crate::catalog::hash;
 use crate::client::{Body, malformed};
 use crate::values::Rows;
 
@@ -24,6 +25,8 @@ enum Cell {
 
 pub(super) struct Decoder {
     facts: Arc<Facts>,
+    /// The places in a message of the enums that are taken.
+    enums: Vec<usize>,
     rows: Rows,
     ops: Vec<Op>,
     kept: Vec<(u32, u32)>,
@@ -42,11 +45,35 @@ pub(super) fn fits(facts: &Facts, sent: &[Sent]) -> bool {
 impl Decoder {
     pub fn new(facts: Arc<Facts>) -> Self {
         let (ops, kept, commit, old, new) = Default::default();
-        Self { rows: facts.rows(), facts, ops, kept, commit, old, new }
+        let enums = facts
+            .taken
+            .iter()
+            .copied()
+            .filter(|it| !facts.columns[*it].labels.is_empty())
+            .collect();
+        Self { enums, rows: facts.rows(), facts, ops, kept, commit, old, new }
     }
 
     pub fn is_full(&self) -> bool {
         self.rows.is_full()
+    }
+
+    pub fn has_key(&self) -> bool {
+        !self.facts.key.is_empty()
+    }
+
+    /// Whether the change has a label of an enum that the facts lack. It may have been renamed since.
+    #[inline]
+    pub fn has_new_label(&mut self, kind: u8, body: Body) -> Result<bool> {
+        if self.enums.is_empty() || kind == b'D' {
+            return Ok(false);
+        }
+        self.read(kind, body)?;
+        let is_new = |at: &usize| {
+            let labels = &self.facts.columns[*at].labels;
+            text(&self.new[*at], body.0).is_some_and(|it| labels.binary_search(&hash(it)).is_err())
+        };
+        Ok(self.enums.iter().any(is_new))
     }
 
     /// False if the change lacks a value that no earlier row has. It is then left out.

@@ -4,12 +4,11 @@
 use super::facts::{Column, Facts};
 use crate::catalog::Partition;
 
-/// Why the table must be copied anew, if it must. `came_empty` says whether all rows of a partition
-/// were written after it became one.
+/// Why the table must be copied anew, if it must. `is_empty` says whether a partition has no rows.
 pub(super) fn needs_copy(
     old: &Facts,
     new: &Facts,
-    came_empty: impl Fn(&Partition) -> bool,
+    is_empty: impl Fn(&Partition) -> bool,
 ) -> Option<String> {
     let key = |it: &Facts| Vec::from_iter(it.key.iter().map(|at| it.columns[it.taken[*at]].number));
     let cause = if old.oid != new.oid {
@@ -18,12 +17,14 @@ pub(super) fn needs_copy(
         "it was published anew"
     } else if key(old) != key(new) {
         "its key has changed"
+    } else if !new.is_listed && old.filenode != new.filenode {
+        "it was rewritten, and may have been unlogged meanwhile"
     } else {
         let is_rewritten = old.filenode != new.filenode;
         let mut columns = new.taken().filter_map(|column| {
             Some(format!("the column `{}` {}", column.name, of_column(old, column, is_rewritten)?))
         });
-        return columns.next().or_else(|| of_partitions(old, new, came_empty));
+        return columns.next().or_else(|| of_partitions(old, new, is_empty));
     };
     Some(cause.to_owned())
 }
@@ -51,14 +52,21 @@ fn of_column(table: &Facts, new: &Column, is_rewritten: bool) -> Option<&'static
     }
 }
 
+/// Whether a new partition has been one of `table` since it was created.
+pub(super) fn was_always_sent(table: &Facts, new: &Partition) -> bool {
+    let above = new.links.get(1..).unwrap_or_default();
+    new.is_born_attached
+        && (above.is_empty() || table.partitions.iter().any(|it| it.links.ends_with(above)))
+}
+
 /// Nothing that is done to one partition is sent, not even a `TRUNCATE`.
 fn of_partitions(
     old: &Facts,
     new: &Facts,
-    came_empty: impl Fn(&Partition) -> bool,
+    is_empty: impl Fn(&Partition) -> bool,
 ) -> Option<String> {
     let same = |all: &'_ [Partition], one: &Partition| {
-        let found = all.iter().find(|it| (it.oid, it.attached_by) == (one.oid, one.attached_by));
+        let found = all.iter().find(|it| (it.oid, &it.links) == (one.oid, &one.links));
         found.map(|it| it.filenode)
     };
     let gone = old.partitions.iter().filter_map(|it| match same(&new.partitions, it) {
@@ -66,7 +74,11 @@ fn of_partitions(
         Some(filenode) => (filenode != it.filenode).then_some((it, "was truncated or rewritten")),
     });
     let added = new.partitions.iter().filter(|it| same(&old.partitions, it).is_none());
-    let attached = added.filter(|it| !came_empty(it)).map(|it| (it, "was attached with rows"));
+    let attached = added.filter_map(|it| match it.filenode == it.oid {
+        true if was_always_sent(old, it) || is_empty(it) => None,
+        true => Some((it, "was attached with rows")),
+        false => Some((it, "was truncated or rewritten")),
+    });
     gone.chain(attached).next().map(|(it, what)| format!("the partition {} {what}", it.name))
 }
 
@@ -88,6 +100,7 @@ mod tests {
             identifies: number == 1,
             fills_old_rows: false,
             spelling: vec![7],
+            labels: Vec::new(),
         }
     }
 
@@ -101,6 +114,7 @@ mod tests {
             taken: vec![0, 1],
             key: vec![0],
             entry: Some(1),
+            is_listed: true,
             filter: None,
         };
         let mut new = old.clone();

@@ -26,6 +26,8 @@ pub(super) struct Facts {
     pub key: Vec<usize>,
     /// Its row in the publication, which is a new one whenever its filter or its columns are set.
     pub entry: Option<u32>,
+    /// It is published by name, so it can't be made unlogged.
+    pub is_listed: bool,
     pub filter: Option<String>,
 }
 
@@ -44,6 +46,8 @@ pub(super) struct Column {
     pub fills_old_rows: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub spelling: Vec<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<u64>,
 }
 
 impl Facts {
@@ -67,6 +71,10 @@ impl Facts {
 
     pub fn scanned(&self) -> String {
         Relation::scanned(&self.id, self.filenode == 0)
+    }
+
+    pub fn has_partition(&self, oid: u32) -> bool {
+        self.partitions.iter().any(|it| it.oid == oid)
     }
 
     /// The oid and the file of each relation that holds its rows.

@@ -5,9 +5,9 @@ use freshet_core::database::{Health, Stage, Standing};
 use freshet_core::options::Size;
 use serde_json::Value;
 
-use super::slot::Slot;
+use super::lsn::Moment;
+use super::slot::{self, Slot};
 use super::state::{Feed, Phase, State};
-use super::survey::Moment;
 use crate::client::Client;
 use crate::connector::Postgres;
 
@@ -50,12 +50,10 @@ pub(super) fn of(client: &mut Client, state: &State) -> Result<Health> {
     let Some(anchor) = &state.anchor else { return Ok(Health::default()) };
     let (slot, now) = (Slot::read(client, &anchor.slot)?, Moment::now(client)?);
     let mut health = Health { slot: anchor.slot.clone(), ..Health::default() };
-    // Some hosts keep this function from ordinary roles.
-    let system = client.value("SELECT system_identifier FROM pg_control_system()").ok().flatten();
     // While the pipeline runs, the slot may be past any checkpoint that was read before.
     let floor = slot.as_ref().filter(|it| it.is_active).and_then(|it| it.confirmed);
     let floor = floor.unwrap_or_default().max(state.floor());
-    let loss = match system.is_some_and(|it| it != anchor.system) {
+    let loss = match slot::system(client).is_some_and(|it| it != anchor.system) {
         true => Some("the server is another one".to_owned()),
         false => Slot::gap(slot.as_ref(), &anchor.slot, floor),
     };

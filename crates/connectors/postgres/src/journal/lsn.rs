@@ -3,10 +3,11 @@
 use std::fmt;
 
 use freshet_core::Result;
+use freshet_core::time::Micros;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::client::malformed;
+use crate::client::{Client, malformed};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Lsn(pub u64);
@@ -38,5 +39,21 @@ impl Serialize for Lsn {
 impl<'de> Deserialize<'de> for Lsn {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::parse(Some(&String::deserialize(deserializer)?)).map_err(D::Error::custom)
+    }
+}
+
+/// The server's position and time.
+#[derive(Clone, Copy, Deserialize)]
+pub(super) struct Moment {
+    pub lsn: Lsn,
+    pub time: Micros,
+}
+
+impl Moment {
+    pub fn now(client: &mut Client) -> Result<Self> {
+        client.record(
+            "SELECT pg_current_wal_flush_lsn() AS lsn,
+                 (extract(epoch FROM clock_timestamp()) * 1000000)::int8 AS time",
+        )
     }
 }

@@ -17,13 +17,16 @@ use crate::sql::{self, identifier, literal};
 #[derive(Default, Deserialize)]
 pub(super) struct Publication {
     pub oid: u32,
+    /// Changes whenever its options are set.
+    pub version: u32,
     pub name: String,
     comment: Option<String>,
     sends_all_changes: bool,
     pub sends_partitions_as_root: bool,
     pub sends_generated: bool,
     has_all_tables: bool,
-    schemas: Vec<String>,
+    /// Each with its row's oid.
+    schemas: BTreeMap<String, u32>,
     pub entries: Vec<Entry>,
 }
 
@@ -48,10 +51,12 @@ impl Publication {
                  pubinsert AND pubupdate AND pubdelete AND pubtruncate AS sends_all_changes,
                  pubviaroot AS sends_partitions_as_root, puballtables AS has_all_tables,
                  coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) AS sends_generated,
-                 ARRAY(
-                     SELECT nspname FROM pg_publication_namespace JOIN pg_namespace n ON n.oid = pnnspid
+                 p.xmin::text::int8 AS version,
+                 coalesce((
+                     SELECT json_object_agg(nspname, s.oid::int8)
+                     FROM pg_publication_namespace s JOIN pg_namespace n ON n.oid = pnnspid
                      WHERE pnpubid = p.oid
-                 ) AS schemas,
+                 ), '{{}}') AS schemas,
                  coalesce((
                      SELECT json_agg(it) FROM (
                          SELECT r.oid::int8, prrelid::int8 AS table_oid, prattrs::int2[] AS columns,
@@ -68,9 +73,8 @@ impl Publication {
     }
 
     pub fn create(client: &mut Client, name: &str, subscriber: &Subscriber) -> Result<Self> {
-        let has_generated =
-            client.is("SELECT current_setting('server_version_num')::int >= 180000")?;
-        let generated = if has_generated { ", publish_generated_columns = stored" } else { "" };
+        let generated =
+            if client.version >= 18 { ", publish_generated_columns = stored" } else { "" };
         client.execute(&format!(
             "CREATE PUBLICATION {0} WITH (publish_via_partition_root = true{generated});
              COMMENT ON PUBLICATION {0} IS {1}",
@@ -113,9 +117,10 @@ impl Publication {
     }
 
     pub fn entry(&self, relation: &Relation) -> Option<Entry> {
-        match self.has_all_tables || self.schemas.contains(&relation.id.schema) {
-            true => Some(Entry::default()),
-            false => self.entries.iter().find(|it| it.table_oid == relation.oid).cloned(),
+        match self.schemas.get(&relation.id.schema) {
+            _ if self.has_all_tables => Some(Entry::default()),
+            Some(oid) => Some(Entry { oid: Some(*oid), ..Entry::default() }),
+            None => self.entries.iter().find(|it| it.table_oid == relation.oid).cloned(),
         }
     }
 

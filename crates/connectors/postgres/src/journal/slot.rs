@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::lsn::Lsn;
+use super::lsn::Moment;
 use super::publication::Publication;
 use super::state::{Anchor, State};
-use super::survey::Moment;
 use super::wanted::{Plan, own_name};
 use crate::client::{Client, Purpose, Stop, malformed};
 use crate::connector::Postgres;
@@ -119,11 +119,23 @@ pub(super) fn attach(
     let loss = match &state.anchor {
         None => None,
         Some(old) if old.is_temporary => Some("its slot was temporary".to_owned()),
-        Some(old) if old.system != system => Some("the server is another one".to_owned()),
+        Some(_) if plan.options.is_temporary() => Some("its slot is now temporary".to_owned()),
+        Some(old) if old.system != system => {
+            tracing::warn!(
+                slot = old.slot,
+                "if the earlier server still runs, drop the slot there"
+            );
+            Some("the server is another one".to_owned())
+        }
         Some(old) if old.slot != plan.slot => Some("the option `slot` has changed".to_owned()),
         Some(old) => match Slot::gap(slot.as_ref(), &plan.slot, state.floor()) {
-            None if publication.as_ref().map(|it| it.oid) != Some(old.publication_oid) => {
-                Some(format!("the publication {} was dropped or replaced", old.publication))
+            None if publication.as_ref().map(|it| (it.oid, it.version))
+                != Some(old.publication_id) =>
+            {
+                Some(format!(
+                    "the publication {} was dropped, or its options were set",
+                    old.publication
+                ))
             }
             None => forked(client, sender, old, timeline, state)?,
             gap => gap,
@@ -143,7 +155,7 @@ pub(super) fn attach(
     Publication::drop_own(client, &plan.subscriber, Some(&plan.publication))?;
     let create = || Publication::create(client, &plan.publication, &plan.subscriber);
     let publication = publication.map_or_else(create, Ok)?;
-    let is_missing = slot.as_ref().is_none_or(Slot::is_invalid);
+    let is_missing = plan.options.is_temporary() || slot.as_ref().is_none_or(Slot::is_invalid);
     if is_missing {
         drop_slot(client, &plan.slot)?;
         create_slot(sender, plan)?;
@@ -169,9 +181,14 @@ pub(super) fn attach(
         owns_slot: was_own || plan.options.slot.is_none() || slot.is_none(),
         is_temporary: plan.options.is_temporary(),
         publication: publication.name,
-        publication_oid: publication.oid,
+        publication_id: (publication.oid, publication.version),
     });
     Ok(())
+}
+
+/// The server's identity, unless it keeps that from ordinary connections.
+pub(super) fn system(client: &mut Client) -> Option<String> {
+    client.value("SELECT system_identifier FROM pg_control_system()").ok().flatten()
 }
 
 fn identify(sender: &mut Client) -> Result<(String, u32)> {
@@ -204,10 +221,9 @@ fn forked(
 }
 
 fn create_slot(sender: &mut Client, plan: &Plan) -> Result<()> {
-    let fails_over = sender.is("SELECT current_setting('server_version_num')::int >= 170000")?;
     let (kind, failover) = match plan.options.is_temporary() {
         true => ("TEMPORARY LOGICAL", ""),
-        false => ("LOGICAL", if fails_over { ", FAILOVER" } else { "" }),
+        false => ("LOGICAL", if sender.version >= 17 { ", FAILOVER" } else { "" }),
     };
     let slot = &plan.slot;
     tracing::info!(slot, "creating a slot, once the server's open transactions have ended");
@@ -230,7 +246,11 @@ pub(crate) fn release(postgres: &Postgres, subscriber: &Subscriber, saved: &Valu
     let released = postgres.with_client(|client| {
         evict(client, subscriber)?;
         drop_slot(client, &default)?;
+        let system = system(client);
         match &anchor {
+            Some(it) if system.is_some_and(|own| own != it.system) => {
+                tracing::warn!(slot = it.slot, "the connection now leads to another server; if the earlier one still runs, drop the slot there");
+            }
             Some(it) if it.owns_slot => drop_slot(client, &it.slot)?,
             Some(it) => tracing::warn!(
                 slot = it.slot,

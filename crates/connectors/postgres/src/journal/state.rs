@@ -46,7 +46,8 @@ pub(super) struct Anchor {
     pub owns_slot: bool,
     pub is_temporary: bool,
     pub publication: String,
-    pub publication_oid: u32,
+    /// Its oid and its version. What it didn't send under another can't be known.
+    pub publication_id: (u32, u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

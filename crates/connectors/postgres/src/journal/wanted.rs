@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use freshet_core::database::{Fixed, Selection, Subscriber, Subscription};
 use freshet_core::options::{self, Names};
-use freshet_core::{Error, Result};
-use globset::{Glob, GlobSet};
+use freshet_core::{Error, Result, did_you_mean};
+use globset::{Glob, GlobMatcher};
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -58,8 +58,8 @@ pub(crate) struct Wanted {
     pub(super) table: Option<String>,
     pub(super) read: ReadOptions,
     pub(super) fixed: Option<Fixed>,
-    include: Option<GlobSet>,
-    exclude: Option<GlobSet>,
+    include: Option<Vec<GlobMatcher>>,
+    exclude: Option<Vec<GlobMatcher>>,
     slot: SlotOptions,
 }
 
@@ -67,6 +67,7 @@ impl Wanted {
     pub(crate) fn new(selection: &Selection) -> Result<Self> {
         let MirrorOptions { include, exclude, read, slot } = options::parse(&selection.options)?;
         slot.check()?;
+        let read = ReadOptions { computes: selection.fixed.is_some(), ..read };
         let (misplaced, scope) = match selection.table {
             Some(_) => {
                 ([("include", include.is_some()), ("exclude", exclude.is_some())], "a schema")
@@ -91,6 +92,25 @@ impl Wanted {
         })
     }
 
+    /// A warning for each pattern that no table matches, which may be a typo.
+    pub(super) fn idle_patterns(&self, all: &[Relation]) -> Vec<String> {
+        let names = || catalog::within(all, &self.schema).map(|it| &it.id.name);
+        let options = [("include", &self.include), ("exclude", &self.exclude)];
+        let patterns = options
+            .into_iter()
+            .flat_map(|(key, all)| all.iter().flatten().map(move |it| (key, it)));
+        let warn = |(key, pattern): (&str, &GlobMatcher)| {
+            let hint = did_you_mean(pattern.glob().glob(), names()).map(|it| format!("; {it}"));
+            format!(
+                "`{}` in `{key}` matches no table of {}{}",
+                pattern.glob(),
+                self.schema,
+                hint.unwrap_or_default()
+            )
+        };
+        patterns.filter(|it| !names().any(|name| it.1.is_match(name))).map(warn).collect()
+    }
+
     /// Its tables among `all`, each with the name that it is known by. A single table that has been
     /// renamed is still that table, if nothing has taken its name.
     pub(super) fn pick<'a>(
@@ -107,18 +127,22 @@ impl Wanted {
         let is_taken = |it: &&Relation| {
             let name = &it.id.name;
             matches!(it.kind, 'r' | 'p')
-                && !it.is_partition
+                && it.ancestors.is_empty()
                 && !name.starts_with(OWN_PREFIX)
-                && self.include.as_ref().is_none_or(|it| it.is_match(name))
-                && !self.exclude.as_ref().is_some_and(|it| it.is_match(name))
+                && self.include.as_ref().is_none_or(|it| it.iter().any(|it| it.is_match(name)))
+                && !self.exclude.as_ref().is_some_and(|it| it.iter().any(|it| it.is_match(name)))
         };
         within.filter(is_taken).map(|it| (it.id.name.clone(), it)).collect()
     }
 }
 
-fn patterns(key: &str, names: Option<Names>) -> Result<Option<GlobSet>> {
+fn patterns(key: &str, names: Option<Names>) -> Result<Option<Vec<GlobMatcher>>> {
     let compile = |names: Names| {
-        GlobSet::new(names.0.iter().map(|it| Glob::new(it)).collect::<Result<Vec<_>, _>>()?)
+        names
+            .0
+            .iter()
+            .map(|it| Glob::new(it).map(|it| it.compile_matcher()))
+            .collect::<Result<_, _>>()
     };
     names.map(compile).transpose().map_err(|it| Error::invalid(format!("option `{key}`: {it}")))
 }

@@ -114,10 +114,12 @@ impl TableSink {
         let mut all = columns(client, &table)?;
         all.retain(|it| names.contains(&it.name));
         all.sort_by_key(|column| names.iter().position(|it| *it == column.name));
-        let moved = client.execute(&statements(&table, &all, &rows, changes));
+        // The table's triggers and defaults expect the role's own path.
+        let moved = client
+            .execute(&format!("RESET search_path; {}", statements(&table, &all, &rows, changes)));
         moved.map_err(|it| {
             it.or_help(Some(
-                "the rows stay staged: alter the table so that it takes them, and run again".into(),
+                "the rows stay staged until the table takes them: alter it and run again, or empty it and start over with `--reset`".into(),
             ))
         })?;
         // No successor has staged anything while this commit was due, so other runs are dead ones.
@@ -131,9 +133,12 @@ impl TableSink {
 
 fn columns(client: &mut Client, table: &str) -> Result<Vec<Column>> {
     client.records(&format!(
-        "SELECT attname AS name, format_type(coalesce(nullif(typbasetype, 0), atttypid), -1) AS bare_type,
-             format_type(atttypid, atttypmod) AS full_type
-         FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        "SELECT attname AS name, format_type(atttypid, atttypmod) AS full_type, (
+             WITH RECURSIVE types (oid) AS (
+                 SELECT atttypid UNION SELECT typbasetype FROM types JOIN pg_type USING (oid)
+             ) SELECT format_type(oid, -1) FROM types JOIN pg_type USING (oid) WHERE typbasetype = 0
+         ) AS bare_type
+         FROM pg_attribute
          WHERE attrelid = {}::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
         literal(table)
     ))

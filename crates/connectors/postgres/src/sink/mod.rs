@@ -126,7 +126,7 @@ impl TableSink {
 
     fn prepare(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
         let client = &mut self.connect()?;
-        if !client.is("SELECT current_setting('server_version_num')::int >= 150000")? {
+        if client.version < 15 {
             return Err(Error::invalid("writing to Postgres before 15 is not supported"));
         }
         let (stamps, staged) = (self.own_table("stamps"), self.own_table("staged"));

@@ -58,7 +58,7 @@ impl Builder {
             Kind::Date => self.fixed(binary::date(value)?),
             Kind::Time => self.fixed(binary::time(value)?),
             Kind::Timestamp | Kind::Timestamptz => self.fixed(binary::timestamp(value)?),
-            Kind::Bytes | Kind::Text | Kind::Printed => self.varying(value),
+            Kind::Bytes | Kind::Text | Kind::Printed | Kind::Unbounded => self.varying(value),
             Kind::Uuid => {
                 let uuid = uuid::Uuid::from_bytes(binary::exactly(value)?);
                 self.varying(uuid.hyphenated().encode_lower(&mut [0; 36]).as_bytes());
@@ -82,7 +82,9 @@ impl Builder {
             Kind::Time => self.fixed(text::time(value)?),
             Kind::Timestamp | Kind::Timestamptz => self.fixed(text::timestamp(value)?),
             Kind::Bytes => self.varying(&text::bytes(value)?),
-            Kind::Text | Kind::Uuid | Kind::Jsonb | Kind::Printed => self.varying(value),
+            Kind::Text | Kind::Uuid | Kind::Jsonb | Kind::Printed | Kind::Unbounded => {
+                self.varying(value)
+            }
             Kind::List(_, delimiter) => self.list(value, delimiter as u8)?,
         }
         Ok(())

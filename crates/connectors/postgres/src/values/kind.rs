@@ -17,6 +17,8 @@ pub(crate) enum Kind {
     Real,
     Double,
     Decimal(u8, u8),
+    /// A `numeric` that may have more digits than any decimal. It is [`Self::bounded`] before use.
+    Unbounded,
     Date,
     Time,
     Timestamp,
@@ -49,6 +51,7 @@ impl Kind {
             1114 => Self::Timestamp,
             1184 => Self::Timestamptz,
             1700 if modifier >= 4 => Self::decimal(modifier - 4),
+            1700 => Self::Unbounded,
             2950 => Self::Uuid,
             3802 => Self::Jsonb,
             _ => Self::Printed,
@@ -60,7 +63,17 @@ impl Kind {
         let (precision, scale) = (modifier >> 16, ((modifier & 0x7ff) ^ 1024) - 1024);
         match (precision - scale.min(0)).max(scale) {
             digits @ 1..=38 => Self::Decimal(digits as u8, scale.max(0) as u8),
-            _ => Self::Printed,
+            _ => Self::Unbounded,
+        }
+    }
+
+    /// A mirror must keep every value. A query `computes`, and text would compare and sort wrongly.
+    pub fn bounded(&self, computes: bool) -> Self {
+        match self {
+            Self::Unbounded if computes => Self::Decimal(38, 12),
+            Self::Unbounded => Self::Printed,
+            Self::List(item, delimiter) => Self::List(item.bounded(computes).into(), *delimiter),
+            other => other.clone(),
         }
     }
 
@@ -77,7 +90,9 @@ impl Kind {
             Self::Timestamp => TIMESTAMP,
             Self::Timestamptz => timestamptz(),
             Self::Bytes => DataType::Binary,
-            Self::Text | Self::Uuid | Self::Jsonb | Self::Printed => DataType::Utf8,
+            Self::Text | Self::Uuid | Self::Jsonb | Self::Printed | Self::Unbounded => {
+                DataType::Utf8
+            }
             Self::List(item, _) => {
                 DataType::List(Arc::new(Field::new_list_field(item.data_type(), true)))
             }
@@ -109,6 +124,6 @@ mod tests {
         assert_eq!(numeric(12, 2), Kind::Decimal(12, 2));
         assert_eq!(numeric(3, -2), Kind::Decimal(5, 0));
         assert_eq!(numeric(2, 5), Kind::Decimal(5, 5));
-        assert_eq!([numeric(39, 0), Kind::of(1700, -1)], [Kind::Printed, Kind::Printed]);
+        assert_eq!([numeric(39, 0), Kind::of(1700, -1)], [Kind::Unbounded, Kind::Unbounded]);
     }
 }

@@ -1,7 +1,10 @@
 //! Values as Postgres prints them, under the settings that every connection is given.
 
 use super::Unfit;
-use super::binary::{INFINITE, MALFORMED, MICROS_PER_DAY, MIDNIGHT, NOT_A_NUMBER, TOO_LATE};
+use super::binary::{
+    INFINITE, MALFORMED, MICROS_PER_DAY, MIDNIGHT, NOT_A_NUMBER, TOO_LATE, TOO_LONG,
+    within_38_digits,
+};
 
 #[inline]
 fn signed(value: &[u8]) -> (bool, &[u8]) {
@@ -26,20 +29,20 @@ pub(super) fn float<T: fast_float2::FastFloat>(value: &[u8]) -> Result<T, Unfit>
 #[inline]
 pub(super) fn decimal(value: &[u8], scale: u8) -> Result<i128, Unfit> {
     let (is_negative, digits) = signed(value);
-    let (mut number, mut places) = (0_i128, None::<u8>);
+    let (mut number, mut missing, mut is_fraction) = (0_u128, u32::from(scale), false);
     for byte in digits {
         match byte.wrapping_sub(b'0') {
+            0 if is_fraction && missing == 0 => {}
+            1..=9 if is_fraction && missing == 0 => return Err(TOO_LONG),
             digit @ 0..=9 => {
-                number = number.wrapping_mul(10).wrapping_add(digit.into());
-                places = places.map(|it| it.saturating_add(1));
+                number = number.saturating_mul(10).saturating_add(digit.into());
+                missing -= u32::from(is_fraction);
             }
-            _ if *byte == b'.' => places = Some(0),
+            _ if *byte == b'.' => is_fraction = true,
             _ => return Err(NOT_A_NUMBER),
         }
     }
-    let missing = scale.checked_sub(places.unwrap_or(0)).ok_or(MALFORMED)?;
-    let number = number.wrapping_mul(10_i128.wrapping_pow(missing.into()));
-    Ok(if is_negative { number.wrapping_neg() } else { number })
+    within_38_digits(number, missing, is_negative)
 }
 
 /// Whether it is before Christ, and the rest.

@@ -1,11 +1,14 @@
 //! Gives each change in the stream to the feeds that lack it.
 
+use std::sync::Arc;
+
 use freshet_core::Result;
 use freshet_core::journal::Change;
 
 use super::{Book, Lookout};
 use crate::client::{Body, malformed};
 use crate::journal::decode::{Decoder, fits};
+use crate::journal::facts::Facts;
 use crate::journal::lsn::Lsn;
 use crate::journal::state::Phase;
 use crate::journal::stream::Message;
@@ -13,6 +16,7 @@ use crate::journal::stream::Message;
 impl Book {
     #[inline]
     pub fn read(&mut self, message: Message, lookout: &mut dyn Lookout) -> Result<()> {
+        let described = self.just_described.take();
         match message {
             Message::Change(kind, oid, body) => {
                 for feed in self.readers.get(&oid).cloned().iter().flat_map(|it| it.iter()) {
@@ -39,6 +43,8 @@ impl Book {
                     }
                 }
                 self.described.insert(oid, columns.into());
+                self.just_described = Some(oid);
+                described.map_or(Ok(()), |table| self.meet_partition(table, oid))?;
             }
             Message::Truncate(oids) => {
                 let readers = oids.iter().filter_map(|it| self.readers.get(it));
@@ -47,13 +53,28 @@ impl Book {
                         Some(_) if self.is_catching_up(feed) => self.start_over(feed),
                         Some(commit) => {
                             self.flush(feed)?;
+                            self.live[feed].taken = Some(commit);
                             self.tell(feed, Change::Truncated(commit.0 + 1), Vec::new());
                         }
                         None => {}
                     }
                 }
             }
-            Message::Keepalive(_) | Message::Other => {}
+            Message::Keepalive(_) | Message::Other => self.just_described = described,
+        }
+        Ok(())
+    }
+
+    /// Before a partition's first change, the stream describes its table and then itself. One that
+    /// the catalog no longer has was dropped, with rows that were sent.
+    fn meet_partition(&mut self, table: u32, partition: u32) -> Result<()> {
+        for feed in self.readers.get(&table).cloned().iter().flat_map(|it| it.iter().copied()) {
+            let facts = self.state.feeds[feed].facts.as_ref().filter(|it| it.filenode == 0);
+            if facts.is_some_and(|it| !it.has_partition(partition)) && self.takes(feed)?.is_some() {
+                self.flush(feed)?;
+                self.live[feed].decoder = None;
+                self.live[feed].strangers.push(partition);
+            }
         }
         Ok(())
     }
@@ -88,8 +109,9 @@ impl Book {
         commit: Lsn,
         lookout: &mut dyn Lookout,
     ) -> Result<()> {
-        if self.live[feed].decoder.is_none() {
-            self.fit(feed, oid, lookout)?;
+        let is_new = |it: &mut Decoder| it.has_new_label(kind, body);
+        if self.live[feed].decoder.as_mut().map_or(Ok(true), is_new)? {
+            self.fit(feed, oid, (kind, body), lookout)?;
         }
         let (own, Some(decoder)) = (&mut self.state.feeds[feed], &mut self.live[feed].decoder)
         else {
@@ -101,32 +123,47 @@ impl Book {
         } else if !decoder.push(kind, body, commit)? {
             return self.copy_anew(feed, "a row came without one of its large values");
         }
-        if decoder.is_full() { self.flush(feed) } else { Ok(()) }
+        let is_full = decoder.is_full();
+        self.live[feed].taken = Some(commit);
+        if is_full { self.flush(feed) } else { Ok(()) }
     }
 
-    /// Gives the feed a decoder, unless its changes are of no use after all.
+    /// Gives the feed a decoder for this change, unless its changes are of no use after all.
     #[cold]
-    fn fit(&mut self, feed: usize, oid: u32, lookout: &mut dyn Lookout) -> Result<()> {
+    fn fit(
+        &mut self,
+        feed: usize,
+        oid: u32,
+        (kind, body): (u8, Body),
+        lookout: &mut dyn Lookout,
+    ) -> Result<()> {
+        self.flush(feed)?;
         let sent = self.described.get(&oid).cloned().ok_or_else(malformed)?;
-        let fitting =
-            |book: &Self| book.state.feeds[feed].facts.clone().filter(|it| fits(it, &sent));
+        let strangers = std::mem::take(&mut self.live[feed].strangers);
+        let decoder = |facts: &Arc<Facts>| {
+            let is_known =
+                fits(facts, &sent) && strangers.iter().all(|it| facts.has_partition(*it));
+            let mut decoder = is_known.then(|| Decoder::new(facts.clone()))?;
+            (!decoder.has_new_label(kind, body).unwrap_or(false)).then_some(decoder)
+        };
+        let own = |book: &Self| book.state.feeds[feed].facts.as_ref().and_then(decoder);
         if self.is_catching_up(feed) {
             // Without a key, there is no telling which of two equal rows has been copied.
-            if fitting(self).is_none_or(|it| it.key.is_empty()) {
+            if own(self).is_none_or(|it| !it.has_key()) {
                 self.start_over(feed);
             }
-        } else if fitting(self).is_none() {
+        } else if self.listens(feed) && own(self).is_none() {
             let finding =
                 lookout.find(self, self.live[feed].selection, &self.state.feeds[feed].table)?;
             self.looks += 1;
             match finding {
-                Some(Ok(facts)) if !fits(&facts, &sent) && facts.oid == oid => {
+                Some(Ok(facts)) if facts.oid == oid && decoder(&facts).is_none() => {
                     self.copy_anew(feed, "it was altered again before its changes were read")?;
                 }
                 finding => self.judge(feed, finding.as_ref(), self.looks, lookout)?,
             }
         }
-        self.live[feed].decoder = fitting(self).filter(|_| self.listens(feed)).map(Decoder::new);
+        self.live[feed].decoder = own(self).filter(|_| self.listens(feed));
         Ok(())
     }
 }

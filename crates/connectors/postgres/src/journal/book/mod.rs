@@ -29,6 +29,8 @@ pub(super) struct Book {
     readers: HashMap<u32, Arc<[usize]>>,
     /// How the stream last described each table.
     described: HashMap<u32, Arc<[Sent]>>,
+    /// The table that the last message described, if it did.
+    just_described: Option<u32>,
     pub is_streaming: bool,
     /// Some copy waits for the stream to come to its snapshot.
     is_resuming: bool,
@@ -51,6 +53,10 @@ struct Live {
     is_behind: bool,
     /// Set once the stream's description of the table is known to fit.
     decoder: Option<Decoder>,
+    /// Partitions that the stream has named, and its facts lack.
+    strangers: Vec<u32>,
+    /// The last transaction of which it took a change.
+    taken: Option<Lsn>,
     /// The look that its facts are from.
     look: u64,
     copy: Option<Copy>,
@@ -78,6 +84,7 @@ impl Book {
             live,
             readers,
             described,
+            just_described: None,
             is_streaming: false,
             is_resuming: false,
             transaction: None,
@@ -150,7 +157,10 @@ impl Book {
             Ok(edits) => {
                 edits.into_iter().for_each(|it| self.tell(feed, Change::Edits(it.0), it.1))
             }
-            Err(error) => self.set_aside(feed, &error.to_string(), false)?,
+            Err(error) => {
+                self.tell(feed, Change::BrokenOff, Vec::new());
+                self.set_aside(feed, &error.to_string(), false)?;
+            }
         }
         Ok(())
     }
@@ -158,8 +168,11 @@ impl Book {
     /// Ends whatever the feed was doing.
     fn enter(&mut self, feed: usize, phase: Phase) -> Result<()> {
         self.flush(feed)?;
+        if self.transaction.is_some() && self.live[feed].taken == self.transaction {
+            self.tell(feed, Change::BrokenOff, Vec::new());
+        }
         let (own, live) = (&mut self.state.feeds[feed], &mut self.live[feed]);
-        live.decoder = None;
+        (live.decoder, live.strangers) = (None, Vec::new());
         live.copy.take().inspect(|it| it.job.abandoned.set());
         if matches!(phase, Phase::Due(_)) {
             // No snapshot that is yet to be taken can be before this.

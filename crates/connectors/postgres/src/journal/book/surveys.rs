@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::{Book, Live};
 use crate::catalog::Partition;
-use crate::journal::drift::needs_copy;
+use crate::journal::drift;
 use crate::journal::facts::Facts;
 use crate::journal::state::{Feed, Phase, State};
 use crate::journal::survey::{Finding, Findings};
@@ -22,7 +22,7 @@ pub(in crate::journal) trait Lookout {
     /// One table of a selection, as it is now.
     fn find(&mut self, book: &Book, selection: usize, table: &str) -> Result<Option<Finding>>;
 
-    fn came_empty(&mut self, facts: &Facts, partition: &Partition) -> bool;
+    fn is_empty(&mut self, facts: &Facts, partition: &Partition) -> bool;
 }
 
 impl Book {
@@ -106,8 +106,9 @@ impl Book {
             (_, None) => return self.lose_table(feed),
         };
         let added = new.partitions.iter().filter(|it| !old.partitions.contains(it));
-        let empty = added.filter(|it| lookout.came_empty(new, it)).map(|it| it.oid).collect_vec();
-        if let Some(reason) = needs_copy(&old, new, |it| empty.contains(&it.oid)) {
+        let added = added.filter(|it| !drift::was_always_sent(&old, it));
+        let empty = added.filter(|it| lookout.is_empty(new, it)).map(|it| it.oid).collect_vec();
+        if let Some(reason) = drift::needs_copy(&old, new, |it| empty.contains(&it.oid)) {
             return self.copy_anew(feed, &reason);
         }
         self.flush(feed)?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use freshet_core::database::Owner;
-use freshet_core::journal::Passage;
+use freshet_core::journal::{Change, Passage};
 use freshet_core::retry::backoff;
 use freshet_core::{Error, ErrorKind, Result};
 
@@ -32,6 +32,8 @@ const GATHER: Duration = Duration::from_millis(10);
 const PASSAGE_BYTES: usize = 4 << 20;
 /// Tables that are copied wait at least this long for the others, before they are followed alone.
 const STRAGGLE: Duration = Duration::from_secs(20);
+/// What a statement may spend waiting for a lock, or for a process to end.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// How often a run that is to end tries to connect.
 const ATTEMPTS: usize = 6;
 
@@ -40,6 +42,7 @@ struct Given {
     state: State,
     /// Part of a transaction or of a chunk has been given since, so only a checkpoint can go on.
     is_amid: bool,
+    has_new_slot: bool,
     /// Where a run that is to end does.
     goal: Option<Lsn>,
 }
@@ -52,13 +55,18 @@ pub(super) fn run(
     until_caught_up: bool,
 ) -> Result<()> {
     let budget = || backoff(if until_caught_up { ATTEMPTS } else { usize::MAX }).build();
-    let (mut given, mut delays) = (Given { state, is_amid: false, goal: None }, budget());
+    let (mut given, mut delays) =
+        (Given { state, is_amid: false, has_new_slot: false, goal: None }, budget());
     loop {
         let before = given.state.position;
         let session = Session::open(plan, &mut given, outbox, owner, until_caught_up);
         let Err(error) = session.and_then(Session::run);
         if error.kind() == ErrorKind::Closed {
-            return if plan.options.is_temporary() { unpublish(plan) } else { Ok(()) };
+            return if plan.options.is_temporary() {
+                owner.confirm().and_then(|()| unpublish(plan))
+            } else {
+                Ok(())
+            };
         }
         if given.state.position != before {
             delays = budget();
@@ -108,6 +116,7 @@ impl<'a> Session<'a> {
         until_caught_up: bool,
     ) -> Result<Self> {
         let mut client = Client::connect(&plan.address, Purpose::Queries, &outbox.stop)?;
+        client.patience = plan.options.silence_timeout() + LONGEST_WAIT;
         owner.confirm()?;
         slot::evict(&mut client, &plan.subscriber)?;
         let mut sender = slot::replication(plan, &outbox.stop)?;
@@ -117,6 +126,7 @@ impl<'a> Session<'a> {
             given.goal = Some(surveyor::goal(&mut client)?);
         }
         // A slot that was just made must be known for ours, whatever fails next.
+        given.has_new_slot |= given.state.anchor != state.anchor;
         given.state = state.clone();
         let now = Instant::now();
         Ok(Self {
@@ -192,9 +202,13 @@ impl<'a> Session<'a> {
         if !self.book.is_dirty && events.is_empty() && !self.given.is_amid {
             return Ok(());
         }
+        // A new slot must soon be known for ours, and copies soon be seen.
+        let is_urgent = std::mem::take(&mut self.given.has_new_slot)
+            || (!self.book.is_copying()
+                && events.iter().any(|it| matches!(it.change, Change::CopyEnds(_))));
         let (state, is_whole) = self.book.seal();
         let place = is_whole.then(|| Arc::new(state.clone()) as _);
-        self.push(Passage { events, place, is_last })?;
+        self.push(Passage { events, place, is_urgent, is_last })?;
         (self.given.state, self.given.is_amid) = (state, false);
         Ok(())
     }
@@ -202,7 +216,7 @@ impl<'a> Session<'a> {
     fn give_part(&mut self) -> Result<()> {
         let events = self.book.take_events()?;
         (self.bytes, self.given.is_amid) = (0, true);
-        self.push(Passage { events, place: None, is_last: false })
+        self.push(Passage { events, place: None, is_urgent: false, is_last: false })
     }
 
     fn push(&mut self, passage: Passage) -> Result<()> {
@@ -272,10 +286,15 @@ impl<'a> Session<'a> {
     }
 
     fn take_chunk(&mut self, chunk: &Chunk, pieces: &Receiver<Piece>) -> Result<()> {
-        let mut bytes = 0;
+        let (mut bytes, mut heard) = (0, Instant::now());
         loop {
             let piece = match pieces.recv_timeout(GLANCE) {
                 Ok(piece) => piece,
+                Err(_) if heard.elapsed() > self.plan.options.silence_timeout() + LONGEST_WAIT => {
+                    return Err(Error::unavailable(
+                        "the server fell silent in the middle of a copy",
+                    ));
+                }
                 Err(RecvTimeoutError::Timeout) => {
                     self.keep_alive()?;
                     continue;
@@ -294,6 +313,7 @@ impl<'a> Session<'a> {
                 bytes = 0;
                 self.give_part()?;
             }
+            heard = Instant::now();
         }
     }
 

@@ -11,15 +11,13 @@ use crate::client::Client;
 use crate::journal::book::{Book, Lookout};
 use crate::journal::facts::Facts;
 use crate::journal::health;
-use crate::journal::lsn::Lsn;
+use crate::journal::lsn::{Lsn, Moment};
 use crate::journal::publication::Publication;
-use crate::journal::survey::{self, Finding, Findings, Moment, Survey};
+use crate::journal::survey::{self, Finding, Findings, Survey};
 use crate::journal::wanted::Plan;
 
 const WISH_INTERVAL: Duration = Duration::from_millis(500);
 const HEALTH_INTERVAL: Duration = Duration::from_secs(300);
-/// How stale the time of an idle journal may get. Each renewal takes a checkpoint.
-const IDLE_MICROS: i64 = 30_000_000;
 const LOCK_TIMEOUT: &str = "55P03";
 
 pub(super) struct Surveyor<'a> {
@@ -102,7 +100,7 @@ impl<'a> Surveyor<'a> {
             |it: &mut (Moment, _, _)| book.is_streaming && book.state.position >= it.0.lsn;
         if let Some((moment, findings, look)) = self.ahead.take_if(has_come) {
             self.is_settled = book.review(&findings, look, self)? && !self.is_held_up;
-            if moment.time > book.state.as_of + if book.is_dirty { 0 } else { IDLE_MICROS } {
+            if moment.time > book.state.as_of {
                 (book.state.as_of, book.is_dirty) = (moment.time, true);
             }
         }
@@ -113,15 +111,13 @@ impl<'a> Surveyor<'a> {
         let (plan, client) = (self.plan, &mut self.client);
         let known = survey::known(plan, &book.state.feeds);
         let mut survey = Survey::take(client, plan, &known, None)?;
-        if book.state.anchor.as_ref().is_none_or(|it| it.publication_oid != survey.publication.oid)
-        {
+        if book.state.anchor.as_ref().is_none_or(|it| {
+            it.publication_id != (survey.publication.oid, survey.publication.version)
+        }) {
             return Err(Error::unavailable(format!(
-                "the publication {} was dropped",
+                "the publication {} was dropped or altered",
                 plan.publication
             )));
-        }
-        if let Some(problem) = survey.publication.problem() {
-            return Err(Error::failed(problem).with_help("then start over with `--reset`"));
         }
         let (mut clauses, mut is_confirmed) = (book.state.clauses.as_ref().clone(), false);
         let alter = |statements: &str| {
@@ -150,7 +146,7 @@ impl Lookout for Surveyor<'_> {
         Ok(survey.findings().remove(&(selection, table.into())))
     }
 
-    fn came_empty(&mut self, facts: &Facts, partition: &Partition) -> bool {
-        survey::came_empty(&mut self.client, facts, partition)
+    fn is_empty(&mut self, facts: &Facts, partition: &Partition) -> bool {
+        survey::is_empty(&mut self.client, facts, partition)
     }
 }
