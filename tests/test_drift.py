@@ -35,7 +35,7 @@ MIGRATIONS = [
 ]
 
 
-@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize(("version", "is_written"), [(15, True), (18, False)])
 def test_no_migration_leaves_a_difference(db: Database, is_written: bool) -> None:
     db.sql(TABLE)
     db.catch_up()
@@ -91,7 +91,7 @@ def test_partitions_come_and_go(db: Database) -> None:
         ("DROP TABLE t2", 5),
         ("ALTER TABLE t DETACH PARTITION t3", 6),
         (f"{brief}; DROP TABLE t4", 7),
-        (f"{brief}; TRUNCATE t4", 8),
+        (f"{brief}; COMMIT; BEGIN; TRUNCATE t4", 8),
         (
             """CREATE TABLE t5 (LIKE t); SAVEPOINT s; INSERT INTO t5 VALUES (5, 5); RELEASE s;
             ALTER TABLE t ATTACH PARTITION t5 FOR VALUES IN (5)""",

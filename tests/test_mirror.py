@@ -30,7 +30,7 @@ def test_a_schema_is_copied_and_then_followed(db: Database, project: Project) ->
     )
 
 
-@pytest.mark.parametrize("format_version", [2, 3])
+@pytest.mark.parametrize(("version", "format_version"), [(15, 2), (18, 3)])
 def test_a_large_value_that_an_update_leaves_alone_is_kept(
     db: Database, format_version: int
 ) -> None:

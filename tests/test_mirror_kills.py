@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from harness import Project, Running
-from postgres import Database, Proxy, Server, on_15
+from postgres import Database, Proxy, Server, on_15, on_18
 
 TABLES = ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers", "docs"]
 LARGE = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 100))"
@@ -126,6 +126,7 @@ def test_a_copy_goes_on_from_where_it_was_cut(db: Database, project: Project) ->
     assert db.tables()["t"]["copies"] == 1
 
 
+@on_18
 def test_no_commit_shows_half_a_transaction(db: Database, project: Project) -> None:
     db.sql("""CREATE TABLE a (id int PRIMARY KEY, money int); CREATE TABLE b (LIKE a INCLUDING ALL);
         INSERT INTO a SELECT n, 10 FROM generate_series(1, 5000) AS n; INSERT INTO b TABLE a""")

@@ -86,6 +86,7 @@ def test_a_query_says_when_its_column_is_gone(db: Database, project: Project) ->
         assert running.wait().code == 1 and "no column `total`" in running.err.read_text()
 
 
+@on_15
 def test_the_sink_takes_every_change_once(
     db: Database, project: Project, pytestconfig: pytest.Config
 ) -> None:

@@ -140,7 +140,9 @@ def test_a_gap_in_the_publication_leads_to_a_new_copy(db: Database) -> None:
     assert "its options were set" in db.catch_up() and db.is_mirrored("t")
 
 
-@pytest.mark.parametrize("lose", [drop, create_anew, invalidate])
+@pytest.mark.parametrize(
+    ("version", "lose"), [(15, drop), (18, create_anew), (15, invalidate), (18, invalidate)]
+)
 def test_a_lost_slot_is_shown_and_leads_to_a_new_copy(
     db: Database, project: Project, lose: Callable[[Database, str], None]
 ) -> None:

@@ -19,6 +19,7 @@ def tamper(project: Project, table: str, rows: str) -> None:
     lake.overwrite(duckdb.from_arrow(t).query("t", rows).to_arrow_table().cast(t.schema))
 
 
+@on_18
 def test_a_mirror_is_equal_while_writes_go_on(db: Database, project: Project) -> None:
     subprocess.run(db.pgbench("-i", "-I", "dtp"), check=True, capture_output=True)
     db.sql("""ALTER TABLE pgbench_history REPLICA IDENTITY FULL; INSERT INTO pgbench_branches VALUES (1, 0);

@@ -98,3 +98,16 @@ impl Ledger {
             .map_err(|it| Error::data(format!("the checkpoint's mirror is damaged: {it}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_is_fixed_and_a_newer_one_is_refused() {
+        let stored: Value = serde_json::from_str(include_str!("ledger-1.json")).unwrap();
+        assert_eq!(serde_json::to_value(Ledger::load(&stored).unwrap()).unwrap(), stored);
+        let newer = Ledger::load(&serde_json::json!({"version": 2}));
+        assert!(newer.is_err_and(|it| it.to_string().contains("newer version")));
+    }
+}

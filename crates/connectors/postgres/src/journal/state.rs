@@ -185,6 +185,13 @@ mod tests {
         [6..8, 0..2, 2..4].into_iter().for_each(|it| progress.add(it));
         assert_eq!(progress.done, [0..4, 6..8]);
         assert_eq!(progress.left().collect_vec(), [4..6, 8..10]);
-        assert!(State::load(&serde_json::json!({"version": 2})).is_err());
+    }
+
+    #[test]
+    fn the_stored_form_is_fixed_and_a_newer_one_is_refused() {
+        let stored: Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
+        assert_eq!(State::load(&stored).unwrap().save().unwrap(), stored);
+        let newer = State::load(&serde_json::json!({"version": 2}));
+        assert!(newer.unwrap_err().to_string().contains("newer version"));
     }
 }
