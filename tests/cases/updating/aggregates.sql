@@ -87,3 +87,10 @@ GROUP BY CUBE (n, kind) ORDER BY n NULLS FIRST, kind NULLS LAST, events LIMIT 4;
 
 -- case: keys that aren't selected, of which a computed one stands before the key below
 SELECT count(*) AS events FROM (SELECT count(*) % 2 AS odd, n FROM events GROUP BY n) GROUP BY odd, n;
+
+-- case: a false filter on a constant, above an aggregate of all rows
+SELECT * FROM (SELECT DISTINCT rows, CAST(NULL AS INT) AS none FROM (SELECT count(*) AS rows FROM events))
+WHERE none IS NOT NULL
+UNION ALL SELECT * FROM (SELECT count(*), 1 AS one FROM events GROUP BY ROLLUP (kind)) WHERE one > 2
+UNION ALL SELECT count(*), 2 FROM events HAVING now() < TIMESTAMPTZ '2000-01-01 00:00:00+00'
+UNION ALL SELECT count(*), 3 FROM events HAVING now() > TIMESTAMPTZ '2000-01-01 00:00:00+00';

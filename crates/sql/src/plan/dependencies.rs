@@ -8,7 +8,7 @@ use datafusion::common::{FunctionalDependencies, Result};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
 
-use super::volatile;
+use super::columnless;
 
 pub(super) type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
@@ -20,7 +20,7 @@ pub(super) fn rules(wanted: impl Fn(&str) -> bool) -> Vec<Rule> {
             rules.push(Arc::new(Forget));
         }
         let is_pushing = rule.name() == "push_down_filter";
-        rules.push(if is_pushing { Arc::new(volatile::KeptAbove(rule)) } else { rule });
+        rules.push(if is_pushing { Arc::new(columnless::KeptAbove(rule)) } else { rule });
     }
     rules
 }

@@ -3,6 +3,7 @@
 mod aggregates;
 mod asof;
 mod batch;
+mod columnless;
 mod context;
 mod correlated;
 mod declare;
@@ -20,7 +21,7 @@ mod stream;
 mod subqueries;
 mod types;
 mod using;
-mod volatile;
+
 mod windows;
 
 use std::sync::Arc;

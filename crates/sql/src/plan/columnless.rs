@@ -1,28 +1,34 @@
 //! DataFusion moves a filter that reads no column below any node that doesn't compute one of its
 //! columns. `random() < 0.5` would then sample what goes into an aggregate, a window or an `UNNEST`,
-//! and not what comes out.
+//! and not what comes out. And a filter that is false would empty the input of an aggregate over all
+//! rows, which still gives a row.
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::dependencies::Rule;
 use crate::functions::is_random;
 
-/// The rule that moves filters down, but for a random one right above such a node.
+/// The rule that moves filters down, but for one that must stay above such a node.
 #[derive(Debug)]
 pub(super) struct KeptAbove(pub Rule);
 
 /// The rule first joins a filter with those right below it.
-fn is_held(plan: &LogicalPlan, samples: bool) -> bool {
+fn is_held(mut plan: &LogicalPlan) -> bool {
     use LogicalPlan::{Aggregate, Distinct, Extension, Filter, Unnest, Window};
+    let mut conditions = Vec::new();
+    while let Filter(filter) = plan {
+        conditions.extend(split_conjunction(&filter.predicate));
+        plan = &filter.input;
+    }
+    let samples = conditions.iter().any(|it| is_random(it));
     match plan {
-        Filter(it) => is_held(
-            &it.input,
-            samples || split_conjunction(&it.predicate).into_iter().any(is_random),
-        ),
+        Aggregate(it) if matches!(it.group_expr[..], [] | [Expr::GroupingSet(_), ..]) => {
+            samples || conditions.iter().any(|it| !it.any_column_refs())
+        }
         Aggregate(_) | Distinct(_) | Extension(_) | Unnest(_) | Window(_) => samples,
         _ => false,
     }
@@ -42,7 +48,7 @@ impl OptimizerRule for KeptAbove {
         plan: LogicalPlan,
         config: &dyn OptimizerConfig,
     ) -> Result<Transformed<LogicalPlan>> {
-        match is_held(&plan, false) {
+        match is_held(&plan) {
             true => Ok(Transformed::no(plan)),
             false => self.0.rewrite(plan, config),
         }
