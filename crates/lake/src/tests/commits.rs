@@ -85,9 +85,12 @@ fn a_replace_changes_rows_and_shape_in_one_step() {
 
     let new = batch([("id", ids([5, 6]).column(0).clone()), ("note", texts)]);
     let sink = || world.sink(&new, &[by("identity", "id", None)], json!({"format_version": 3}));
-    let refusal = world.prepare(&*sink(), "p", false, &[]).unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::Invalid);
-    assert!(refusal.to_string().contains("`id` Utf8 in place of `id` Int64"), "{refusal}");
+    let same_version = world.sink(&new, &[by("identity", "id", None)], json!({}));
+    for (sink, cause) in [(sink(), "its format_version is 2"), (same_version, "`id`")] {
+        let refusal = world.prepare(&*sink, "p", false, &[]).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Invalid);
+        assert!(refusal.to_string().contains(cause), "{refusal}");
+    }
 
     let commit = world.prepare(&*sink(), "p", true, std::slice::from_ref(&new)).unwrap();
     assert_eq!(world.column(&name(), 0).unwrap().len(), 2, "the old rows stay until the commit");

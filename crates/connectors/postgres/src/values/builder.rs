@@ -130,10 +130,10 @@ impl Builder {
         Ok(())
     }
 
-    pub fn take(&mut self) -> Result<ArrayRef> {
+    /// If it `keeps_room`, the next batch is expected to be as large.
+    pub fn take(&mut self, keeps_room: bool) -> Result<ArrayRef> {
         let len = self.nulls.len();
-        // The next batch is likely as large, but room that a quiet table kept would add up.
-        let room = |len: usize| if self.nulls.len() < 1024 { 0 } else { len };
+        let room = |len: usize| if keeps_room { len } else { 0 };
         let mut offsets = Vec::with_capacity(room(self.offsets.len()));
         offsets.push(0);
         let values = MutableBuffer::new(room(self.values.len()));
@@ -149,7 +149,7 @@ impl Builder {
         let data = ArrayData::builder(self.kind.data_type()).len(len).nulls(nulls);
         let data = match (&mut self.items, self.width) {
             (Some(items), _) => {
-                data.add_buffer(offsets.into()).add_child_data(items.take()?.to_data())
+                data.add_buffer(offsets.into()).add_child_data(items.take(keeps_room)?.to_data())
             }
             (None, None) => data.add_buffer(offsets.into()).add_buffer(values.into()),
             (None, Some(_)) => data.add_buffer(values.into()),

@@ -109,7 +109,8 @@ impl Rows {
 
     /// The rows, and the values that are NULL in them for want of a form. One in a key is an error.
     pub fn take(&mut self) -> Result<(RecordBatch, Vec<BadRecord>)> {
-        let columns = self.columns.iter_mut().map(Builder::take).collect::<Result<_>>();
+        let keeps_room = self.is_full();
+        let columns = self.columns.iter_mut().map(|it| it.take(keeps_room)).collect::<Result<_>>();
         let (len, unfit) = (std::mem::take(&mut self.len), std::mem::take(&mut self.unfit));
         self.bytes = 0;
         let rows = assemble(&self.schema, columns?, len)?;
