@@ -180,6 +180,10 @@ class Database:
     def state(self, table: str) -> str | None:
         return self.tables().get(table, {}).get("state")
 
+    def percent_copied(self, table: str) -> int:
+        detail = self.tables().get(table, {}).get("detail") or ""
+        return int(detail[:-1]) if detail[:-1].isdigit() else 0
+
     def status(self) -> Row:
         return self.project.freshet("pipeline", "status", "p", "--format", "json").rows[0]
 

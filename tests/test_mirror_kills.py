@@ -114,8 +114,7 @@ def test_a_copy_goes_on_from_where_it_was_cut(db: Database, project: Project) ->
         # The mirror's copy stalls a third of the way, however fast the build is.
         proxy.limit = 5_000_000
         with project.start(script.replace(str(db.server.port), str(proxy.port))) as running:
-            running.until(lambda: db.tables().get("t", {}).get("detail", "")[:-1].isdigit())
-            running.until(lambda: int(db.tables()["t"]["detail"][:-1]) >= 25)
+            running.until(lambda: db.percent_copied("t") >= 25)
     assert project.rows("shop.t") == []
     db.sql("""UPDATE t SET n = 1 WHERE id % 50 = 0; UPDATE t SET id = -id WHERE id % 300 = 0;
         DELETE FROM t WHERE id % 70 = 0; INSERT INTO t (id, body) VALUES (300, 'new')""")

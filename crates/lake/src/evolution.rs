@@ -1,5 +1,6 @@
 //! How a table's columns follow those of its source.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, new_null_array};
@@ -9,6 +10,7 @@ use freshet_core::batch::assemble;
 use freshet_core::sink::Changes;
 use freshet_core::{Error, Result};
 use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType, Type};
+use itertools::{Either, Itertools};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -104,17 +106,23 @@ pub(crate) fn evolve(
         fields[at].required &= !column.is_nullable();
         ids.push(Some(fields[at].id));
     }
-    let taken = Vec::from_iter(
-        fields.iter().filter(|it| ids.contains(&Some(it.id))).map(|it| it.name.clone()),
-    );
+    // Some engines know no difference of case.
+    let (living, gone): (HashSet<_>, HashSet<_>) = fields.iter().partition_map(|it| {
+        let name = it.name.to_lowercase();
+        if ids.contains(&Some(it.id)) { Either::Left(name) } else { Either::Right(name) }
+    });
+    let is_taken = |name: &str| living.contains(&name.to_lowercase());
     let mut kept = Vec::new();
     for mut field in fields {
         if !ids.contains(&Some(field.id)) {
             field.required = false;
-            if taken.contains(&field.name) && old_values == OldValues::Go {
+            if is_taken(&field.name) && old_values == OldValues::Go {
                 continue;
-            } else if taken.contains(&field.name) {
+            } else if is_taken(&field.name) {
                 field.name = format!("{}_dropped_{}", field.name, field.id);
+                while is_taken(&field.name) || gone.contains(&field.name.to_lowercase()) {
+                    field.name.push('_');
+                }
             }
         }
         kept.push(Arc::<NestedField>::new(field));

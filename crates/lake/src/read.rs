@@ -9,6 +9,7 @@ use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 use freshet_core::{Error, Result};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::metadata_columns::RESERVED_FIELD_ID_FILE;
 use iceberg::scan::FileScanTask;
 use iceberg::spec::{DataFileFormat, PartitionSpec, Struct, TableProperties};
 use parquet::arrow::async_reader::{AsyncFileReader, ParquetObjectReader};
@@ -43,7 +44,10 @@ impl Table {
     /// The same, for a file that has been checked. It must be called on the runtime.
     pub(crate) fn rows_of(&self, file: &Stored, columns: &[usize]) -> Result<Rows> {
         let (schema, wanted) = (self.metadata().current_schema(), self.schema().project(columns)?);
-        let ids = columns.iter().map(|it| schema.as_struct().fields()[*it].id).collect();
+        // The crate takes columns by their places if only names differ from the file's, which swaps
+        // them after a rename. Asked for one that no file has, it always goes by ids.
+        let ids = columns.iter().map(|it| schema.as_struct().fields()[*it].id);
+        let ids = ids.chain([RESERVED_FIELD_ID_FILE]).collect();
         let mapping = self.version.property(TableProperties::PROPERTY_DEFAULT_NAME_MAPPING);
         let mapping = mapping.map(serde_json::from_str);
         let (partition, spec) = file.partition.clone().unzip();
@@ -159,7 +163,7 @@ fn nests_alike(wanted: &DataType, found: &DataType) -> bool {
     }
 }
 
-/// The same values, in the types of `wanted`.
+/// The same values, in the types of `wanted`. Any further columns are left out.
 pub(crate) fn conform(rows: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
     let strictly = CastOptions { safe: false, ..CastOptions::default() };
     let columns = rows.columns().iter().zip(wanted.fields());

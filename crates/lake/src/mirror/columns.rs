@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use freshet_core::journal::Layout;
 use freshet_core::{Error, Result};
-use iceberg::spec::Schema;
+use iceberg::spec::{Schema, TableMetadata};
 use serde::{Deserialize, Serialize};
 
 use crate::Evolution;
@@ -25,6 +25,35 @@ pub(super) struct Columns {
     /// The database's columns as its rows come, and its key among them.
     order: Vec<u64>,
     key: Vec<usize>,
+}
+
+/// New columns, and those that they were derived from.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Reshaping {
+    pub from: Columns,
+    pub to: Columns,
+}
+
+impl Reshaping {
+    /// False if another engine has changed the columns since, and may have taken the same ids.
+    pub fn starts_at(&self, table: &TableMetadata) -> bool {
+        table.last_column_id() <= self.from.last_id
+            && table.current_schema().as_struct().fields() == self.from.schema.as_struct().fields()
+    }
+
+    /// A column that would go, though another engine has partitioned the table by it.
+    pub fn lost_partition_source(&self, table: &TableMetadata) -> Option<&str> {
+        let sources = table.partition_specs_iter().flat_map(|it| it.fields());
+        let lost = sources.filter(|it| self.to.schema.field_by_id(it.source_id).is_none());
+        lost.filter_map(|it| self.from.schema.name_by_field_id(it.source_id)).next()
+    }
+
+    /// The fields by which a copied row can be matched with an older one, which must have them too.
+    pub fn shared_identity(&self) -> Result<Option<Vec<i32>>> {
+        let is_shared = |id| self.from.sources.contains_key(id) && self.to.sources.contains_key(id);
+        let identities = [self.to.identity_ids()?, self.from.identity_ids()?];
+        Ok(identities.iter().find(|it| !it.is_empty() && it.iter().all(is_shared)).cloned())
+    }
 }
 
 impl Columns {
@@ -94,6 +123,10 @@ impl Columns {
             true => projection.key(&self.key),
             false => Ok((0..self.order.len()).filter_map(|it| projection.place_of(it)).collect()),
         }
+    }
+
+    pub fn identity_ids(&self) -> Result<Vec<i32>> {
+        Ok(self.field_ids(&self.identity(&self.projection()?)?))
     }
 
     pub fn field_ids(&self, places: &[usize]) -> Vec<i32> {

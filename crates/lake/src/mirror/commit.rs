@@ -7,9 +7,9 @@ use async_trait::async_trait;
 use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, Result};
 use iceberg::TableUpdate;
-use iceberg::spec::TableMetadataBuilder;
+use iceberg::spec::{SortOrder, TableMetadata, TableMetadataBuilder};
 
-use super::columns::COLUMNS;
+use super::columns::{COLUMNS, Reshaping};
 use super::ledger::{Account, Owed, Step};
 use super::{DROPPED, LakeMirror, POSITION};
 use crate::Table;
@@ -94,8 +94,8 @@ impl Landing<'_> {
             replace: false,
             work: vec![],
         };
-        let is_altered = |it: &(super::Columns, i32)| {
-            it.0.last_id > it.1 && it.1 != table.metadata.last_column_id()
+        let is_altered = |it: &Reshaping| {
+            !it.starts_at(&table.metadata) || it.lost_partition_source(&table.metadata).is_some()
         };
         Ok(Some(match commit.is_due(stamp_of(table, self.pipeline)?) {
             _ if table.metadata.uuid() != self.account.uuid => {
@@ -106,21 +106,32 @@ impl Landing<'_> {
             }
             Ok(false) => Outcome::WasThere,
             Ok(true) if columns.as_ref().is_some_and(is_altered) => {
-                Outcome::OutOfStep("was given a column by another")
+                Outcome::OutOfStep("was altered by another")
             }
             Ok(true) => return Ok(None),
         }))
     }
 
     /// Everything but the snapshot.
-    fn updates(&self) -> Result<Vec<TableUpdate>> {
+    fn updates(&self, table: &TableMetadata) -> Result<Vec<TableUpdate>> {
         let Owed { columns, position, is_dropped, .. } = self.owed;
         let (mut updates, mut properties) = (Vec::new(), self.mirror.options.properties());
-        if let Some((columns, _)) = columns {
+        let format_version = self.mirror.options.format_version();
+        if format_version > table.format_version() {
+            updates.push(TableUpdate::UpgradeFormatVersion { format_version });
+        }
+        if let Some(Reshaping { to: columns, .. }) = columns {
             updates.push(TableUpdate::AddSchema { schema: columns.schema.clone() });
             updates.push(TableUpdate::SetCurrentSchema {
                 schema_id: TableMetadataBuilder::LAST_ADDED,
             });
+            let sorted_by = &table.default_sort_order().fields;
+            if sorted_by.iter().any(|it| columns.schema.field_by_id(it.source_id).is_none()) {
+                updates.push(TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() });
+                updates.push(TableUpdate::SetDefaultSortOrder {
+                    sort_order_id: TableMetadataBuilder::LAST_ADDED.into(),
+                });
+            }
             properties.insert(COLUMNS.into(), columns.property()?);
         }
         let stamp = serde_json::to_string(&self.stamp).map_err(Error::internal)?;
@@ -141,7 +152,8 @@ impl Change for Landing<'_> {
             return Ok(None);
         }
         check_writable(table)?;
-        let (Owed { replace, steps, .. }, mut updates) = (self.owed, self.updates()?);
+        let (Owed { replace, steps, .. }, mut updates) =
+            (self.owed, self.updates(&table.metadata)?);
         if steps.is_empty() && !replace {
             self.ends(Outcome::Proposed(Vec::new()));
             return Ok(Some(Proposal { updates, requirements: Vec::new() }));

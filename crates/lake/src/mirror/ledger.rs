@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::columns::Columns;
+use super::columns::Reshaping;
 use crate::write::{KeyFile, Work};
 
 const VERSION: u64 = 1;
@@ -42,8 +42,7 @@ pub(super) struct Account {
 pub(super) struct Owed<S> {
     /// The stamp that the table must bear.
     pub previous: Option<Stamp>,
-    /// If they change, with the highest field id that the table must have had.
-    pub columns: Option<(Columns, i32)>,
+    pub columns: Option<Reshaping>,
     /// All rows go before the steps.
     pub replace: bool,
     pub steps: Vec<S>,
@@ -63,7 +62,7 @@ impl<S> Default for Owed<S> {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Staged<S> {
-    pub columns: Columns,
+    pub columns: Reshaping,
     pub steps: Vec<S>,
 }
 

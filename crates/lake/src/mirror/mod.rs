@@ -27,7 +27,7 @@ use serde_json::Value;
 use self::columns::Columns;
 use self::ledger::Ledger;
 use self::writer::Writer;
-use crate::sink::{CREATOR, stamp_of};
+use crate::sink::{CREATOR, check_not_lowered, stamp_of};
 use crate::table::Version;
 use crate::upsert::Upserts;
 use crate::{Lake, Table, TableName, TableOptions};
@@ -136,7 +136,10 @@ impl LakeMirror {
         tables.iter().try_for_each(|it| self.claim(it))?;
         let there = self.lake.tables().await?;
         for name in tables.iter().map(|it| self.target(it)).filter(|it| there.contains(it)) {
-            self.lake.load(&name).await?.map_or(Ok(()), |it| check_creator(&it, pipeline))?;
+            if let Some(table) = self.lake.load(&name).await? {
+                check_creator(&table, pipeline)?;
+                check_not_lowered(&table, &self.options).map_err(|it| it.context(&name))?;
+            }
         }
         Ok(())
     }

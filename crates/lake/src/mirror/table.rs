@@ -13,7 +13,7 @@ use iceberg::spec::MAIN_BRANCH;
 use uuid::Uuid;
 
 use super::buffer::{Buffer, Sum};
-use super::columns::Columns;
+use super::columns::{Columns, Reshaping};
 use super::ledger::{Owed, Staged, Step};
 use super::{LakeMirror, check_creator};
 use crate::evolution::{OldValues, Projection};
@@ -108,7 +108,12 @@ impl Open {
     }
 
     fn current(&self) -> &Columns {
-        self.staged.as_ref().map_or(&self.columns, |it| &it.columns)
+        self.staged.as_ref().map_or(&self.columns, |it| &it.columns.to)
+    }
+
+    /// Whether a copy that was cut off can go on.
+    pub fn can_resume(&self, copy: &Staged<Step>) -> bool {
+        copy.columns.starts_at(&self.version.metadata)
     }
 
     pub fn apply(&mut self, mirror: &LakeMirror, change: Change) -> Result<()> {
@@ -130,15 +135,29 @@ impl Open {
                 self.abandon_copy();
                 let old_values =
                     if history.is_kept() { OldValues::StepAside } else { OldValues::Go };
-                let columns = self.columns.following(&source, how, old_values, self.is_first)?;
+                let to = self.columns.following(&source, how, old_values, self.is_first)?;
+                let columns = Reshaping { from: self.columns.clone(), to };
+                if let Some(name) = columns.lost_partition_source(&self.version.metadata) {
+                    return Err(Error::data(format!(
+                        "the column `{name}` must be replaced, but the lake table is partitioned \
+                         by it; drop the lake table, and start the pipeline again"
+                    )));
+                }
                 self.staged = Some(Staged { columns, steps: Vec::new() });
             }
             Change::CopyEnds(position) => {
-                let key = self.output()?.identity.clone();
                 let Staged { columns, steps } =
                     self.staged.take().ok_or_else(|| Error::internal("no copy has begun"))?;
                 if history.is_kept() {
-                    let merge = ready(Step::Merge(columns.field_ids(&key)));
+                    let key = columns.shared_identity()?;
+                    if key.is_none() && !columns.from.sources.is_empty() {
+                        tracing::warn!(
+                            table = %self.version.name,
+                            "its older rows can't be matched with the copy's, and stay beside them"
+                        );
+                    }
+                    let key = key.map_or_else(|| columns.to.identity_ids(), Ok)?;
+                    let merge = ready(Step::Merge(key));
                     self.owed
                         .steps
                         .extend([ready(Step::Begin)].into_iter().chain(steps).chain([merge]));
@@ -146,7 +165,7 @@ impl Open {
                     self.clear();
                     self.owed.steps = steps;
                 }
-                (self.columns, self.is_first) = (columns, false);
+                (self.columns, self.is_first) = (columns.to, false);
                 (self.owed.position, self.owed.is_dropped) = (Some(position), false);
             }
             Change::Reshaped(source) => {
@@ -288,8 +307,8 @@ impl Open {
         if !(is_reshaped || *replace || *is_dropped || !steps.is_empty()) {
             return Ok(None);
         }
-        let before = std::mem::replace(&mut self.handed_over, self.columns.clone());
-        let columns = is_reshaped.then(|| (self.columns.clone(), before.last_id));
+        let from = std::mem::replace(&mut self.handed_over, self.columns.clone());
+        let columns = is_reshaped.then(|| Reshaping { from, to: self.columns.clone() });
         Ok(Some(Owed { columns, ..std::mem::take(&mut self.owed) }))
     }
 }

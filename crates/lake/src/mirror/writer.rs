@@ -11,10 +11,11 @@ use futures::future::{BoxFuture, try_join_all};
 use futures::{FutureExt, StreamExt, stream};
 
 use super::LakeMirror;
-use super::ledger::{Account, Ledger, Owed, Staged};
+use super::ledger::{Account, Ledger, Owed, Staged, Step};
 use super::table::{Open, Pending, ready};
 use crate::Evolution;
 use crate::io::CONCURRENCY;
+use crate::sink::check_not_lowered;
 
 /// How many tables may have a file open. Each takes a row group's worth of memory.
 const OPEN_FILES: usize = 3;
@@ -52,6 +53,9 @@ impl Writer {
             loads.next().await
         {
             let table = table.map_err(|it| it.context(mirror.target(&name)))?;
+            if let Some(table) = &table {
+                check_not_lowered(table, &mirror.options).map_err(|it| it.context(&table.name))?;
+            }
             let open = table.and_then(|it| Open::new(mirror, it, pipeline, memory).ok());
             let Some(mut open) = open.filter(|it| it.uuid() == uuid) else {
                 lost.push(name);
@@ -59,7 +63,8 @@ impl Writer {
             };
             mirror.claim(&name)?;
             open.is_first = is_first;
-            if open.found == stamp && problem.is_none() {
+            let can_resume = staged.as_ref().is_none_or(|it| open.can_resume(it));
+            if open.found == stamp && problem.is_none() && can_resume {
                 let pending = |it: Staged<_>| Staged {
                     columns: it.columns,
                     steps: it.steps.into_iter().map(ready).collect(),
@@ -189,30 +194,11 @@ impl MirrorWriter for Writer {
                     problem: problems.remove(&name),
                     ..Account::default()
                 };
-                if let Some(Owed {
-                    previous,
-                    columns,
-                    replace,
-                    steps,
-                    discarded,
-                    position,
-                    is_dropped,
-                }) = owed
-                {
-                    let (steps, discarded) =
-                        (all(steps).await?, all(discarded).await.unwrap_or_default());
-                    account.owed = Some(Owed {
-                        previous,
-                        columns,
-                        replace,
-                        steps,
-                        discarded,
-                        position,
-                        is_dropped,
-                    });
+                if let Some(owed) = owed {
+                    account.owed = Some(written(owed).await?);
                 }
                 if let Some(Staged { columns, steps }) = staged {
-                    account.staged = Some(Staged { columns, steps: all(steps).await? });
+                    account.staged = Some(Staged { columns, steps: try_join_all(steps).await? });
                 }
                 tables.insert(name, account);
             }
@@ -227,8 +213,11 @@ impl MirrorWriter for Writer {
     }
 }
 
-async fn all(steps: Vec<Pending>) -> Result<Vec<super::ledger::Step>> {
-    try_join_all(steps).await
+async fn written(owed: Owed<Pending>) -> Result<Owed<Step>> {
+    let Owed { previous, columns, replace, steps, discarded, position, is_dropped } = owed;
+    let steps = try_join_all(steps).await?;
+    let discarded = try_join_all(discarded).await.unwrap_or_default();
+    Ok(Owed { previous, columns, replace, steps, discarded, position, is_dropped })
 }
 
 /// Chains each table's commit to its last. An account comes with the stamp that its table was found with.

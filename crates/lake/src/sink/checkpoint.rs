@@ -169,6 +169,17 @@ fn share_manifest(mut first: Written, second: Written) -> Result<Written, (Writt
     Ok(first)
 }
 
+pub(crate) fn check_not_lowered(table: &Version, options: &TableOptions) -> Result<()> {
+    let version = table.metadata.format_version() as u8;
+    if options.format_version.is_some_and(|wanted| wanted < version) {
+        return Err(Error::invalid(format!(
+            "the table's format_version is {version}, and can't be lowered"
+        ))
+        .with_help("drop the table first"));
+    }
+    Ok(())
+}
+
 /// The updates that give `table` another layout.
 pub(super) fn reshape(
     table: &Version,
@@ -184,13 +195,7 @@ pub(super) fn reshape(
     {
         return Err(changed(&column.name));
     }
-    let version = metadata.format_version() as u8;
-    if options.format_version.is_some_and(|wanted| wanted < version) {
-        return Err(Error::invalid(format!(
-            "the table's format_version is {version}, and can't be lowered"
-        ))
-        .with_help("drop the table first"));
-    }
+    check_not_lowered(table, options)?;
     // The table numbers partition fields, which no data file mentions.
     let fields = layout.spec.fields().iter().cloned();
     let fields = fields.map(|it| UnboundPartitionField { field_id: None, ..it.into_unbound() });

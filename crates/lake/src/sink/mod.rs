@@ -14,8 +14,8 @@ use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Stamp, Target, Write
 use freshet_core::{Error, Result};
 use iceberg::spec::{FormatVersion, Snapshot};
 
-pub(crate) use self::checkpoint::changed;
 use self::checkpoint::{Checkpoint, reshape};
+pub(crate) use self::checkpoint::{changed, check_not_lowered};
 use self::evolve::Projected;
 use crate::commit::{apply, dropped};
 use crate::evolution::Projection;

@@ -75,11 +75,14 @@ fn compare(table: &Table, left: &Expr, op: Operator, right: &Expr) -> Option<Pre
     })
 }
 
-/// A bare column. Beneath a cast, the bounds of a column say nothing sure.
+/// A bare column. Beneath a cast, the bounds of a column say nothing sure. Nor do they after a
+/// promotion, since the crate doesn't compare older files' bounds with a value of the new type.
 fn column<'a>(table: &'a Table, operand: &Expr) -> Option<&'a NestedField> {
     let Expr::Column(column) = operand else { return None };
     let column = table.metadata().current_schema().as_struct().field_by_name(&column.name)?;
-    column.field_type.is_primitive().then_some(column)
+    let mut earlier = table.metadata().schemas_iter().filter_map(|it| it.field_by_id(column.id));
+    let was_promoted = earlier.any(|it| it.field_type != column.field_type);
+    (column.field_type.is_primitive() && !was_promoted).then_some(column)
 }
 
 /// A constant of exactly the column's type. Floats are left out, since SQL orders NaN among the
