@@ -86,7 +86,8 @@ def test_the_lake_has_exactly_the_databases_rows(
                     for _ in range(rng.randint(1, 4)):
                         time.sleep(rng.random() * 0.5)
                         match rng.choice(["migrate", "migrate", "cut", "restart", "", "", ""]):
-                            case "migrate":
+                            # It would wait for the lock of a copy that is held up.
+                            case "migrate" if not is_held:
                                 db.sql(migration(rng, db))
                             case "cut" if not is_held:
                                 proxy.cut()
