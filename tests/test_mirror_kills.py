@@ -86,9 +86,11 @@ def test_the_lake_has_exactly_the_databases_rows(
                     for _ in range(rng.randint(1, 4)):
                         time.sleep(rng.random() * 0.5)
                         match rng.choice(["migrate", "migrate", "cut", "restart", "", "", ""]):
-                            # It would wait for the lock of a copy that is held up.
-                            case "migrate" if not is_held:
-                                db.sql(migration(rng, db))
+                            case "migrate":
+                                # A copy that is held up keeps its table's lock.
+                                patience = f"SET lock_timeout = '{2 if is_held else 0}s'"
+                                with suppress(psycopg.errors.LockNotAvailable):
+                                    db.sql(f"{patience}; {migration(rng, db)}")
                             case "cut" if not is_held:
                                 proxy.cut()
                             case "restart" if not is_held:

@@ -86,7 +86,10 @@ fn a_replace_changes_rows_and_shape_in_one_step() {
     let new = batch([("id", ids([5, 6]).column(0).clone()), ("note", texts)]);
     let sink = || world.sink(&new, &[by("identity", "id", None)], json!({"format_version": 3}));
     let same_version = world.sink(&new, &[by("identity", "id", None)], json!({}));
-    for (sink, cause) in [(sink(), "its format_version is 2"), (same_version, "`id`")] {
+    for (sink, cause) in [
+        (sink(), "its format_version is 2"),
+        (same_version, "the column `id` was Utf8, and is now Int64"),
+    ] {
         let refusal = world.prepare(&*sink, "p", false, &[]).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Invalid);
         assert!(refusal.to_string().contains(cause), "{refusal}");
