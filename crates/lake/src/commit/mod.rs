@@ -17,7 +17,9 @@ use async_trait::async_trait;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
-use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
+use iceberg::spec::{
+    Schema, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
+};
 use iceberg::{MetadataLocation, TableRequirement, TableUpdate};
 
 pub(crate) use self::snapshot::{Everything, NewSnapshot, Removal};
@@ -38,6 +40,18 @@ pub(crate) trait Change: Sync {
 pub(crate) struct Proposal {
     pub requirements: Vec<TableRequirement>,
     pub updates: Vec<TableUpdate>,
+}
+
+pub(crate) fn set_schema(schema: Schema) -> [TableUpdate; 2] {
+    let schema_id = TableMetadataBuilder::LAST_ADDED;
+    [TableUpdate::AddSchema { schema }, TableUpdate::SetCurrentSchema { schema_id }]
+}
+
+pub(crate) fn set_unsorted() -> [TableUpdate; 2] {
+    [
+        TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() },
+        TableUpdate::SetDefaultSortOrder { sort_order_id: TableMetadataBuilder::LAST_ADDED.into() },
+    ]
 }
 
 /// What `table` would become.

@@ -7,13 +7,13 @@ use async_trait::async_trait;
 use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, Result};
 use iceberg::TableUpdate;
-use iceberg::spec::{SortOrder, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::TableMetadata;
 
 use super::columns::{COLUMNS, Reshaping};
 use super::ledger::{Account, Owed, Step};
 use super::{DROPPED, LakeMirror, POSITION};
 use crate::Table;
-use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply};
+use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_schema, set_unsorted};
 use crate::shape::Layout;
 use crate::sink::{check_writable, stamp_of, stamp_property, summary};
 use crate::table::Version;
@@ -121,16 +121,10 @@ impl Landing<'_> {
             updates.push(TableUpdate::UpgradeFormatVersion { format_version });
         }
         if let Some(Reshaping { to: columns, .. }) = columns {
-            updates.push(TableUpdate::AddSchema { schema: columns.schema.clone() });
-            updates.push(TableUpdate::SetCurrentSchema {
-                schema_id: TableMetadataBuilder::LAST_ADDED,
-            });
+            updates.extend(set_schema(columns.schema.clone()));
             let sorted_by = &table.default_sort_order().fields;
             if sorted_by.iter().any(|it| columns.schema.field_by_id(it.source_id).is_none()) {
-                updates.push(TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() });
-                updates.push(TableUpdate::SetDefaultSortOrder {
-                    sort_order_id: TableMetadataBuilder::LAST_ADDED.into(),
-                });
+                updates.extend(set_unsorted());
             }
             properties.insert(COLUMNS.into(), columns.property()?);
         }

@@ -10,8 +10,7 @@ use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, Result};
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    DataFile, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionField,
-    UnboundPartitionSpec,
+    DataFile, TableMetadata, TableMetadataBuilder, UnboundPartitionField, UnboundPartitionSpec,
 };
 use itertools::Itertools;
 
@@ -19,7 +18,7 @@ use super::{
     CREATOR, Role, TableSink, check_rejects, check_writable, stamp_of, stamp_on, stamp_property,
     summary,
 };
-use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply};
+use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_schema, set_unsorted};
 use crate::io::explain;
 use crate::rejects::Outdated;
 use crate::shape::Layout;
@@ -186,7 +185,6 @@ pub(super) fn reshape(
     layout: &Layout,
     options: &TableOptions,
 ) -> Result<Vec<TableUpdate>> {
-    const LAST_ADDED: i32 = TableMetadataBuilder::LAST_ADDED;
     let metadata = &table.metadata;
     let old = metadata.current_schema().as_struct().fields();
     let new = layout.schema.as_struct().fields();
@@ -201,15 +199,12 @@ pub(super) fn reshape(
     let fields = fields.map(|it| UnboundPartitionField { field_id: None, ..it.into_unbound() });
     let spec = UnboundPartitionSpec::builder().add_partition_fields(fields).map_err(explain)?;
     let format_version = options.format_version().max(metadata.format_version());
-    Ok(vec![
-        TableUpdate::UpgradeFormatVersion { format_version },
-        TableUpdate::AddSchema { schema: layout.schema.as_ref().clone() },
-        TableUpdate::SetCurrentSchema { schema_id: LAST_ADDED },
-        TableUpdate::AddSpec { spec: spec.build() },
-        TableUpdate::SetDefaultSpec { spec_id: LAST_ADDED },
-        TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() },
-        TableUpdate::SetDefaultSortOrder { sort_order_id: LAST_ADDED.into() },
-    ])
+    let mut updates = vec![TableUpdate::UpgradeFormatVersion { format_version }];
+    updates.extend(set_schema(layout.schema.as_ref().clone()));
+    updates.push(TableUpdate::AddSpec { spec: spec.build() });
+    updates.push(TableUpdate::SetDefaultSpec { spec_id: TableMetadataBuilder::LAST_ADDED });
+    updates.extend(set_unsorted());
+    Ok(updates)
 }
 
 /// The table's own numbers for a layout that files were written with. Columns may have been added,

@@ -5,10 +5,9 @@ use async_trait::async_trait;
 use freshet_core::sink::{Prepared, SinkWriter};
 use freshet_core::{Error, Result};
 use futures::future::BoxFuture;
-use iceberg::TableUpdate;
-use iceberg::spec::{Schema, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::{Schema, TableMetadata};
 
-use crate::commit::{Change, Proposal};
+use crate::commit::{Change, Proposal, set_schema};
 use crate::evolution::{OldValues, Projection, dropped_under_strict, evolve};
 use crate::table::Version;
 use crate::types::Numbering;
@@ -43,12 +42,7 @@ impl Change for Evolve<'_> {
     async fn propose(&self, table: &Version, _: &mut Vec<String>) -> Result<Option<Proposal>> {
         Ok(self.0.evolved(&table.metadata)?.map(|schema| {
             tracing::info!(table = %table.name, "its columns now follow those of the query");
-            let schema_id = TableMetadataBuilder::LAST_ADDED;
-            let updates = vec![
-                TableUpdate::AddSchema { schema },
-                TableUpdate::SetCurrentSchema { schema_id },
-            ];
-            Proposal { updates, requirements: Vec::new() }
+            Proposal { updates: set_schema(schema).into(), requirements: Vec::new() }
         }))
     }
 }
