@@ -15,6 +15,7 @@ import pytest
 
 from harness import Project, until
 from postgres import Database, Server
+from served import Served, serving
 
 KEY_ID, SECRET = "test-key-id", "test-secret-value"
 
@@ -27,6 +28,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def project(tmp_path: Path) -> Project:
     return Project(tmp_path)
+
+
+@pytest.fixture
+def server(project: Project) -> Iterator[Served]:
+    with serving(project) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -34,10 +34,18 @@ pub struct Global {
     /// How results are printed: table, json or csv
     #[arg(long, global = true, default_value = "table")]
     pub format: OutputFormat,
-    #[arg(long, global = true, env = "FRESHET_URL", hide = true)]
+    /// Talk to the server at this URL, like http://127.0.0.1:8000
+    #[arg(long, global = true, env = "FRESHET_URL", hide_env_values = true)]
     pub url: Option<String>,
-    #[arg(long, global = true, hide = true)]
+    /// Its key
+    #[arg(long, global = true, env = "FRESHET_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
+    /// The authority that signed its certificate, beside the system's, in PEM
+    #[arg(long, global = true, env = "FRESHET_CA_CERT", value_name = "FILE")]
+    pub ca_cert: Option<PathBuf>,
+    /// For mutual TLS: this client's certificate and key, in one PEM file
+    #[arg(long, global = true, env = "FRESHET_CLIENT_CERT", value_name = "FILE")]
+    pub client_cert: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -70,14 +78,108 @@ pub enum Command {
         #[arg(value_name = "TABLE")]
         tables: Vec<String>,
     },
-    /// Look at, steer, reset or drop the pipelines of the data directory
+    /// Run the server: pipelines, jobs, and SQL over REST, Flight SQL and the Postgres wire
+    Serve,
+    /// Make a server's connections, tables, views, pipelines and jobs be as files say
+    Apply(ApplyArgs),
+    /// Look at and change the pipelines of a server, or of the data directory
     #[command(subcommand)]
     Pipeline(PipelineCommand),
+    /// Create, look at and run a server's jobs
+    #[command(subcommand)]
+    Job(JobCommand),
+    /// Write the data directory to a file, also while it is in use
+    Backup { file: PathBuf },
+    /// Make the data directory from a backup
+    Restore { file: PathBuf },
     /// Look at the settings
     #[command(subcommand)]
     Config(ConfigCommand),
-    #[command(hide = true, aliases = ["worker", "apply"])]
-    Serve(Ignored),
+    #[command(hide = true)]
+    Worker(Ignored),
+}
+
+#[derive(Args)]
+pub struct ApplyArgs {
+    /// Scripts, or folders of *.sql
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Show what would change, and which pipelines would keep their state
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Drop the connections, tables, views, pipelines and jobs that no file has
+    #[arg(long)]
+    pub prune: bool,
+    /// Let this pipeline start over; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub reset: Vec<String>,
+    #[command(flatten)]
+    pub how: ResetArgs,
+}
+
+#[derive(Args)]
+pub struct ResetArgs {
+    /// On a reset: keep every table as it is, and drop only the state
+    #[arg(long)]
+    pub keep_rows: bool,
+    /// On a reset: leave out input from before this event time
+    #[arg(long, value_name = "TIME")]
+    pub from: Option<String>,
+}
+
+#[derive(Args)]
+pub struct LogArgs {
+    pub name: String,
+    /// ISO 8601, or a duration ago, like 15m
+    #[arg(long, visible_alias = "since", value_name = "TIME")]
+    pub from: Option<String>,
+    #[arg(long, visible_alias = "until", value_name = "TIME")]
+    pub to: Option<String>,
+    /// So many of the last lines [default: 1000]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List the jobs
+    List,
+    /// Create a job from a script, or replace it; without a schedule, it runs once, now
+    Create {
+        file: PathBuf,
+        /// [default: the file's stem]
+        #[arg(long)]
+        name: Option<String>,
+        /// A cron expression, like '0 3 * * *'
+        #[arg(long, value_name = "CRON")]
+        schedule: Option<String>,
+        /// The schedule's time zone [default: UTC]
+        #[arg(long)]
+        zone: Option<String>,
+    },
+    /// Show one, and how its last run went
+    Status { name: String },
+    /// List its runs
+    Runs { name: String },
+    /// Print a run's result
+    Result {
+        name: String,
+        /// [default: the last that has one]
+        #[arg(long, value_name = "N")]
+        run: Option<u64>,
+    },
+    /// Print its logs
+    Logs(LogArgs),
+    /// Run it now
+    Run { name: String },
+    /// Cancel its run
+    Cancel { name: String },
+    /// Pause its schedule
+    Pause { name: String },
+    /// Resume its schedule
+    Resume { name: String },
+    /// Drop it, with its runs
+    Drop { name: String },
 }
 
 #[derive(Args)]
@@ -98,6 +200,9 @@ pub struct RunArgs {
     /// With --reset: keep every table as it is, and drop only the state
     #[arg(long, requires = "reset")]
     pub keep_rows: bool,
+    /// With --reset: leave out input from before this event time
+    #[arg(long, requires = "reset", value_name = "TIME")]
+    pub from: Option<String>,
 }
 
 #[derive(Args)]
@@ -119,9 +224,8 @@ pub enum PipelineCommand {
     /// Make its next run start over, and replace the tables that it created
     Reset {
         name: String,
-        /// Keep every table as it is, and drop only the state
-        #[arg(long)]
-        keep_rows: bool,
+        #[command(flatten)]
+        how: ResetArgs,
     },
     /// Drop its replication slot, delete its checkpoints and forget it; its tables stay
     Drop {
@@ -138,8 +242,75 @@ pub enum PipelineCommand {
     Resume(TableArgs),
     /// Copy some of its mirrored tables anew
     Recopy(TableArgs),
-    #[command(hide = true, aliases = ["stop", "start", "rescale", "rollback", "replay"])]
-    Logs(Ignored),
+    /// Print its logs
+    Logs(LogArgs),
+    /// Send its rejects through again, once
+    Replay {
+        name: String,
+        /// Gives source, position and payload of the mended ones [default: all, as they are]
+        #[arg(long, value_name = "SQL")]
+        query: Option<String>,
+    },
+    /// Deploy a script on a server, as a new pipeline or a new version
+    #[command(visible_alias = "deploy")]
+    Create {
+        file: PathBuf,
+        /// [default: the file's stem]
+        #[arg(long)]
+        name: Option<String>,
+        /// The number of workers [default: 1]
+        #[arg(long, value_name = "N")]
+        parallelism: Option<u64>,
+    },
+    /// Check a script, and print its plan
+    Validate { file: PathBuf },
+    /// Print the first rows that a script would write, and write none
+    Preview {
+        file: PathBuf,
+        /// [default: the first that it writes]
+        #[arg(long, value_name = "TABLE")]
+        target: Option<String>,
+        /// [default: 100]
+        #[arg(long, value_name = "N")]
+        limit: Option<u64>,
+    },
+    /// Stop a server's pipeline, after a last checkpoint
+    Stop { name: String },
+    /// Start it again
+    Start { name: String },
+    /// Stop it and start it, with its connections as they are now
+    Restart { name: String },
+    /// Change its number of workers
+    Rescale {
+        name: String,
+        #[arg(value_name = "N", required_unless_present = "parallelism")]
+        workers: Option<u64>,
+        /// The same as N
+        #[arg(long, value_name = "N", conflicts_with = "workers")]
+        parallelism: Option<u64>,
+    },
+    /// List its versions
+    Versions { name: String },
+    /// Keep its state and its tables' rows under a name
+    Savepoint {
+        name: String,
+        savepoint: String,
+        /// Drop that savepoint instead
+        #[arg(long)]
+        drop: bool,
+    },
+    /// List its savepoints
+    Savepoints { name: String },
+    /// Go back to the SQL, the state and the tables of the version before
+    Rollback {
+        name: String,
+        /// Of this version instead
+        #[arg(long, value_name = "N")]
+        to_version: Option<u64>,
+        /// Of this savepoint instead
+        #[arg(long, value_name = "NAME", conflicts_with = "to_version")]
+        to_savepoint: Option<String>,
+    },
 }
 
 #[derive(Args)]

@@ -3,10 +3,11 @@
 use std::io::{IsTerminal, Write};
 
 use freshet_config::{LogFormat, LogLevel, LoggingSettings};
+use freshet_control::Recorder;
 use indicatif::MultiProgress;
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -16,6 +17,7 @@ pub struct Logs {
     /// A program reads them, so summaries and errors must be log lines too.
     pub is_structured: bool,
     pub bars: MultiProgress,
+    pub recorder: Recorder,
     /// Dropping it writes the lines that are still waiting.
     _queue: Option<WorkerGuard>,
 }
@@ -36,7 +38,8 @@ impl Write for AboveBars {
 /// The target of the summary and the final error, which no level holds back.
 pub const OUTCOME: &str = "outcome";
 
-pub fn start(settings: &LoggingSettings) -> Logs {
+/// On a server, each line of a pipeline or a job says whose it is.
+pub fn start(settings: &LoggingSettings, is_server: bool) -> Logs {
     let bars = MultiProgress::new();
     let stderr = AboveBars(bars.clone());
     let (writer, queue) = if settings.nonblocking {
@@ -71,8 +74,10 @@ pub fn start(settings: &LoggingSettings) -> Logs {
     };
     // Libraries are left out: their lines may hold signed requests.
     let ours = Targets::new().with_target("freshet", level).with_target(OUTCOME, LevelFilter::INFO);
-    tracing_subscriber::registry().with(layer).with(ours).init();
-    Logs { is_structured: settings.format != LogFormat::Plaintext, bars, _queue: queue }
+    let (layer, recorder) =
+        (layer.with_filter(filter_fn(move |it| is_server || it.is_event())), Recorder::default());
+    tracing_subscriber::registry().with(layer).with(recorder.clone()).with(ours).init();
+    Logs { is_structured: settings.format != LogFormat::Plaintext, bars, recorder, _queue: queue }
 }
 
 pub fn has_colour() -> bool {

@@ -2,9 +2,13 @@
 //! It decides nothing else: every command is a request to `freshet-control`.
 
 mod args;
+mod commands;
 mod logging;
+mod remote;
 mod report;
+mod serve;
 mod shell;
+mod signals;
 mod terminal;
 mod verdicts;
 
@@ -17,26 +21,27 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use freshet_config::{Config, Entry};
 use freshet_console::{Blackhole, Stdout};
 use freshet_control::{
-    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Steering, Storage,
-    Wiring,
+    Freshet, Monitor, Principal, Reply, Request, Run, STACK_BYTES, Script, Session, Start, Storage,
+    Wiring, server_of,
 };
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
 use freshet_files::{FileConnector, S3Connector};
 use freshet_postgres::PostgresConnector;
+use freshet_server::Admin;
+use freshet_sql::command::{self, PipelineAction, Reset};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Cli, Command, ConfigCommand, PipelineCommand, RunArgs, TableArgs};
+use crate::args::{Cli, Command, ConfigCommand, Global, JobCommand, PipelineCommand, RunArgs};
+use crate::remote::Remote;
 use crate::terminal::Terminal;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Planning recurses as deep as a statement may be. Untouched stack costs no memory.
-const STACK_BYTES: usize = 64 << 20;
 const LOG_LEVEL: &str = "logging.level";
 
 fn main() -> ExitCode {
@@ -61,20 +66,34 @@ fn main() -> ExitCode {
     ExitCode::from(if error.kind() == ErrorKind::Invalid { 2 } else { 1 })
 }
 
+/// Where requests go.
+enum Target {
+    Here(Session),
+    Server(Remote),
+}
+
+impl Target {
+    fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
+        match self {
+            Self::Here(session) => session.execute(request, reply),
+            Self::Server(remote) => remote.execute(request, reply),
+        }
+    }
+}
+
 /// Leaves in `script` the one that an error would point into.
 fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>) -> Result<()> {
-    if cli.global.url.as_ref().is_some_and(|it| !it.is_empty()) || cli.global.token.is_some() {
-        return Err(no_server("--url, --token and FRESHET_URL"));
-    }
-    let working_dir = std::env::current_dir()?;
+    let (working_dir, is_server) =
+        (std::env::current_dir()?, matches!(cli.command, Command::Serve));
     let mut config = Config::load(&cli.layers(working_dir.clone()))?;
     // Each step of a test is a run, which would say that it starts, and repeat its warnings.
-    let is_unset = |it: &Entry| it.key == LOG_LEVEL && it.origin == "default";
-    if matches!(cli.command, Command::Test(_)) && config.entries().iter().any(is_unset) {
+    if matches!(cli.command, Command::Test(_)) && !config.is_set(LOG_LEVEL) {
         config = config.pinned(LOG_LEVEL, "error", "freshet test")?;
+    } else if is_server {
+        config = config.on_server()?;
     }
-    let mut terminal =
-        Terminal::new(cli.global.format, logs.insert(logging::start(&config.settings().logging)));
+    let logs = logs.insert(logging::start(&config.settings().logging, is_server));
+    let mut terminal = Terminal::new(cli.global.format, logs);
 
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
@@ -82,12 +101,44 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         .build()?;
     // Reads that are still under way have nothing left to give, so the process doesn't wait for them.
     let runtime = std::mem::ManuallyDrop::new(runtime);
-    let around = Surroundings {
-        working_dir,
-        secrets: Secrets::from_environment(),
-        runtime: runtime.handle().clone(),
+    let open = || {
+        let around =
+            Surroundings::new(working_dir, Secrets::from_environment(), runtime.handle().clone());
+        let storage = Storage::new(&config, &around)?;
+        Freshet::new(config.clone(), around, wiring(cli), storage, Clock::system())
+            .map(|it| it.with_recorder(logs.recorder.clone()))
     };
-    let wiring = Wiring {
+    let here = |freshet| Target::Here(Session::new(freshet, Principal::Local, "cli"));
+    match (&cli.command, remote(cli, &config, &runtime)?) {
+        (Command::Config(ConfigCommand::Show), _) => show_config(&config, &mut terminal),
+        (Command::Config(ConfigCommand::Schema), _) => {
+            terminal.text(&format!("{:#}\n", Config::schema().as_value()))
+        }
+        (Command::Worker(_), _) => {
+            Err(Error::invalid("`worker` belongs to the cluster, which is not built yet"))
+        }
+        (Command::Serve, _) => serve::run(open()?, &runtime),
+        (Command::Restore { file }, None) => freshet_control::restore(&config, file),
+        (Command::Run(args), None) => {
+            let (freshet, script) =
+                (Arc::new(open()?), script.insert(Script::read(args.file.clone())?));
+            let run = pipeline(&freshet, args, script, &runtime, &mut terminal)?;
+            let ended = here(freshet.clone()).execute(Request::Run(run), &mut terminal);
+            freshet.flush_logs();
+            ended
+        }
+        (Command::Restore { .. } | Command::Run(_), Some(_)) => Err(remote::local_only()),
+        (_, Some(remote)) => {
+            ask(cli, &mut Target::Server(remote), script, &mut terminal, &config, &runtime)
+        }
+        (_, None) => {
+            ask(cli, &mut here(Arc::new(open()?)), script, &mut terminal, &config, &runtime)
+        }
+    }
+}
+
+fn wiring(cli: &Cli) -> Wiring {
+    Wiring {
         connectors: vec![
             Arc::new(FileConnector),
             Arc::new(S3Connector),
@@ -97,28 +148,46 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             ("stdout", Arc::new(Stdout::new(cli.global.format))),
             ("blackhole", Arc::new(Blackhole)),
         ],
-    };
-    let storage = Storage::new(&config, &around)?;
-    let freshet = Freshet::new(config.clone(), around, wiring, storage, Clock::system())?;
-    let mut session = Session::new(&freshet, Principal::Local);
-    let cancel = CancellationToken::new();
+    }
+}
 
+/// The server that is named or, for what a server looks after, the one on the data directory.
+fn remote(cli: &Cli, config: &Config, runtime: &Runtime) -> Result<Option<Remote>> {
+    let (Global { url, token, .. }, settings) = (&cli.global, config.settings());
+    let is_its_business = matches!(
+        cli.command,
+        Command::Apply(_) | Command::Job(_) | Command::Pipeline(_) | Command::Verify { .. }
+    );
+    let (url, token) = match (url.clone().filter(|it| !it.is_empty()), token.clone()) {
+        (Some(url), token) => (url, token),
+        (None, token)
+            if let Some(url) = server_of(&settings.data_dir).filter(|_| is_its_business) =>
+        {
+            let own =
+                settings.api.api_key.as_ref().and_then(|it| config.reveal("api.api-key", it).ok());
+            (url, token.or(own))
+        }
+        (None, _) => return Ok(None),
+    };
+    Remote::new(&url, token, &cli.global, runtime.handle().clone()).map(Some)
+}
+
+fn ask(
+    cli: &Cli,
+    target: &mut Target,
+    script: &mut Option<Script>,
+    terminal: &mut Terminal,
+    config: &Config,
+    runtime: &Runtime,
+) -> Result<()> {
+    let cancel = CancellationToken::new();
+    let sql = |script| Request::Sql { script, parameters: &[], cancel: cancel.clone() };
     let request = match &cli.command {
-        Command::Run(args) => Request::Run(pipeline(
-            args,
-            script.insert(Script::read(args.file.clone())?),
-            &runtime,
-            &mut terminal,
-        )?),
         Command::Explain { file } => Request::Explain(script.insert(Script::read(file.clone())?)),
-        Command::Test(args) => {
-            return verdicts::run(args, cli.global.format, &mut session, &mut terminal);
-        }
-        Command::Sql { file: Some(file), .. } => {
-            Request::Sql { script: script.insert(Script::read(file.clone())?), cancel }
-        }
+        Command::Test(args) => return verdicts::run(args, cli.global.format, target, terminal),
+        Command::Sql { file: Some(file), .. } => sql(script.insert(Script::read(file.clone())?)),
         Command::Sql { execute, .. } if execute.is_empty() && std::io::stdin().is_terminal() => {
-            return shell::run(&mut session, &mut terminal, &config.settings().data_dir, &runtime);
+            return shell::run(target, terminal, &config.settings().data_dir, runtime);
         }
         Command::Sql { execute, .. } => {
             let text = if execute.is_empty() {
@@ -126,73 +195,71 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             } else {
                 execute.join("\n;\n")
             };
-            Request::Sql { script: script.insert(Script { text, file: None }), cancel }
+            sql(script.insert(Script::new(text, None)))
         }
-        Command::Pipeline(PipelineCommand::List) => Request::ListPipelines,
-        Command::Pipeline(PipelineCommand::Status { name }) => {
-            terminal.is_upright = true;
-            Request::PipelineStatus(name)
+        Command::Pipeline(command) => {
+            terminal.is_upright = matches!(command, PipelineCommand::Status { .. });
+            Request::Command(commands::pipeline(command, script)?, cancel)
         }
-        Command::Pipeline(PipelineCommand::Reset { name, keep_rows }) => {
-            Request::ResetPipeline { name, keep_rows: *keep_rows }
+        Command::Job(command) => {
+            terminal.is_upright = matches!(command, JobCommand::Status { .. });
+            Request::Command(commands::job(command, script)?, cancel)
         }
-        Command::Pipeline(PipelineCommand::Drop { name, force }) => {
-            Request::DropPipeline { name, force: *force }
-        }
-        Command::Pipeline(PipelineCommand::Tables { name }) => Request::PipelineTables(name),
-        Command::Pipeline(PipelineCommand::Pause(args)) => steer(args, Steering::Pause),
-        Command::Pipeline(PipelineCommand::Resume(args)) => steer(args, Steering::Resume),
-        Command::Pipeline(PipelineCommand::Recopy(args)) => steer(args, Steering::Recopy),
         Command::Verify { pipeline, tables } => {
-            let script = Some(Path::new(pipeline)).filter(|it| it.is_file());
-            let stem = script.and_then(|it| it.file_stem()?.to_str());
-            Request::Verify { pipeline: stem.unwrap_or(pipeline), tables }
+            let file = Some(Path::new(pipeline)).filter(|it| it.is_file());
+            let name = file.and_then(|it| it.file_stem()?.to_str()).unwrap_or(pipeline);
+            Request::Command(
+                command::Command::Pipeline(name.into(), PipelineAction::Verify(tables.clone())),
+                cancel,
+            )
         }
-        Command::Pipeline(PipelineCommand::Logs(_)) => {
-            return Err(no_server("pipeline logs, stop, start, rescale, rollback and replay"));
+        Command::Apply(args) => {
+            let apply = commands::apply(args)?;
+            // An error in one file begins with its name.
+            let is_blamed = |error: &Error, it: &Script| {
+                it.file
+                    .as_ref()
+                    .is_some_and(|it| error.to_string().starts_with(&format!("{}: ", it.display())))
+            };
+            let applied = target.execute(Request::Apply(&apply), terminal);
+            return applied.inspect_err(|error| {
+                *script = apply.files.into_iter().find(|it| is_blamed(error, it))
+            });
         }
-        Command::Config(ConfigCommand::Show) => return show_config(&config, &mut terminal),
-        Command::Config(ConfigCommand::Schema) => {
-            return terminal.text(&format!("{:#}\n", Config::schema().as_value()));
-        }
-        Command::Serve(_) => return Err(no_server("serve, worker and apply")),
+        Command::Backup { file } => Request::Backup(file),
+        _ => return Err(Error::internal("this command is no request")),
     };
-    session.execute(request, &mut terminal)
+    target.execute(request, terminal)
 }
 
-fn steer(TableArgs { name, tables }: &TableArgs, how: Steering) -> Request<'_> {
-    Request::SteerTables { pipeline: name, tables, how }
-}
-
-fn no_server(what: &str) -> Error {
-    Error::invalid(format!("{what} belong to the server, which is not built yet"))
-}
-
-/// The first SIGINT or SIGTERM asks for a last checkpoint. A second ends the process at once, which
-/// loses nothing either.
 fn pipeline<'a>(
+    freshet: &Arc<Freshet>,
     args: &RunArgs,
     script: &'a Script,
-    runtime: &tokio::runtime::Runtime,
+    runtime: &Runtime,
     terminal: &mut Terminal,
 ) -> Result<Run<'a>> {
-    let (monitor, _inside) = (Monitor::default(), runtime.enter());
-    let (mut interrupts, mut terminations) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (monitor, reset) =
+        (Monitor::default(), Reset { keep_rows: args.keep_rows, from: args.from.clone() });
+    let start = if args.reset { freshet.start_of(&reset)? } else { Start::Resume };
+    let admin = freshet
+        .config()
+        .is_set("admin.http-port")
+        .then(|| Admin::start(freshet.config()))
+        .transpose()?;
+    if let Some(admin) = &admin {
+        admin.show(freshet.clone());
+        freshet.watch()?;
+    }
     let stopping = monitor.clone();
-    runtime.spawn(async move {
-        loop {
-            tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} }
-            if stopping.is_stopping() {
-                std::process::exit(130);
-            }
-            tracing::info!("stopping after a last checkpoint");
-            stopping.stop();
-        }
-    });
+    signals::on_stop(runtime, move || {
+        tracing::info!("stopping after a last checkpoint");
+        admin.iter().for_each(Admin::stopping);
+        stopping.stop();
+    })?;
+    freshet.keep_logs();
     let name = args.name.clone().or_else(|| script.name()).unwrap_or_default();
     terminal.pipeline = Some((name.clone(), monitor.clone()));
-    let start = if args.reset { Start::Reset { keep_rows: args.keep_rows } } else { Start::Resume };
     Ok(Run { script, name, start, until_caught_up: args.until_caught_up, monitor })
 }
 

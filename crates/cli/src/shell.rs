@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use freshet_control::{Reply, Request, Script, Session};
+use freshet_control::{Reply, Request, Script};
 use freshet_core::{Error, Result};
 use freshet_sql::parse::{hide_secrets, is_complete};
 use rustyline::completion::{Completer, FilenameCompleter, Pair};
@@ -16,6 +16,7 @@ use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Context, Editor};
 use tokio_util::sync::CancellationToken;
 
+use crate::Target;
 use crate::report;
 use crate::terminal::Terminal;
 
@@ -37,7 +38,7 @@ quit                         or Ctrl-D; Ctrl-C cancels a query
 struct Words(Vec<String>);
 
 pub fn run(
-    session: &mut Session,
+    session: &mut Target,
     terminal: &mut Terminal,
     data_dir: &Path,
     runtime: &tokio::runtime::Runtime,
@@ -78,12 +79,14 @@ pub fn run(
         });
         remembered.unwrap_or_else(|error| tracing::warn!(%error, "could not save the history"));
 
-        let (script, cancel) = (Script { text, file: None }, CancellationToken::new());
+        let (script, cancel) = (Script::new(text, None), CancellationToken::new());
         let interrupted = cancel.clone();
         let listener = runtime
             .spawn(async move { tokio::signal::ctrl_c().await.map(|()| interrupted.cancel()) });
         terminal.started = Instant::now();
-        if let Err(error) = session.execute(Request::Sql { script: &script, cancel }, terminal) {
+        if let Err(error) =
+            session.execute(Request::Sql { script: &script, parameters: &[], cancel }, terminal)
+        {
             report::error(&error, Some(&script), false);
         }
         listener.abort();

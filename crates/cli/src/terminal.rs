@@ -77,6 +77,13 @@ impl Reply for Terminal {
         Ok(std::io::stdout().write_all(text.as_bytes())?)
     }
 
+    fn notice(&mut self, text: &str) {
+        match self.is_structured {
+            true => tracing::info!(target: OUTCOME, "{text}"),
+            false => _ = writeln!(std::io::stderr(), "{}", printable(text)),
+        }
+    }
+
     fn starting(&mut self, is_resumed: bool, prints: bool) {
         self.is_resumed = is_resumed;
         let shares_screen = prints && std::io::IsTerminal::is_terminal(&std::io::stdout());

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use comfy_table::{Table, presets};
 use freshet_console::OutputFormat;
-use freshet_control::{Cell, Difference, Failure, Reply, Request, Script, Session, Verdict};
+use freshet_control::{Cell, Difference, Failure, Reply, Request, Script, Verdict};
 use freshet_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 
+use crate::Target;
 use crate::args::TestArgs;
 use crate::report::{self, printable};
 use crate::terminal::Terminal;
@@ -20,7 +21,7 @@ const MAX_ROWS_SHOWN: usize = 20;
 pub fn run(
     args: &TestArgs,
     format: OutputFormat,
-    session: &mut Session,
+    session: &mut Target,
     terminal: &mut Terminal,
 ) -> Result<()> {
     if format == OutputFormat::Csv {

@@ -5,22 +5,25 @@ use std::sync::LazyLock;
 use freshet_core::options::schema_of;
 use freshet_core::{Error, Result, did_you_mean};
 use schemars::Schema;
+use schemars::transform::{RecursiveTransform, Transform};
 use serde_json::Value;
 
 use crate::settings::{Settings, fixed_defaults};
 
-const SERVER_SECTIONS: [&str; 7] =
-    ["admin", "api", "database", "flight", "kafka", "pgwire", "secrets"];
 const CHECKPOINT_INTERVAL: &str = "default-checkpoint-interval";
+/// A script's `SET` may change all other keys of their sections.
+const SERVER_WIDE: [&str; 5] = [
+    "pipeline.kept-versions",
+    "query.history-size",
+    "query.max-concurrent",
+    "query.max-concurrent-per-user",
+    "query.queue-timeout",
+];
 
 pub fn schema() -> &'static Schema {
     static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         let mut schema = schema_of::<Settings>();
-        schema.remove("required");
-        let sections = schema.get_mut("properties").and_then(Value::as_object_mut);
-        for section in sections.into_iter().flat_map(|it| it.values_mut()) {
-            section.as_object_mut().map(|it| it.shift_remove("required"));
-        }
+        RecursiveTransform(|it: &mut Schema| _ = it.remove("required")).transform(&mut schema);
         for (key, default) in fixed_defaults() {
             if let Some(leaf) = schema.pointer_mut(&pointer(key)) {
                 leaf["default"] = default;
@@ -42,24 +45,32 @@ fn pointer(key: &str) -> String {
 
 /// Every key but those of connections.
 pub fn known() -> &'static [String] {
-    static KNOWN: LazyLock<Vec<String>> = LazyLock::new(|| {
-        let names = |schema: &'static Value| schema["properties"].as_object().map(|it| it.keys());
-        let mut keys = Vec::new();
-        for name in names(schema().as_value()).into_iter().flatten() {
-            match names(describe(name)) {
-                Some(inner) => keys.extend(inner.map(|leaf| format!("{name}.{leaf}"))),
-                None if name == "connections" => {}
-                None => keys.push(name.clone()),
-            }
-        }
-        keys
-    });
+    fn leaves(prefix: &str, section: &Value) -> Vec<String> {
+        let all = section["properties"].as_object().into_iter().flatten();
+        all.flat_map(|(name, it)| match it["type"] == "object" {
+            true => leaves(&format!("{prefix}{name}."), it),
+            false => vec![format!("{prefix}{name}")],
+        })
+        .collect()
+    }
+
+    static KNOWN: LazyLock<Vec<String>> = LazyLock::new(|| leaves("", schema().as_value()));
     &KNOWN
 }
 
 /// Whether `key` names a table of settings rather than one setting.
 pub fn is_section(key: &str) -> bool {
     describe(key)["type"] == "object"
+}
+
+/// Whether a known key holds a credential, which stays as it was written until it is used.
+pub fn is_secret(key: &str) -> bool {
+    [".api-key", ".master-key", ".password"].iter().any(|it| key.ends_with(it))
+}
+
+/// Whether a known key holds local paths.
+pub fn is_path(key: &str) -> bool {
+    ["-file", "dir", ".roots"].iter().any(|it| key.ends_with(it))
 }
 
 /// The name and the option in `connections.<name>.<option>`.
@@ -81,9 +92,9 @@ pub fn canonical(key: &str) -> Result<String> {
         return Err(Error::invalid(format!("`{key}` is not an option of a connection"))
             .with_help("write `connections.<name>.<option>`, like `connections.raw.type`"));
     }
-    if SERVER_SECTIONS.contains(&section) {
+    if section == "kafka" {
         return Err(Error::invalid(format!(
-            "`{key}` is a setting of the server, which this version of Freshet doesn't have"
+            "`{key}` is a setting of the Kafka listener, which this version of Freshet doesn't have"
         ))
         .with_help("remove it"));
     }
@@ -109,6 +120,7 @@ fn nearest(key: &str) -> String {
 pub fn in_script(typed: &str) -> Result<Vec<&'static str>> {
     let key = typed.to_lowercase().replace('_', "-");
     let short = |key: &'static str| match key.split_once('.') {
+        _ if SERVER_WIDE.contains(&key) => None,
         Some(("pipeline" | "query", leaf)) => Some(leaf),
         _ => (key == CHECKPOINT_INTERVAL).then_some("checkpoint-interval"),
     };

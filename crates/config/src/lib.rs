@@ -11,6 +11,7 @@ mod files;
 mod keys;
 mod layers;
 mod resolve;
+mod server;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -19,11 +20,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use freshet_core::{Result, Secrets};
+use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
 use crate::layers::Assignment;
 pub use crate::layers::Layers;
+pub use crate::server::{
+    AdminSettings, ApiSettings, AuthMode, DatabaseKind, ListenerSettings, PostgresSettings,
+    SslMode, TlsSettings,
+};
 pub use crate::settings::{
     LakeSettings, LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings,
     Settings,
@@ -57,6 +62,40 @@ impl Config {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// Whether anything but the defaults has set this key.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.written.get(key).is_some_and(|it| it.origin != layers::DEFAULT)
+    }
+
+    /// The value of a setting that is a credential.
+    pub fn reveal(&self, key: &str, secret: &Secret) -> Result<String> {
+        let value =
+            secret.reveal(&self.environment).map_err(|it| it.context(format!("`{key}`")))?;
+        Secrets::guard(key, &value);
+        Ok(value)
+    }
+
+    /// The same settings, with the defaults that differ on a server.
+    pub fn on_server(&self) -> Result<Self> {
+        let mut config = self.clone();
+        for (key, value) in server::defaults().into_iter().filter(|it| !self.is_set(it.0)) {
+            config.written.insert(key.into(), Assignment::new(key, value, layers::DEFAULT));
+        }
+        config.settings = resolve::settings(&config.written, &self.working_dir, &self.environment)?;
+        Ok(config)
+    }
+
+    /// The same settings, but that an optional one is unset if only a default has set it.
+    #[must_use]
+    pub fn without_default(mut self, key: &str) -> Self {
+        let mut written = self.written.clone();
+        written.retain(|own, it| own != key || it.origin != layers::DEFAULT);
+        if let Ok(settings) = resolve::settings(&written, &self.working_dir, &self.environment) {
+            (self.written, self.settings) = (written, settings);
+        }
+        self
     }
 
     /// Every setting in force, by key.

@@ -1,10 +1,12 @@
 //! From what was written to what is in force, and to what may be shown of it.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use freshet_core::options::{Period, Size, coerce};
+use freshet_core::options::{Names, Period, Size, coerce};
 use freshet_core::{Error, Result, Secret, Secrets};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::layers::{Assignment, DEFAULT};
@@ -13,12 +15,16 @@ use crate::{Entry, Settings, keys};
 type Written = BTreeMap<String, Assignment>;
 
 /// The locations that lie in the data directory unless they are set.
-const IN_DATA_DIR: [(&str, &str); 2] =
-    [("checkpoint-url", "checkpoints"), ("lake.warehouse", "lake")];
+const IN_DATA_DIR: [(&str, &str); 3] =
+    [("checkpoint-url", "checkpoints"), ("lake.warehouse", "lake"), ("logs.url", "logs")];
 const MIN_MEMORY: Size = Size::mib(1);
 
 pub fn settings(written: &Written, working_dir: &Path, environment: &Secrets) -> Result<Settings> {
     let mut tree = json!({ "connections": {} });
+    for (section, _) in keys::known().iter().filter_map(|it| it.rsplit_once('.')) {
+        *slot(&mut tree, section) =
+            slot(&mut tree, section).as_object().cloned().unwrap_or_default().into();
+    }
     for Assignment { key, value, origin, .. } in written.values() {
         if let Some((name, option)) = keys::connection_option(key) {
             if !written.contains_key(&format!("connections.{name}.type")) {
@@ -51,7 +57,17 @@ fn slot<'a>(tree: &'a mut Value, key: &str) -> &'a mut Value {
 
 fn resolve(key: &str, written: &Value, working_dir: &Path, environment: &Secrets) -> Result<Value> {
     let schema = keys::describe(key);
-    let value = match written.as_str().map(|text| environment.expand(text)).transpose()? {
+    if schema["items"].is_object() {
+        let Names(items) = Names::deserialize(written)
+            .map_err(|_| Error::invalid("it is not a list of texts, or a text with commas"))?;
+        let item = |it: &String| match environment.expand(it)? {
+            path if keys::is_path(key) => absolute(&path, working_dir, environment),
+            text => Ok(text.into()),
+        };
+        return items.iter().map(item).collect();
+    }
+    let template = written.as_str().filter(|_| !keys::is_secret(key));
+    let value = match template.map(|text| environment.expand(text)).transpose()? {
         Some(text) if schema["enum"].is_array() => text.to_lowercase().into(),
         Some(text) => text.into(),
         None => written.clone(),
@@ -66,7 +82,7 @@ fn resolve(key: &str, written: &Value, working_dir: &Path, environment: &Secrets
             Err(Error::invalid("the data directory must be a local folder")
                 .with_help("`checkpoint-url` and `lake.warehouse` may be URLs"))
         }
-        Some(path) if key == "data-dir" || (is_location && !path.contains("://")) => {
+        Some(path) if keys::is_path(key) || (is_location && !path.contains("://")) => {
             absolute(path, working_dir, environment)
         }
         _ => Ok(value),
@@ -76,6 +92,7 @@ fn resolve(key: &str, written: &Value, working_dir: &Path, environment: &Secrets
 /// What `schema` asks for, if `value` isn't that.
 fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
     let text = value.as_str().unwrap_or_default();
+    let is = |name: &str| schema["type"] == name || schema["type"][0] == name;
     let (fits, wanted) = if let Some(choices) = schema["enum"].as_array() {
         let names: Vec<_> = choices.iter().filter_map(Value::as_str).collect();
         (names.contains(&text), format!("one of {}", names.join(", ")))
@@ -85,15 +102,17 @@ fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
     } else if schema["x-unit"] == "size" {
         let fits = text.parse::<Size>().is_ok_and(|it| it >= MIN_MEMORY);
         (fits, format!("a size of at least {MIN_MEMORY}, like 512MiB"))
-    } else if schema["type"] == "integer" {
+    } else if is("integer") {
         let least = schema["minimum"].as_i64().unwrap_or_default();
         let most = schema["maximum"].as_i64().unwrap_or(i32::MAX.into());
         let fits = value.as_i64().is_some_and(|it| (least..=most).contains(&it));
         (fits, format!("a whole number from {least} to {most}"))
-    } else if schema["type"] == "boolean" {
+    } else if is("boolean") {
         (value.is_boolean(), "true or false".into())
+    } else if schema["format"] == "ip" {
+        (text.parse::<IpAddr>().is_ok(), "an IP address, like 127.0.0.1".into())
     } else {
-        (!text.is_empty(), "a path or a URL".into())
+        (!text.is_empty(), "a path, a URL or a name".into())
     };
     (!fits).then_some(wanted)
 }
@@ -115,6 +134,7 @@ pub fn entries(written: &Written, settings: &Settings) -> Vec<Entry> {
             "data-dir" => Some(&*data_dir),
             "checkpoint-url" => Some(settings.checkpoint_url.as_str()),
             "lake.warehouse" => Some(settings.lake.warehouse.as_str()),
+            "logs.url" => Some(settings.logs.url.as_str()),
             _ => None,
         };
         let assignment = written.get(key);
@@ -136,11 +156,13 @@ pub fn entries(written: &Written, settings: &Settings) -> Vec<Entry> {
 /// A value as it was written, less its literal secrets.
 fn show(key: &str, value: &Value) -> String {
     let option = keys::connection_option(key).map(|(_, option)| option);
+    let is_secret = option.map_or(keys::is_secret(key), Secret::is_named_by);
     match value {
-        Value::String(text) if option.is_some_and(Secret::is_named_by) => {
-            Secret::new(text).to_string()
+        Value::String(text) if is_secret => Secret::new(text).to_string(),
+        _ if is_secret => Secret::HIDDEN.into(),
+        Value::Array(items) if option.is_none() => {
+            Vec::from_iter(items.iter().map(|it| show(key, it))).join(", ")
         }
-        _ if option.is_some_and(Secret::is_named_by) => Secret::HIDDEN.into(),
         Value::String(text) => without_credentials(text),
         Value::Array(_) => "[…]".into(),
         Value::Object(_) => "{…}".into(),

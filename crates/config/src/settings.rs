@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sysinfo::{MemoryRefreshKind, System};
 
+use crate::server::{
+    AdminSettings, ApiSettings, DatabaseSettings, FilesSettings, JobsSettings, ListenerSettings,
+    LogsSettings, SecretsSettings, TlsSettings,
+};
+
 const MAX_PARALLELISM: usize = 256;
 
 /// Freshet's settings.
@@ -29,6 +34,20 @@ pub struct Settings {
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
+    pub logs: LogsSettings,
+    pub jobs: JobsSettings,
+    pub database: DatabaseSettings,
+    pub secrets: SecretsSettings,
+    pub files: FilesSettings,
+    /// The name under which clients reach a server, unless a listener has an `advertised-address`.
+    pub hostname: Option<String>,
+    /// How long a server that is told to stop waits for queries, and for last checkpoints.
+    pub drain_timeout: Period,
+    pub api: ApiSettings,
+    pub admin: AdminSettings,
+    pub flight: ListenerSettings,
+    pub pgwire: ListenerSettings,
+    pub tls: TlsSettings,
     /// Connections by name, each with its `type` and that type's options.
     pub connections: BTreeMap<String, Options>,
 }
@@ -46,10 +65,11 @@ pub struct LakeSettings {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct PipelineSettings {
-    /// The number of workers. By default, the number of cores.
+    /// The number of workers. By default, the number of cores; on a server, 1.
     #[schemars(range(min = 1, max = MAX_PARALLELISM))]
     pub parallelism: usize,
-    /// The memory that a pipeline's state and buffers may take before state spills. By default, half of the machine's.
+    /// The memory that a pipeline's state and buffers may take before state spills; on a server,
+    /// all pipelines' together. By default, half of the machine's.
     pub max_memory: Size,
     /// How long a key of a join, an aggregate, a top-N or an `OVER` window is kept after its last
     /// change. By default for ever, which alone keeps a result equal to the batch answer.
@@ -60,19 +80,39 @@ pub struct PipelineSettings {
     /// the script writes somewhere, and `fail` if not.
     pub on_error: Option<OnError>,
     /// How many times in a row a pipeline restarts from its last checkpoint after a failure that
-    /// may pass; -1 for no limit.
+    /// may pass; -1 for no limit. On a server any failure restarts it, and an outage doesn't count.
     #[schemars(range(min = -1))]
     pub allowed_restarts: i32,
     /// How long a pipeline must run for its restarts to be forgotten.
     pub healthy_duration: Period,
+    /// How long a sink or the checkpoint store may take over one step. By default, no limit; on a
+    /// server, 10 minutes.
+    pub checkpoint_timeout: Option<Period>,
+    /// How many earlier versions of a server's pipeline can be rolled back to.
+    #[schemars(range(min = 0, max = 100))]
+    pub kept_versions: usize,
 }
 
 /// Batch queries.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct QuerySettings {
-    /// The memory that a query may take before it spills. By default, half of the machine's.
+    /// The memory that a query may take before it spills; on a server, all queries together. By
+    /// default, half of the machine's.
     pub max_memory: Size,
+    /// How long a statement may run. By default, no limit; on a server, 5 minutes, but for jobs.
+    pub timeout: Option<Period>,
+    /// How many queries a server runs at once.
+    #[schemars(range(min = 1, max = 10_000))]
+    pub max_concurrent: usize,
+    /// How many of those may be one user's.
+    #[schemars(range(min = 1, max = 10_000))]
+    pub max_concurrent_per_user: usize,
+    /// How long a query waits for its turn before it is refused.
+    pub queue_timeout: Period,
+    /// How many ended statements `system.queries` keeps.
+    #[schemars(range(min = 0, max = 100_000))]
+    pub history_size: usize,
 }
 
 /// Logs, which go to standard error.
@@ -137,12 +177,48 @@ impl fmt::Display for LogLevel {
 }
 
 /// The defaults that are the same everywhere.
-pub(crate) fn fixed_defaults() -> [(&'static str, Value); 10] {
-    [
+pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
+    vec![
         ("data-dir", json!(".freshet")),
         ("default-checkpoint-interval", json!("10s")),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
+        ("pipeline.kept-versions", json!(3)),
+        ("query.max-concurrent", json!(100)),
+        ("query.max-concurrent-per-user", json!(32)),
+        ("query.queue-timeout", json!("5s")),
+        ("query.history-size", json!(1000)),
+        ("logs.retention", json!("30d")),
+        ("logs.flush-interval", json!("5s")),
+        ("jobs.history-size", json!(20)),
+        ("jobs.max-result-size", json!("64MiB")),
+        ("database.type", json!("sqlite")),
+        ("database.postgres.host", json!("localhost")),
+        ("database.postgres.port", json!(5432)),
+        ("database.postgres.database-name", json!("freshet")),
+        ("database.postgres.user", json!("freshet")),
+        ("database.postgres.sslmode", json!("prefer")),
+        ("database.postgres.pool.max-size", json!(10)),
+        ("database.postgres.pool.wait-timeout", json!("5s")),
+        ("drain-timeout", json!("25s")),
+        ("api.bind-address", json!("127.0.0.1")),
+        ("api.http-port", json!(8000)),
+        ("api.auth-mode", json!("none")),
+        ("api.allow-unauthenticated", json!(false)),
+        ("api.max-body-size", json!("32MiB")),
+        ("api.max-connections", json!(1024)),
+        ("admin.bind-address", json!("127.0.0.1")),
+        ("admin.http-port", json!(8004)),
+        ("admin.auth-mode", json!("none")),
+        ("admin.allow-unauthenticated", json!(false)),
+        ("flight.enabled", json!(true)),
+        ("flight.bind-address", json!("127.0.0.1")),
+        ("flight.port", json!(47470)),
+        ("flight.max-connections", json!(1024)),
+        ("pgwire.enabled", json!(true)),
+        ("pgwire.bind-address", json!("127.0.0.1")),
+        ("pgwire.port", json!(5433)),
+        ("pgwire.max-connections", json!(1024)),
         ("logging.format", json!("plaintext")),
         ("logging.level", json!("info")),
         ("logging.nonblocking", json!(false)),

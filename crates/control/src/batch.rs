@@ -1,29 +1,43 @@
 //! Runs a script's statements once, one after the other. Each write is one commit.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use datafusion::logical_expr::LogicalPlanBuilder;
-use freshet_config::Config;
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use freshet_config::{Config, OnError};
 use freshet_core::sink::{Changes, Commit, Prepared, Sink, Stamp, WriteRequest};
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_eval::RejectPolicy;
-use freshet_query::{Answer, Checked, Quarantine, Resources};
-use freshet_sql::Relations;
-use freshet_sql::error::{not_built, planning};
+use freshet_query::{Answer, Checked, Quarantine, Resources, cancelled};
+use freshet_sql::Parameter;
+use freshet_sql::error::planning;
 use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
-use crate::scope::{Scope, lake_name};
+use crate::rows::Row;
+use crate::scope::Scope;
+use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
-use crate::{Freshet, Reply, Script, inspect};
+use crate::{Freshet, Reply, Script, Shape, command, inspect};
 
-struct Batch<'a> {
-    scope: Scope<'a>,
-    config: &'a mut Config,
-    cancel: CancellationToken,
+/// What a script is run with.
+pub(crate) struct Call<'a> {
+    pub script: &'a Script,
+    pub parameters: &'a [Parameter],
+    pub cancel: CancellationToken,
+    pub user: &'a str,
+}
+
+pub(crate) struct Batch<'a> {
+    pub freshet: &'a Arc<Freshet>,
+    pub scope: Scope<'a>,
+    pub config: &'a mut Config,
+    pub call: Call<'a>,
     policy: RejectPolicy,
     /// Whether any statement of the script writes.
     writes: bool,
@@ -31,15 +45,21 @@ struct Batch<'a> {
     checked: Checked,
 }
 
-pub(crate) fn run(
-    freshet: &Freshet,
-    config: &mut Config,
-    script: &Script,
-    cancel: CancellationToken,
+pub(crate) fn run<'a>(
+    freshet: &'a Arc<Freshet>,
+    config: &'a mut Config,
+    call: Call<'a>,
+    statements: &[Located],
     reply: &mut dyn Reply,
 ) -> Result<()> {
-    let statements = parse::script(&script.text)?;
-    let writes = statements.iter().any(|it| it.statement.writes());
+    let (wanted, given) =
+        (statements.iter().map(|it| it.parameters).max().unwrap_or(0), call.parameters.len());
+    if wanted != given {
+        return Err(Error::invalid(format!(
+            "the SQL has {wanted} parameters, but {given} were given"
+        )));
+    }
+    let (script, writes) = (call.script, statements.iter().any(|it| it.statement.writes()));
     let policy = RejectPolicy {
         pipeline: script.name().unwrap_or("sql".into()).into(),
         on_error: default_on_error(config, writes),
@@ -55,15 +75,51 @@ pub(crate) fn run(
         .and_then(|_| Pipeline::bind(freshet, config, script, freshet.around.clone()).ok());
     let checked = as_pipeline.map(|it| it.plan.columns_read()).unwrap_or_default();
     let mut batch =
-        Batch { scope, config, cancel, policy, writes, totals: Totals::default(), checked };
-    let result = statements.iter().try_for_each(|located| {
-        batch.scope.forget_sources();
-        batch.execute(located, reply).map_err(|error| point_at(error, located))
+        Batch { freshet, scope, config, call, policy, writes, totals: Totals::default(), checked };
+    let result = statements.iter().enumerate().try_for_each(|(nth, located)| {
+        reply.begin(nth + 1 == statements.len());
+        let before = batch.totals.written;
+        batch.execute_in_time(located, reply)?;
+        reply.done(&located.verb(), batch.totals.written - before);
+        Ok(())
     });
     if batch.totals.rejected > 0 || (writes && result.is_ok()) {
         reply.summary(batch.totals, None);
     }
     result
+}
+
+/// Plans a statement, and runs none that changes anything.
+pub(crate) fn describe(
+    freshet: &Arc<Freshet>,
+    config: &Config,
+    script: &Script,
+    known: &[Option<DataType>],
+) -> Result<Shape> {
+    let statements = parse::script(&script.text)?;
+    let located = match statements.as_slice() {
+        [] => return Ok(Shape::default()),
+        [only] => only,
+        _ => {
+            return Err(Error::invalid("only one statement at a time can be prepared")
+                .because(Cause::Syntax));
+        }
+    };
+    let (planner, scope) = (&freshet.planner, Scope::load(freshet, freshet.around.clone(), false)?);
+    let mut parameters = known.to_vec();
+    parameters.resize(located.parameters, None);
+    if let Some(query) = located.statement.query().filter(|_| parameters.contains(&None)) {
+        parameters = planner.parameter_types(query, &scope, &parameters);
+    }
+    let columns = match &located.statement {
+        Statement::Query(query) => {
+            Some(Arc::new(planner.columns_with(query, &scope, &parameters)?))
+        }
+        Statement::Explain { .. } => Some(PlanLine::schema()),
+        Statement::Command(command) => command::columns(freshet, config, command)?,
+        other => inspect::answer(&scope, other)?.map(|it| it.schema()),
+    };
+    Ok(Shape { parameters, columns })
 }
 
 /// Points at the statement, if the SQL is what is wrong.
@@ -73,16 +129,51 @@ pub(crate) fn point_at(error: Error, located: &Located) -> Error {
 }
 
 impl Batch<'_> {
+    /// A statement that computes is cancelled once its time is up.
+    fn execute_in_time(&mut self, located: &Located, reply: &mut dyn Reply) -> Result<()> {
+        if self.call.cancel.is_cancelled() {
+            return Err(cancelled());
+        }
+        if located.parameters > 0 && located.statement.query().is_none() {
+            return Err(Error::invalid("only a query takes parameters").at(located.span));
+        }
+        self.scope.forget_sources();
+        self.scope.parameters = self.call.parameters[..located.parameters].to_vec();
+        let (limit, cancel, started) =
+            (self.config.settings().query.timeout, self.call.cancel.clone(), Instant::now());
+        let _timer = limit.map(|limit| {
+            AbortOnDropHandle::new(self.freshet.around.runtime.spawn(async move {
+                tokio::time::sleep(limit.0).await;
+                cancel.cancel();
+            }))
+        });
+        self.execute(located, reply).map_err(|error| match limit {
+            Some(limit)
+                if error.cause() == Some(Cause::Cancelled) && started.elapsed() >= limit.0 =>
+            {
+                Error::failed(format!("the query timed out after {limit}"))
+                    .with_help(
+                        "raise `query.timeout`, as with `SET timeout = '1h'`; or run it as a job",
+                    )
+                    .because(Cause::TimedOut)
+            }
+            // A command that was not parsed stands nowhere.
+            _ if located.text.is_empty() => error,
+            _ => point_at(error, located),
+        })
+    }
+
     fn execute(&mut self, located: &Located, reply: &mut dyn Reply) -> Result<()> {
         let planner = &self.scope.freshet.planner;
         match &located.statement {
             Statement::CreateTable(table) if let Some(query) = &table.query => {
                 self.create_as(table, query)
             }
-            Statement::CreateTable(table) if is_in_lake(table) => self.create(table),
+            Statement::CreateTable(table) if is_in_lake(table) => self.scope.create_in_lake(table),
             Statement::CreateTable(_)
             | Statement::CreateConnection(_)
-            | Statement::CreateView(_) => self.scope.declare(located),
+            | Statement::CreateView(_) => self.scope.declare_and_tell(located, reply),
+            Statement::Alter { kind, name, change } => self.scope.alter(*kind, name, change, reply),
             Statement::Insert { table, columns, query } => {
                 self.write(self.scope.insert(table, columns, query, &Planned::new())?, false)
             }
@@ -93,9 +184,12 @@ impl Batch<'_> {
             Statement::Mirror(_) => Err(Error::invalid(
                 "MIRROR is a pipeline, which goes on from where it was",
             )
-            .with_help(
-                "put it in a file, and `freshet run FILE`; with `--until-caught-up` that ends",
-            )),
+            .with_help(match self.freshet.service {
+                Some(_) => "write `CREATE PIPELINE name AS MIRROR …`",
+                None => {
+                    "put it in a file, and `freshet run FILE`; with `--until-caught-up` that ends"
+                }
+            })),
             Statement::Explain { analyze, query } => {
                 let plan = LogicalPlanBuilder::new(planner.query(query, &self.scope)?)
                     .explain(false, *analyze);
@@ -108,30 +202,41 @@ impl Batch<'_> {
                 Ok(())
             }
             Statement::Drop { kind, name, if_exists } => self.scope.drop(*kind, name, *if_exists),
-            Statement::Show(kind) => inspect::send(inspect::show(&self.scope, *kind)?, reply),
-            Statement::DescribeFile(path) => {
-                let columns = inspect::columns_of(&self.scope, self.scope.file(path)?)?;
-                inspect::send(inspect::describe(&columns)?, reply)
-            }
-            Statement::ShowFunctions => inspect::send(inspect::functions(planner)?, reply),
-            Statement::ShowCreate { kind, name } => {
-                inspect::send(inspect::show_create(&self.scope, *kind, name)?, reply)
-            }
-            Statement::Describe(name) => {
-                inspect::send(inspect::describe(&inspect::columns(&self.scope, name)?)?, reply)
+            Statement::Command(command) => self.command(command, reply),
+            other => {
+                inspect::answer(&self.scope, other)?.map_or(Ok(()), |it| inspect::send(it, reply))
             }
         }
     }
 
-    fn create(&self, table: &CreateTable) -> Result<()> {
-        let freshet = self.scope.freshet;
-        match self.scope.declared_in_lake(table)? {
-            _ if table.if_exists == IfExists::Replace => {
-                Err(not_built("CREATE OR REPLACE of a lake table without a query")
-                    .with_help("drop it first"))
-            }
-            (_, Some(shape)) => freshet.wait(freshet.lake.create(&lake_name(&table.name)?, &shape)),
-            (_, None) => Ok(()),
+    /// Runs a query that leaves no trace: its bad records are passed over.
+    pub fn glance<T>(
+        &self,
+        plan: LogicalPlan,
+        take: impl FnOnce(Answer) -> Result<T>,
+    ) -> Result<T> {
+        let policy = RejectPolicy { on_error: OnError::Skip, ..self.policy.clone() };
+        let quarantine = Quarantine::new(policy, None, self.freshet.around.runtime.clone());
+        take(freshet_query::execute(
+            &self.freshet.planner,
+            plan,
+            &self.checked,
+            &self.resources(),
+            &quarantine,
+        )?)
+    }
+
+    fn resources(&self) -> Resources {
+        let (settings, service) = (self.config.settings(), self.freshet.service.as_ref());
+        // A server's pipelines have one worker by default, but its queries have all cores.
+        let cores = service.filter(|_| !self.config.is_set("pipeline.parallelism"));
+        Resources {
+            parallelism: cores
+                .map_or(settings.pipeline.parallelism, |it| it.runtime.metrics().num_workers()),
+            memory: settings.query.max_memory.bytes(),
+            budget: service.map(|it| it.budget.clone()),
+            runtime: service.map_or(&self.freshet.around.runtime, |it| &it.runtime).clone(),
+            cancel: self.call.cancel.clone(),
         }
     }
 
@@ -168,7 +273,7 @@ impl Batch<'_> {
     fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
         let (freshet, settings) = (self.scope.freshet, self.config.settings());
         // Rows that are printed keep their order.
-        let writers = if target.is_stored() { settings.pipeline.parallelism } else { 1 };
+        let writers = if target.is_stored() { self.resources().parallelism } else { 1 };
         let request = WriteRequest {
             pipeline: None,
             changes: Changes::Appends,
@@ -179,6 +284,9 @@ impl Batch<'_> {
         let (work, written) = self.answer(query, |answer| {
             answer.write(&target.sink.schema(), freshet.wait(target.sink.open(&request))?)
         })?;
+        if self.call.cancel.is_cancelled() {
+            return Err(cancelled());
+        }
         self.commit(target.sink.as_ref(), work, replace)?;
         self.totals.written += written;
         Ok(())
@@ -187,19 +295,13 @@ impl Batch<'_> {
     /// Runs a query, and commits its rejects once its answer has been taken.
     fn answer<T>(
         &mut self,
-        plan: datafusion::logical_expr::LogicalPlan,
+        plan: LogicalPlan,
         take: impl FnOnce(Answer) -> Result<T>,
     ) -> Result<T> {
-        let (freshet, settings) = (self.scope.freshet, self.config.settings());
-        let resources = Resources {
-            parallelism: settings.pipeline.parallelism,
-            memory: settings.query.max_memory.bytes(),
-            runtime: freshet.around.runtime.clone(),
-            cancel: self.cancel.clone(),
-        };
+        let (freshet, resources) = (self.scope.freshet, self.resources());
         let rejects = freshet.lake.rejects_sink();
         let quarantine =
-            Quarantine::new(self.policy.clone(), rejects.clone(), resources.runtime.clone());
+            Quarantine::new(self.policy.clone(), Some(rejects.clone()), resources.runtime.clone());
         let taken = take(freshet_query::execute(
             &freshet.planner,
             plan,

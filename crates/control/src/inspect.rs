@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
 use arrow::datatypes::{Field, SchemaRef};
-use freshet_core::{Error, Result};
+use freshet_core::Result;
 use freshet_query::Answer;
 use freshet_sql::parse::{Name, ObjectKind, Statement, hide_secrets};
 use freshet_sql::{Planner, Relation, Relations};
 use itertools::Itertools;
 
-use crate::scope::{Scope, lake_name};
+use crate::rows::{Declaration, Row, rows};
+use crate::scope::{Scope, lake_name, undeclared_error};
 use crate::{Freshet, Reply};
 
 pub(crate) fn send(batch: RecordBatch, reply: &mut dyn Reply) -> Result<()> {
@@ -22,12 +23,44 @@ pub(crate) fn texts<S: AsRef<str>>(values: impl IntoIterator<Item = S>) -> Array
     Arc::new(values.into_iter().map(Some).collect::<StringArray>())
 }
 
-fn named(second: &str, rows: Vec<(String, impl AsRef<str>)>) -> Result<RecordBatch> {
-    let (names, values): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
-    Ok(RecordBatch::try_from_iter([("name", texts(names)), (second, texts(values))])?)
+rows! {
+    pub struct Named {
+        name: String,
+        r#type: String,
+    }
+
+    pub struct ConnectionTest {
+        name: String,
+        /// What was found there.
+        result: String,
+        seconds: f64,
+    }
 }
 
-pub(crate) fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
+/// `None` for a statement that is no `SHOW` or `DESCRIBE`.
+pub(crate) fn answer(scope: &Scope, statement: &Statement) -> Result<Option<RecordBatch>> {
+    match statement {
+        Statement::Show(kind) => show(scope, *kind),
+        Statement::ShowFunctions => named(scope.freshet.planner.functions()),
+        Statement::ShowCreate { kind, name } => show_create(scope, *kind, name),
+        Statement::Describe(name) => describe(&columns(scope, name)?),
+        Statement::DescribeFile(path) => describe(&columns_of(scope, scope.file(path)?)?),
+        _ => return Ok(None),
+    }
+    .map(Some)
+}
+
+pub(crate) fn test_connection(scope: &Scope, name: &str) -> Result<ConnectionTest> {
+    let (started, name) = (std::time::Instant::now(), scope.known_connection(name)?.0);
+    let result = scope.connection(&name)?.test().map_err(|it| it.context(&name))?;
+    Ok(ConnectionTest { name, result, seconds: started.elapsed().as_secs_f64() })
+}
+
+fn named(rows: Vec<(String, impl Into<String>)>) -> Result<RecordBatch> {
+    Named::batch(rows.into_iter().map(|(name, kind)| Named { name, r#type: kind.into() }))
+}
+
+fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
     let declared = scope.all().filter(|(_, it)| it.kind() != ObjectKind::Connection);
     let declared = declared.map(|(name, it)| (name.to_owned(), it.kind().to_string()));
     let rows = match kind {
@@ -48,14 +81,10 @@ pub(crate) fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
                 .collect()
         }
     };
-    named("type", rows.into_iter().sorted().collect())
+    named(rows.into_iter().sorted().collect())
 }
 
-pub(crate) fn functions(planner: &Planner) -> Result<RecordBatch> {
-    named("type", planner.functions())
-}
-
-pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Result<RecordBatch> {
+fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Result<RecordBatch> {
     let sql = match scope.get(kind, name) {
         Some(declared) => hide_secrets(&declared.located.text),
         None if kind == ObjectKind::Table && scope.in_database(name)?.is_none() => {
@@ -77,13 +106,13 @@ pub(crate) fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Resul
             format!("CREATE TABLE lake.{namespace}.{name} ({columns}){partitions}")
         }
         None => {
-            return Err(Error::invalid(format!("no {kind} is declared as `{name}`")).at(name.span));
+            return Err(undeclared_error(kind, name));
         }
     };
-    named("sql", vec![(name.to_string(), sql)])
+    Declaration::batch([Declaration { name: name.to_string(), sql }])
 }
 
-pub(crate) fn describe(schema: &SchemaRef) -> Result<RecordBatch> {
+fn describe(schema: &SchemaRef) -> Result<RecordBatch> {
     let fields = || schema.fields().iter();
     Ok(RecordBatch::try_from_iter([
         ("name", texts(fields().map(|it| it.name()))),
@@ -101,7 +130,7 @@ pub(crate) fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
     }
 }
 
-pub(crate) fn columns_of(scope: &Scope, relation: Relation) -> Result<SchemaRef> {
+fn columns_of(scope: &Scope, relation: Relation) -> Result<SchemaRef> {
     match relation {
         Relation::Table(table) => Ok(table.schema()),
         Relation::View(plan) => scope.freshet.planner.columns(&plan).map(Arc::new),

@@ -5,14 +5,39 @@
 //!
 //! This crate knows no terminal and no protocol, and gets its connectors from whoever starts it.
 
+mod backup;
 mod batch;
+mod command;
+mod deploy;
 mod inspect;
+mod jobs;
+mod locks;
+mod logs;
 mod mirror;
+mod moment;
 mod pipeline;
+mod rows;
 mod scope;
+mod service;
 mod session;
+mod system;
 mod target;
 mod testing;
+mod usage;
+mod vault;
+
+/// The rows of answers, for those who describe them.
+pub mod answers {
+    pub use crate::deploy::{ChangeRow, SavepointRow, VersionRow};
+    pub use crate::inspect::{ConnectionTest, Named};
+    pub use crate::jobs::{JobRow, JobRunRow};
+    pub use crate::logs::LogLine;
+    pub use crate::pipeline::{PipelineRow, PipelineStatus};
+    pub use crate::rows::{DESCRIPTION, Declaration, Row};
+    pub use crate::service::QueryRow;
+    pub use crate::session::PlanLine;
+    pub use crate::vault::SecretRow;
+}
 
 use std::sync::Arc;
 
@@ -21,16 +46,28 @@ use freshet_core::Result;
 use freshet_core::connector::{Connection, Connector, Surroundings};
 use freshet_core::options;
 use freshet_core::time::Clock;
-pub use freshet_engine::{Ending, Monitor, Progress};
+pub use freshet_engine::{Ending, Metrics, Monitor, Progress};
 use freshet_lake::{Catalog, Lake, SqliteCatalog};
-use freshet_meta::Meta;
+use freshet_meta::{Definition, Meta, Record};
+pub use freshet_meta::{Start, State};
 use freshet_sql::Planner;
 pub use freshet_state::Totals;
 use freshet_store::{S3Options, Stores};
-pub use mirror::{MirrorOptions, Steering};
-pub use pipeline::{Run, Start};
-pub use session::{Principal, Reply, Request, Script, Session};
+use serde_json::{Value, json};
+
+pub use backup::restore;
+pub use deploy::Apply;
+pub use locks::server_of;
+pub use logs::Recorder;
+pub use mirror::MirrorOptions;
+pub use pipeline::{Observed, Run};
+pub use service::Load;
+pub use session::{Principal, Reply, Request, Script, Session, Shape};
+pub use system::PgType;
 pub use testing::{Cell, Difference, Failure, Reject, Verdict};
+
+/// For a thread that plans, which recurses as deep as a statement may be. Untouched stack costs no memory.
+pub const STACK_BYTES: usize = 64 << 20;
 
 /// The connectors of a build.
 #[derive(Clone)]
@@ -74,13 +111,21 @@ impl Storage {
 /// One data directory, and all that works on it. Making one touches nothing.
 pub struct Freshet {
     config: Config,
+    /// What statements' connections are made in.
     around: Surroundings,
+    /// The process's own.
+    process: Surroundings,
     wiring: Wiring,
     clock: Clock,
     planner: Planner,
     stores: Stores,
     lake: Lake,
     meta: Meta,
+    vault: vault::Vault,
+    logs: logs::Logs,
+    live: pipeline::Registry,
+    /// Only in a server.
+    service: Option<service::Service>,
     /// Only while a script is being tested.
     stand_ins: Option<Arc<testing::StandIns>>,
 }
@@ -94,6 +139,7 @@ impl Freshet {
         clock: Clock,
     ) -> Result<Self> {
         let (settings, Storage { stores, catalog }) = (config.settings(), storage);
+        let vault = vault::Vault::new(&config);
         Ok(Self {
             lake: Lake::new(
                 catalog,
@@ -101,15 +147,44 @@ impl Freshet {
                 stores.clone(),
                 clock.clone(),
             ),
-            meta: Meta::new(&settings.data_dir),
+            meta: Meta::new(&config),
             planner: Planner::with_clock(clock.clone())?,
             stand_ins: None,
+            service: None,
+            logs: Default::default(),
+            live: Default::default(),
             config,
-            around,
+            around: Surroundings { secrets: vault.for_commands(&around.secrets), ..around.clone() },
+            process: around,
+            vault,
             wiring,
             clock,
             stores,
         })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The records whose keys begin with these values.
+    fn all<T: Record>(&self, key: &[Value]) -> Result<Vec<T>> {
+        self.wait(self.meta.list(key))
+    }
+
+    fn one<T: Record>(&self, name: &str) -> Result<Option<T>> {
+        self.wait(self.meta.get(&[json!(name)]))
+    }
+
+    fn put(&self, record: &impl Record) -> Result<()> {
+        self.wait(self.meta.put(record))
+    }
+
+    /// The stored connections, tables and views, decrypted.
+    fn definitions(&self) -> Result<Vec<Definition>> {
+        let open =
+            |it: Definition| Ok(Definition { sql: self.vault.unprotect(&it.name, &it.sql)?, ..it });
+        self.all(&[])?.into_iter().map(open).collect()
     }
 
     fn wait<T>(&self, future: impl Future<Output = T>) -> T {

@@ -1,41 +1,63 @@
 //! The entry function.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use freshet_config::Config;
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_engine::Ending;
+use freshet_meta::Definition;
+use freshet_sql::Parameter;
+use freshet_sql::command::Command;
+use freshet_sql::parse::{self, Located, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 
+use crate::batch::Call;
 use crate::pipeline::{self, Pipeline, Run};
-use crate::{Freshet, Steering, Verdict, batch, inspect, mirror, testing};
+use crate::rows::{Row, rows};
+use crate::service::Visit;
+use crate::{Apply, Freshet, Verdict, backup, batch, deploy, inspect, jobs, testing};
 
 /// Who asks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Principal {
     /// Whoever started this process, and so can reach its files anyway.
     Local,
+    /// A server's client, by name.
+    User(String),
 }
 
-#[derive(Clone, Debug)]
+impl Principal {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Local => "local",
+            Self::User(name) => name,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Script {
     pub text: String,
     /// What a file declares lasts for that script. What comes from elsewhere is stored.
     pub file: Option<PathBuf>,
+    /// What it sees in place of the stored objects of these names.
+    pub(crate) assumes: Vec<Definition>,
 }
 
 impl Script {
+    pub fn new(text: impl Into<String>, file: Option<PathBuf>) -> Self {
+        Self { text: text.into(), file, assumes: Vec::new() }
+    }
+
     pub fn read(path: PathBuf) -> Result<Self> {
         let limit = freshet_sql::parse::MAX_SCRIPT_BYTES as u64 + 1;
         let read = |file| Self::read_text(std::io::Read::take(file, limit));
         let text = std::fs::File::open(&path).and_then(read);
-        Ok(Self {
-            text: text.map_err(|it| Error::invalid(it).context(path.display()))?,
-            file: Some(path),
-        })
+        Ok(Self::new(text.map_err(|it| Error::invalid(it).context(path.display()))?, Some(path)))
     }
 
     /// Reads UTF-8, or what a byte order mark says.
@@ -55,8 +77,17 @@ pub enum Request<'a> {
     /// Runs each statement once.
     Sql {
         script: &'a Script,
+        parameters: &'a [Parameter],
         cancel: CancellationToken,
     },
+    /// What one statement takes and gives, with those parameters' types that are known.
+    Describe {
+        script: &'a Script,
+        types: &'a [Option<DataType>],
+    },
+    /// The same as running its SQL, but that an error points into the command's own script.
+    Command(Command, CancellationToken),
+    Apply(&'a Apply),
     /// Runs a script as a pipeline.
     Run(Run<'a>),
     /// Checks a script as a pipeline, and touches nothing.
@@ -66,31 +97,18 @@ pub enum Request<'a> {
         file: &'a Script,
         filter: &'a str,
     },
-    ListPipelines,
-    PipelineStatus(&'a str),
-    ResetPipeline {
-        name: &'a str,
-        keep_rows: bool,
-    },
-    /// Unless it is forced, what the pipeline created on servers must be dropped first.
-    DropPipeline {
-        name: &'a str,
-        force: bool,
-    },
-    /// Where each of a pipeline's mirrored tables stands.
-    PipelineTables(&'a str),
-    SteerTables {
-        pipeline: &'a str,
-        tables: &'a [String],
-        how: Steering,
-    },
-    /// Compares a pipeline's mirrors with their tables; without names, all of them.
-    Verify {
-        pipeline: &'a str,
-        tables: &'a [String],
-    },
+    /// Writes the data directory to this file.
+    Backup(&'a Path),
     /// The names of tables, columns and functions, to complete with.
     Names,
+}
+
+/// What a statement takes and gives.
+#[derive(Clone, Debug, Default)]
+pub struct Shape {
+    pub parameters: Vec<Option<DataType>>,
+    /// `None` if it has no result.
+    pub columns: Option<SchemaRef>,
 }
 
 /// Where a request's answers go.
@@ -101,7 +119,24 @@ pub trait Reply {
         batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
     ) -> Result<()>;
 
-    fn text(&mut self, text: &str) -> Result<()>;
+    /// A plan. By default it is given as rows, one for each line.
+    fn text(&mut self, text: &str) -> Result<()> {
+        let lines = PlanLine::batch(text.lines().map(|it| PlanLine { plan: it.into() }))?;
+        self.rows(lines.schema(), &mut std::iter::once(Ok(lines)))
+    }
+
+    /// Something to know about a statement that went well.
+    fn notice(&mut self, text: &str) {
+        tracing::info!("{text}");
+    }
+
+    /// One of a script's statements is about to run.
+    fn begin(&mut self, _is_last: bool) {}
+
+    /// It has, and wrote so many rows. `verb` is how it begins, like `CREATE TABLE`.
+    fn done(&mut self, _verb: &str, _written: u64) {}
+
+    fn shape(&mut self, _shape: Shape) {}
 
     /// A pipeline is about to run. If it `prints`, it may write to standard output.
     fn starting(&mut self, _is_resumed: bool, _prints: bool) {}
@@ -115,46 +150,94 @@ pub trait Reply {
     }
 }
 
-pub struct Session<'a> {
-    freshet: &'a Freshet,
+rows! {
+    pub struct PlanLine {
+        plan: String,
+    }
+}
+
+#[derive(Clone)]
+pub struct Session {
+    freshet: Arc<Freshet>,
     principal: Principal,
+    /// The way by which requests come, as history names it.
+    door: &'static str,
     /// With what `SET` has changed.
     config: Config,
 }
 
-impl<'a> Session<'a> {
-    pub fn new(freshet: &'a Freshet, principal: Principal) -> Self {
-        Self { freshet, principal, config: freshet.config.clone() }
+impl Session {
+    pub fn new(freshet: Arc<Freshet>, principal: Principal, door: &'static str) -> Self {
+        let mut config = freshet.config.clone();
+        if door == jobs::DOOR {
+            config = config.without_default("query.timeout");
+        }
+        Self { freshet, principal, door, config }
     }
 
     pub fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
-        // The only principal may do anything. A new one won't compile until it is dealt with here.
-        let Principal::Local = self.principal;
-        let freshet = self.freshet;
+        self.authorize(&request)?;
+        let freshet = &self.freshet.clone();
         let bind = |script| Pipeline::bind(freshet, &self.config, script, freshet.around.clone());
         match request {
-            Request::Sql { script, cancel } => {
-                batch::run(freshet, &mut self.config, script, cancel, reply)
+            Request::Sql { script, parameters, cancel } => {
+                let visit = self.visit(&script.text, &cancel);
+                let call = Call { script, parameters, cancel, user: self.principal.name() };
+                visit.record(reply, |reply| {
+                    let statements = parse::script(&script.text)?;
+                    visit.admit(statements.iter().map(|it| &it.statement))?;
+                    batch::run(freshet, &mut self.config, call, &statements, reply)
+                })
             }
-            Request::Run(run) => bind(run.script)?.pinned(&run, &self.config).run(&run, reply),
+            Request::Describe { script, types } => {
+                batch::describe(freshet, &self.config, script, types).map(|it| reply.shape(it))
+            }
+            Request::Command(command, cancel) => {
+                let visit = self.visit(&command.to_string(), &cancel);
+                let (script, user) = (&Script::default(), self.principal.name());
+                let (call, statement) =
+                    (Call { script, parameters: &[], cancel, user }, Statement::Command(command));
+                visit.record(reply, |reply| {
+                    visit.admit([&statement])?;
+                    batch::run(freshet, &mut self.config, call, &[Located::of(statement)], reply)
+                })
+            }
+            Request::Apply(apply) => {
+                let visit = self.visit(&apply.to_string(), &CancellationToken::new());
+                visit.record(reply, |reply| {
+                    visit.allow_writes(!apply.is_dry_run)?;
+                    deploy::apply(freshet, apply, self.principal.name(), reply)
+                })
+            }
+            Request::Run(run) => pipeline::run_here(
+                bind(run.script)?.pinned(&run.name, run.start, &self.config),
+                &run,
+                reply,
+            ),
             Request::Explain(script) => reply.text(&bind(script)?.explain()?),
             Request::Test { file, filter } => {
                 testing::run(freshet, &self.config, file, filter, reply)
             }
-            Request::ListPipelines => inspect::send(pipeline::list(freshet, None)?, reply),
-            Request::PipelineStatus(name) => {
-                inspect::send(pipeline::list(freshet, Some(name))?, reply)
-            }
-            Request::ResetPipeline { name, keep_rows } => pipeline::reset(freshet, name, keep_rows),
-            Request::DropPipeline { name, force } => pipeline::drop(freshet, name, force),
-            Request::PipelineTables(name) => inspect::send(mirror::tables(freshet, name)?, reply),
-            Request::SteerTables { pipeline, tables, how } => {
-                mirror::steer(freshet, pipeline, tables, how)
-            }
-            Request::Verify { pipeline, tables } => {
-                mirror::verify(freshet, pipeline, tables, reply)
-            }
+            Request::Backup(file) => backup::write(freshet, file, reply),
             Request::Names => inspect::send(inspect::names(freshet)?, reply),
         }
+    }
+
+    /// A server's users may do all that SQL can. The rest reaches this machine's files.
+    fn authorize(&self, request: &Request) -> Result<()> {
+        match (&self.principal, request) {
+            (Principal::Local, _) => Ok(()),
+            (Principal::User(_), Request::Sql { .. } | Request::Describe { .. }) => Ok(()),
+            (Principal::User(_), Request::Command(..) | Request::Apply(_) | Request::Names) => {
+                Ok(())
+            }
+            (Principal::User(_), _) => {
+                Err(Error::invalid("only a local command may do this").because(Cause::Denied))
+            }
+        }
+    }
+
+    fn visit(&self, sql: &str, cancel: &CancellationToken) -> Visit {
+        Visit::new(&self.freshet, self.principal.name(), self.door, sql, cancel)
     }
 }

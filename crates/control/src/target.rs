@@ -11,7 +11,7 @@ use freshet_core::{Error, Result};
 use freshet_lake::{PartitionBy, Shape, TableName};
 use freshet_sql::Planner;
 use freshet_sql::error::not_built;
-use freshet_sql::parse::{CreateTable, Name, ObjectKind, Query, Statement, Word};
+use freshet_sql::parse::{CreateTable, IfExists, Name, ObjectKind, Query, Statement, Word};
 use freshet_state::recovery::Role;
 use itertools::Itertools;
 
@@ -154,6 +154,19 @@ impl Scope<'_> {
         })
     }
 
+    /// Creates a lake table that is declared without a query, unless it is there as declared.
+    pub fn create_in_lake(&self, table: &CreateTable) -> Result<()> {
+        let freshet = self.freshet;
+        match self.declared_in_lake(table)? {
+            _ if table.if_exists == IfExists::Replace => {
+                Err(not_built("CREATE OR REPLACE of a lake table without a query")
+                    .with_help("drop it first"))
+            }
+            (_, Some(shape)) => freshet.wait(freshet.lake.create(&lake_name(&table.name)?, &shape)),
+            (_, None) => Ok(()),
+        }
+    }
+
     /// A lake table declared without a query, and its shape if it has yet to be created.
     pub fn declared_in_lake(&self, table: &CreateTable) -> Result<(Target, Option<Shape>)> {
         if self.in_database(&table.name)?.is_some() {
@@ -178,7 +191,7 @@ impl Scope<'_> {
         let is_same = describe_columns(&existing.schema())
             == describe_columns(&target.sink.schema())
             && existing.describe_partitioning().len() == table.partitioned_by.len();
-        if !is_same && table.if_exists != freshet_sql::parse::IfExists::Keep {
+        if !is_same && table.if_exists != IfExists::Keep {
             let message = format!(
                 "{} exists, and is declared otherwise: ({})",
                 target.name,

@@ -11,16 +11,24 @@ use crate::database::Database;
 use crate::options::Options;
 use crate::sink::Sink;
 use crate::source::Source;
-use crate::{Result, Secrets};
+use crate::{Confinement, Result, Secrets};
 
 /// What a connector may know of the process around it.
 #[derive(Clone, Debug)]
 pub struct Surroundings {
     /// What relative paths start from.
     pub working_dir: PathBuf,
+    pub confinement: Confinement,
     pub secrets: Secrets,
     /// Where I/O runs.
     pub runtime: tokio::runtime::Handle,
+}
+
+impl Surroundings {
+    /// With all of the machine's files in reach.
+    pub fn new(working_dir: PathBuf, secrets: Secrets, runtime: tokio::runtime::Handle) -> Self {
+        Self { working_dir, confinement: Confinement::default(), secrets, runtime }
+    }
 }
 
 pub trait Connector: Send + Sync {
@@ -58,6 +66,11 @@ pub trait Connection: Send + Sync {
 
     /// The table as something to write, or an error that says why it can't be written.
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
+
+    /// Reaches the system, and says in a line what it found there.
+    fn test(&self) -> Result<String> {
+        Ok("it is built in".into())
+    }
 
     /// The connection as a catalog, if it has tables of its own. One of those is read and written
     /// like a declared table with the option `table`.

@@ -3,10 +3,14 @@
 use std::fmt;
 
 use arrow::error::ArrowError;
+use serde::{Deserialize, Serialize};
+
+use crate::secret::scrub;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ErrorKind {
     /// The call, the settings or the SQL are wrong.
     Invalid,
@@ -22,11 +26,44 @@ pub enum ErrorKind {
     Internal,
 }
 
+/// Why a request was not met, where a protocol has a word for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The text is no statement.
+    Syntax,
+    /// Nothing has the name.
+    Missing,
+    /// The name is taken, or the object is in use or in another state.
+    Conflict,
+    /// Whoever asks has not proved who they are.
+    Unknown,
+    Denied,
+    TooLarge,
+    /// Too many are asking.
+    Overloaded,
+    /// The server takes no such request for now.
+    Paused,
+    Cancelled,
+    TimedOut,
+    /// Another run has the pipeline.
+    Fenced,
+}
+
 /// A stretch of a script, in lines and characters counted from 1. The end is exclusive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Span {
     pub start: (u64, u64),
     pub end: (u64, u64),
+}
+
+impl Span {
+    /// The same stretch, if its text begins at `origin` of a larger one.
+    pub fn from(self, origin: (u64, u64)) -> Self {
+        let moved = |(line, column): (u64, u64)| {
+            (origin.0 + line - 1, if line == 1 { origin.1 + column - 1 } else { column })
+        };
+        Self { start: moved(self.start), end: moved(self.end) }
+    }
 }
 
 /// A message that names the place and the cause, and optionally the likely fix.
@@ -36,6 +73,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone, Debug)]
 struct Details {
     kind: ErrorKind,
+    cause: Option<Cause>,
     message: String,
     help: Option<String>,
     span: Option<Span>,
@@ -43,7 +81,8 @@ struct Details {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), help: None, span: None }))
+        let message = scrub(message.to_string());
+        Self(Box::new(Details { kind, cause: None, message, help: None, span: None }))
     }
 
     pub fn invalid(message: impl fmt::Display) -> Self {
@@ -75,21 +114,21 @@ impl Error {
     /// Puts the place (a file, a table, a step) in front of the message.
     #[must_use]
     pub fn context(mut self, place: impl fmt::Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.message = format!("{}: {}", scrub(place.to_string()), self.0.message);
         self
     }
 
     /// Says what to do about it.
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
-        self.0.help = Some(help.into());
+        self.0.help = Some(scrub(help.into()));
         self
     }
 
     /// Like [`Self::with_help`], for a suggestion that may not exist.
     #[must_use]
     pub fn or_help(mut self, help: Option<String>) -> Self {
-        self.0.help = self.0.help.or(help);
+        self.0.help = self.0.help.or(help.map(scrub));
         self
     }
 
@@ -111,6 +150,16 @@ impl Error {
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
+    }
+
+    #[must_use]
+    pub fn because(mut self, cause: Cause) -> Self {
+        self.0.cause = Some(cause);
+        self
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.0.cause
     }
 
     pub fn kind(&self) -> ErrorKind {

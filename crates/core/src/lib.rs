@@ -5,6 +5,7 @@
 
 pub mod batch;
 pub mod condition;
+mod confinement;
 pub mod connector;
 pub mod database;
 mod error;
@@ -17,5 +18,6 @@ pub mod sink;
 pub mod source;
 pub mod time;
 
-pub use error::{Error, ErrorKind, Result, Span, did_you_mean};
+pub use confinement::Confinement;
+pub use error::{Cause, Error, ErrorKind, Result, Span, did_you_mean};
 pub use secret::{Secret, Secrets};

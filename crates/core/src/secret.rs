@@ -1,8 +1,9 @@
 //! Secrets are written as `${NAME}`, stay that way wherever they are stored or shown, and are
 //! resolved only at the moment of use.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
@@ -26,6 +27,11 @@ impl Secret {
         secrets.expand(&self.0)
     }
 
+    /// With nothing resolved, to be encrypted.
+    pub fn as_written(&self) -> &str {
+        &self.0
+    }
+
     /// Whether an option of this name holds a credential, for text that no type describes yet.
     pub fn is_named_by(key: &str) -> bool {
         let key = key.to_lowercase();
@@ -33,9 +39,14 @@ impl Secret {
             || key.split(|it: char| !it.is_ascii_alphabetic()).any(|word| word == "url")
     }
 
+    /// Whether `${text}` would be a reference.
+    pub fn is_name(text: &str) -> bool {
+        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    }
+
     fn shown(&self) -> &str {
         let name = self.0.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
-        if name.is_some_and(is_name) { &self.0 } else { Self::HIDDEN }
+        if name.is_some_and(Self::is_name) { &self.0 } else { Self::HIDDEN }
     }
 }
 
@@ -59,21 +70,72 @@ impl Serialize for Secret {
 
 type Lookup = dyn Fn(&str) -> Option<String> + Send + Sync;
 
-/// Where `${NAME}` is looked up.
+/// A shorter value would be found within common words.
+const MIN_SCRUBBED_BYTES: usize = 6;
+
+/// The values that a vault has given out, each with its name.
+static GIVEN_OUT: RwLock<BTreeMap<String, String>> = RwLock::new(BTreeMap::new());
+
+/// Puts `${NAME}` back where a value has reached a message: a secret may stand for a host or a
+/// folder, and other systems quote what they are sent.
+pub(crate) fn scrub(text: String) -> String {
+    let given_out = GIVEN_OUT.read().unwrap_or_else(PoisonError::into_inner);
+    // Backwards, so that a value comes before any that it begins with.
+    given_out.iter().rev().fold(text, |text, (value, name)| match text.contains(value) {
+        true => text.replace(value, &format!("${{{name}}}")),
+        false => text,
+    })
+}
+
+type Vault = dyn Fn(&str) -> Result<String> + Send + Sync;
+
+/// The process's environment, and where `${NAME}` is looked up: by default there too.
 #[derive(Clone)]
-pub struct Secrets(Arc<Lookup>);
+pub struct Secrets {
+    environment: Arc<Lookup>,
+    vault: Option<Arc<Vault>>,
+}
 
 impl Secrets {
-    pub fn new(lookup: impl Fn(&str) -> Option<String> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(lookup))
+    pub fn new(environment: impl Fn(&str) -> Option<String> + Send + Sync + 'static) -> Self {
+        Self { environment: Arc::new(environment), vault: None }
+    }
+
+    /// Looks `${NAME}` up in `vault` alone.
+    #[must_use]
+    pub fn with_vault(
+        self,
+        vault: impl Fn(&str) -> Result<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self { vault: Some(Arc::new(vault)), ..self }
     }
 
     pub fn from_environment() -> Self {
         Self::new(|name| std::env::var(name).ok())
     }
 
+    /// An environment variable.
     pub fn get(&self, name: &str) -> Option<String> {
-        (self.0)(name)
+        (self.environment)(name)
+    }
+
+    /// The value of `${NAME}`.
+    pub fn value(&self, name: &str) -> Result<String> {
+        let Some(vault) = &self.vault else {
+            return self.get(name).ok_or_else(|| {
+                Error::invalid(format!("the secret ${{{name}}} is not set"))
+                    .with_help(format!("set the environment variable {name}"))
+            });
+        };
+        vault(name)
+    }
+
+    /// Keeps `value` out of all later errors.
+    pub fn guard(name: &str, value: &str) {
+        if value.len() >= MIN_SCRUBBED_BYTES {
+            let mut given_out = GIVEN_OUT.write().unwrap_or_else(PoisonError::into_inner);
+            given_out.insert(value.into(), name.into());
+        }
     }
 
     /// Replaces each `${NAME}` in `template`. `$${` stands for a literal `${`.
@@ -87,15 +149,14 @@ impl Secrets {
                 text.push('{');
                 continue;
             }
-            let (name, after) =
-                rest.split_once('}').filter(|(name, _)| is_name(name)).ok_or_else(|| {
+            let (name, after) = rest
+                .split_once('}')
+                .filter(|(name, _)| Secret::is_name(name))
+                .ok_or_else(|| {
                     Error::invalid("`${` must be followed by a name and `}`")
                         .with_help("write `$${` for a literal `${`")
                 })?;
-            text.push_str(&self.get(name).ok_or_else(|| {
-                Error::invalid(format!("the secret ${{{name}}} is not set"))
-                    .with_help(format!("set the environment variable {name}"))
-            })?);
+            text.push_str(&self.value(name)?);
             rest = after;
         }
         Ok(text + rest)
@@ -106,10 +167,6 @@ impl fmt::Debug for Secrets {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secrets")
     }
-}
-
-fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 //! A sink that delivers at least once sends as it goes, prepares nothing, and is never committed.
 
 use std::fmt;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -47,6 +48,20 @@ pub trait Sink: Send + Sync {
 
     /// Makes prepared work visible in one atomic step, as [`Commit::is_due`] decides.
     async fn commit(&self, commit: &Commit) -> Result<()>;
+
+    /// Keeps the target's present rows within reach under `label`. Gives the work whose commit
+    /// returns to them, or `None` if this sink can't go back.
+    async fn pin(&self, _label: &str) -> Result<Option<Prepared>> {
+        Ok(None)
+    }
+
+    /// Refuses to return to a pin if that can't be done, or would take away others' rows.
+    async fn check_return(&self, _pipeline: &str, _pin: &Prepared) -> Result<()> {
+        Err(Error::invalid("this target can't go back"))
+    }
+
+    /// How long a call that blocks may wait for the target from now on.
+    fn set_patience(&self, _: Duration) {}
 }
 
 /// A sink's target, as one pipeline finds it.

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
-use crate::Result;
 use crate::condition::Condition;
 use crate::database::Followed;
 use crate::time::Micros;
+use crate::{Error, Result};
 
 pub trait Source: Send + Sync {
     /// The stored columns, followed by one column for each metadata key that was asked for, and
@@ -65,6 +65,11 @@ pub trait Source: Send + Sync {
     /// The key now of a partition that was saved as `key`, under another `anchor`.
     fn rekey(&self, key: Arc<str>, _anchor: &str) -> Arc<str> {
         key
+    }
+
+    /// Decodes a record that was rejected once, and perhaps mended since, into these columns.
+    fn decode_again(&self, _record: &Record, _columns: &Arc<[usize]>) -> Result<Decoded> {
+        Err(Error::invalid("this source's records can't be replayed"))
     }
 
     /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.

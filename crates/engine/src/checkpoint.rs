@@ -13,9 +13,12 @@ use std::sync::Arc;
 
 use freshet_core::journal::{Journal, Place};
 use freshet_core::mirror::{Entry, Mirror};
+use freshet_core::options::Period;
+use freshet_core::retry::within;
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals, Work};
+use futures::FutureExt;
 use futures::future::{BoxFuture, try_join, try_join_all};
 pub(crate) use runs::{Restored, RunLog, StateChange};
 
@@ -48,6 +51,8 @@ pub(crate) struct Checkpointer {
     /// By connection.
     pub journals: Vec<(String, Arc<dyn Journal>)>,
     pub earlier_runs: Totals,
+    /// For each step that a sink or the store takes.
+    pub timeout: Option<Period>,
     /// For each node: the line of `explain` that its work counts for, and whether its rows are those of the line.
     pub lines: Vec<(String, bool)>,
 }
@@ -62,9 +67,7 @@ impl Checkpointer {
         for (own, (line, has_its_rows)) in
             handovers.iter().flat_map(|it| it.work.iter().zip(&self.lines))
         {
-            let all = work.entry(line.clone()).or_default();
-            all.micros += own.micros;
-            all.rows += if *has_its_rows { own.rows } else { 0 };
+            work.entry(line.clone()).or_default().add(*own, *has_its_rows);
         }
         let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
         for handover in &mut handovers {
@@ -72,12 +75,14 @@ impl Checkpointer {
         }
         let (changes, prepared): (Vec<_>, Vec<_>) =
             handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
+        let (timeout, checkpoints) = (self.timeout, &self.checkpoints);
         let uploads =
-            changes.into_iter().flatten().map(|change| change.upload(&self.checkpoints, sequence));
+            changes.into_iter().flatten().map(|change| change.upload(checkpoints, sequence));
+        let uploads = self.storing(try_join_all(uploads));
         let prepared = prepared.into_iter().flatten().map(|(sink, work)| async move {
-            work.await.map_err(|it| it.context(&sink)).map(|work| (sink, work))
+            within(timeout, work).await.map_err(|it| it.context(&sink)).map(|work| (sink, work))
         });
-        let (uploads, prepared) = try_join(try_join_all(uploads), try_join_all(prepared)).await?;
+        let (uploads, prepared) = try_join(uploads, try_join_all(prepared)).await?;
 
         for (name, (kind, meaning)) in &self.states {
             let new = || SavedState {
@@ -113,8 +118,8 @@ impl Checkpointer {
             });
         }
         self.publish(next).await?;
-        commit_pending(&self.manifest, &self.sinks).await?;
-        commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false).await?;
+        commit_pending(&self.manifest, &self.sinks, timeout).await?;
+        commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false, timeout).await?;
         for (connection, journal) in &self.journals {
             self.manifest
                 .journals
@@ -133,8 +138,10 @@ impl Checkpointer {
         stamp: Stamp,
     ) -> Result<()> {
         for (name, entry) in std::mem::take(&mut handover.ledgers) {
-            let ledger =
-                entry.await.and_then(|entry| entry(stamp)).map_err(|it| it.context(&name))?;
+            let ledger = within(self.timeout, entry)
+                .await
+                .and_then(|entry| entry(stamp))
+                .map_err(|it| it.context(&name))?;
             next.mirrors.insert(name, ledger);
         }
         for (connection, place) in &handover.places {
@@ -160,16 +167,23 @@ impl Checkpointer {
 
     async fn publish(&mut self, mut next: Manifest) -> Result<()> {
         next.sequence += 1;
-        if !self.checkpoints.publish(&next).await? {
+        if !self.storing(self.checkpoints.publish(&next)).await? {
             return Err(fenced(&self.pipeline));
         }
         self.manifest = next;
         Ok(())
     }
 
+    async fn storing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let done = within(self.timeout, work.map(Ok)).await;
+        done.map_err(|it| {
+            it.context(format!("storing a checkpoint in {}", self.checkpoints.url()))
+        })?
+    }
+
     /// What is left now is found again after the next checkpoint, so a failure stops nothing.
     async fn clean(&self) {
-        if let Err(error) = self.checkpoints.clean(&self.manifest).await {
+        if let Err(error) = self.storing(self.checkpoints.clean(&self.manifest)).await {
             tracing::warn!(%error, "could not delete old checkpoints");
         }
     }
@@ -179,10 +193,12 @@ impl Checkpointer {
 pub async fn commit_pending(
     manifest: &Manifest,
     sinks: &BTreeMap<String, Arc<dyn Sink>>,
+    timeout: Option<Period>,
 ) -> Result<()> {
     for (name, sink) in sinks {
         if let Some(commit) = manifest.sinks.get(name).and_then(|it| it.pending.as_ref()) {
-            sink.commit(commit).await.map_err(|it| it.context(format!("committing to {name}")))?;
+            let committed = within(timeout, sink.commit(commit)).await;
+            committed.map_err(|it| it.context(format!("committing to {name}")))?;
         }
     }
     Ok(())
@@ -194,11 +210,13 @@ pub async fn commit_mirrors(
     manifest: &Manifest,
     mirrors: &Mirrors,
     is_recovering: bool,
+    timeout: Option<Period>,
 ) -> Result<()> {
-    for (mirror, ledger) in
-        mirrors.iter().filter_map(|(name, it)| Some((it, manifest.mirrors.get(name)?)))
-    {
-        mirror.commit(pipeline, ledger, is_recovering).await?;
+    for (name, mirror) in mirrors {
+        let Some(ledger) = manifest.mirrors.get(name) else { continue };
+        let committed =
+            within(timeout, mirror.commit(pipeline, ledger, is_recovering).map(Ok)).await;
+        committed.map_err(|it| it.context(format!("committing the {name}")))??;
     }
     Ok(())
 }
@@ -206,4 +224,5 @@ pub async fn commit_mirrors(
 pub fn fenced(pipeline: &str) -> Error {
     Error::failed(format!("another run of {pipeline} has taken over, so this one is fenced"))
         .with_help("to run both, give one of them another `--name`")
+        .because(Cause::Fenced)
 }

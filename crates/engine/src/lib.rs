@@ -16,4 +16,8 @@ mod sources;
 
 pub use checkpoint::{commit_mirrors, commit_pending, fenced};
 pub use plan::{JournalPlan, Mirroring, Plan, PlanOptions, Write};
-pub use runtime::{Ending, Job, Monitor, Output, Progress, run};
+pub use runtime::{
+    CheckpointTaken, Ending, Job, MemoryPool, Metrics, Monitor, OperatorMetrics, Output, Progress,
+    run,
+};
+pub use sources::{Replay, SourceMetrics};

@@ -43,7 +43,7 @@ static UPDATES: Script = Script {
 
 fn lake(folder: &Path, faults: &Faults) -> Lake {
     let (working_dir, runtime) = (folder.into(), tokio::runtime::Handle::current());
-    let around = Surroundings { working_dir, secrets: Secrets::new(|_| None), runtime };
+    let around = Surroundings::new(working_dir, Secrets::new(|_| None), runtime);
     let catalog = faults.catalog(Arc::new(SqliteCatalog::new(folder.join("catalog.db"))));
     Lake::new(catalog, "lake".into(), faults.stores(Stores::new(around, vec![])), Clock::system())
 }

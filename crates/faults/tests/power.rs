@@ -12,7 +12,7 @@ use object_store::ObjectStoreExt;
 
 fn stores(folder: &Path) -> Stores {
     let (working_dir, runtime) = (folder.into(), tokio::runtime::Handle::current());
-    Stores::new(Surroundings { working_dir, secrets: Secrets::new(|_| None), runtime }, vec![])
+    Stores::new(Surroundings::new(working_dir, Secrets::new(|_| None), runtime), vec![])
 }
 
 /// Leaves out the sync of each path that has this text in its last part.

@@ -116,6 +116,12 @@ impl TextOptions {
         Settings::new(format, self).map(drop)
     }
 
+    /// Those that also hold for a row of the same table that is written as JSON, in UTF-8.
+    pub fn for_json(&self) -> Self {
+        let Self { timestamp_format, date_format, max_record_size, .. } = self.clone();
+        Self { timestamp_format, date_format, max_record_size, ..Self::default() }
+    }
+
     fn refuse_foreign(&self, format: Format) -> Result<()> {
         let csv = [
             ("delimiter", self.delimiter.is_some()),

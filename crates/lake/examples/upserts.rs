@@ -61,7 +61,7 @@ impl Pipeline {
         let (runtime, working_dir) = (Runtime::new()?, std::path::absolute(folder)?);
         let catalog = Arc::new(SqliteCatalog::new(working_dir.join("catalog.db")));
         let (secrets, handle) = (Secrets::new(|_| None), runtime.handle().clone());
-        let stores = Stores::new(Surroundings { working_dir, secrets, runtime: handle }, vec![]);
+        let stores = Stores::new(Surroundings::new(working_dir, secrets, handle), vec![]);
         let now = Arc::new(AtomicI64::new(Clock::system().now()));
         let time = now.clone();
         let clock = Clock::new(move || time.load(Ordering::Relaxed));

@@ -15,6 +15,7 @@ mod io;
 mod mirror;
 mod name;
 mod options;
+mod pin;
 mod read;
 mod rejects;
 mod scan;

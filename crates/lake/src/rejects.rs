@@ -4,7 +4,7 @@
 use arrow::datatypes::{DataType, Field, Schema};
 use freshet_core::options::Options;
 use freshet_core::time::{Micros, timestamptz};
-use iceberg::spec::{DataFile, Literal, ManifestFile, PrimitiveLiteral};
+use iceberg::spec::{Literal, ManifestEntry, ManifestFile, PrimitiveLiteral};
 
 use crate::commit::Removal;
 use crate::write::MICROS_PER_DAY;
@@ -30,8 +30,9 @@ pub(crate) fn shape() -> Shape {
 pub(crate) struct Outdated<'a> {
     /// The partitioning in which a file's values are its pipeline and its day.
     pub spec_id: i32,
-    /// The pipeline that starts over, if one does.
-    pub reset: Option<&'a str>,
+    /// The pipeline that starts over or goes back, if one does, and the sequence number up to which
+    /// its files stay.
+    pub reset: Option<(&'a str, i64)>,
     pub now: Micros,
 }
 
@@ -51,9 +52,10 @@ impl Removal for Outdated<'_> {
             && (self.reset.is_some() || first_day().is_none_or(|day| self.is_old(day)))
     }
 
-    fn removes(&self, file: &DataFile) -> bool {
-        file.partition().iter().any(|value| match value {
-            Some(Literal::Primitive(PrimitiveLiteral::String(name))) => self.reset == Some(name),
+    fn removes(&self, entry: &ManifestEntry) -> bool {
+        let reset = self.reset.filter(|it| entry.sequence_number > Some(it.1)).map(|it| it.0);
+        entry.data_file.partition().iter().any(|value| match value {
+            Some(Literal::Primitive(PrimitiveLiteral::String(name))) => reset == Some(name),
             Some(Literal::Primitive(PrimitiveLiteral::Int(day))) => self.is_old(*day),
             _ => false,
         })

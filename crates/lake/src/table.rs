@@ -65,6 +65,14 @@ impl Version {
         Ok(refs.unwrap_or_default())
     }
 
+    /// A snapshot and its ancestors, as far back as the table has them.
+    pub fn ancestry(&self, head: Option<i64>) -> impl Iterator<Item = &SnapshotRef> {
+        let parent = |it: &&SnapshotRef| self.metadata.snapshot_by_id(it.parent_snapshot_id()?);
+        let line =
+            std::iter::successors(head.and_then(|it| self.metadata.snapshot_by_id(it)), parent);
+        line.take(self.metadata.snapshots().len())
+    }
+
     pub fn property(&self, key: &str) -> Option<&str> {
         self.metadata.properties().get(key).map(String::as_str)
     }

@@ -2,14 +2,16 @@
 
 use freshet_core::Result;
 use freshet_core::time::Micros;
-use sqlx::Row;
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
 
 use crate::Meta;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct TableRecord {
     pub mirror: String,
     pub name: String,
+    #[serde(deserialize_with = "is_not_zero")]
     pub is_paused: bool,
     /// How often a new copy has been asked for.
     pub copies_asked: u64,
@@ -17,6 +19,10 @@ pub struct TableRecord {
     pub verified_at: Option<Micros>,
     /// How many copies had been completed then.
     pub verified_copies: Option<u64>,
+}
+
+fn is_not_zero<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    Ok(i64::deserialize(from)? != 0)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,19 +34,7 @@ pub enum Request {
 impl Meta {
     /// Only those of which anything was ever asked or found.
     pub async fn tables(&self, pipeline: &str) -> Result<Vec<TableRecord>> {
-        let query = sqlx::query("SELECT * FROM mirrored_tables WHERE pipeline = ?").bind(pipeline);
-        self.read(query, |row| {
-            Ok(TableRecord {
-                mirror: row.try_get("mirror")?,
-                name: row.try_get("name")?,
-                is_paused: row.try_get("is_paused")?,
-                copies_asked: row.try_get("copies_asked")?,
-                verdict: row.try_get("verdict")?,
-                verified_at: row.try_get("verified_at")?,
-                verified_copies: row.try_get("verified_copies")?,
-            })
-        })
-        .await
+        self.0.read("SELECT * FROM mirrored_tables WHERE pipeline = ?", &[json!(pipeline)]).await
     }
 
     pub async fn ask(
@@ -50,13 +44,17 @@ impl Meta {
         name: &str,
         request: Request,
     ) -> Result<()> {
-        let sql = "INSERT INTO mirrored_tables (pipeline, mirror, name, is_paused, copies_asked)
-                   VALUES (?1, ?2, ?3, coalesce(?4, FALSE), ?4 IS NULL)
-                   ON CONFLICT DO UPDATE SET is_paused = coalesce(?4, is_paused),
-                       copies_asked = copies_asked + (?4 IS NULL),
-                       verdict = iif(?4 IS NULL, NULL, verdict)";
-        let pauses = if let Request::Pause(pauses) = request { Some(pauses) } else { None };
-        self.write(sqlx::query(sql).bind(pipeline).bind(mirror).bind(name).bind(pauses)).await
+        let (column, value, update) = match request {
+            Request::Pause(pauses) => ("is_paused", i64::from(pauses), "excluded.is_paused"),
+            Request::Copy => {
+                ("copies_asked", 1, "mirrored_tables.copies_asked + 1, verdict = NULL")
+            }
+        };
+        let sql = format!(
+            "INSERT INTO mirrored_tables (pipeline, mirror, name, {column}) VALUES (?, ?, ?, ?)
+             ON CONFLICT (pipeline, mirror, name) DO UPDATE SET {column} = {update}"
+        );
+        self.0.write(&sql, &[json!(pipeline), json!(mirror), json!(name), json!(value)]).await
     }
 
     pub async fn note_verdict(
@@ -67,14 +65,15 @@ impl Meta {
         (verdict, at, copies): (&str, Micros, u64),
     ) -> Result<()> {
         let sql = "INSERT INTO mirrored_tables (pipeline, mirror, name, verdict, verified_at, verified_copies)
-                   VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                   ON CONFLICT DO UPDATE SET verdict = ?4, verified_at = ?5, verified_copies = ?6";
-        let query = sqlx::query(sql).bind(pipeline).bind(mirror).bind(name);
-        self.write(query.bind(verdict).bind(at).bind(copies as i64)).await
+                   VALUES (?, ?, ?, ?, ?, ?)
+                   ON CONFLICT (pipeline, mirror, name) DO UPDATE SET verdict = excluded.verdict,
+                       verified_at = excluded.verified_at, verified_copies = excluded.verified_copies";
+        let values =
+            [json!(pipeline), json!(mirror), json!(name), json!(verdict), json!(at), json!(copies)];
+        self.0.write(sql, &values).await
     }
 
     pub async fn forget_tables(&self, pipeline: &str) -> Result<()> {
-        self.write(sqlx::query("DELETE FROM mirrored_tables WHERE pipeline = ?").bind(pipeline))
-            .await
+        self.0.write("DELETE FROM mirrored_tables WHERE pipeline = ?", &[json!(pipeline)]).await
     }
 }

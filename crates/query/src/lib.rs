@@ -6,6 +6,7 @@
 
 mod fuse;
 mod lake;
+mod memory;
 mod narrow;
 mod quarantine;
 mod scan;
@@ -22,11 +23,12 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use freshet_core::batch::relabel;
 use freshet_core::sink::{Prepared, SinkWriter};
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_sql::Planner;
 use freshet_sql::error::{planning, running};
 use futures::StreamExt;
 pub use lake::provider;
+pub use memory::Budget;
 use parking_lot::Mutex;
 pub use quarantine::{Counts, Quarantine};
 use tokio::runtime::Handle;
@@ -38,6 +40,8 @@ pub struct Resources {
     pub parallelism: usize,
     /// Past this, sorts and aggregates spill to disk.
     pub memory: usize,
+    /// What that memory also counts against.
+    pub budget: Option<Budget>,
     pub runtime: Handle,
     pub cancel: CancellationToken,
 }
@@ -49,6 +53,10 @@ pub type Checked = HashMap<String, Vec<usize>>;
 pub struct Answer {
     stream: SendableRecordBatchStream,
     resources: Resources,
+}
+
+pub fn cancelled() -> Error {
+    Error::failed("the query was cancelled").because(Cause::Cancelled)
 }
 
 /// Starts `plan`. Blocks the calling thread.
@@ -65,8 +73,13 @@ pub fn execute(
 }
 
 fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
-    let runtime = RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0).build_arc();
-    Ok(planner.batch_state(resources.parallelism, runtime.map_err(running)?))
+    let runtime = match &resources.budget {
+        Some(budget) => {
+            RuntimeEnvBuilder::new().with_memory_pool(budget.limited_to(resources.memory))
+        }
+        None => RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0),
+    };
+    Ok(planner.batch_state(resources.parallelism, runtime.build_arc().map_err(running)?))
 }
 
 /// A query that is planned once, and can be run again and again. `now()` stays as it was.
@@ -168,7 +181,7 @@ impl Iterator for Answer {
         let Resources { runtime, cancel, .. } = &self.resources;
         match runtime.block_on(cancel.run_until_cancelled(self.stream.next())) {
             Some(batch) => Some(batch?.map_err(running)),
-            None => Some(Err(Error::failed("the query was cancelled"))),
+            None => Some(Err(cancelled())),
         }
     }
 }

@@ -18,14 +18,15 @@ pub struct Counts {
 
 pub struct Quarantine {
     pub(crate) policy: RejectPolicy,
-    sink: Arc<dyn Sink>,
+    /// Without one, none is kept.
+    sink: Option<Arc<dyn Sink>>,
     runtime: Handle,
     /// The writer is opened by the first row that is kept, so a query that only reads writes nothing.
     gathered: Mutex<(Counts, Option<Box<dyn SinkWriter>>)>,
 }
 
 impl Quarantine {
-    pub fn new(policy: RejectPolicy, sink: Arc<dyn Sink>, runtime: Handle) -> Arc<Self> {
+    pub fn new(policy: RejectPolicy, sink: Option<Arc<dyn Sink>>, runtime: Handle) -> Arc<Self> {
         Arc::new(Self { policy, sink, runtime, gathered: Mutex::default() })
     }
 
@@ -34,7 +35,8 @@ impl Quarantine {
         let (counts, writer) = &mut *self.gathered.lock();
         counts.read += rejects.read;
         counts.rejected += rejects.rejected;
-        let Some(rows) = rejects.take(|| self.sink.schema())? else { return Ok(()) };
+        let Some(sink) = &self.sink else { return Ok(()) };
+        let Some(rows) = rejects.take(|| sink.schema())? else { return Ok(()) };
         if writer.is_none() {
             let request = WriteRequest {
                 pipeline: None,
@@ -43,7 +45,7 @@ impl Quarantine {
                 writers: 1,
                 memory: WRITER_MEMORY,
             };
-            *writer = self.runtime.block_on(self.sink.open(&request))?.pop();
+            *writer = self.runtime.block_on(sink.open(&request))?.pop();
         }
         writer.as_mut().map_or(Ok(()), |writer| writer.write(&rows))
     }

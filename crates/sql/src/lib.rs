@@ -6,6 +6,7 @@
 
 pub mod asof;
 pub mod changes;
+pub mod command;
 mod current;
 pub mod error;
 mod functions;
@@ -18,5 +19,5 @@ pub mod zoned;
 
 pub use current::order as order_column;
 pub use functions::reads_clock;
-pub use plan::{Planner, Relation, Relations};
+pub use plan::{Parameter, Planner, Relation, Relations};
 pub use table::{ReadOptions, SourceTable, Watermark};

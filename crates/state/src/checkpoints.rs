@@ -131,8 +131,7 @@ impl Checkpoints {
     /// Deletes what `latest` has made unreachable. Files for later checkpoints stay: they may be a
     /// successor's.
     pub async fn clean(&self, latest: &Manifest) -> Result<()> {
-        let runs = latest.states.values().flat_map(|state| &state.runs);
-        let reachable: HashSet<&str> = runs.map(|run| run.file.as_str()).collect();
+        let reachable: HashSet<&str> = latest.runs().map(|run| run.file.as_str()).collect();
         let is_garbage = |name: &String| match name.strip_prefix("manifests/") {
             Some(name) => sequence_of(name).is_some_and(|it| it < latest.sequence),
             None => {
@@ -148,6 +147,24 @@ impl Checkpoints {
         let Some(sequence) = self.last_sequence().await? else { return Ok(()) };
         self.clean(&Manifest { sequence, ..Manifest::default() }).await?;
         self.manifests.delete(&manifest_name(sequence)).await
+    }
+
+    /// Copies the state files that `manifest` names to `other`, which is in the same store.
+    pub async fn copy_state(&self, manifest: &Manifest, other: &Self) -> Result<()> {
+        let files: HashSet<_> = manifest.runs().map(|run| run.file.clone()).collect();
+        let copy = |file: String| async move { self.store.copy(&file, &other.store).await };
+        stream::iter(files).map(copy).buffer_unordered(8).try_collect().await
+    }
+
+    /// Keeps a copy of one checkpoint in `other`, which holds nothing yet.
+    pub async fn save_to(&self, manifest: &Manifest, other: &Self) -> Result<()> {
+        self.copy_state(manifest, other).await?;
+        other.manifests.put(&manifest_name(manifest.sequence), manifest.encode()?).await
+    }
+
+    /// Deletes all that is here, whole or not.
+    pub async fn erase(&self) -> Result<()> {
+        self.delete(self.store.list().await?).await
     }
 
     async fn delete(&self, names: Vec<String>) -> Result<()> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use freshet_core::database::Subscriber;
 use freshet_core::sink::{Commit, Stamp};
+use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +14,8 @@ use uuid::Uuid;
 
 use crate::Run;
 
-const FORMAT: u32 = 1;
+/// Format 2 adds `from`. A manifest without one is written as format 1.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -38,6 +40,12 @@ pub struct Manifest {
     /// Journals that the pipeline no longer reads, but for which a server may still hold a place.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retired: Vec<(Subscriber, Value)>,
+    /// Rows whose event time is before this are left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<Micros>,
+    /// When it was last reset, if the rejects of its life before were kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset_at: Option<Micros>,
     /// What each line of the plan has done in the run that wrote this.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub work: BTreeMap<String, Work>,
@@ -56,6 +64,14 @@ pub struct SavedJournal {
 pub struct Work {
     pub rows: u64,
     pub micros: u64,
+}
+
+impl Work {
+    /// Adds a node's time to its line's. Only the line's own node gives its rows.
+    pub fn add(&mut self, node: Self, has_its_rows: bool) {
+        self.micros += node.micros;
+        self.rows += if has_its_rows { node.rows } else { 0 };
+    }
 }
 
 /// Rows since the pipeline began, or was last reset.
@@ -130,10 +146,20 @@ impl Manifest {
         self.retired.iter().cloned().chain(own).collect()
     }
 
+    pub fn state_bytes(&self) -> u64 {
+        self.runs().map(|it| it.bytes).sum()
+    }
+
+    /// The files of all its states.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.states.values().flat_map(|it| &it.runs)
+    }
+
     pub(crate) fn encode(&self) -> Result<Bytes> {
         let body = serde_json::value::to_raw_value(self).map_err(Error::internal)?;
         let crc32 = crc32fast::hash(body.get().as_bytes());
-        let envelope = Envelope { format: FORMAT, crc32, manifest: &body };
+        let format = if self.from.is_some() { FORMAT } else { 1 };
+        let envelope = Envelope { format, crc32, manifest: &body };
         Ok(serde_json::to_vec(&envelope).map_err(Error::internal)?.into())
     }
 
@@ -174,6 +200,6 @@ mod tests {
     #[test]
     fn damage_and_newer_formats_are_refused() {
         assert!(edited("\"sequence\":41", "\"sequence\":42").contains("checksum"));
-        assert!(edited("\"format\":1", "\"format\":2").contains("newer version"));
+        assert!(edited("\"format\":1", "\"format\":3").contains("newer version"));
     }
 }

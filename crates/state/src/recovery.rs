@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use freshet_core::sink::Target;
+use freshet_core::sink::{Commit, Stamp, Target};
 use freshet_core::{Error, Result};
 use uuid::Uuid;
 
@@ -142,6 +142,43 @@ pub fn reset(outline: &Outline, keep_rows: bool, uuid: Uuid) -> Result<Manifest>
     Ok(manifest)
 }
 
+/// The manifest of a pipeline that goes back to `savepoint`, under a new `uuid`. A savepoint's
+/// pending commits are those that take its targets back.
+///
+/// A database's journal can't be read again, so it begins anew, with a copy.
+pub fn rewind(
+    savepoint: &Manifest,
+    latest: &Manifest,
+    outline: &Outline,
+    uuid: Uuid,
+) -> Result<Manifest> {
+    let script = outline.script.clone();
+    let mut manifest = Manifest { uuid, script, sinks: BTreeMap::new(), ..savepoint.clone() };
+    if !savepoint.states.is_empty() {
+        manifest.states = fit_states(savepoint, outline)?;
+    }
+    manifest.journals.values_mut().for_each(|it| it.place = serde_json::Value::Null);
+    // A mirror's tables stay as they are until those copies are complete.
+    manifest.mirrors = latest.mirrors.clone();
+    manifest.mirrors.retain(|name, _| savepoint.mirrors.contains_key(name));
+    // It comes before every checkpoint of the new life.
+    let stamp = Stamp { uuid, checkpoint: 0 };
+    for (name, (role, target)) in &outline.sinks {
+        check_creator(name, *role, target)?;
+        let saved = savepoint.sinks.get(name).cloned().unwrap_or_default();
+        if !target.exists && saved.stamp.is_some() && *role != Role::Rejects {
+            return Err(Error::failed(format!(
+                "{name} has been dropped since, so going back would leave a gap"
+            )));
+        }
+        let back = saved.pending.filter(|_| target.exists);
+        let pending = back.map(|it| Commit { stamp, previous: target.stamp, ..it });
+        let stamp = pending.as_ref().map(|it| it.stamp).or(target.stamp);
+        manifest.sinks.insert(name.clone(), SavedSink { stamp, pending, replace: saved.replace });
+    }
+    Ok(manifest)
+}
+
 fn has_other_rows(name: &str) -> Error {
     Error::invalid(format!(
         "{name} has rows, but a query whose rows change needs its target to itself"
@@ -158,7 +195,7 @@ fn check_creator(name: &str, role: Role, target: &Target) -> Result<()> {
 }
 
 fn is_in_step(sink: &SavedSink, target: &Target) -> bool {
-    let awaits = |commit: &freshet_core::sink::Commit| commit.previous == target.stamp;
+    let awaits = |commit: &Commit| commit.previous == target.stamp;
     target.stamp == sink.stamp || (target.exists && sink.pending.as_ref().is_some_and(awaits))
 }
 

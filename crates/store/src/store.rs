@@ -122,6 +122,15 @@ impl Store {
         .await
     }
 
+    /// Copies an object to another folder of the same disk or bucket. Durable on return.
+    pub async fn copy(&self, name: &str, to: &Store) -> Result<()> {
+        retry("copy", || async {
+            let copied = self.objects.copy(&self.path(name), &to.path(name)).await;
+            copied.map_err(|error| self.explain(name, error))
+        })
+        .await
+    }
+
     /// The names of all objects below the folder, in order; none if it is missing.
     pub async fn list(&self) -> Result<Vec<String>> {
         let found: Vec<_> = retry("list", || async {

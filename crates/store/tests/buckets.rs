@@ -49,11 +49,7 @@ fn open(options: Option<Value>, variables: &[(&str, &str)]) -> Result<Store> {
     let variables: Vec<_> = variables.iter().map(|it| (it.0.to_owned(), it.1.to_owned())).collect();
     let secrets =
         Secrets::new(move |name| Some(variables.iter().find(|it| it.0 == name)?.1.clone()));
-    let around = Surroundings {
-        working_dir: "/".into(),
-        secrets,
-        runtime: tokio::runtime::Handle::current(),
-    };
+    let around = Surroundings::new("/".into(), secrets, tokio::runtime::Handle::current());
     let buckets = options.map(|it| serde_json::from_value::<S3Options>(it).unwrap());
     Stores::new(around, Vec::from_iter(buckets)).open("s3://bucket/prefix")
 }

@@ -7,7 +7,7 @@ use object_store::ObjectStoreExt;
 
 fn stores(folder: &tempfile::TempDir) -> Stores {
     let (working_dir, runtime) = (folder.path().into(), tokio::runtime::Handle::current());
-    Stores::new(Surroundings { working_dir, secrets: Secrets::new(|_| None), runtime }, vec![])
+    Stores::new(Surroundings::new(working_dir, Secrets::new(|_| None), runtime), vec![])
 }
 
 #[tokio::test]

@@ -105,6 +105,11 @@ impl Projection {
             .any(|it| matches!(it, Metadata::Line | Metadata::Offset | Metadata::Turn))
     }
 
+    /// Whether it has metadata that a record's position doesn't give.
+    pub fn needs_the_file(&self) -> bool {
+        self.metadata.iter().any(|it| matches!(it, Metadata::Offset | Metadata::ModifiedAt))
+    }
+
     /// Adds the metadata to the stored columns.
     pub fn complete(
         &self,

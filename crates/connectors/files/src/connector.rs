@@ -96,7 +96,8 @@ impl Connector for FileConnector {
         let around = around.clone();
         let open = move || {
             let root = around.working_dir.join(around.secrets.expand(&root)?);
-            Ok(Arc::new(Local::new(&root)) as _)
+            around.confinement.check(&root)?;
+            Ok(Arc::new(Local::new(&root, around.confinement.clone())) as _)
         };
         Ok(Arc::new(FileConnection { kind: self.kind(), open: Arc::new(open) }))
     }
@@ -139,6 +140,10 @@ impl Connection for FileConnection {
     fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>> {
         let options = FileTableOptions::read(&table.options)?;
         Ok(Arc::new(Files::new(self.open.clone(), options, table)?))
+    }
+
+    fn test(&self) -> Result<String> {
+        (self.open)()?.test()
     }
 
     fn sink(&self, _: SchemaRef, _: &Options) -> Result<Arc<dyn Sink>> {

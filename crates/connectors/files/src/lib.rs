@@ -16,6 +16,7 @@ mod names;
 mod position;
 mod rank;
 mod reader;
+mod replay;
 mod s3;
 mod seen;
 mod selection;

@@ -9,7 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use freshet_core::source::Partition;
 use freshet_core::time::Micros;
-use freshet_core::{Error, Result};
+use freshet_core::{Confinement, Error, Result};
 use freshet_formats::Format;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -21,11 +21,12 @@ const REST_PER_SCAN: u32 = 500;
 
 pub struct Local {
     pub root: PathBuf,
+    confinement: Confinement,
 }
 
 impl Local {
-    pub fn new(root: &Path) -> Self {
-        Self { root: without_dots(root) }
+    pub fn new(root: &Path, confinement: Confinement) -> Self {
+        Self { root: without_dots(root), confinement }
     }
 
     pub fn key(&self, path: &Path) -> Result<Arc<str>> {
@@ -59,6 +60,7 @@ impl Local {
         visitor: &mut dyn Visitor,
     ) -> Result<bool> {
         let Ok(relative) = path.strip_prefix(&selection.base) else { return Ok(false) };
+        self.confinement.check(path)?;
         let at = selection.follow(&relative.to_string_lossy());
         let is_named = relative.as_os_str().is_empty() && !selection.is_glob;
         let Some(own) = unless_missing(fs::symlink_metadata(path), path)? else { return Ok(false) };
@@ -87,6 +89,9 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// Reports a file that is `taken`. Of a folder, gives the identity.
     fn visit(&mut self, path: &Path, own: Metadata, taken: bool) -> Result<Option<u64>> {
+        if own.is_symlink() {
+            self.local.confinement.check(path)?;
+        }
         let target = if own.is_symlink() { fs::metadata(path).ok() } else { None };
         let found = target.as_ref().unwrap_or(&own);
         // A broken link is listed too, so that it is missed when its turn comes.
@@ -136,7 +141,11 @@ impl Storage for Local {
                      and give the table that connection",
                 ));
         }
-        let (base, pattern) = split(path, |it| Ok(self.root.join(it).exists()))?;
+        let (base, pattern) = split(path, |it| {
+            let path = self.root.join(it);
+            Ok(self.confinement.check(&path).is_ok() && path.exists())
+        })?;
+        self.confinement.check(&self.root.join(&base))?;
         let base = self.through_root(without_dots(&self.root.join(base))).into_os_string();
         let base = base
             .into_string()
@@ -153,7 +162,9 @@ impl Storage for Local {
     }
 
     fn names_in(&self, folder: &str) -> Vec<String> {
-        let entries = fs::read_dir(Path::new("/").join(folder)).into_iter().flatten().flatten();
+        let folder =
+            Some(Path::new("/").join(folder)).filter(|it| self.confinement.check(it).is_ok());
+        let entries = folder.into_iter().flat_map(fs::read_dir).flatten().flatten();
         let names = entries.filter_map(|it| it.file_name().into_string().ok());
         names.filter(|name| !name.starts_with('.')).take(MAX_NAMES).collect()
     }
@@ -163,8 +174,14 @@ impl Storage for Local {
         Ok(unless_missing(fs::metadata(&path), &path)?.is_some_and(|it| it.is_file()))
     }
 
+    fn test(&self) -> Result<String> {
+        fs::read_dir(&self.root).map_err(|it| Error::failed(it).context(self.root.display()))?;
+        Ok("the folder can be listed".into())
+    }
+
     fn open(&self, file: &Partition, _: Format) -> Arc<dyn Content> {
-        Arc::new(LocalFile { path: self.root.join(&*file.key), file: OnceLock::new() })
+        let (path, confinement) = (self.root.join(&*file.key), self.confinement.clone());
+        Arc::new(LocalFile { path, confinement, file: OnceLock::new() })
     }
 
     fn read_ahead(&self) -> usize {
@@ -178,12 +195,15 @@ impl Storage for Local {
 
 struct LocalFile {
     path: PathBuf,
+    confinement: Confinement,
     file: OnceLock<io::Result<File>>,
 }
 
 impl LocalFile {
     fn file(&self) -> Result<&File> {
-        let opened = self.file.get_or_init(|| File::open(&self.path)).as_ref();
+        // A link may have taken its place since it was listed.
+        let open = || File::open(self.confinement.check(&self.path).map(|()| &self.path)?);
+        let opened = self.file.get_or_init(open).as_ref();
         opened.map_err(|error| if is_missing(error) { vanished() } else { Error::failed(error) })
     }
 }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use freshet_core::connector::TableRequest;
-use freshet_core::source::{LogColumns, Partition, PartitionReader, ReadRequest, Source, Watcher};
+use freshet_core::source::{
+    Decoded, LogColumns, Partition, PartitionReader, ReadRequest, Record, Source, Watcher,
+};
 use freshet_core::{Error, Result};
 use freshet_formats::{Format, Inference, TextDecoder, TextOptions, locate, parquet};
 use parking_lot::Mutex;
@@ -18,6 +20,7 @@ use crate::listing::{Place, format_of};
 use crate::names::{Admission, file_name};
 use crate::rank::rank;
 use crate::reader::{FileReader, Pinned, is_whole, named};
+use crate::replay;
 use crate::seen::{Check, Seen, Witness};
 
 /// The most files that are opened to infer columns.
@@ -38,7 +41,7 @@ pub struct Table {
     /// The stored columns as they were declared, and which of them are in the key, if there is one.
     declared: SchemaRef,
     key: Option<Vec<usize>>,
-    text: TextOptions,
+    pub text: TextOptions,
     decodings: Mutex<HashMap<Arc<[usize]>, Arc<Decoding>>>,
     /// The identity of each large file that this process has read, or checked, from its first byte.
     pub verified: Mutex<HashMap<Arc<str>, u64>>,
@@ -253,6 +256,10 @@ impl Source for Files {
         let path = std::path::Path::new(anchor).join(&*key);
         let place = self.place.get().ok().filter(|it| path.starts_with(&it.selection.base));
         place.and_then(|it| it.storage.as_local()?.key(&path).ok()).unwrap_or(key)
+    }
+
+    fn decode_again(&self, record: &Record, columns: &Arc<[usize]>) -> Result<Decoded> {
+        replay::decode(&self.table, &*self.place.get()?.storage, record, columns)
     }
 
     fn still_has(&self, key: &str) -> Result<bool> {

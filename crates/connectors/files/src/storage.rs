@@ -29,6 +29,9 @@ pub trait Storage: Send + Sync {
 
     fn has(&self, key: &str) -> Result<bool>;
 
+    /// Lists the top, to see that it can.
+    fn test(&self) -> Result<String>;
+
     /// Doesn't wait, and so can't fail. The format says which end will be read first.
     fn open(&self, file: &Partition, format: Format) -> Arc<dyn Content>;
 

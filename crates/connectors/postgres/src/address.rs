@@ -100,9 +100,13 @@ impl Address {
         let user = text(&own.user, &url.user)?.ok_or_else(|| {
             Error::invalid("missing option `user`").with_help("give it, or a `url` that has one")
         })?;
-        let path = |it: String| around.working_dir.join(it);
+        let path = |it: String| {
+            let path = around.working_dir.join(it);
+            around.confinement.check(&path).map(|()| path)
+        };
         let roots = text(&own.sslrootcert, &url.sslrootcert)?
-            .map(|it| if it == "system" { Roots::System } else { Roots::File(path(it)) });
+            .map(|it| if it == "system" { Ok(Roots::System) } else { path(it).map(Roots::File) })
+            .transpose()?;
         let is_system = matches!(roots, Some(Roots::System));
         let sslmode = own.sslmode.or(url.sslmode);
         let sslmode =
@@ -117,7 +121,7 @@ impl Address {
             .with_help("use that, or name your own authority's file in `sslrootcert`"));
         }
         let identity = match (text(&own.sslcert, &url.sslcert)?, text(&own.sslkey, &url.sslkey)?) {
-            (Some(certificate), Some(key)) => Some((path(certificate), path(key))),
+            (Some(certificate), Some(key)) => Some((path(certificate)?, path(key)?)),
             (None, None) => None,
             _ => return Err(Error::invalid("the options `sslcert` and `sslkey` go together")),
         };

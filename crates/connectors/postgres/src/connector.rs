@@ -101,6 +101,10 @@ impl Connection for Postgres {
         Ok(Arc::new(Scan::new(self, table)?))
     }
 
+    fn test(&self) -> Result<String> {
+        Ok(format!("signed in to Postgres {}", self.connect()?.version))
+    }
+
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>> {
         let TableOptions { table, .. } = options::parse(options)?;
         if let Some(key) = options.keys().find(|it| *it != "table") {

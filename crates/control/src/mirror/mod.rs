@@ -20,9 +20,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub(crate) use self::schedule::Schedule;
-pub use self::tables::Steering;
-pub(crate) use self::tables::{rows as table_rows, steer, tables};
-pub(crate) use self::verify::run as verify;
+pub(crate) use self::tables::{MirroredTable, rows as table_rows, steer, tables};
+pub(crate) use self::verify::{Verified, run as verify};
+use crate::pipeline::script_of;
 use crate::scope::{LAKE, Scope};
 use crate::{Freshet, Script};
 
@@ -149,10 +149,14 @@ pub(crate) fn declared<'a>(
     freshet: &'a Freshet,
     record: &PipelineRecord,
 ) -> Result<(Scope<'a>, Vec<Bound>)> {
-    let around =
-        Surroundings { working_dir: record.working_dir.clone().into(), ..freshet.around.clone() };
+    let (Script { text, .. }, around) = match script_of(freshet, record) {
+        Err(_) if freshet.service.is_none() => {
+            let working_dir = record.working_dir.clone().into();
+            (Script::default(), Surroundings { working_dir, ..freshet.around.clone() })
+        }
+        found => found?,
+    };
     let (mut scope, mut mirrors) = (Scope::load(freshet, around, false)?, Vec::new());
-    let text = Script::read(record.script.clone().into()).map(|it| it.text).unwrap_or_default();
     let mut bind = || {
         parse::script(&text)?.iter().try_for_each(|located| match &located.statement {
             Statement::CreateConnection(_) => scope.declare(located),

@@ -2,27 +2,29 @@
 //!
 //! What is asked for is stored, and the pipeline looks there. So it also holds for one that is stopped.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
 use freshet_core::database::Stage;
-use freshet_core::time::UTC;
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_lake::LakeMirror;
 use freshet_meta::{Request, TableRecord};
+use freshet_sql::command::Steering;
 use freshet_state::Manifest;
 use itertools::Itertools;
 
 use super::{Bound, declared};
 use crate::Freshet;
-use crate::inspect::texts;
 use crate::pipeline::last_run;
+use crate::rows::At;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Steering {
-    Pause,
-    Resume,
-    Recopy,
+crate::rows::rows! {
+    pub(crate) struct MirroredTable {
+        source: String,
+        table: String,
+        state: String,
+        detail: Option<String>,
+        copies: u64,
+        verified: Option<String>,
+        verified_at: Option<At>,
+    }
 }
 
 /// A table, as of a checkpoint.
@@ -102,23 +104,20 @@ pub(super) fn pick<'a>(
         .collect())
 }
 
-pub(crate) fn tables(freshet: &Freshet, pipeline: &str) -> Result<RecordBatch> {
+pub(crate) fn tables(freshet: &Freshet, pipeline: &str) -> Result<Vec<MirroredTable>> {
     let (record, manifest) = last_run(freshet, pipeline)?;
     let (_, mirrors) = declared(freshet, &record)?;
     let rows = rows(freshet, pipeline, &mirrors, &manifest)?;
-    let maybe = |get: fn(&Row) -> Option<String>| -> ArrayRef {
-        Arc::new(rows.iter().map(get).collect::<StringArray>())
+    let table = |it: Row| MirroredTable {
+        source: it.source(),
+        table: it.mirror.lake.target(&it.name).to_string(),
+        state: it.stage.to_string(),
+        detail: it.detail,
+        copies: it.copies,
+        verified: it.record.verdict,
+        verified_at: it.record.verified_at.map(At),
     };
-    let verified: TimestampMicrosecondArray = rows.iter().map(|it| it.record.verified_at).collect();
-    Ok(RecordBatch::try_from_iter([
-        ("source", texts(rows.iter().map(Row::source))),
-        ("table", texts(rows.iter().map(|it| it.mirror.lake.target(&it.name).to_string()))),
-        ("state", texts(rows.iter().map(|it| it.stage.to_string()))),
-        ("detail", maybe(|it| it.detail.clone())),
-        ("copies", Arc::new(Int64Array::from_iter_values(rows.iter().map(|it| it.copies as i64)))),
-        ("verified", maybe(|it| it.record.verdict.clone())),
-        ("verified_at", Arc::new(verified.with_timezone(UTC))),
-    ])?)
+    Ok(rows.into_iter().map(table).collect())
 }
 
 pub(crate) fn steer(

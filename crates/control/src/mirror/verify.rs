@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use arrow::array::RecordBatch;
 use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use freshet_core::batch::assemble;
@@ -17,12 +17,22 @@ use itertools::Itertools;
 use super::declared;
 use super::digest::{Comparison, InFlight, MAX_IN_FLIGHT, Verdict};
 use super::tables::{Row, pick, rows};
-use crate::inspect::{self, texts};
 use crate::pipeline::last_run;
 use crate::{Freshet, Reply};
 
 pub(super) const EQUAL: &str = "equal";
 pub(super) const DIFFERS: &str = "differs";
+
+crate::rows::rows! {
+    pub(crate) struct Verified {
+        table: String,
+        result: &'static str,
+        source_rows: Option<u64>,
+        mirror_rows: Option<u64>,
+        position: Option<String>,
+        detail: Option<String>,
+    }
+}
 
 pub(super) struct Report<'a> {
     pub row: Row<'a>,
@@ -59,24 +69,15 @@ pub(crate) fn run(
     let (_, mirrors) = declared(freshet, &record)?;
     let rows = pick(rows(freshet, pipeline, &mirrors, &manifest)?, pipeline, names)?;
     let reports = compare(freshet, pipeline, &manifest, rows, &|| Ok(()))?;
-    let count = |get: fn(&Verdict) -> i64| -> ArrayRef {
-        Arc::new(reports.iter().map(|it| it.verdict.as_ref().ok().map(get)).collect::<Int64Array>())
+    let row = |it: &Report| Verified {
+        table: it.row.mirror.lake.target(&it.row.name).to_string(),
+        result: it.result(),
+        source_rows: it.verdict.as_ref().ok().map(|it| it.source_rows as u64),
+        mirror_rows: it.verdict.as_ref().ok().map(|it| it.mirror_rows as u64),
+        position: it.position.clone(),
+        detail: it.detail(),
     };
-    let columns = [
-        (
-            "table",
-            texts(reports.iter().map(|it| it.row.mirror.lake.target(&it.row.name).to_string())),
-        ),
-        ("result", texts(reports.iter().map(Report::result))),
-        ("source_rows", count(|it| it.source_rows)),
-        ("mirror_rows", count(|it| it.mirror_rows)),
-        (
-            "position",
-            Arc::new(reports.iter().map(|it| it.position.clone()).collect::<StringArray>()),
-        ),
-        ("detail", Arc::new(reports.iter().map(Report::detail).collect::<StringArray>())),
-    ];
-    inspect::send(RecordBatch::try_from_iter(columns)?, reply)?;
+    crate::rows::send(reports.iter().map(row), reply)?;
     let named = |is_it: &dyn Fn(&&Report) -> bool| {
         reports.iter().filter(is_it).map(|it| &it.row.name).join(", ")
     };

@@ -1,70 +1,59 @@
 //! What a pipeline's status says of the databases that it follows. It asks them, so it is also true
 //! of a pipeline that is stopped, which is when their logs grow.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, Float64Array, Int64Array, StringArray};
 use freshet_core::Result;
 use freshet_core::database::{Health, Stage};
 use freshet_meta::PipelineRecord;
-use freshet_state::Manifest;
+use freshet_state::{Manifest, SavedJournal};
 use itertools::Itertools;
 
+use super::last_run;
 use crate::Freshet;
 use crate::mirror::{declared, table_rows};
+use crate::scope::Scope;
 
 /// More tables are only counted.
 const MAX_NAMED: usize = 10;
 
-/// Columns of one row, which are NULL for a pipeline that follows none.
-pub(super) fn columns(
-    freshet: &Freshet,
-    record: &PipelineRecord,
-    manifest: Option<&Manifest>,
-) -> Vec<(&'static str, ArrayRef)> {
-    let (mut all, mut tables, mut warnings) = (Vec::new(), None, Vec::new());
-    if let Some(manifest) = manifest.filter(|it| !it.subscribers(&record.name).is_empty()) {
-        let asked = ask(freshet, record, manifest, &mut all, &mut warnings);
-        tables = asked.map_err(|error| warnings.push(error.to_string())).ok();
-    }
-    warnings.extend(all.iter().flat_map(|it: &Health| it.warnings.clone()));
-    let text = |it: String| -> ArrayRef {
-        Arc::new(StringArray::from(vec![Some(it).filter(|it| !it.is_empty())]))
+/// By connection. One that can't be asked has only a warning.
+fn ask(scope: &Scope, manifest: &Manifest) -> Vec<(String, Health)> {
+    let of = |(connection, saved): (&String, &SavedJournal)| {
+        let health = scope.database(connection).and_then(|(_, it)| it.health(&saved.place));
+        let unknown = |error| Health {
+            warnings: vec![format!("{connection}: {error}")],
+            ..Health::default()
+        };
+        (connection.clone(), health.unwrap_or_else(unknown))
     };
-    let most = |get: fn(&Health) -> Option<u64>| -> ArrayRef {
-        Arc::new(Int64Array::from(vec![all.iter().filter_map(get).max().map(|it| it as i64)]))
-    };
-    let seconds = all.iter().filter_map(|it| it.lag_seconds).reduce(f64::max);
-    vec![
-        ("mirrored", text(tables.unwrap_or_default())),
-        ("slot", text(all.iter().map(|it| &it.slot).join(", "))),
-        ("lag_bytes", most(|it| it.lag_bytes)),
-        ("lag_seconds", Arc::new(Float64Array::from(vec![seconds]))),
-        ("retained_wal_bytes", most(|it| it.retained_bytes)),
-        ("warning", text(warnings.join("; "))),
-    ]
+    manifest.journals.iter().map(of).collect()
 }
 
-/// Gives how many tables are at each stage.
-fn ask(
+pub(super) fn of_journals(freshet: &Freshet, name: &str) -> Vec<(String, Health)> {
+    let asked = last_run(freshet, name)
+        .and_then(|(record, manifest)| Ok(ask(&declared(freshet, &record)?.0, &manifest)));
+    asked.unwrap_or_default()
+}
+
+#[derive(Default)]
+pub(super) struct Report {
+    pub journals: Vec<(String, Health)>,
+    /// How many mirrored tables are at each stage.
+    pub stages: String,
+    pub warnings: Vec<String>,
+}
+
+pub(super) fn report(
     freshet: &Freshet,
     record: &PipelineRecord,
     manifest: &Manifest,
-    all: &mut Vec<Health>,
-    warnings: &mut Vec<String>,
-) -> Result<String> {
+) -> Result<Report> {
     let (scope, mirrors) = declared(freshet, record)?;
     let rows = table_rows(freshet, &record.name, &mirrors, manifest)?;
     let aside = rows.iter().filter(|it| it.stage == Stage::SetAside).take(MAX_NAMED);
-    warnings.extend(aside.map(|it| {
+    let aside = aside.map(|it| {
         format!("{} is set aside: {}", it.source(), it.detail.as_deref().unwrap_or_default())
-    }));
-    for (connection, saved) in &manifest.journals {
-        match scope.database(connection).and_then(|(_, it)| it.health(&saved.place)) {
-            Ok(health) => all.push(health),
-            Err(error) => warnings.push(format!("{connection}: {error}")),
-        }
-    }
+    });
     let stages = rows.iter().map(|it| it.stage.to_string()).sorted().dedup_with_count();
-    Ok(stages.map(|(count, stage)| format!("{count} {stage}")).join(", "))
+    let stages = stages.map(|(count, stage)| format!("{count} {stage}")).join(", ");
+    Ok(Report { journals: ask(&scope, manifest), stages, warnings: aside.collect() })
 }

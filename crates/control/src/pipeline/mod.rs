@@ -2,13 +2,19 @@
 
 mod health;
 mod journals;
+mod live;
 mod records;
+mod replay;
+mod restarts;
 mod run;
+mod savepoint;
 mod start;
+mod status;
 
 use std::path::Path;
 use std::time::Duration;
 
+use datafusion::logical_expr::LogicalPlan;
 use freshet_config::{Config, OnError};
 use freshet_core::connector::Surroundings;
 use freshet_core::options::{Period, Size};
@@ -16,12 +22,21 @@ use freshet_core::time::micros;
 use freshet_core::{Error, Result};
 use freshet_engine::{JournalPlan, Plan, PlanOptions};
 use freshet_lake::{Shape, TableName};
+use freshet_meta::{Start, Uses};
 use freshet_sql::parse::{self, IfExists, Located, Statement};
 use freshet_state::Manifest;
 use freshet_state::recovery::Role;
-pub(crate) use records::{drop, last_run, list, reset};
+use itertools::Itertools;
+pub use live::Observed;
+pub(crate) use live::{Live, Registry};
+pub(crate) use records::{ON_SERVER, check_name, drop, find, last_run, missing, reset, script_of};
+pub(crate) use replay::mended;
+pub(crate) use restarts::Restarts;
 pub use run::Run;
-pub use start::Start;
+pub(crate) use run::run_here;
+pub(crate) use savepoint::delete as delete_savepoint;
+pub use status::{PipelineRow, PipelineStatus};
+pub(crate) use status::{all as statuses, one as status};
 
 use crate::batch::point_at;
 use crate::mirror::Bound;
@@ -29,17 +44,22 @@ use crate::scope::{Pinned, Scope, lake_name};
 use crate::target::{Planned, REJECTS, Target, Write, is_in_lake};
 use crate::{Freshet, Script};
 
+/// The kind of an assumed definition that is a lake table's, which doesn't exist yet.
+pub(crate) const LAKE_TABLE: &str = "lake table";
+
 pub(crate) struct Pipeline<'a> {
     freshet: &'a Freshet,
     scope: Scope<'a>,
     mirrors: Vec<Bound>,
     /// With the script's `SET`s.
     config: Config,
+    script: Script,
     /// Where the script is.
     path: String,
     pub plan: Plan,
     /// One for each write. Several writes may share a target.
     targets: Vec<Target>,
+    queries: Vec<LogicalPlan>,
     /// Declared without a query, and missing.
     to_create: Vec<(TableName, Shape)>,
     on_error: OnError,
@@ -79,17 +99,22 @@ impl<'a> Pipeline<'a> {
 
     /// The same script, over the columns that its databases' tables had when it began. A migration
     /// that adds one then leaves a `SELECT *` as it was. A script that names the new one is an edit.
-    pub fn pinned(self, run: &Run, config: &Config) -> Self {
+    pub fn pinned(self, name: &str, start: Start, config: &Config) -> Self {
         let own: Pinned = self.plan.journals().iter().flat_map(JournalPlan::columns).collect();
-        let saved =
-            (!own.is_empty() && run.start == Start::Resume).then(|| self.saved(&run.name, None));
-        let journals = saved.flatten().into_iter().flat_map(|it| it.journals.into_values());
-        let pinned: Pinned =
-            journals.filter(|it| !it.place.is_null()).flat_map(|it| it.columns).collect();
+        let saved = match start {
+            Start::Resume if !own.is_empty() => self.saved(name, None),
+            Start::Savepoint(id) => self.savepoint(name, id).ok().map(|it| it.0),
+            _ => None,
+        };
+        let journals = saved
+            .into_iter()
+            .filter(|it| !it.states.is_empty())
+            .flat_map(|it| it.journals.into_values());
+        let pinned: Pinned = journals.flat_map(|it| it.columns).collect();
         if pinned.iter().all(|(table, columns)| own.get(table).is_none_or(|it| it == columns)) {
             return self;
         }
-        Self::bind_pinned(self.freshet, config, run.script, self.freshet.around.clone(), pinned)
+        Self::bind_pinned(self.freshet, config, &self.script, self.freshet.around.clone(), pinned)
             .unwrap_or(self)
     }
 
@@ -103,10 +128,13 @@ impl<'a> Pipeline<'a> {
         let path = script.file.as_ref().map(|it| around.working_dir.join(it));
         let path = path
             .map(|it| it.canonicalize().unwrap_or(it).display().to_string())
-            .unwrap_or_default();
+            .unwrap_or(ON_SERVER.into());
         let statements = parse::script(&script.text)?;
         let mut scope = Scope::load(freshet, around, false)?;
         scope.pinned = pinned;
+        let (in_lake, stored): (Vec<_>, Vec<_>) =
+            script.assumes.iter().cloned().partition(|it| it.kind == LAKE_TABLE);
+        scope.assume(&stored)?;
         let mut binder = Binder {
             scope,
             config: config.clone(),
@@ -114,6 +142,9 @@ impl<'a> Pipeline<'a> {
             mirrors: Vec::new(),
             to_create: Vec::new(),
         };
+        for table in in_lake.iter().map(|it| parse::script(&it.sql)) {
+            table?.iter().try_for_each(|it| binder.expect(it)).map_err(Error::without_span)?;
+        }
         let (mut targets, mut writes) = (Vec::new(), Vec::new());
         for located in &statements {
             let Some(Write { target, query }) =
@@ -150,7 +181,60 @@ impl<'a> Pipeline<'a> {
         tables.try_for_each(|it| scope.claims.claim(it, &"script's query".into()))?;
         let mut plan = Plan::new(&freshet.planner, &writes, options)?;
         mirrors.iter().for_each(|it| plan.add_mirror(it.mirroring.clone()));
-        Ok(Self { freshet, scope, mirrors, path, plan, config, targets, to_create, on_error })
+        if let Some(limit) = settings.checkpoint_timeout {
+            targets.iter().for_each(|it| it.sink.set_patience(limit.0));
+        }
+        let (script, queries) = (script.clone(), writes.into_iter().map(|it| it.query).collect());
+        Ok(Self {
+            freshet,
+            scope,
+            mirrors,
+            script,
+            path,
+            plan,
+            config,
+            targets,
+            queries,
+            to_create,
+            on_error,
+        })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn uses(&self) -> Uses {
+        let targets = self.targets.iter().filter(|it| it.table.is_some()).map(|it| it.name.clone());
+        let follows = !self.plan.journals().is_empty();
+        Uses { targets: targets.unique().collect(), follows, ..self.scope.uses() }
+    }
+
+    /// The tables that are this pipeline's alone.
+    pub fn own_tables(&self) -> impl Iterator<Item = &str> {
+        self.targets
+            .iter()
+            .filter(|it| it.role == Role::Create && it.table.is_some())
+            .map(|it| it.name.as_str())
+    }
+
+    /// The query of a target, by default of the first, and the names of the other targets.
+    pub fn query_of(&self, target: Option<&str>) -> Result<(LogicalPlan, Vec<&str>)> {
+        let names = || self.targets.iter().map(|it| it.name.as_str());
+        let is_meant =
+            |name: &str| target.is_none_or(|it| name == it || name.ends_with(&format!(".{it}")));
+        let Some(nth) = names().position(is_meant) else {
+            return Err(match self.targets.is_empty() {
+                true => Error::invalid("a mirror has no query to preview")
+                    .with_help("select from `connection.schema.table`"),
+                false => Error::invalid("the script writes no such target")
+                    .with_help(format!("it writes {}", names().join(", "))),
+            });
+        };
+        Ok((
+            self.queries[nth].clone(),
+            names().filter(|it| *it != self.targets[nth].name).unique().collect(),
+        ))
     }
 
     /// The last checkpoint under a name, if there is one to be had within `patience`.
@@ -168,7 +252,8 @@ impl<'a> Pipeline<'a> {
         let name = Path::new(&self.path).file_stem().unwrap_or_default().to_string_lossy();
         // A plan can do without its last run.
         let last =
-            self.saved(&name, Some(Duration::from_secs(2))).filter(|it| it.script == self.path);
+            self.script.file.as_ref().and_then(|_| self.saved(&name, Some(Duration::from_secs(2))));
+        let last = last.filter(|it| it.script == self.path);
         let last = last.unwrap_or_default();
         let checked = self.check_subscriptions(&name, &last)?;
         let rejects = match self.plan.keeps_rejects(self.on_error) {
@@ -236,6 +321,14 @@ impl Binder<'_> {
             _ => Err(Error::invalid("this statement has no place in a pipeline, which may be run many times")
                 .with_help("run it once, with `freshet sql -e`")),
         }
+    }
+
+    /// Takes a lake table that is about to be created for one that can be written.
+    fn expect(&mut self, located: &Located) -> Result<()> {
+        let Statement::CreateTable(table) = &located.statement else { return Ok(()) };
+        let (target, _) = self.scope.declared_in_lake(table)?;
+        self.planned.insert(target.name.clone(), target);
+        Ok(())
     }
 
     fn plan(&mut self, target: Target) -> Result<()> {

@@ -2,28 +2,28 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use backon::BackoffBuilder;
-use freshet_core::retry::backoff;
+use freshet_core::options::Size;
 use freshet_core::sink::WriteRequest;
 use freshet_core::time::Micros;
-use freshet_core::{ErrorKind, Result};
+use freshet_core::{Cause, Error, ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
 use freshet_eval::RejectPolicy;
-use freshet_meta::PipelineRecord;
+use freshet_meta::{Deployment, PipelineRecord, Start, State};
 use freshet_state::Manifest;
 use freshet_state::recovery::Role;
 use itertools::Itertools;
-use uuid::Uuid;
 
 use super::journals::Running;
-use super::records::{self, Lock};
-use super::start::{Claim, Start};
-use super::{Pipeline, writer_memory};
+use super::start::Claim;
+use super::{Pipeline, Restarts, writer_memory};
+use crate::locks::Lock;
 use crate::mirror::Schedule;
 use crate::target::{REJECTS, Target};
 use crate::{Reply, Script};
+
+const MIN_SHARE: Size = Size::mib(32);
 
 pub struct Run<'a> {
     pub script: &'a Script,
@@ -34,23 +34,34 @@ pub struct Run<'a> {
     pub monitor: Monitor,
 }
 
+/// Runs a command's pipeline.
+pub(crate) fn run_here(pipeline: Pipeline, run: &Run, reply: &mut dyn Reply) -> Result<()> {
+    let (freshet, name) = (pipeline.freshet, run.name.as_str());
+    if freshet.one::<Deployment>(name)?.is_some() {
+        return Err(Error::invalid(format!("{name} is deployed on this data directory's server"))
+            .with_help("give this one another `--name`")
+            .because(Cause::Conflict));
+    }
+    let _span = tracing::error_span!("run", pipeline = name).entered();
+    let live = freshet.live.add(name, run.monitor.clone());
+    live.set(State::Starting, None, pipeline.uses().follows);
+    pipeline.run(run, reply)
+}
+
 impl Pipeline<'_> {
     pub fn run(&self, run: &Run, reply: &mut dyn Reply) -> Result<()> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
-        let claim = Claim {
-            name: &run.name,
-            checkpoints: records::checkpoints(freshet, url, &run.name)?,
-            writer: Uuid::new_v4(),
-        };
-        let _lock = Lock::shared(freshet, &run.name)?;
+        let claim = Claim { monitor: run.monitor.clone(), ..self.claim(&run.name)? };
+        let _lock = Lock::shared(&self.config.settings().data_dir, &run.name)?;
         let manifest = self.take_over(&claim, run.start, false)?;
+        self.consequences(&run.name, run.start).iter().for_each(|it| reply.notice(it));
         let mut record = PipelineRecord {
             name: run.name.clone(),
             run: claim.writer.to_string(),
             script: self.path.clone(),
             working_dir: freshet.around.working_dir.display().to_string(),
             checkpoint_url: url.clone(),
-            state: records::RUNNING.into(),
+            state: State::Running,
             error: None,
             started_at: freshet.clock.now(),
             ended_at: None,
@@ -70,14 +81,17 @@ impl Pipeline<'_> {
         let result = self.verified(run, &claim, manifest, record.started_at);
         reply.summary(run.monitor.progress().totals, result.as_ref().ok().copied());
         let state = match &result {
-            Ok(Ending::Finished) => records::FINISHED,
-            Ok(_) => records::STOPPED,
-            Err(error) if error.kind() == ErrorKind::Closed => records::STOPPED,
-            Err(_) => records::FAILED,
+            Ok(Ending::Finished) => State::Finished,
+            Ok(_) => State::Stopped,
+            Err(error) if error.kind() == ErrorKind::Closed => State::Stopped,
+            Err(_) => State::Failed,
         };
-        record.error =
-            result.as_ref().err().filter(|_| state == records::FAILED).map(ToString::to_string);
-        (record.state, record.ended_at) = (state.into(), Some(freshet.clock.now()));
+        record.error = result
+            .as_ref()
+            .err()
+            .filter(|_| state == State::Failed)
+            .map(|it| it.to_string().replace('\0', " "));
+        (record.state, record.ended_at) = (state, Some(freshet.clock.now()));
         let recorded = freshet.wait(freshet.meta.record(&record));
         result.and(recorded)
     }
@@ -114,28 +128,24 @@ impl Pipeline<'_> {
 
     fn supervise(&self, run: &Run, claim: &Claim, manifest: Manifest) -> Result<Ending> {
         let settings = &self.config.settings().pipeline;
-        let budget = || backoff(settings.allowed_restarts.try_into().unwrap_or(usize::MAX)).build();
-        let (mut delays, mut first) = (budget(), Some(manifest));
+        let (mut restarts, mut first) = (Restarts::default(), Some(manifest));
         loop {
             let began = Instant::now();
             let manifest =
                 first.take().map_or_else(|| self.take_over(claim, Start::Resume, true), Ok);
             let error = match manifest.and_then(|manifest| self.attempt(run, claim, manifest)) {
-                Err(error) if error.kind() == ErrorKind::Unavailable => error,
+                // A server restarts it from further out, where it is bound anew.
+                Err(error) if self.freshet.service.is_none() => error,
                 result => return result,
             };
-            if began.elapsed() >= settings.healthy_duration.0 {
-                delays = budget();
-            }
-            let Some(delay) = delays.next() else { return Err(error) };
-            tracing::warn!(pipeline = run.name, %error, ?delay, "restarting from the last checkpoint");
-            let resume = Instant::now() + delay;
-            while Instant::now() < resume && !run.monitor.is_stopping() {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            if run.monitor.is_stopping() {
+            let delay = restarts.after(&error, began.elapsed(), settings);
+            if !delay.is_some_and(|it| Restarts::wait(&run.name, &error, it, &run.monitor)) {
                 return Err(error);
             }
+            self.freshet
+                .live
+                .get(&run.name)
+                .note_restart(error.to_string(), self.freshet.clock.now());
         }
     }
 
@@ -156,8 +166,12 @@ impl Pipeline<'_> {
                 shape: None,
             });
         }
-        let memory = writer_memory(settings.pipeline.max_memory);
-        let mut outputs = self.open(&targets, run, &manifest, memory)?;
+        // A server's pipelines share the memory, so the more there are, the less each may buffer.
+        let limit = settings.pipeline.max_memory;
+        let share =
+            Size(limit.0 / freshet.live.all().len().max(1) as u64).max(MIN_SHARE).min(limit);
+        let memory = writer_memory(share);
+        let mut outputs = self.open(&targets, claim, &manifest, memory)?;
         let job = Job {
             plan: &self.plan,
             rejects: outputs.split_off(self.targets.len()).pop(),
@@ -170,7 +184,10 @@ impl Pipeline<'_> {
                 seen: None,
             },
             checkpoints: claim.checkpoints.clone(),
+            replays: self.replays(&run.name, &manifest)?,
             manifest,
+            checkpoint_timeout: settings.pipeline.checkpoint_timeout,
+            pool: freshet.service.as_ref().map(|it| it.pool.clone()),
             parallelism: settings.pipeline.parallelism,
             checkpoint_interval: settings.default_checkpoint_interval.0,
             state_memory: settings.pipeline.max_memory.bytes() - memory,
@@ -193,7 +210,7 @@ impl Pipeline<'_> {
     fn open(
         &self,
         targets: &[Target],
-        run: &Run,
+        claim: &Claim,
         manifest: &Manifest,
         memory: usize,
     ) -> Result<Vec<Output>> {
@@ -210,13 +227,13 @@ impl Pipeline<'_> {
             if writers.is_empty() {
                 let writes = stored.get(&name).copied().unwrap_or(1);
                 let request = WriteRequest {
-                    pipeline: Some(run.name.clone()),
+                    pipeline: Some(claim.name.into()),
                     changes: self.plan.changes().get(index).cloned().unwrap_or_default(),
                     replace: manifest.sinks.get(&name).is_some_and(|it| it.replace),
                     writers: workers * writes,
                     memory: if role == Role::Rejects { memory / 8 } else { share * writes },
                 };
-                writers = self.freshet.wait(sink.open(&request))?;
+                writers = self.ask(claim, &name, sink.open(&request))?;
             }
             spare.insert(name.clone(), writers.split_off(workers));
             Ok(Output { name, sink, writers })

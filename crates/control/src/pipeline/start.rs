@@ -4,38 +4,96 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use freshet_core::retry::within;
 use freshet_core::sink::Sink;
-use freshet_core::{Error, ErrorKind, Result};
+use freshet_core::{Cause, Error, ErrorKind, Result};
+use freshet_engine::Monitor;
+use freshet_meta::{Beginning, Start};
 use freshet_state::recovery::{self, Outline, Role};
 use freshet_state::{Checkpoints, Manifest, SavedSink};
+use futures::FutureExt;
 use uuid::Uuid;
 
-use super::Pipeline;
+use super::{Pipeline, records};
 use crate::target::REJECTS;
 
 /// A run that is still going may take the next checkpoint first, again and again.
 const MAX_ATTEMPTS: usize = 100;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
-    Resume,
-    /// Start over. Unless rows are kept, the pipeline's own tables are replaced by its first commit.
-    Reset {
-        keep_rows: bool,
-    },
-}
 
 pub(super) struct Claim<'a> {
     pub name: &'a str,
     pub checkpoints: Checkpoints,
     /// This run.
     pub writer: Uuid,
+    /// The pipeline's identity, if this run gives it a new one.
+    pub life: Uuid,
+    pub monitor: Monitor,
 }
 
 impl Pipeline<'_> {
+    pub(super) fn claim<'a>(&self, name: &'a str) -> Result<Claim<'a>> {
+        let url = &self.config.settings().checkpoint_url;
+        Ok(self.claim_in(name, records::checkpoints(self.freshet, url, name)?))
+    }
+
+    pub(super) fn claim_in<'a>(&self, name: &'a str, checkpoints: Checkpoints) -> Claim<'a> {
+        Claim {
+            name,
+            checkpoints,
+            writer: Uuid::new_v4(),
+            life: Uuid::new_v4(),
+            monitor: Monitor::default(),
+        }
+    }
+
+    /// Waits for a sink, but no longer than its timeout, nor once the run is abandoned.
+    pub(super) fn ask<T>(
+        &self,
+        claim: &Claim,
+        sink: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let answer = within(self.config.settings().pipeline.checkpoint_timeout, work.map(Ok));
+        self.freshet.wait(claim.monitor.watching(answer)).map_err(|it| it.context(sink))?
+    }
+
+    /// Refuses what [`Self::take_over`] would, and changes nothing. A run that is going is taken to
+    /// end well first.
+    pub fn check(&self, name: &str, start: Start, is_going: bool) -> Result<()> {
+        let claim = self.claim(name)?;
+        self.attempts(&claim, start, |saved, _| {
+            let mut saved = saved.cloned();
+            let left_out = saved
+                .iter_mut()
+                .flat_map(|it| &mut it.sinks)
+                .filter(|it| is_going && !self.sinks().contains_key(it.0));
+            left_out.for_each(|it| it.1.pending = None);
+            self.next_manifest(&claim, saved.as_ref(), start, true).map(Some)
+        })
+        .map(drop)
+    }
+
+    /// Begins a life as it was decided, unless that has been done.
+    pub fn begin(
+        &self,
+        name: &str,
+        Beginning { life, start }: Beginning,
+        monitor: &Monitor,
+    ) -> Result<()> {
+        let claim = Claim { life, monitor: monitor.clone(), ..self.claim(name)? };
+        let has_begun = self
+            .freshet
+            .wait(claim.checkpoints.latest())
+            .is_ok_and(|it| it.is_some_and(|it| it.uuid == life));
+        if !has_begun {
+            self.take_over(&claim, start, false)?;
+        }
+        Ok(())
+    }
+
     /// Every sink with its role, by name. Rejects are among them even if this script keeps none,
     /// since the last one may have.
-    fn sinks(&self) -> BTreeMap<String, (Role, Arc<dyn Sink>)> {
+    pub(super) fn sinks(&self) -> BTreeMap<String, (Role, Arc<dyn Sink>)> {
         let targets = self.targets.iter().map(|it| (it.name.clone(), (it.role, it.sink.clone())));
         targets
             .chain([(REJECTS.to_owned(), (Role::Rejects, self.freshet.lake.rejects_sink()))])
@@ -73,6 +131,41 @@ impl Pipeline<'_> {
     ) -> Result<Manifest> {
         let (freshet, checkpoints) = (self.freshet, &claim.checkpoints);
         freshet.wait(checkpoints.check_store())?;
+        let mut manifest = self.attempts(claim, start, |saved, last| {
+            if has_begun && saved.is_none_or(|it| it.writer != claim.writer) {
+                return Err(freshet_engine::fenced(claim.name));
+            }
+            let manifest = self.next_manifest(claim, saved, start, !has_begun)?;
+            let manifest = Manifest { sequence: last + 1, writer: claim.writer, ..manifest };
+            if let Start::Savepoint(id) = start {
+                self.restore_files(claim, id)?;
+            }
+            Ok(freshet
+                .wait(checkpoints.publish(&manifest))
+                .map(|it| it.then_some(manifest))
+                .transpose())
+        })??;
+        let (sinks, mirrors) = (self.committers(), self.plan.mirrors());
+        let timeout = self.config.settings().pipeline.checkpoint_timeout;
+        freshet.wait(claim.monitor.watching(async {
+            freshet_engine::commit_pending(&manifest, &sinks, timeout).await?;
+            freshet_engine::commit_mirrors(claim.name, &manifest, &mirrors, true, timeout).await
+        }))?;
+        self.release_retired(&mut manifest);
+        if start != Start::Resume {
+            freshet.wait(freshet.meta.forget_tables(claim.name))?;
+        }
+        Ok(manifest)
+    }
+
+    /// Gives `attempt` the latest checkpoint and its number, until it gets somewhere.
+    fn attempts<T>(
+        &self,
+        claim: &Claim,
+        start: Start,
+        attempt: impl Fn(Option<&Manifest>, u64) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (freshet, checkpoints) = (self.freshet, &claim.checkpoints);
         for _ in 0..MAX_ATTEMPTS {
             let (saved, last) = match freshet.wait(checkpoints.latest()) {
                 Ok(saved) => (saved.clone(), saved.map(|it| it.sequence)),
@@ -81,42 +174,13 @@ impl Pipeline<'_> {
                 }
                 Err(error) => return Err(error),
             };
-            if has_begun && saved.as_ref().is_none_or(|it| it.writer != claim.writer) {
-                return Err(freshet_engine::fenced(claim.name));
-            }
-            let decided =
-                self.decide(claim, saved.as_ref(), start).and_then(|it| self.check_columns(it));
-            let checked = decided.and_then(|mut manifest| {
-                self.subscribe(claim.name, saved.as_ref(), &mut manifest);
-                let warnings = if has_begun {
-                    Vec::new()
-                } else {
-                    self.check_subscriptions(claim.name, &manifest)?
-                };
-                warnings.iter().for_each(|it| tracing::warn!(pipeline = claim.name, "{it}"));
-                Ok(manifest)
-            });
-            let mut manifest = match checked {
-                Ok(manifest) => {
-                    Manifest { sequence: last.unwrap_or(0) + 1, writer: claim.writer, ..manifest }
-                }
+            match attempt(saved.as_ref(), last.unwrap_or(0)) {
+                Ok(Some(outcome)) => return Ok(outcome),
+                Ok(None) => {}
+                Err(error) if error.cause() == Some(Cause::Fenced) => return Err(error),
                 // The targets may only have seemed ahead because a run is still going.
-                Err(_) if freshet.wait(checkpoints.last_sequence())? != last => continue,
+                Err(_) if freshet.wait(checkpoints.last_sequence())? != last => {}
                 Err(error) => return Err(error),
-            };
-            if freshet.wait(checkpoints.publish(&manifest))? {
-                freshet.wait(freshet_engine::commit_pending(&manifest, &self.committers()))?;
-                freshet.wait(freshet_engine::commit_mirrors(
-                    claim.name,
-                    &manifest,
-                    &self.plan.mirrors(),
-                    true,
-                ))?;
-                self.release_retired(&mut manifest);
-                if start != Start::Resume {
-                    freshet.wait(freshet.meta.forget_tables(claim.name))?;
-                }
-                return Ok(manifest);
             }
         }
         Err(Error::failed(format!(
@@ -126,18 +190,48 @@ impl Pipeline<'_> {
         .with_help("stop it first"))
     }
 
+    /// With `is_first`, new subscriptions are checked too.
+    fn next_manifest(
+        &self,
+        claim: &Claim,
+        saved: Option<&Manifest>,
+        start: Start,
+        is_first: bool,
+    ) -> Result<Manifest> {
+        let mut manifest = self.decide(claim, saved, start)?;
+        if !matches!(start, Start::Savepoint(_)) {
+            manifest = self.check_columns(manifest)?;
+        }
+        self.subscribe(claim.name, saved, &mut manifest);
+        if is_first {
+            let warnings = self.check_subscriptions(claim.name, &manifest)?;
+            warnings.iter().for_each(|it| tracing::warn!(pipeline = claim.name, "{it}"));
+        }
+        Ok(manifest)
+    }
+
     fn decide(&self, claim: &Claim, saved: Option<&Manifest>, start: Start) -> Result<Manifest> {
         let mut outline =
             Outline { script: self.path.clone(), states: self.plan.states(), ..Outline::default() };
         for (name, (role, sink)) in self.sinks() {
-            let found =
-                self.freshet.wait(sink.inspect(claim.name)).map_err(|it| it.context(&name))?;
+            let found = self
+                .ask(claim, &name, sink.inspect(claim.name).map(Ok))?
+                .map_err(|it| it.context(&name))?;
             outline.sinks.extend(found.map(|target| (name, (role, target))));
         }
-        let Start::Reset { keep_rows } = start else {
-            return recovery::resume(saved, &outline, Uuid::new_v4());
+        let (keep_rows, from) = match start {
+            Start::Resume => return recovery::resume(saved, &outline, claim.life),
+            Start::Savepoint(id) => return self.rewind(claim, id, saved, &outline),
+            Start::Reset { keep_rows, from } => (keep_rows, from),
         };
-        let manifest = recovery::reset(&outline, keep_rows, Uuid::new_v4())?;
+        if from.is_some() && !self.plan.untimed_sources().1 {
+            return Err(Error::invalid(
+                "no source has a `WATERMARK`, so none can start from a time",
+            ));
+        }
+        let reset_at = keep_rows.then(|| self.freshet.clock.now());
+        let manifest =
+            Manifest { from, reset_at, ..recovery::reset(&outline, keep_rows, claim.life)? };
         let replaced = outline
             .sinks
             .iter()
@@ -145,7 +239,7 @@ impl Pipeline<'_> {
         let (Some(saved), Some((table, _)), false) = (saved, replaced, keep_rows) else {
             return Ok(manifest);
         };
-        match self.plan.lost_partition(saved, &claim.checkpoints, &self.freshet.around.runtime) {
+        match self.plan.lost_partition((saved, &claim.checkpoints), None, &self.freshet.around.runtime) {
             Ok(Some(lost)) => Err(Error::invalid(format!(
                 "starting over would replace the rows of {table}, but their source can no longer give them all: {lost} is gone"
             ))

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use freshet_core::connector::Connection;
+use freshet_core::connector::{Connection, Surroundings};
 use freshet_core::database::{Database, TableId};
 use freshet_core::options::Options;
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_sql::parse::{CreateTable, Name, ObjectKind, Statement};
 use itertools::Itertools;
 
@@ -35,14 +35,21 @@ impl Scope<'_> {
 
     /// A connection that has tables of its own, and its name as it was declared.
     pub fn database(&self, name: &str) -> Result<(String, Arc<dyn Database>)> {
-        let (name, kind) = self.named(name).ok_or_else(|| {
-            let help = did_you_mean(name, self.connections().iter().map(|it| &it.0));
-            Error::invalid(format!("no connection is named {name}")).or_help(help)
-        })?;
+        let (name, kind) = self.known_connection(name)?;
         let database = self.connection(&name)?.database();
         let is_none =
             || Error::invalid(format!("{name} is a connection of type `{kind}`, and no database"));
         database.ok_or_else(is_none).map(|it| (name.clone(), it))
+    }
+
+    /// Its name as it was declared, and its type.
+    pub fn known_connection(&self, name: &str) -> Result<(String, String)> {
+        self.named(name).ok_or_else(|| {
+            let help = did_you_mean(name, self.connections().iter().map(|it| &it.0));
+            Error::invalid(format!("no connection is named {name}"))
+                .or_help(help)
+                .because(Cause::Missing)
+        })
     }
 
     /// What `connection.schema.table` stands for, if the name is one.
@@ -87,30 +94,40 @@ impl Scope<'_> {
             self.get(ObjectKind::Connection, &Name { parts: vec![name.clone()], span: None })
             && let Statement::CreateConnection(it) = &declared.located.statement
         {
+            self.freshet.refresh_secrets()?;
             return self
-                .connect(kind, &it.with.options)
+                .connect(kind, &it.with.options, &self.around)
                 .map_err(|error| declared.locate(name, error));
         }
         if let Some((_, outlet)) = self.freshet.wiring.outlets.iter().find(|it| it.0 == name) {
             return Ok(outlet.clone());
         }
-        let mut options = match self.freshet.config.settings().connections.get(name) {
-            Some(options) => options.clone(),
-            None => [("root".to_owned(), ".".into())].into_iter().collect(),
-        };
+        let (mut options, mut around) =
+            (Options::from_iter([("root".into(), ".".into())]), self.around.clone());
+        if let Some(own) = self.freshet.config.settings().connections.get(name) {
+            (options, around.secrets) = (own.clone(), self.freshet.process.secrets.clone());
+            if self.freshet.service.is_some() {
+                around = self.freshet.operators_surroundings(own);
+            }
+        }
         options.shift_remove("type");
-        self.connect(kind, &options)
+        self.connect(kind, &options, &around)
             .map_err(|it| it.context(format!("the setting connections.{name}")))
     }
 
-    pub(super) fn connect(&self, kind: &str, options: &Options) -> Result<Arc<dyn Connection>> {
+    pub(super) fn connect(
+        &self,
+        kind: &str,
+        options: &Options,
+        around: &Surroundings,
+    ) -> Result<Arc<dyn Connection>> {
         let connectors = &self.freshet.wiring.connectors;
         let connector = connectors.iter().find(|it| it.kind() == kind).ok_or_else(|| {
             Error::invalid(format!("connections of type `{kind}` are not supported")).with_help(
                 format!("the types are {}", connectors.iter().map(|it| it.kind()).join(", ")),
             )
         })?;
-        connector.connect(options, &self.around)
+        connector.connect(options, around)
     }
 
     pub(super) fn is_built_in(&self, name: &str) -> bool {

@@ -2,33 +2,87 @@
 
 use std::sync::Arc;
 
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result, Span};
 use freshet_meta::Definition;
 use freshet_sql::Relations;
 use freshet_sql::error::not_built;
-use freshet_sql::parse::{CreateTable, IfExists, Located, Name, ObjectKind, Statement};
+use freshet_sql::parse::{
+    self, Alteration, CreateTable, IfExists, Located, Name, ObjectKind, Statement,
+};
 
-use super::{Declared, Scope, lake_name, space};
+use super::{CONNECTION, Declared, RELATION, Scope, lake_name, space};
+use crate::target::is_in_lake;
+use crate::{Freshet, Reply, usage};
 
 impl Scope<'_> {
     /// Keeps a declaration that is neither a lake table nor a write.
     pub fn declare(&mut self, located: &Located) -> Result<()> {
-        let (name, span, if_exists) = match &located.statement {
-            Statement::CreateConnection(it) => (it.name.text.as_str(), it.name.span, it.if_exists),
-            Statement::CreateView(it) => (it.name.text.as_str(), it.name.span, it.if_exists),
-            Statement::CreateTable(it) => (connected_name(it)?, it.name.span, it.if_exists),
-            _ => return Err(Error::internal("this statement declares nothing")),
+        self.keep(located, None).map(drop)
+    }
+
+    /// Checks one that would take the place of any other of its name.
+    pub fn check_declaration(&mut self, located: &Located) -> Result<()> {
+        self.keep(located, Some(IfExists::Replace)).map(drop)
+    }
+
+    /// Also names the pipelines that a change has yet to reach.
+    pub fn declare_and_tell(&mut self, located: &Located, reply: &mut dyn Reply) -> Result<()> {
+        let is_changed = self.keep(located, None)?;
+        self.tell(located, is_changed, reply)
+    }
+
+    pub fn alter(
+        &mut self,
+        kind: ObjectKind,
+        name: &Name,
+        change: &Alteration,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let old = match self.get(kind, name) {
+            Some(old) if old.kind() == kind => old,
+            None if kind == ObjectKind::Table && self.lake_table(name).is_ok() => {
+                return Err(not_built("ALTER of a lake table").at(name.span));
+            }
+            _ => return Err(undeclared_error(kind, name)),
         };
+        let parse_one = |text: &str| {
+            parse::script(text)?.pop().ok_or_else(|| Error::internal("a declaration is empty"))
+        };
+        let new = parse_one(&old.located.text).and_then(|it| parse_one(&change.apply(&it)?));
+        let new = new.map_err(Error::without_span)?;
+        if matches!(&new.statement, Statement::CreateTable(it) if is_in_lake(it)) {
+            return Err(Error::invalid("a declared table needs a `connection` or a `path`"));
+        }
+        let is_changed = self.keep(&new, Some(IfExists::Replace)).map_err(Error::without_span)?;
+        self.tell(&new, is_changed, reply)
+    }
+
+    fn tell(&self, located: &Located, is_changed: bool, reply: &mut dyn Reply) -> Result<()> {
+        let Definition { kind, name, .. } = definition_of(located)?;
+        match kind.as_str() {
+            _ if !is_changed || !self.is_lasting => {}
+            CONNECTION => {
+                usage::tell_of_restarts(&usage::of_connection(self.freshet, &name)?, reply)
+            }
+            _ => usage::tell_of_deploys(&usage::of_relation(self.freshet, &name)?, reply),
+        }
+        Ok(())
+    }
+
+    /// True if it took the place of another.
+    fn keep(&mut self, located: &Located, instead: Option<IfExists>) -> Result<bool> {
+        let (name, span, if_exists) = subject(located)?;
+        let if_exists = instead.unwrap_or(if_exists);
         let new = Declared { located: located.clone(), is_stored: false };
         let (kind, key) = (new.kind(), (space(new.kind()), name.to_owned()));
         if kind == ObjectKind::Connection && self.is_built_in(name) {
             return Err(Error::invalid(format!("the connection {name} is built in")).at(span));
         }
         match self.declared.get(&key) {
-            Some(_) if if_exists == IfExists::Keep => return Ok(()),
+            Some(_) if if_exists == IfExists::Keep => return Ok(false),
             // A script may hide a stored object, for its own length.
             Some(old) if old.is_stored && !self.is_lasting => {}
-            Some(old) if old.located.fingerprint == located.fingerprint => return Ok(()),
+            Some(old) if old.located.fingerprint == located.fingerprint => return Ok(false),
             Some(old) if if_exists == IfExists::Refuse || old.kind() != kind => {
                 let error = Error::invalid(format!(
                     "the {} {name} exists, and is declared otherwise",
@@ -36,21 +90,18 @@ impl Scope<'_> {
                 ));
                 return Err(error
                     .with_help("drop it first, or write `CREATE OR REPLACE`")
+                    .because(Cause::Conflict)
                     .at(span));
             }
             _ => {}
         }
         self.sources.get_mut().remove(name);
         let old = self.declared.insert(key.clone(), new);
-        let kept = self.check(&key).and_then(|()| {
-            let definition =
-                Definition { kind: key.0.into(), name: name.into(), sql: located.text.clone() };
-            if self.is_lasting {
-                self.freshet.wait(self.freshet.meta.define(&definition))
-            } else {
-                Ok(())
-            }
+        let kept = self.check(&key).and_then(|()| match self.is_lasting {
+            true => self.freshet.define(definition_of(located)?),
+            false => Ok(()),
         });
+        let kept = kept.map(|()| old.is_some());
         if kept.is_err() {
             self.declared.remove(&key);
             self.declared.extend(old.map(|old| (key, old)));
@@ -62,7 +113,7 @@ impl Scope<'_> {
         let (name, declared) = (&key.1, &self.declared[key]);
         let checked = match &declared.located.statement {
             Statement::CreateConnection(it) => {
-                self.connect(&it.kind.text, &it.with.options).map(drop)
+                self.connect(&it.kind.text, &it.with.options, &self.around).map(drop)
             }
             Statement::CreateTable(it) if self.is_outlet(it) => {
                 let (connection, options) = self.connection_of(it)?;
@@ -94,7 +145,7 @@ impl Scope<'_> {
             Some(declared) => {
                 self.refuse_if_used(kind, name)?;
                 if declared.is_stored || self.is_lasting {
-                    freshet.wait(freshet.meta.undefine(space(kind), &name.to_string()))?;
+                    freshet.undefine(space(kind), &name.to_string())?;
                 }
                 self.declared.remove(&(space(kind), name.to_string())).is_some()
             }
@@ -102,14 +153,18 @@ impl Scope<'_> {
                 return Err(not_built("dropping a database's table").at(name.span));
             }
             None if kind == ObjectKind::Table => {
-                freshet.wait(freshet.lake.drop_table(&lake_name(name)?))?
+                let table = lake_name(name)?;
+                let writers = usage::of_lake_table(freshet, &table.to_string())?;
+                usage::refuse(&writers, "table")
+                    .map_err(|it| it.with_help("stop the pipeline first"))?;
+                freshet.wait(freshet.lake.drop_table(&table))?
             }
             None => false,
         };
         if was_there || if_exists {
             return Ok(());
         }
-        Err(Error::invalid(format!("no {kind} is declared as `{name}`")).at(name.span))
+        Err(undeclared_error(kind, name))
     }
 
     fn refuse_if_used(&self, kind: ObjectKind, name: &Name) -> Result<()> {
@@ -120,11 +175,56 @@ impl Scope<'_> {
         };
         match self.all().find(|(_, it)| kind == ObjectKind::Connection && uses(it)) {
             Some((table, _)) => {
-                Err(Error::invalid(format!("the table {table} uses this connection")).at(name.span))
+                let error = Error::invalid(format!("the table {table} uses this connection"));
+                Err(error.because(Cause::Conflict).at(name.span))
             }
             None => Ok(()),
         }
     }
+}
+
+impl Freshet {
+    pub(crate) fn define(&self, definition: Definition) -> Result<()> {
+        self.put(&Definition {
+            sql: self.vault.protect(&definition.name, &definition.sql)?,
+            ..definition
+        })
+    }
+
+    /// Refuses one that is in use.
+    pub(crate) fn undefine(&self, kind: &str, name: &str) -> Result<()> {
+        match kind {
+            CONNECTION => usage::refuse(&usage::of_connection(self, name)?, kind)?,
+            _ => usage::refuse(&usage::of_relation(self, name)?, "table or view")?,
+        }
+        self.wait(self.meta.delete::<Definition>(&[kind.into(), name.into()]))
+    }
+}
+
+/// What a declaration names, where, and what it does about another of that name.
+fn subject(located: &Located) -> Result<(&str, Option<Span>, IfExists)> {
+    match &located.statement {
+        Statement::CreateConnection(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
+        Statement::CreateView(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
+        Statement::CreateTable(it) => Ok((connected_name(it)?, it.name.span, it.if_exists)),
+        _ => Err(Error::internal("this statement declares nothing")),
+    }
+}
+
+pub(crate) fn definition_of(located: &Located) -> Result<Definition> {
+    let kind =
+        if let Statement::CreateConnection(_) = located.statement { CONNECTION } else { RELATION };
+    Ok(Definition {
+        kind: kind.into(),
+        name: subject(located)?.0.into(),
+        sql: located.text.clone(),
+    })
+}
+
+pub(crate) fn undeclared_error(kind: ObjectKind, name: &Name) -> Error {
+    Error::invalid(format!("no {kind} is declared as `{name}`"))
+        .because(Cause::Missing)
+        .at(name.span)
 }
 
 /// The name of a table that lies behind a connection.

@@ -6,28 +6,31 @@
 mod connections;
 mod declare;
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_lake::{Claims, Table, TableName};
+use freshet_meta::{Definition, Uses};
 use freshet_sql::parse::{
     self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
 };
-use freshet_sql::{Relation, Relations};
+use freshet_sql::{Parameter, Relation, Relations};
 
 pub(crate) use self::connections::STDOUT;
-pub(crate) use self::declare::connected_name;
-use crate::Freshet;
+pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
+use crate::{Freshet, system};
 
 pub(crate) const LAKE: &str = "lake";
 /// The namespace of a lake table whose name gives none.
-const PUBLIC: &str = "public";
+pub(crate) const PUBLIC: &str = "public";
+pub(crate) const CONNECTION: &str = "connection";
+pub(crate) const RELATION: &str = "relation";
 const MAX_VIEW_DEPTH: usize = 100;
 
 pub(crate) struct Declared {
@@ -60,7 +63,7 @@ impl Declared {
 
 /// Tables and views share their names; connections have their own.
 fn space(kind: ObjectKind) -> &'static str {
-    if kind == ObjectKind::Connection { "connection" } else { "relation" }
+    if kind == ObjectKind::Connection { CONNECTION } else { RELATION }
 }
 
 pub(crate) type Pinned = BTreeMap<String, Vec<String>>;
@@ -80,32 +83,61 @@ pub(crate) struct Scope<'a> {
     /// For some sources, the only columns that they have.
     pub pinned: Pinned,
     pub claims: Claims,
+    /// Of the statement at hand.
+    pub parameters: Vec<Parameter>,
+    is_listing: Cell<bool>,
+    /// The stored objects that have been looked up.
+    used: RefCell<BTreeSet<(&'static str, String)>>,
 }
 
 impl<'a> Scope<'a> {
     pub fn load(freshet: &'a Freshet, around: Surroundings, is_lasting: bool) -> Result<Self> {
-        let mut declared = BTreeMap::new();
-        for definition in freshet.wait(freshet.meta.definitions())? {
-            let parsed = parse::script(&definition.sql);
-            let parsed = parsed.map_err(|it| {
-                it.without_span().context(format!("the stored {}", definition.name))
-            })?;
-            for located in parsed {
-                let stored = Declared { located, is_stored: true };
-                declared.insert((space(stored.kind()), definition.name.clone()), stored);
-            }
-        }
-        Ok(Self {
+        let mut scope = Self {
             freshet,
             around,
             is_lasting,
-            declared,
+            declared: BTreeMap::new(),
             sources: RefCell::default(),
             views: RefCell::default(),
             to_write: Vec::new(),
             pinned: Pinned::new(),
             claims: Claims::default(),
-        })
+            parameters: Vec::new(),
+            is_listing: Cell::new(false),
+            used: RefCell::default(),
+        };
+        scope.assume(&freshet.definitions()?)?;
+        Ok(scope)
+    }
+
+    /// Takes these for stored, in place of any that have their names.
+    pub fn assume(&mut self, definitions: &[Definition]) -> Result<()> {
+        for Definition { name, sql, .. } in definitions {
+            let parsed = parse::script(sql)
+                .map_err(|it| it.without_span().context(format!("the stored {name}")))?;
+            for located in parsed {
+                let stored = Declared { located, is_stored: true };
+                self.declared.insert((space(stored.kind()), name.clone()), stored);
+            }
+        }
+        Ok(())
+    }
+
+    /// The stored objects that statements have named so far.
+    pub fn uses(&self) -> Uses {
+        let (used, mut uses) = (self.used.borrow(), Uses::default());
+        for (key @ (kind, name), declared) in &self.declared {
+            match *kind {
+                _ if !declared.is_stored || !used.contains(key) => {}
+                CONNECTION => uses.connections.push(name.clone()),
+                kind => uses.relations.push(Definition {
+                    kind: kind.into(),
+                    name: name.clone(),
+                    sql: declared.located.text.clone(),
+                }),
+            }
+        }
+        uses
     }
 
     /// Lets the next statement look at its sources anew.
@@ -115,7 +147,10 @@ impl<'a> Scope<'a> {
 
     /// The declaration of this name, among those whose names `kind` shares.
     pub fn get(&self, kind: ObjectKind, name: &Name) -> Option<&Declared> {
-        self.declared.get(&(space(kind), name.bare()?.to_owned()))
+        let (key, declared) =
+            self.declared.get_key_value(&(space(kind), name.bare()?.to_owned()))?;
+        self.used.borrow_mut().insert(key.clone());
+        Some(declared)
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&str, &Declared)> {
@@ -143,13 +178,15 @@ impl<'a> Scope<'a> {
             .all()
             .filter(|(_, it)| it.kind() != ObjectKind::Connection)
             .map(|(name, _)| name.to_owned());
-        let help = match self.around.working_dir.join(&typed).is_file() {
+        let file = self.around.working_dir.join(&typed);
+        let help = match self.around.confinement.check(&file).is_ok() && file.is_file() {
             true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),
             false => same.or_else(|| {
                 did_you_mean(&typed, declared.chain(in_lake.iter().map(TableName::to_string)))
             }),
         };
-        Err(Error::invalid(format!("there is no table `{typed}`")).or_help(help).at(name.span))
+        let error = Error::invalid(format!("there is no table `{typed}`")).because(Cause::Missing);
+        Err(error.or_help(help).at(name.span))
     }
 
     fn source(&self, key: String, table: &CreateTable, is_stored: bool) -> Result<Relation> {
@@ -195,14 +232,61 @@ impl<'a> Scope<'a> {
     }
 }
 
+impl Scope<'_> {
+    /// What catalogs list beside the lake's tables: Freshet's own, and in `public` the declared ones.
+    fn listed(&self, name: &Name) -> Result<Option<Relation>> {
+        let TableName { namespace, name: table } = lake_name(name)?;
+        let bare = Name { parts: vec![table.clone()], span: name.span };
+        if namespace == PUBLIC && self.get(ObjectKind::Table, &bare).is_some() {
+            return self.find(&bare).map(Some);
+        }
+        let namespace = if name.bare().is_some() { system::PG_CATALOG } else { &namespace };
+        let key = format!("\0{namespace}.{table}");
+        if let Some(seen) = self.sources.borrow().get(&key) {
+            return Ok(Some(Relation::Table(seen.clone())));
+        }
+        let found = system::find(self, namespace, &table)?.map(provider_as_source);
+        self.sources
+            .borrow_mut()
+            .extend(found.clone().filter(|_| !self.is_listing()).map(|it| (key, it)));
+        Ok(found.map(Relation::Table))
+    }
+
+    /// Looks at a relation only for a catalog, and apart from the views that are being planned.
+    pub fn while_listing<T>(&self, look: impl FnOnce() -> T) -> T {
+        let before = (self.is_listing.replace(true), self.views.take(), self.used.take());
+        let seen = look();
+        self.is_listing.set(before.0);
+        self.views.replace(before.1);
+        self.used.replace(before.2);
+        seen
+    }
+
+    pub fn is_listing(&self) -> bool {
+        self.is_listing.get()
+    }
+}
+
 impl Relations for Scope<'_> {
+    fn parameters(&self) -> &[Parameter] {
+        // A view has none.
+        if self.views.borrow().is_empty() { &self.parameters } else { &[] }
+    }
+
     fn find(&self, name: &Name) -> Result<Relation> {
         if let Some(table) = self.in_database(name)? {
             return self.source(name.to_string(), &table, false).map_err(|it| it.at(name.span));
         }
         let Some(declared) = self.get(ObjectKind::Table, name) else {
-            let provider = freshet_query::provider(self.lake_table(name)?);
-            return Ok(Relation::Table(provider_as_source(provider)));
+            return match self.lake_table(name) {
+                Ok(table) => {
+                    Ok(Relation::Table(provider_as_source(freshet_query::provider(table))))
+                }
+                Err(error) if error.cause() == Some(Cause::Missing) => {
+                    self.listed(name)?.ok_or(error)
+                }
+                Err(error) => Err(error),
+            };
         };
         let relation = match &declared.located.statement {
             Statement::CreateTable(table) => {
@@ -234,7 +318,7 @@ fn undeclared(name: Name, options: Options) -> CreateTable {
         key: Vec::new(),
         watermark: None,
         partitioned_by: Vec::new(),
-        with: With { options, keys: Vec::new() },
+        with: With { options, ..With::default() },
         query: None,
     }
 }

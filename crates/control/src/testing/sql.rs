@@ -26,7 +26,7 @@ impl Sql {
     /// Without any `script`, `sales.test` tests `sales.sql`.
     pub fn gather(file: &Script, scripts: &[Command]) -> Result<Self> {
         let path = file.file.as_deref().unwrap_or(Path::new(""));
-        let whole = Script { text: String::new(), file: Some("script.sql".into()) };
+        let whole = Script::new("", Some("script.sql".into()));
         let mut sql = Self { whole, parts: Vec::new() };
         if scripts.is_empty() {
             let script = Script::read(path.with_extension("sql"));

@@ -20,7 +20,8 @@ use super::sources::Sources;
 use super::sql::Sql;
 use super::targets::{Table, Targets};
 use super::{Failure, StandIns};
-use crate::pipeline::{Pipeline, Run, Start};
+use crate::Start;
+use crate::pipeline::{Pipeline, Run};
 use crate::target::REJECTS;
 use crate::{Freshet, Reply, Script, Storage, batch};
 
@@ -36,7 +37,7 @@ pub(super) struct Trial<'a> {
     file: &'a Script,
     test: &'a Test<'a>,
     sql: Sql,
-    freshet: Freshet,
+    freshet: Arc<Freshet>,
     stand_ins: Arc<StandIns>,
     now: Arc<AtomicI64>,
     runs: usize,
@@ -56,10 +57,11 @@ impl<'a> Trial<'a> {
         let folder = tempfile::Builder::new().prefix("freshet-test-").tempdir()?;
         let places =
             [("data-dir", "data"), ("checkpoint-url", "checkpoints"), ("lake.warehouse", "lake")];
-        let config = places.into_iter().try_fold(config.clone(), |config, (key, name)| {
+        let config = config.pinned("database.type", "sqlite", "freshet test")?;
+        let config = places.into_iter().try_fold(config, |config, (key, name)| {
             config.pinned(key, &folder.path().join(name).to_string_lossy(), "freshet test")
         })?;
-        let (around, wiring) = (&outer.around, outer.wiring.clone());
+        let (around, wiring) = (&outer.process, outer.wiring.clone());
         let files = wiring.connectors.iter().find(|it| it.kind() == "file");
         let files = files.ok_or_else(|| Error::internal("no connector reads files"))?.as_ref();
         let inputs = test.inputs().cloned().collect();
@@ -84,7 +86,17 @@ impl<'a> Trial<'a> {
         });
         freshet.stand_ins = Some(stand_ins.clone());
         let seen = BTreeMap::new();
-        Ok(Self { file, test, sql, freshet, stand_ins, now, runs: 0, seen, _folder: folder })
+        Ok(Self {
+            file,
+            test,
+            sql,
+            freshet: Arc::new(freshet),
+            stand_ins,
+            now,
+            runs: 0,
+            seen,
+            _folder: folder,
+        })
     }
 
     pub fn run(mut self) -> Outcome {
@@ -176,8 +188,10 @@ impl<'a> Trial<'a> {
     fn batch(&self, script: &Script) -> Result<BTreeMap<String, Table>> {
         let (targets, mut config) = (&self.stand_ins.targets, self.freshet.config.clone());
         let printed = &mut Printed(targets, false);
-        targets
-            .aside(|| batch::run(&self.freshet, &mut config, script, Default::default(), printed))
+        let call =
+            batch::Call { script, parameters: &[], cancel: Default::default(), user: "test" };
+        let statements = freshet_sql::parse::script(&script.text)?;
+        targets.aside(|| batch::run(&self.freshet, &mut config, call, &statements, printed))
     }
 
     /// The pipeline's rejects so far, in these columns.
@@ -188,7 +202,7 @@ impl<'a> Trial<'a> {
             return Ok(Table::new(freshet.lake.rejects_sink().schema()));
         }
         let text = format!("SELECT {columns} FROM {REJECTS} WHERE pipeline = '{PIPELINE}'");
-        let answer = self.batch(&Script { text, file: None })?.pop_first();
+        let answer = self.batch(&Script::new(text, None))?.pop_first();
         answer.map(|it| it.1).ok_or_else(|| Error::internal("a query gave no answer"))
     }
 

@@ -56,17 +56,15 @@ fn process(dir: &Path, faults: &Faults, workers: usize, request: Request) -> Res
     let runtime = Runtime::new()?;
     let set = vec![format!("pipeline.parallelism={workers}")];
     let config = Config::load(&Layers { set, working_dir: dir.into(), ..Layers::default() })?;
-    let around = Surroundings {
-        working_dir: dir.into(),
-        secrets: Secrets::new(|_| None),
-        runtime: runtime.handle().clone(),
-    };
+    let around = Surroundings::new(dir.into(), Secrets::new(|_| None), runtime.handle().clone());
     let Storage { stores, catalog } = Storage::new(&config, &around)?;
     let storage = Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog) };
     let wiring = Wiring { connectors: vec![Arc::new(FileConnector)], outlets: Vec::new() };
     let freshet = Freshet::new(config, around, wiring, storage, Clock::system())?;
     let mut cells = Cells::default();
-    Session::new(&freshet, Principal::Local).execute(request, &mut cells).map(|()| cells.0)
+    Session::new(Arc::new(freshet), Principal::Local, "test")
+        .execute(request, &mut cells)
+        .map(|()| cells.0)
 }
 
 fn run(
@@ -76,7 +74,7 @@ fn run(
     start: Start,
     until_caught_up: bool,
 ) -> Result<()> {
-    let script = &Script { text: PIPELINE.into(), file: Some("p.sql".into()) };
+    let script = &Script::new(PIPELINE, Some("p.sql".into()));
     let run = Run { script, name: "p".into(), start, until_caught_up, monitor: Monitor::default() };
     process(dir, faults, workers, Request::Run(run)).map(drop)
 }
@@ -106,8 +104,13 @@ fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
                 .unwrap_or_else(|it| panic!("{plan:?}: {it}"));
         }
     }
-    let script = &Script { text: CHECK.into(), file: None };
-    let found = process(dir, &sound, 1, Request::Sql { script, cancel: Default::default() });
+    let script = &Script::new(CHECK, None);
+    let found = process(
+        dir,
+        &sound,
+        1,
+        Request::Sql { script, parameters: &[], cancel: Default::default() },
+    );
     assert_eq!(
         found.map_err(|it| it.to_string()),
         Ok(EXPECTED.map(String::from).into()),

@@ -23,13 +23,24 @@ impl Plan {
 
     /// For each node: the line that it serves, and whether it is that line's own node.
     pub(crate) fn lines(&self) -> Vec<(String, bool)> {
-        let line = |id: NodeId| {
-            let mut onwards =
-                std::iter::successors(Some(id), |it| Some(self.nodes[*it].next?.node));
-            let own = onwards.find(|it| self.nodes[*it].label.is_some()).unwrap_or(id);
-            (self.line(own), own == id)
+        (0..self.nodes.len()).map(|id| (self.line(self.owner(id)), self.owner(id) == id)).collect()
+    }
+
+    /// For each node, the name that metrics know its line by.
+    pub(crate) fn operator_names(&self) -> Vec<(String, bool)> {
+        let name = |id| {
+            let own = self.owner(id);
+            let word =
+                self.nodes[own].label.as_deref().and_then(|it| it.split([' ', ':', '\n']).next());
+            (format!("{own}:{}", word.unwrap_or_default()), own == id)
         };
-        (0..self.nodes.len()).map(line).collect()
+        (0..self.nodes.len()).map(name).collect()
+    }
+
+    /// The node whose line this one serves.
+    fn owner(&self, id: NodeId) -> NodeId {
+        let mut onwards = std::iter::successors(Some(id), |it| Some(self.nodes[*it].next?.node));
+        onwards.find(|it| self.nodes[*it].label.is_some()).unwrap_or(id)
     }
 
     /// A name that an edit of the node, or of the plan before it, changes.

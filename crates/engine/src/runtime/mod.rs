@@ -2,23 +2,31 @@
 
 mod dataflow;
 mod journals;
+mod metrics;
 mod monitor;
 mod nodes;
+mod pool;
+mod rewind;
 mod ticks;
 mod worker;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_core::database::Owner;
+use freshet_core::options::Period;
 use freshet_core::sink::{Sink, SinkWriter};
+use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_eval::RejectPolicy;
-use freshet_state::{Checkpoints, Manifest, SavedState, StateKind};
+use freshet_state::{Checkpoints, Manifest};
+pub use metrics::{CheckpointTaken, Metrics, OperatorMetrics};
 pub use monitor::{Monitor, Progress};
+pub use pool::MemoryPool;
 use tokio::sync::mpsc;
+use tracing::Instrument;
 
 use self::monitor::Shared;
 pub(crate) use self::ticks::Tick;
@@ -26,7 +34,7 @@ use self::worker::Worker;
 use crate::Plan;
 use crate::checkpoint::{Checkpointer, Handover, Restored};
 use crate::operators::SinkOperator;
-use crate::sources::{SharedSource, saved_keys};
+use crate::sources::{Replay, SharedSource};
 
 /// Expressions are evaluated by recursion, as deep as the parser lets them be.
 const STACK_BYTES: usize = 16 << 20;
@@ -52,8 +60,14 @@ pub struct Job<'a> {
     pub manifest: Manifest,
     pub parallelism: usize,
     pub checkpoint_interval: Duration,
+    /// For each step of a checkpoint.
+    pub checkpoint_timeout: Option<Period>,
     /// For the state of all operators together.
     pub state_memory: usize,
+    /// What that state shares with other pipelines'.
+    pub pool: Option<Arc<MemoryPool>>,
+    /// Those that it has read are passed over.
+    pub replays: Vec<Replay>,
     /// Where state goes that memory has no room for, in files that have no name.
     pub spill_folder: std::path::PathBuf,
     /// For the writers of all mirrors together.
@@ -99,6 +113,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         pipeline: job.policy.pipeline.to_string(),
         checkpoints: job.checkpoints.clone(),
         earlier_runs: job.manifest.totals,
+        timeout: job.checkpoint_timeout,
         manifest: job.manifest.clone(),
         lines: plan.lines(),
         states,
@@ -111,7 +126,9 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
             .collect(),
     };
     let (handovers, received) = mpsc::unbounded_channel();
-    let checkpointing = runtime.spawn(take_checkpoints(checkpointer, received, shared.clone()));
+    let watchers = (shared.clone(), monitor.clone(), job.policy.clock.clone());
+    let checkpointing =
+        runtime.spawn(take_checkpoints(checkpointer, received, watchers).in_current_span());
 
     let restored = Arc::new(restored);
     let ending = std::thread::scope(|scope| {
@@ -139,8 +156,9 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                         plan.is_bounded(),
                     )
                 });
-                let shared = &shared;
+                let (shared, span) = (&shared, tracing::Span::current());
                 let work = move || {
+                    let _entered = span.enter();
                     shared.enlist(index);
                     let run = || {
                         dataflow::run(
@@ -176,17 +194,12 @@ type Watches = Vec<Box<dyn Send>>;
 fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<Shared>, Watches)> {
     let open = |plan| {
         let plan: &crate::plan::SourcePlan = plan;
-        let opened = SharedSource::new(
-            plan,
-            restored.get(&plan.name),
-            !job.until_caught_up,
-            job.policy.clock.clone(),
-        );
+        let opened = SharedSource::new(plan, restored.get(&plan.name), job);
         opened.map_err(|error| error.at(plan.feed.table.span))
     };
     let (sources, listed): (Vec<_>, Vec<_>) =
         job.plan.sources.iter().map(open).collect::<Result<_>>()?;
-    let shared = Arc::new(Shared::new(sources, job.parallelism));
+    let shared = Arc::new(Shared::new(sources, job));
     let mut watches = Vec::new();
     for (index, (plan, listed)) in job.plan.sources.iter().zip(listed).enumerate() {
         let (source, shared) = (&plan.feed.table.source, shared.clone());
@@ -208,14 +221,29 @@ fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<
 async fn take_checkpoints(
     mut checkpointer: Checkpointer,
     mut handovers: mpsc::UnboundedReceiver<Handover>,
-    shared: Arc<Shared>,
+    (shared, monitor, clock): (Arc<Shared>, Monitor, Clock),
 ) {
     let all = async {
         let mut gathered = Vec::new();
         while let Some(handover) = handovers.recv().await {
             gathered.push(handover);
             if gathered.len() == shared.workers() {
+                let (started_at, before) = (clock.now(), checkpointer.manifest.sequence);
+                *shared.checkpointing_since.lock() = Some(started_at);
                 checkpointer.take(std::mem::take(&mut gathered)).await?;
+                *shared.checkpointing_since.lock() = None;
+                let manifest @ &Manifest { sequence, totals, .. } = &checkpointer.manifest;
+                *shared.committed.lock() = totals;
+                if sequence != before {
+                    let (micros, state_bytes) = (clock.now() - started_at, manifest.state_bytes());
+                    monitor.note(CheckpointTaken {
+                        sequence,
+                        started_at,
+                        micros,
+                        state_bytes,
+                        totals,
+                    });
+                }
                 shared.checkpoint_done();
             }
         }
@@ -223,36 +251,8 @@ async fn take_checkpoints(
         checkpointer.settle().await
     };
     // A panic here must stop the workers, which would otherwise wait for this checkpoint for ever.
-    let result = futures::FutureExt::catch_unwind(AssertUnwindSafe(all)).await;
+    let result = futures::FutureExt::catch_unwind(AssertUnwindSafe(monitor.watching(all))).await;
     if let Err(error) = result.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
         shared.fail(error);
-    }
-}
-
-impl Plan {
-    /// A partition that `manifest` has read from, and that its source no longer has.
-    pub fn lost_partition(
-        &self,
-        manifest: &Manifest,
-        checkpoints: &Checkpoints,
-        runtime: &tokio::runtime::Handle,
-    ) -> Result<Option<String>> {
-        // A database's table has no header, and can always be copied again.
-        let is_partitioned = |it: &SavedState| it.kind == StateKind::Source && !it.header.is_null();
-        for (name, saved) in manifest.states.iter().filter(|(_, it)| is_partitioned(it)) {
-            // The script may know it by another name now, so without a namesake any source will do.
-            let sources = || self.sources.iter().filter(|it| it.kind == StateKind::Source);
-            let namesake = sources().find(|it| it.name == *name);
-            let alike = || sources().find(|it| it.feed.table.source.describe() == saved.meaning);
-            let Some(plan) = namesake.or_else(alike).or_else(|| sources().next()) else { continue };
-            let source = plan.feed.table.source.as_ref();
-            let listed: HashSet<_> = source.list()?.into_iter().map(|it| it.key).collect();
-            for key in saved_keys(&runtime.block_on(Restored::read(checkpoints, saved))?, source)? {
-                if !listed.contains(&key) && !source.still_has(&key)? {
-                    return Ok(Some(key.to_string()));
-                }
-            }
-        }
-        Ok(None)
     }
 }

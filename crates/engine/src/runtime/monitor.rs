@@ -1,16 +1,24 @@
 //! What a run's threads share, and the handle by which others watch and stop it.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
-use freshet_state::Totals;
+use freshet_state::{Totals, Work};
+use indexmap::IndexMap;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+use super::Job;
 use super::journals::SharedJournal;
+use super::metrics::{CheckpointTaken, Metrics, OperatorMetrics};
+use super::pool::Share;
 use crate::sources::SharedSource;
+
+const KEPT_CHECKPOINTS: usize = 20;
 
 pub(super) struct Shared {
     pub sources: Vec<SharedSource>,
@@ -22,6 +30,13 @@ pub(super) struct Shared {
     pub is_urgent: AtomicBool,
     threads: Arc<[OnceLock<Thread>]>,
     totals: Vec<Mutex<Totals>>,
+    earlier_runs: Totals,
+    pub committed: Mutex<Totals>,
+    operator_names: Vec<(String, bool)>,
+    /// For each worker, each node's work and memory.
+    pub operators: Vec<Mutex<Vec<(Work, usize)>>>,
+    pub checkpointing_since: Mutex<Option<Micros>>,
+    pub share: Option<Arc<Share>>,
     wakes: Vec<Mutex<Option<Micros>>>,
     /// The first failure. Those after it are mostly its echoes.
     failure: OnceLock<Error>,
@@ -32,13 +47,21 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(sources: Vec<SharedSource>, workers: usize) -> Self {
+    pub fn new(sources: Vec<SharedSource>, job: &Job) -> Self {
+        let workers = job.parallelism;
+        let threads: Arc<[_]> = (0..workers).map(|_| OnceLock::new()).collect();
         Self {
+            share: job.pool.as_ref().map(|it| it.join(waker(threads.clone()))),
+            earlier_runs: job.manifest.totals,
+            committed: job.manifest.totals.into(),
+            operator_names: job.plan.operator_names(),
+            operators: (0..workers).map(|_| Mutex::default()).collect(),
+            checkpointing_since: Mutex::default(),
             sources,
             journals: OnceLock::new(),
             wants_place: false.into(),
             is_urgent: false.into(),
-            threads: (0..workers).map(|_| OnceLock::new()).collect(),
+            threads,
             totals: (0..workers).map(|_| Mutex::default()).collect(),
             wakes: (0..workers).map(|_| Mutex::default()).collect(),
             failure: OnceLock::new(),
@@ -63,8 +86,7 @@ impl Shared {
 
     /// Does the same, and keeps nothing else alive.
     pub fn waker(&self) -> Box<dyn Fn() + Send + Sync> {
-        let threads = self.threads.clone();
-        Box::new(move || _ = threads[0].get().inspect(|thread| thread.unpark()))
+        waker(self.threads.clone())
     }
 
     pub fn journals(&self) -> &[SharedJournal] {
@@ -111,6 +133,32 @@ impl Shared {
         let totals = self.totals.iter().fold(Totals::default(), |sum, it| sum + *it.lock());
         Progress { totals, bytes_read, bytes_known }
     }
+
+    fn metrics(&self) -> Metrics {
+        let mut operators = IndexMap::<&str, OperatorMetrics>::new();
+        for nodes in &self.operators {
+            for ((name, has_its_rows), (work, memory)) in
+                self.operator_names.iter().zip(&*nodes.lock())
+            {
+                let new = || OperatorMetrics { name: name.clone(), ..Default::default() };
+                let all = operators.entry(name).or_insert_with(new);
+                all.work.add(*work, *has_its_rows);
+                all.memory += memory;
+            }
+        }
+        Metrics {
+            totals: self.earlier_runs + self.progress().totals,
+            committed: *self.committed.lock(),
+            workers: self.workers(),
+            sources: self.sources.iter().filter_map(SharedSource::metrics).collect(),
+            operators: operators.into_values().collect(),
+            checkpointing_since: *self.checkpointing_since.lock(),
+        }
+    }
+}
+
+fn waker(threads: Arc<[OnceLock<Thread>]>) -> Box<dyn Fn() + Send + Sync> {
+    Box::new(move || _ = threads[0].get().inspect(|thread| thread.unpark()))
 }
 
 /// How far a run has come.
@@ -130,6 +178,10 @@ struct Watched {
     run: Option<Arc<Shared>>,
     last: Progress,
     is_stopping: bool,
+    abandoned: CancellationToken,
+    /// The last few, and how many there have been and how long they took.
+    checkpoints: VecDeque<CheckpointTaken>,
+    checkpoint_sums: (u64, Micros),
 }
 
 pub(super) struct Attached<'a>(&'a Monitor);
@@ -158,6 +210,47 @@ impl Monitor {
     pub fn progress(&self) -> Progress {
         let watched = self.0.lock();
         watched.run.as_ref().map_or(watched.last, |run| run.progress())
+    }
+
+    /// Lets later runs go on, after a stop.
+    pub fn renew(&self) {
+        let mut watched = self.0.lock();
+        (watched.is_stopping, watched.abandoned) = (false, CancellationToken::new());
+    }
+
+    /// Gives up on a run that doesn't stop: it ends without waiting for its sinks, as in a crash.
+    pub fn abandon(&self) {
+        self.0.lock().abandoned.cancel();
+    }
+
+    /// Does `work`, unless the run is abandoned first.
+    pub async fn watching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let abandoned = self.0.lock().abandoned.clone();
+        let done = abandoned.run_until_cancelled(work).await;
+        done.unwrap_or_else(|| Err(Error::failed("it was stopped without a last checkpoint")))
+    }
+
+    /// `None` unless a run has restored its state, and is going.
+    pub fn metrics(&self) -> Option<Metrics> {
+        let run = self.0.lock().run.clone();
+        run.map(|it| it.metrics())
+    }
+
+    /// The last few, oldest first.
+    pub fn checkpoints(&self) -> Vec<CheckpointTaken> {
+        self.0.lock().checkpoints.iter().copied().collect()
+    }
+
+    /// How many checkpoints it has seen, and their time together.
+    pub fn checkpoint_sums(&self) -> (u64, Micros) {
+        self.0.lock().checkpoint_sums
+    }
+
+    pub(super) fn note(&self, taken: CheckpointTaken) {
+        let Watched { checkpoints, checkpoint_sums: (count, micros), .. } = &mut *self.0.lock();
+        (*count, *micros) = (*count + 1, *micros + taken.micros);
+        checkpoints.push_back(taken);
+        checkpoints.drain(..checkpoints.len().saturating_sub(KEPT_CHECKPOINTS));
     }
 
     pub(super) fn attach(&self, run: Arc<Shared>) -> Attached<'_> {

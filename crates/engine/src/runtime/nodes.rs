@@ -5,6 +5,7 @@
 //! they are, and go on in the next round of the same tick.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use freshet_core::time::Micros;
@@ -14,10 +15,14 @@ use freshet_state::recovery::OWES_ROWS;
 use freshet_state::{KeyGroups, Work};
 use serde::{Deserialize, Serialize};
 
+use super::pool::Share;
 use crate::checkpoint::{Handover, StateChange};
 use crate::operators::{Context, Operator};
 use crate::plan::{self, Horizon, NodeId, OperatorPlan, Port};
 use crate::sources::Mark;
+
+/// However full a shared pool is, this much is not worth spilling for.
+const MIN_SHARE_BYTES: usize = 8 << 20;
 
 /// What a checkpoint keeps of a horizon.
 #[derive(Serialize, Deserialize)]
@@ -82,11 +87,22 @@ pub(super) struct Nodes {
     pub outboxes: Vec<Outbox>,
     /// What all keyed states may take.
     memory_limit: usize,
+    /// Where they count too, and for how much so far.
+    share: Option<Arc<Share>>,
+    shared_bytes: usize,
 }
 
 impl Nodes {
-    pub fn new(nodes: Vec<Node>, context: Context, levels: usize, memory_limit: usize) -> Self {
+    pub fn new(
+        nodes: Vec<Node>,
+        context: Context,
+        levels: usize,
+        memory_limit: usize,
+        share: Option<Arc<Share>>,
+    ) -> Self {
         Self {
+            share,
+            shared_bytes: 0,
             nodes,
             context,
             outboxes: (0..levels).map(|_| Outbox::default()).collect(),
@@ -100,7 +116,12 @@ impl Nodes {
             node.has_ended = false;
             node.operator.tables().into_iter().try_for_each(|it| it.set_time(now, node.ttl))?;
         }
-        Ok(())
+        if self.share.is_some() { self.spill() } else { Ok(()) }
+    }
+
+    /// Each node's work so far, and its memory.
+    pub fn usage(&self) -> impl Iterator<Item = (Work, usize)> {
+        self.nodes.iter().map(|it| (it.work, it.memory))
     }
 
     /// False if the batch, or some of what comes of it, has to wait.
@@ -200,19 +221,29 @@ impl Nodes {
 
     /// Tidies a node's tables. While all together take too much, the largest is spilled.
     fn relieve(&mut self, id: NodeId) -> Result<()> {
-        if !measure(&mut self.nodes[id]) {
-            return Ok(());
+        if measure(&mut self.nodes[id]) { self.spill() } else { Ok(()) }
+    }
+
+    /// How much they may take for now, if they take more.
+    fn exceeded_limit(&mut self) -> Option<usize> {
+        let used = self.nodes.iter().map(|it| it.memory).sum::<usize>();
+        let before = std::mem::replace(&mut self.shared_bytes, used);
+        let share = self.share.as_ref().inspect(|it| it.resize(before, used));
+        if used > self.memory_limit {
+            return Some(self.memory_limit);
         }
-        while self.nodes.iter().map(|it| it.memory).sum::<usize>() > self.memory_limit {
+        share.is_some_and(|it| it.must_spill()).then_some(used.max(MIN_SHARE_BYTES))
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        while let Some(limit) = self.exceeded_limit() {
             let free =
                 self.nodes.iter_mut().enumerate().filter(|(_, it)| !it.operator.is_amid_a_key());
             let tables =
                 free.flat_map(|(id, it)| it.operator.tables().into_iter().map(move |it| (id, it)));
             let largest = tables.max_by_key(|(_, it)| it.spillable());
             // What can't be spilled may leave no room, and tiny segments would only add to it.
-            let Some((id, table)) =
-                largest.filter(|(_, it)| it.spillable() > self.memory_limit / 32)
-            else {
+            let Some((id, table)) = largest.filter(|(_, it)| it.spillable() > limit / 32) else {
                 break;
             };
             let start = Instant::now();

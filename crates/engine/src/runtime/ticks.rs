@@ -106,7 +106,9 @@ impl Ticker {
         let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
         let until_wake =
             shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
-        let is_quiet = is_drained && marks == self.marks && until_wake != Some(Duration::ZERO);
+        let must_spill = shared.share.as_ref().is_some_and(|it| it.is_asked.swap(false, SeqCst));
+        let is_woken = must_spill || until_wake == Some(Duration::ZERO);
+        let is_quiet = is_drained && marks == self.marks && !is_woken;
         if is_quiet && !checkpoints && self.has_ticked {
             return Next::Wait(
                 shared

@@ -139,13 +139,13 @@ impl Worker {
         let levels = plan.depth.max(1) + 1;
         Ok(Self {
             index: setup.index,
-            shared,
             sources: plan
                 .sources
                 .iter()
                 .map(|it| (it.feed.clone(), it.readers.as_slice().into()))
                 .collect(),
-            nodes: Nodes::new(nodes, context, levels, setup.memory / 4 * 3),
+            nodes: Nodes::new(nodes, context, levels, setup.memory / 4 * 3, shared.share.clone()),
+            shared,
             journals: setup.journals,
             rejects: setup.rejects,
             own_marks: Vec::new(),
@@ -303,6 +303,7 @@ impl Worker {
             self.nodes.context;
         let totals = Totals { read, written, rejected, late };
         self.shared.report(self.index, totals, self.nodes.context.wake.take());
+        self.shared.operators[self.index].lock().splice(.., self.nodes.usage());
         if self.index == 0 {
             self.sources.iter().try_for_each(|(feed, _)| feed.check_quality(tick.is_at_end))?;
         }

@@ -65,6 +65,13 @@ pub(super) fn times(rows: &Rows, column: usize) -> &TimestampMicrosecondArray {
     rows.batch.column(column).as_primitive()
 }
 
+/// The rows that aren't before `from`.
+pub(super) fn since(rows: Rows, column: usize, from: Option<Micros>) -> Result<Rows> {
+    let Some(from) = from else { return Ok(rows) };
+    let keep = times(&rows, column).iter().map(|it| it.is_none_or(|it| it >= from)).collect();
+    rows.filter(keep)
+}
+
 /// A block's rows, less those from the future.
 pub(super) struct Judged {
     pub rows: Rows,

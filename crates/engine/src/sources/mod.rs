@@ -5,22 +5,30 @@
 
 pub(crate) mod constant;
 mod event_time;
+mod lag;
 mod partitions;
+mod replay;
 mod saved;
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use event_time::Mark;
-use freshet_core::source::{Block, Partition, ReadRequest, Source};
+use freshet_core::source::{Block, Partition, Position, ReadRequest, Source};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows};
-use freshet_state::KeyGroups;
+use freshet_state::{KeyGroups, StateKind};
 use parking_lot::Mutex;
 
 use self::event_time::Judged;
+use self::lag::Backlog;
+pub use self::lag::SourceMetrics;
 use self::partitions::{Lease, Partitions, Policy, Turn};
+pub use self::replay::Replay;
+use crate::Job;
 use crate::checkpoint::{Restored, RunLog, StateChange};
 use crate::plan::SourcePlan;
 
@@ -29,8 +37,14 @@ pub(crate) struct SharedSource {
     time: Option<usize>,
     /// A window depends on its event time.
     is_timed: bool,
+    /// Rows before this time are left out.
+    from: Option<Micros>,
     clock: Clock,
     partitions: Mutex<Partitions>,
+    /// By their partitions' keys.
+    replays: BTreeMap<Arc<str>, Replay>,
+    /// A constant has none.
+    backlog: Option<Mutex<Backlog>>,
     log: Mutex<RunLog>,
 }
 
@@ -47,13 +61,13 @@ pub(crate) enum Reading {
 }
 
 impl SharedSource {
-    /// Lists the source. `may_end` is false if later runs are to bring more input.
+    /// Lists the source.
     pub fn new(
         plan: &SourcePlan,
         restored: Option<&Restored>,
-        may_end: bool,
-        clock: Clock,
+        job: &Job,
     ) -> Result<(Self, Vec<Partition>)> {
+        let (may_end, clock) = (!job.until_caught_up, job.policy.clock.clone());
         let (feed, is_timed) = (plan.feed.clone(), plan.is_timed());
         let source = &feed.table.source;
         let listed = source.list()?;
@@ -76,12 +90,20 @@ impl SharedSource {
         for partition in &listed {
             partitions.offer(partition.clone());
         }
+        let replays = job.replays.iter().filter(|it| it.source == feed.table.name);
+        let replays = replays.inspect(|it| partitions.offer(it.partition()));
+        let replays = replays.map(|it| (it.partition().key, it.clone())).collect();
+        let mut backlog = Backlog::default();
+        backlog.note(clock.now(), partitions.bytes());
         let log = Mutex::new(log);
         Ok((
             Self {
                 feed,
                 time: plan.time,
                 is_timed,
+                from: job.manifest.from,
+                replays,
+                backlog: (plan.kind == StateKind::Source).then(|| backlog.into()),
                 clock,
                 partitions: Mutex::new(partitions),
                 log,
@@ -93,6 +115,17 @@ impl SharedSource {
     /// Tells it that a partition is new or has changed.
     pub fn offer(&self, partition: Partition) {
         self.partitions.lock().offer(partition);
+        let bytes = self.bytes();
+        self.backlog.as_ref().inspect(|it| it.lock().note(self.clock.now(), bytes));
+    }
+
+    pub fn metrics(&self) -> Option<SourceMetrics> {
+        let (bytes, mark) = (self.bytes(), self.mark().time());
+        // What is left of a source that is drained is no record: an unfinished line, or a footer.
+        let bytes = if self.is_drained() { (bytes.1, bytes.1) } else { bytes };
+        let metrics = self.backlog.as_ref()?.lock().metrics(self.clock.now(), bytes);
+        let watermark = (self.is_timed && mark > Micros::MIN && mark < Micros::MAX).then_some(mark);
+        Some(SourceMetrics { name: self.feed.table.name.clone(), watermark, ..metrics })
     }
 
     pub fn mark(&self) -> Mark {
@@ -118,9 +151,14 @@ impl SharedSource {
     /// Reads one block of the partition that is furthest behind. `is_aborted` ends a wait for a
     /// worker that has failed.
     pub fn read(&self, rejects: &mut Rejects, is_aborted: impl Fn() -> bool) -> Result<Reading> {
-        let open = |partition: &Partition, from, peek| {
+        let is_fresh = Cell::new(false);
+        let open = |partition: &Partition, from: Option<Position>, peek| {
+            is_fresh.set(from.is_none());
             let request = ReadRequest { columns: self.feed.inputs.clone(), from, peek };
-            self.feed.table.source.open(partition, &request)
+            match self.replays.get(&partition.key) {
+                Some(replay) => replay.open(self.feed.table.source.clone(), request),
+                None => self.feed.table.source.open(partition, &request),
+            }
         };
         let turn = self.partitions.lock().lease(open);
         let mut lease = match turn {
@@ -129,7 +167,11 @@ impl SharedSource {
             Turn::Drained => return Ok(Reading::Drained),
         };
         let started = Instant::now();
+        let before = lease.reader.bytes_done();
         let block = lease.reader.next()?;
+        // Unless a reader began at the start, its first block comes after what others have read.
+        let is_sample = before > 0 || is_fresh.get();
+        let bytes = is_sample.then(|| lease.reader.bytes_done().saturating_sub(before));
         if lease.is_peek {
             return self.peek(lease, block, rejects);
         }
@@ -139,11 +181,15 @@ impl SharedSource {
             return Ok(Reading::Progress);
         };
         let ticket = self.partitions.lock().cut(lease, end, started.elapsed());
-        let rows = self.feed.rows(decode()?, rejects)?;
+        let decoded = decode()?;
+        let records = (decoded.rows.num_rows() + decoded.bad.len()) as u64;
+        self.backlog.as_ref().inspect(|it| it.lock().count(records, bytes));
+        let rows = self.feed.rows(decoded, rejects)?;
         let Some((time, watermark)) = self.time.zip(self.feed.table.watermark) else {
             return Ok(Reading::Rows(rows, Vec::new()));
         };
         let horizon = self.clock.now().saturating_add(watermark.max_future);
+        let rows = event_time::since(rows, time, self.from)?;
         let judged = Judged::new(rows, time, horizon, rejects)?;
         let before =
             ticket.wait(is_aborted).ok_or_else(|| Error::failed("another worker has failed"))?;
@@ -179,9 +225,13 @@ impl SharedSource {
     }
 }
 
-/// The partitions that a saved source has read from.
-pub(crate) fn saved_keys(restored: &Restored, source: &dyn Source) -> Result<Vec<Arc<str>>> {
-    let mut keys = Vec::new();
-    saved::read(restored, source, |key, _, _| keys.push(key))?;
-    Ok(keys)
+/// How far a saved source has read each of its own partitions.
+pub(crate) fn saved_positions(
+    restored: &Restored,
+    source: &dyn Source,
+) -> Result<BTreeMap<Arc<str>, Position>> {
+    let mut positions = BTreeMap::new();
+    saved::read(restored, source, |key, position, _| _ = positions.insert(key, position))?;
+    positions.retain(|key, _| !replay::is_replay(key));
+    Ok(positions)
 }

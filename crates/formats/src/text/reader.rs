@@ -5,6 +5,7 @@
 //! start and at most `max_record_size` bytes after it, which is why neither the size of the chunks
 //! nor a restart can change what the records are.
 
+use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -135,6 +136,25 @@ impl TextReader {
                 _ => length = (length * 4).min(limit),
             }
         }
+    }
+
+    /// `record` as if it were the file's line after so many.
+    pub fn in_place_of(&self, record: &str, line: u64) -> Result<Chunk> {
+        let framing = self.framing.clone().ok_or_else(|| self.here("the file is empty now"))?;
+        let record =
+            [record.trim_end_matches(['\r', '\n']).as_bytes(), &[framing.newline()]].concat();
+        let (mut text, mut rest) = (self.decoder.spares.take(), record.as_slice());
+        text.fill(record.len(), |room| rest.read(room))?;
+        Ok(Chunk {
+            name: self.name.clone(),
+            decoder: self.decoder.clone(),
+            start: TextPosition { line, ..TextPosition::default() },
+            most_rows: record.iter().filter(|it| **it == framing.newline()).count(),
+            spans: matches!(framing, Framing::Json(_))
+                .then(|| std::iter::once(0..record.len() - 1).collect()),
+            text,
+            framing,
+        })
     }
 
     /// Where the last chunk ended.

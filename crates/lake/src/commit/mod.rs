@@ -18,7 +18,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
 use iceberg::spec::{
-    Schema, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
+    Schema, SnapshotRef, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
 };
 use iceberg::{MetadataLocation, TableRequirement, TableUpdate};
 
@@ -40,6 +40,8 @@ pub(crate) trait Change: Sync {
 pub(crate) struct Proposal {
     pub requirements: Vec<TableRequirement>,
     pub updates: Vec<TableUpdate>,
+    /// Snapshots that go, with the files that only they have.
+    pub dropped: Vec<SnapshotRef>,
 }
 
 pub(crate) fn set_schema(schema: Schema) -> [TableUpdate; 2] {
@@ -114,13 +116,17 @@ impl Lake {
         change: &dyn Change,
         drafts: &mut Vec<String>,
     ) -> Result<Option<Candidate>> {
-        let Some(Proposal { requirements, mut updates }) = change.propose(table, drafts).await?
+        let Some(Proposal { requirements, mut updates, dropped }) =
+            change.propose(table, drafts).await?
         else {
             return Ok(None);
         };
         requirements.iter().try_for_each(|it| it.check(Some(&table.metadata))).map_err(explain)?;
         let options = TableOptions::from_properties(&properties_after(table, &updates));
-        let mut garbage = cleanup::Garbage::expiring(table, &options, self.clock.now());
+        let mut garbage = match dropped.is_empty() && !moves_back(&updates) {
+            true => cleanup::Garbage::expiring(table, &options, self.clock.now()),
+            false => cleanup::Garbage::dropping(dropped),
+        };
         updates.extend(garbage.updates());
         let next = apply(table, &updates)?;
         garbage.add_metadata(&next);
@@ -130,6 +136,12 @@ impl Lake {
         let (location, metadata) = (file.to_string(), Arc::new(next.metadata));
         Ok(Some(Candidate { version: Version { location, metadata, ..table.clone() }, garbage }))
     }
+}
+
+/// Whether a reference comes to point at a snapshot that is already there, and so must not expire.
+fn moves_back(updates: &[TableUpdate]) -> bool {
+    updates.iter().any(|it| matches!(it, TableUpdate::SetSnapshotRef { .. }))
+        && !updates.iter().any(|it| matches!(it, TableUpdate::AddSnapshot { .. }))
 }
 
 /// A commit that lengthens the history to keep must not expire it by the old limits.

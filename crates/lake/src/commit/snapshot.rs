@@ -35,7 +35,7 @@ pub(crate) trait Removal: Sync {
     /// False only if none of the manifest's files is removed, which spares reading it.
     fn may_touch(&self, manifest: &ManifestFile) -> bool;
 
-    fn removes(&self, file: &DataFile) -> bool;
+    fn removes(&self, entry: &ManifestEntry) -> bool;
 }
 
 pub(crate) struct Everything;
@@ -45,7 +45,7 @@ impl Removal for Everything {
         true
     }
 
-    fn removes(&self, _: &DataFile) -> bool {
+    fn removes(&self, _: &ManifestEntry) -> bool {
         true
     }
 }
@@ -97,7 +97,7 @@ impl<'a> NewSnapshot<'a> {
         for file in std::mem::take(&mut self.inherited) {
             if removal.may_touch(&file) {
                 let manifest = self.table.manifest(&file).await?;
-                if alive(&manifest).any(|entry| removal.removes(entry.data_file())) {
+                if alive(&manifest).any(|entry| removal.removes(entry)) {
                     self.rewrite(&[manifest], Some(removal)).await?;
                     continue;
                 }
@@ -134,7 +134,7 @@ impl<'a> NewSnapshot<'a> {
             };
             let file = entry.data_file.clone();
             let file_sequence = entry.file_sequence_number.or(Some(sequence));
-            if removal.is_some_and(|it| it.removes(&file)) {
+            if removal.is_some_and(|it| it.removes(entry)) {
                 self.removed.add(&file);
                 manifest.add_delete_file(file, sequence, file_sequence)
             } else {
@@ -222,6 +222,7 @@ impl<'a> NewSnapshot<'a> {
                 TableUpdate::AddSnapshot { snapshot },
                 TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
             ],
+            dropped: Vec::new(),
         })
     }
 }

@@ -150,7 +150,7 @@ impl Change for Landing<'_> {
             (self.owed, self.updates(&table.metadata)?);
         if steps.is_empty() && !replace {
             self.ends(Outcome::Proposed(Vec::new()));
-            return Ok(Some(Proposal { updates, requirements: Vec::new() }));
+            return Ok(Some(Proposal { updates, ..Proposal::default() }));
         }
         let target = Arc::new(apply(table, &updates)?.metadata);
         let mut read = Vec::new();

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_schema, set_unsorted};
 use crate::io::explain;
+use crate::pin::{Pin, note_alone};
 use crate::rejects::Outdated;
 use crate::shape::Layout;
 use crate::table::Version;
@@ -36,6 +37,8 @@ pub(super) struct Checkpoint<'a> {
     pub sink: &'a TableSink,
     pub commit: &'a Commit,
     pub work: &'a [Work],
+    /// Takes the place of work.
+    pub back_to: Option<Pin>,
 }
 
 #[async_trait]
@@ -52,6 +55,15 @@ impl Change for Checkpoint<'_> {
         }
         check_writable(table)?;
         let mut updates = self.table_updates(table).await?;
+        let pipeline = self.commit.pipeline.as_deref();
+        if let Some((pin, pipeline)) = self.back_to.as_ref().zip(pipeline)
+            && !matches!(self.sink.role, Role::Rejects(_))
+        {
+            pin.check(table, pipeline)?;
+            let mut back = pin.back(table)?;
+            back.updates.append(&mut updates);
+            return Ok(Some(back));
+        }
         let target = match self.commit.replace {
             true => &apply(table, &updates)?.metadata,
             false => &*table.metadata,
@@ -66,7 +78,8 @@ impl Change for Checkpoint<'_> {
         for (layout, files) in new.into_iter().chain(edit.deletes.into_values()) {
             snapshot.add(&layout, files).await?;
         }
-        let summary = summary(self.commit.pipeline.as_deref(), self.commit.stamp);
+        let mut summary = summary(pipeline, self.commit.stamp);
+        pipeline.inspect(|it| note_alone(table, it, &mut summary));
         let mut proposal = snapshot.finish(summary, self.sink.lake.clock.now()).await?;
         updates.append(&mut proposal.updates);
         Ok(Some(Proposal { updates, ..proposal }))
@@ -114,9 +127,11 @@ impl Checkpoint<'_> {
         match &self.sink.role {
             Role::Rejects(shape) => {
                 check_rejects(table, shape)?;
+                let back_to =
+                    self.back_to.as_ref().map(|it| if it.is_of(table) { it.sequence } else { 0 });
                 let outdated = Outdated {
                     spec_id: table.metadata.default_partition_spec_id(),
-                    reset: pipeline.as_deref().filter(|_| *replace),
+                    reset: pipeline.as_deref().zip(back_to.or(replace.then_some(0))),
                     now: self.sink.lake.clock.now(),
                 };
                 snapshot.remove(&outdated).await

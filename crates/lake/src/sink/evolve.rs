@@ -42,7 +42,7 @@ impl Change for Evolve<'_> {
     async fn propose(&self, table: &Version, _: &mut Vec<String>) -> Result<Option<Proposal>> {
         Ok(self.0.evolved(&table.metadata)?.map(|schema| {
             tracing::info!(table = %table.name, "its columns now follow those of the query");
-            Proposal { updates: set_schema(schema).into(), requirements: Vec::new() }
+            Proposal { updates: set_schema(schema).into(), ..Proposal::default() }
         }))
     }
 }

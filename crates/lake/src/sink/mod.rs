@@ -10,7 +10,9 @@ use std::collections::HashMap;
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Stamp, Target, WriteRequest};
+use freshet_core::sink::{
+    Changes, Commit, Prepared, Sink, SinkWriter, Stamp, Target, WriteRequest,
+};
 use freshet_core::{Error, Result};
 use iceberg::spec::{FormatVersion, Snapshot};
 
@@ -19,6 +21,7 @@ pub(crate) use self::checkpoint::{changed, check_not_lowered};
 use self::evolve::Projected;
 use crate::commit::{apply, dropped};
 use crate::evolution::Projection;
+use crate::pin::Pin;
 use crate::shape::{Layout, column_difference};
 use crate::table::Version;
 use crate::upsert::Upserts;
@@ -26,7 +29,7 @@ use crate::write::{ChangeWriter, Destination, Work, Writer};
 use crate::{Lake, Shape, Table, TableName, TableOptions};
 
 pub(crate) const CREATOR: &str = "freshet.created-by";
-const PIPELINE: &str = "freshet.pipeline";
+pub(crate) const PIPELINE: &str = "freshet.pipeline";
 const PIPELINE_UUID: &str = "freshet.pipeline-uuid";
 const CHECKPOINT: &str = "freshet.checkpoint";
 
@@ -124,8 +127,12 @@ impl TableSink {
     }
 
     async fn publish(&self, commit: &Commit) -> Result<()> {
-        let work = commit.work.iter().map(Work::decode).collect::<Result<Vec<_>>>()?;
-        self.lake.commit(&self.name, &Checkpoint { sink: self, commit, work: &work }).await?;
+        let back_to = commit.work.first().map(Pin::decode).transpose()?.flatten();
+        let work = commit.work.iter().filter(|_| back_to.is_none()).map(Work::decode);
+        let work = work.collect::<Result<Vec<_>>>()?;
+        self.lake
+            .commit(&self.name, &Checkpoint { sink: self, commit, work: &work, back_to })
+            .await?;
         // From now on the stamp answers for this commit, and its lists of files are never read.
         self.lake.files.discard(work.into_iter().flat_map(Work::into_own_files)).await;
         Ok(())
@@ -206,5 +213,25 @@ impl Sink for TableSink {
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
         self.publish(commit).await.map_err(|error| error.context(&self.name))
+    }
+
+    async fn pin(&self, label: &str) -> Result<Option<Prepared>> {
+        let pin = match self.role {
+            // Going back only takes rows out of it, so none need be kept.
+            Role::Rejects(_) => self
+                .lake
+                .load(&self.name)
+                .await
+                .map(|it| it.as_ref().map(Pin::of).unwrap_or_default()),
+            _ => self.lake.pin(&self.name, label).await,
+        };
+        pin.and_then(Pin::encode).map(Some).map_err(|error| error.context(&self.name))
+    }
+
+    async fn check_return(&self, pipeline: &str, pin: &Prepared) -> Result<()> {
+        let table =
+            self.lake.load(&self.name).await?.filter(|_| !matches!(self.role, Role::Rejects(_)));
+        let checked = table.zip(Pin::decode(pin)?).map(|(table, pin)| pin.check(&table, pipeline));
+        checked.unwrap_or(Ok(())).map_err(|error| error.context(&self.name))
     }
 }

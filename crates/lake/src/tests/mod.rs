@@ -67,7 +67,7 @@ impl World {
     fn lake(&self) -> Lake {
         let (working_dir, runtime) = (self.folder.path().to_owned(), self.runtime.handle().clone());
         let catalog = Arc::new(SqliteCatalog::new(working_dir.join("lake/catalog.db")));
-        let around = Surroundings { working_dir, secrets: Secrets::new(|_| None), runtime };
+        let around = Surroundings::new(working_dir, Secrets::new(|_| None), runtime);
         let now = self.now.clone();
         let clock = Clock::new(move || now.load(Ordering::Relaxed));
         Lake::new(catalog, "lake".into(), Stores::new(around, vec![]), clock)

@@ -34,8 +34,8 @@ impl Removal for Rival {
         self.replaces
     }
 
-    fn removes(&self, file: &DataFile) -> bool {
-        file.content_type() == DataContentType::Data
+    fn removes(&self, entry: &iceberg::spec::ManifestEntry) -> bool {
+        entry.content_type() == DataContentType::Data
     }
 }
 

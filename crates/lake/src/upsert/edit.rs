@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use freshet_core::Result;
 use futures::{TryStreamExt, stream};
-use iceberg::spec::{DataFile, FormatVersion, ManifestFile};
+use iceberg::spec::{DataFile, FormatVersion, ManifestEntry, ManifestFile};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
@@ -41,12 +41,16 @@ impl Removal for Edit {
         self.manifests.contains(&manifest.manifest_path)
     }
 
-    fn removes(&self, file: &DataFile) -> bool {
-        self.removed.contains(&(file.file_path().into(), file.content_offset()))
+    fn removes(&self, entry: &ManifestEntry) -> bool {
+        self.removes_file(entry.data_file())
     }
 }
 
 impl Edit {
+    pub fn removes_file(&self, file: &DataFile) -> bool {
+        self.removed.contains(&(file.file_path().into(), file.content_offset()))
+    }
+
     fn remove(&mut self, listed: &Listed) {
         self.removed.insert((listed.file().file_path().into(), listed.file().content_offset()));
         self.manifests.insert(listed.manifest.into());

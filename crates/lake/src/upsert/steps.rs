@@ -16,7 +16,6 @@ use super::inventory::{self, Inventory, Manifests};
 use super::search::{Search, key_columns, read_each};
 use super::{Amount, Cache, Edit, edit, patch};
 use crate::Table;
-use crate::commit::Removal;
 use crate::deletes::live_rows;
 use crate::shape::Layout;
 use crate::write::{KeyFile, Removed};
@@ -115,7 +114,7 @@ impl Cache {
         };
         let mut edit = edit::write(search, added, memory / 4, drafts)?;
         let (unused, mut added): (Vec<_>, Vec<_>) =
-            new.iter().map(|it| it.data_file.clone()).partition(|it| edit.removes(it));
+            new.iter().map(|it| it.data_file.clone()).partition(|it| edit.removes_file(it));
         added.append(&mut edit.rewritten);
         Ok(Some(Replayed {
             added,

@@ -78,11 +78,11 @@ impl Fixture {
         doubled: &str,
     ) -> Self {
         let folder = tempfile::Builder::new().prefix("a b#%é").tempdir().unwrap();
-        let around = Surroundings {
-            working_dir: folder.path().into(),
-            secrets: Secrets::new(|_| None),
-            runtime: tokio::runtime::Handle::current(),
-        };
+        let around = Surroundings::new(
+            folder.path().into(),
+            Secrets::new(|_| None),
+            tokio::runtime::Handle::current(),
+        );
         let catalog = Arc::new(SqliteCatalog::new(folder.path().join("catalog.db")));
         let lake = Lake::new(catalog, "lake".into(), Stores::new(around, vec![]), Clock::system());
         let session =

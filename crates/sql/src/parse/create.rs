@@ -2,14 +2,14 @@
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::Token;
-use freshet_core::{Error, Result};
+use freshet_core::{Error, Result, Span};
 
 use super::statement::{Grammar, Syntax};
 use super::{
     ColumnDef, ColumnValue, CreateConnection, CreateTable, CreateView, IfExists, PartitionDef,
     SqlExpr, Statement, WatermarkDef, With, check,
 };
-use crate::error::not_built;
+use crate::error::{self, not_built};
 
 impl Grammar<'_> {
     pub fn create(&mut self) -> Result<Statement> {
@@ -42,10 +42,11 @@ impl Grammar<'_> {
             }));
         }
         let next = self.0.peek_token().token.to_string().to_uppercase();
-        let unknown = self.expected("TABLE, VIEW or CONNECTION after CREATE");
+        let unknown =
+            self.expected("TABLE, VIEW, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
         let refusal = match next.as_str() {
             "MATERIALIZED" => not_built("CREATE MATERIALIZED VIEW"),
-            "STREAM" | "PIPELINE" | "SECRET" | "FUNCTION" => not_built(format!("CREATE {next}")),
+            "STREAM" | "FUNCTION" => not_built(format!("CREATE {next}")),
             "SCHEMA" | "NAMESPACE" | "DATABASE" => not_built(format!("CREATE {next}"))
                 .with_help("leave it out: a namespace is created with its first table"),
             "EXTERNAL" => not_built("CREATE EXTERNAL TABLE")
@@ -55,7 +56,7 @@ impl Grammar<'_> {
         Err(refusal.at(unknown.span()))
     }
 
-    fn if_exists(&mut self, replace: bool) -> Result<IfExists> {
+    pub fn if_exists(&mut self, replace: bool) -> Result<IfExists> {
         match (replace, self.0.parse_keywords(&[Keyword::IF, Keyword::NOT, Keyword::EXISTS])) {
             (true, true) => {
                 Err(Error::invalid("OR REPLACE and IF NOT EXISTS contradict each other")
@@ -211,7 +212,7 @@ impl Grammar<'_> {
     }
 
     pub fn with(&mut self) -> Result<With> {
-        let mut with = With::default();
+        let (mut with, first) = (With::default(), error::span(self.0.peek_token_ref().span));
         self.list(|grammar| {
             let key = grammar.word()?;
             if !grammar.0.consume_token(&Token::Eq) {
@@ -224,6 +225,7 @@ impl Grammar<'_> {
             with.keys.push(key);
             Ok(())
         })?;
+        with.span = first.zip(self.last_span()).map(|(it, last)| Span { end: last.end, ..it });
         Ok(with)
     }
 }

@@ -1,6 +1,7 @@
 //! Scripts, as statements. Freshet's own are parsed here, with `sqlparser`'s public methods;
 //! queries and expressions are left to it whole.
 
+mod alter;
 pub(crate) mod asof;
 mod check;
 mod create;
@@ -13,14 +14,17 @@ mod text;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use freshet_core::{Error, Result, Span};
+use freshet_core::{Cause, Error, Result, Span};
+pub(crate) use statement::Grammar;
 pub use syntax::*;
-pub use text::{Lines, hide_secrets, is_complete};
+pub use text::{Lines, hide_secrets, is_complete, literal, mentions, split};
 
 use crate::error;
 
 pub const MAX_SCRIPT_BYTES: usize = 16 << 20;
 const MAX_NESTING: usize = 200;
+/// As many as the Postgres wire can count.
+const MAX_PARAMETERS: usize = 65_535;
 
 /// A statement, and where in its script it stands.
 #[derive(Clone, Debug)]
@@ -32,16 +36,51 @@ pub struct Located {
     /// Equal for two declarations that differ only in layout, letter case or how they meet an
     /// existing object.
     pub fingerprint: String,
+    /// The highest `$n` in it.
+    pub parameters: usize,
+}
+
+impl Located {
+    /// A statement that stands in no text.
+    pub fn of(statement: Statement) -> Self {
+        let span = Span { start: (0, 0), end: (0, 0) };
+        Self { statement, span, text: String::new(), fingerprint: String::new(), parameters: 0 }
+    }
+
+    /// How it begins, like `CREATE TABLE`.
+    pub fn verb(&self) -> String {
+        let mut words = self.fingerprint.split(' ');
+        match (&self.statement, words.next().unwrap_or_default()) {
+            (Statement::Query(_), _) => "select".into(),
+            (_, verb @ ("create" | "alter" | "drop")) => {
+                format!("{verb} {}", words.next().unwrap_or_default())
+            }
+            (_, verb) => verb.to_owned(),
+        }
+        .to_uppercase()
+    }
 }
 
 pub fn script(text: &str) -> Result<Vec<Located>> {
     if text.len() > MAX_SCRIPT_BYTES {
         return Err(Error::invalid("the script is larger than the limit of 16 MiB"));
     }
-    let tokens = tokenize(text)?;
     let lines = Lines::new(text);
-    let statements = tokens.split(|token| token.token == Token::SemiColon);
-    statements.filter_map(|tokens| statement_of(tokens, &lines).transpose()).collect()
+    let parsed = tokenize(text).and_then(|mut tokens| {
+        number_parameters(&mut tokens);
+        let statements = tokens.split(|token| token.token == Token::SemiColon);
+        statements.filter_map(|tokens| statement_of(tokens, &lines).transpose()).collect()
+    });
+    parsed.map_err(|it| it.because(Cause::Syntax))
+}
+
+/// Makes the first `?` a `$1`, and so on.
+fn number_parameters(tokens: &mut [TokenWithSpan]) {
+    let marks =
+        tokens.iter_mut().filter(|it| matches!(&it.token, Token::Placeholder(it) if it == "?"));
+    for (nth, mark) in marks.enumerate() {
+        mark.token = Token::Placeholder(format!("${}", nth + 1));
+    }
 }
 
 fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
@@ -59,9 +98,19 @@ fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Locate
         .with_recursion_limit(MAX_NESTING)
         .with_tokens_with_locations(asof::respell(tokens)?);
     let statement =
-        statement::Grammar(parser).statement().map_err(|it| it.at(error::span(last.span)))?;
+        Grammar(parser, lines).statement().map_err(|it| it.at(error::span(last.span)))?;
     let text = lines.slice(span).to_owned();
-    Ok(Some(Located { statement, span, text, fingerprint: fingerprint(&words) }))
+    let numbers = words.iter().filter_map(|it| match &it.token {
+        Token::Placeholder(name) => name.strip_prefix('$')?.parse().ok(),
+        _ => None,
+    });
+    let parameters = numbers.max().unwrap_or(0);
+    if parameters > MAX_PARAMETERS {
+        return Err(
+            Error::invalid(format!("a statement has {MAX_PARAMETERS} parameters at most")).at(span)
+        );
+    }
+    Ok(Some(Located { statement, span, text, fingerprint: fingerprint(&words), parameters }))
 }
 
 fn fingerprint(words: &[&TokenWithSpan]) -> String {

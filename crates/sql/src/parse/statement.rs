@@ -7,10 +7,11 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Mirror, Name, ObjectKind, Statement, With, Word, check, joins};
+use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, check, joins};
 use crate::error::{self, not_built};
 
-pub(super) struct Grammar<'a>(pub Parser<'a>);
+/// The parser of one statement, and the script that it stands in.
+pub(crate) struct Grammar<'a>(pub Parser<'a>, pub &'a Lines<'a>);
 
 /// Lets `?` carry the parser's errors.
 pub(super) trait Syntax<T> {
@@ -23,15 +24,28 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 11] = [
+const STATEMENTS: [&str; 12] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
-    "EXPLAIN",
+    "EXPLAIN", "ALTER",
 ];
 
 impl Grammar<'_> {
     pub fn statement(mut self) -> Result<Statement> {
+        let statement = match self.command()? {
+            Some(command) => Statement::Command(command),
+            None => self.other()?,
+        };
+        if self.0.peek_token_ref().token != Token::EOF {
+            return Err(self.expected("the end of the statement").with_help(
+                "look for a mistyped keyword or a missing `,` just before this, or a missing `;`",
+            ));
+        }
+        Ok(statement)
+    }
+
+    fn other(&mut self) -> Result<Statement> {
         let first = self.0.next_token();
-        let statement = match first.token.to_string().to_uppercase().as_str() {
+        Ok(match first.token.to_string().to_uppercase().as_str() {
             "SELECT" | "WITH" | "VALUES" | "FROM" | "(" => {
                 self.0.prev_token();
                 Statement::Query(self.query()?)
@@ -62,10 +76,7 @@ impl Grammar<'_> {
                 Statement::DescribeFile(path)
             }
             "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
-            "ALTER" => {
-                let help = "declare it again with `CREATE OR REPLACE`";
-                return Err(not_built("ALTER").with_help(help).at(error::span(first.span)));
-            }
+            "ALTER" => self.alter()?,
             word @ ("UPDATE" | "DELETE" | "MERGE" | "TRUNCATE" | "COPY" | "OPTIMIZE" | "VACUUM"
             | "BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
@@ -75,13 +86,7 @@ impl Grammar<'_> {
                     .or_help(did_you_mean(word, STATEMENTS))
                     .at(error::span(first.span)));
             }
-        };
-        if self.0.peek_token_ref().token != Token::EOF {
-            return Err(self.expected("the end of the statement").with_help(
-                "look for a mistyped keyword or a missing `,` just before this, or a missing `;`",
-            ));
-        }
-        Ok(statement)
+        })
     }
 
     fn insert(&mut self) -> Result<Statement> {
@@ -117,7 +122,7 @@ impl Grammar<'_> {
         Ok(Statement::Set { key, value })
     }
 
-    fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
+    pub fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
         let kinds = [ObjectKind::Connection, ObjectKind::Table, ObjectKind::View];
         kinds.into_iter().find(|kind| self.eat(&format!("{kind}{plural}"))).ok_or_else(|| {
             self.expected(&format!(
@@ -214,12 +219,21 @@ impl Grammar<'_> {
 
     /// Takes the next token if it is this word, whether or not the parser counts it a keyword.
     pub fn eat(&mut self, expected: &str) -> bool {
-        let found = matches!(&self.0.peek_token_ref().token,
-            Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(expected));
-        if found {
-            self.0.advance_token();
-        }
+        self.eat_all(&[expected])
+    }
+
+    /// Takes all these words, or none.
+    pub fn eat_all(&mut self, expected: &[&str]) -> bool {
+        let found = self.is_at(expected);
+        expected.iter().filter(|_| found).for_each(|_| self.0.advance_token());
         found
+    }
+
+    pub fn is_at(&self, expected: &[&str]) -> bool {
+        expected.iter().enumerate().all(|(nth, expected)| {
+            matches!(&self.0.peek_nth_token_ref(nth).token,
+                Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(expected))
+        })
     }
 
     pub fn expect(&mut self, word: &str) -> Result<()> {
@@ -230,7 +244,7 @@ impl Grammar<'_> {
         let next = self.0.peek_token_ref();
         let found = match &next.token {
             Token::EOF => "the end".to_owned(),
-            Token::SingleQuotedString(_) => "a text".to_owned(),
+            Token::SingleQuotedString(_) | Token::DollarQuotedString(_) => "a text".to_owned(),
             token => format!("`{token}`"),
         };
         Error::invalid(format!("expected {what}, found {found}")).at(error::span(next.span))

@@ -6,6 +6,8 @@ pub use datafusion::sql::sqlparser::ast::{DataType as SqlType, Expr as SqlExpr, 
 use freshet_core::Span;
 use freshet_core::options::Options;
 
+use crate::command::Command;
+
 #[derive(Clone, Debug)]
 pub enum Statement {
     CreateConnection(CreateConnection),
@@ -22,9 +24,41 @@ pub enum Statement {
     ShowCreate { kind: ObjectKind, name: Name },
     Describe(Name),
     DescribeFile(String),
+    Alter { kind: ObjectKind, name: Name, change: Alteration },
+    Command(Command),
+}
+
+#[derive(Clone, Debug)]
+pub enum Alteration {
+    Set(Options),
+    Reset(Vec<String>),
+    /// A view's new query, as it was written.
+    Query(String),
 }
 
 impl Statement {
+    /// Whether it leaves everything as it is, but for its session's settings.
+    pub fn only_reads(&self) -> bool {
+        match self {
+            Self::Command(command) => command.only_reads(),
+            Self::Query(_) | Self::Explain { .. } | Self::Set { .. } => true,
+            Self::Show(_) | Self::ShowFunctions | Self::ShowCreate { .. } => true,
+            Self::Describe(_) | Self::DescribeFile(_) => true,
+            _ => false,
+        }
+    }
+
+    /// The query that it runs or explains.
+    pub fn query(&self) -> Option<&Query> {
+        match self {
+            Self::Query(query) | Self::Explain { query, .. } | Self::Insert { query, .. } => {
+                Some(query)
+            }
+            Self::CreateTable(table) => table.query.as_deref(),
+            _ => None,
+        }
+    }
+
     /// Whether it writes rows somewhere.
     pub fn writes(&self) -> bool {
         match self {
@@ -94,6 +128,8 @@ impl fmt::Display for Name {
 pub struct With {
     pub options: Options,
     pub keys: Vec<Word>,
+    /// From one parenthesis to the other.
+    pub span: Option<Span>,
 }
 
 impl With {

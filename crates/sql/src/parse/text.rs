@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Word};
 use freshet_core::{Secret, Span};
 
 use crate::error;
@@ -49,43 +49,116 @@ pub fn is_complete(text: &str) -> bool {
     }
 }
 
-/// Stars out the literal credentials in each `CREATE CONNECTION`, leaving every other character
-/// where it is. The text need not parse: that is when it gets shown.
+/// Where each of a script's statements stands, whether or not it parses.
+pub fn split(text: &str) -> Vec<Range<usize>> {
+    let (Ok(tokens), lines) = (super::tokenize(text), Lines::new(text)) else {
+        return std::iter::once(0..text.len()).collect();
+    };
+    let place = |statement: &[TokenWithSpan]| {
+        let mut words = statement.iter().filter(|it| !matches!(it.token, Token::Whitespace(_)));
+        let first = words.next()?;
+        error::span(first.span.union(&words.next_back().unwrap_or(first).span))
+            .map(|it| lines.range(it))
+    };
+    tokens.split(|it| it.token == Token::SemiColon).filter_map(place).collect()
+}
+
+/// A text as SQL writes it.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+/// Whether a script names this connection: as a catalog, or in the option `connection`.
+pub fn mentions(text: &str, connection: &str) -> bool {
+    let tokens = super::tokenize(text).unwrap_or_default();
+    let tokens = tokens.iter().map(|it| &it.token).filter(|it| !matches!(it, Token::Whitespace(_)));
+    let is = |token: &Token, name: &str| match token {
+        Token::Word(Word { value, .. }) | Token::SingleQuotedString(value) => {
+            value.eq_ignore_ascii_case(name)
+        }
+        _ => false,
+    };
+    let tokens = Vec::from_iter(tokens);
+    tokens.windows(4).any(|it| match it {
+        [name, Token::Period, _, Token::Period] => is(name, connection),
+        [verb, name, Token::Period, _] => is(verb, "mirror") && is(name, connection),
+        [key, Token::Eq, name, _] => is(key, "connection") && is(name, connection),
+        _ => false,
+    })
+}
+
+/// Stars out the literal credentials of each connection and the value of each secret, leaving every
+/// other character where it is. The text need not parse: that is when it gets shown.
 pub fn hide_secrets(text: &str) -> String {
+    let lower = text.to_ascii_lowercase();
+    if !["connection", "secret"].iter().any(|it| lower.contains(it)) {
+        return text.into();
+    }
+    let mut is_hidden = vec![false; text.len()];
+    secrets_in(text, 0).into_iter().for_each(|it| is_hidden[it].fill(true));
+    text.char_indices().map(|(at, c)| if c != '\n' && is_hidden[at] { '*' } else { c }).collect()
+}
+
+/// Scripts nest within dollar quotes. What lies deeper than this is hidden whole.
+const MAX_QUOTED_DEPTH: usize = 4;
+
+fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
     let mut tokens = Vec::new();
     let broken = Tokenizer::new(&GenericDialect, text).tokenize_with_location_into_buf(&mut tokens);
     let lines = Lines::new(text);
     let mut hidden: Vec<Range<usize>> = Vec::new();
     let (mut in_connection, mut in_secret, mut previous) = (false, false, String::new());
+    // How many words of a secret's statement have been seen, since `SECRET`.
+    let mut in_value: Option<usize> = None;
     for token in tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))) {
         let spelled = token.token.to_string().to_lowercase();
+        let place = || error::span(token.span).map(|it| lines.range(it));
         match &token.token {
-            Token::SemiColon => (in_connection, in_secret) = (false, false),
+            Token::SemiColon => (in_connection, in_secret, in_value) = (false, false, None),
+            Token::SingleQuotedString(_) if in_value.is_some() => {
+                hidden.extend(place().map(|it| it.start + 1..it.end - 1));
+            }
+            _ if let Some(seen) = &mut in_value => {
+                let is_syntax = ["if", "not", "exists", "as"].contains(&spelled.as_str());
+                let is_name = *seen == 0 && matches!(token.token, Token::Word(_));
+                *seen += usize::from(!is_syntax);
+                hidden.extend(place().filter(|_| !is_syntax && !is_name));
+            }
             Token::Comma | Token::LParen | Token::RParen => in_secret = false,
             Token::Eq => {}
             Token::SingleQuotedString(value) if in_secret => {
                 if Secret::new(value).to_string() == Secret::HIDDEN {
-                    hidden.extend(
-                        error::span(token.span)
-                            .map(|it| lines.range(it))
-                            .map(|it| it.start + 1..it.end - 1),
-                    );
+                    hidden.extend(place().map(|it| it.start + 1..it.end - 1));
                 }
             }
-            _ if in_secret => hidden.extend(error::span(token.span).map(|it| lines.range(it))),
+            _ if in_secret => hidden.extend(place()),
+            Token::DollarQuotedString(_) if depth == MAX_QUOTED_DEPTH => hidden.extend(place()),
+            Token::DollarQuotedString(quoted) if let Some(place) = place() => {
+                let start = place.start + (place.len() - quoted.value.len()) / 2;
+                let inner = secrets_in(&quoted.value, depth + 1).into_iter();
+                hidden.extend(inner.map(|it| start + it.start..start + it.end));
+            }
             _ if in_connection => {
                 in_secret = previous != "connection" && Secret::is_named_by(&spelled)
             }
             _ => {
-                in_connection =
-                    spelled == "connection" && matches!(&*previous, "create" | "replace")
+                let is_named = matches!(&*previous, "create" | "replace" | "alter");
+                in_connection = is_named && spelled == "connection";
+                in_value = (is_named && spelled == "secret").then_some(0);
             }
         }
         previous = spelled;
     }
     // A quote that is missing shifts every later one, so anything from there on may be a secret.
-    if broken.is_err() && text.to_lowercase().contains("connection") {
-        let lower = text.to_ascii_lowercase();
+    let lower = text.to_ascii_lowercase();
+    if broken.is_err() {
+        let words = || lower.match_indices("secret").map(|it| it.0);
+        let is_statement = |at: &usize| {
+            ["create", "replace", "alter"].iter().any(|it| lower[..*at].trim_end().ends_with(it))
+        };
+        hidden.extend(words().find(is_statement).map(|at| at + "secret".len()..text.len()));
+    }
+    if broken.is_err() && lower.contains("connection") {
         let mut start = 0;
         for line in lower.split_inclusive('\n') {
             let key =
@@ -94,8 +167,7 @@ pub fn hide_secrets(text: &str) -> String {
             start += line.len();
         }
     }
-    let is_hidden = |at: usize| hidden.iter().any(|range| range.contains(&at));
-    text.char_indices().map(|(at, c)| if c != '\n' && is_hidden(at) { '*' } else { c }).collect()
+    hidden
 }
 
 #[cfg(test)]
@@ -111,7 +183,16 @@ mod tests {
         assert!(shown.contains("keys TYPE s3 WITH (bucket = 'b', access_key_id = '${ID}'"));
         assert!(shown.ends_with("secret_access_key '*******'); SELECT key = 'k'"));
         let unclosed = "CREATE CONNECTION c TYPE s3 WITH (bucket = 'b,\n password = 'hunter2')";
-        assert!(!hide_secrets(unclosed).contains("hunter2"));
+        let others = [
+            "CREATE SECRET IF NOT EXISTS k AS 'hunter2'",
+            "ALTER SECRET k hunter2",
+            "CREATE SECRET k AS 'hunter2",
+            "ALTER CONNECTION c SET (password = 'hunter2')",
+            "CREATE JOB j AS $é$ CREATE CONNECTION c TYPE s3 WITH (token = 'hunter2') $é$",
+        ];
+        for text in others.iter().chain([&unclosed]) {
+            assert!(!hide_secrets(text).contains("hunter2"), "{text}");
+        }
     }
 
     #[test]

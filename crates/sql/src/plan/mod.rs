@@ -13,6 +13,7 @@ mod lateral;
 mod log;
 mod multiset;
 mod null_keys;
+mod parameters;
 mod pushdown;
 mod relations;
 mod scans;
@@ -26,7 +27,7 @@ mod windows;
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
@@ -35,10 +36,12 @@ use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, lit,
 };
 use datafusion::prelude::SessionConfig;
+use datafusion::sql::planner::PlannerContext;
 use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
 use freshet_core::time::{Clock, UTC};
 use freshet_core::{Error, Result, did_you_mean};
 
+pub use self::parameters::Parameter;
 use crate::error::planning;
 use crate::functions::{self, checked};
 use crate::parse::{Name, Query, Word};
@@ -50,6 +53,11 @@ pub trait Relations {
 
     /// The table that `FROM 'path'` stands for.
     fn file(&self, path: &str) -> Result<Relation>;
+
+    /// The values of `$1`, `$2` and so on.
+    fn parameters(&self) -> &[Parameter] {
+        &[]
+    }
 }
 
 #[derive(Clone)]
@@ -137,13 +145,27 @@ impl Planner {
     }
 
     pub fn query(&self, query: &Query, relations: &dyn Relations) -> Result<LogicalPlan> {
-        let context = context::Context::new(self, Some(relations));
-        let plan = spelling::forgiving(query, &context.keys, |query| {
-            context.sql_to_rel().sql_statement_to_plan(SqlStatement::Query(Box::new(query)))
-        });
-        let plan = plan.and_then(using::remove_notes).and_then(scans::tell_apart);
+        self.mend(self.bound(query, relations)?)
+    }
+
+    fn mend(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let plan = using::remove_notes(plan).and_then(scans::tell_apart);
         let plan = plan.and_then(lateral::flatten).and_then(multiset::count_duplicates);
         plan.and_then(correlated::unnest).map_err(planning)
+    }
+
+    fn unbound(
+        &self,
+        query: &Query,
+        relations: &dyn Relations,
+        parameters: Vec<Option<FieldRef>>,
+    ) -> datafusion::common::Result<LogicalPlan> {
+        let context = context::Context::new(self, Some(relations));
+        spelling::forgiving(query, &context.keys, |query| {
+            let mut typed = PlannerContext::new().with_prepare_param_data_types(parameters.clone());
+            let query = SqlStatement::Query(Box::new(query));
+            context.sql_to_rel().sql_statement_to_plan_with_context(query, &mut typed)
+        })
     }
 
     /// Which of `names` a name in a statement means.
@@ -171,7 +193,7 @@ impl Planner {
     /// only its first input's.
     pub fn columns(&self, plan: &LogicalPlan) -> Result<Schema> {
         let fields = self.analyze(plan.clone())?.schema().fields().clone();
-        let plain = |field: &arrow::datatypes::FieldRef| {
+        let plain = |field: &FieldRef| {
             arrow::datatypes::Field::new(field.name(), field.data_type().clone(), true)
         };
         Ok(Schema::new(fields.iter().map(plain).collect::<Vec<_>>()))

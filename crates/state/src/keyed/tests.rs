@@ -12,7 +12,7 @@ use crate::{Checkpoints, KeyGroups, Run};
 
 fn checkpoints(folder: &TempDir) -> Checkpoints {
     let (working_dir, runtime) = (folder.path().to_owned(), tokio::runtime::Handle::current());
-    let around = Surroundings { working_dir, secrets: Secrets::new(|_| None), runtime };
+    let around = Surroundings::new(working_dir, Secrets::new(|_| None), runtime);
     Checkpoints::new(Stores::new(around, vec![]).open("checkpoints").unwrap())
 }
 

@@ -59,9 +59,14 @@ impl Following {
             scans: 0,
             may_interrupt: false,
         };
-        std::thread::Builder::new().name("follow".into()).spawn(move || match watch.run() {
-            Err(error) if error.kind() != ErrorKind::Closed => (watch.table.changed)(Err(error)),
-            _ => {}
+        let span = tracing::Span::current();
+        std::thread::Builder::new().name("follow".into()).spawn(move || {
+            match span.in_scope(|| watch.run()) {
+                Err(error) if error.kind() != ErrorKind::Closed => {
+                    (watch.table.changed)(Err(error))
+                }
+                _ => {}
+            }
         })?;
         Ok(Box::new(Guard(inbox)))
     }

@@ -147,6 +147,12 @@ impl Storage for Bucket {
         paths.filter_map(Path::filename).map(String::from).take(MAX_NAMES).collect()
     }
 
+    fn test(&self) -> Result<String> {
+        let first = self.runtime.block_on(self.objects.list(None).next());
+        first.transpose().map_err(|it| classify(it).context(&self.url))?;
+        Ok("the bucket can be listed".into())
+    }
+
     fn has(&self, key: &str) -> Result<bool> {
         Ok(self.head(key)?.is_some())
     }

@@ -48,11 +48,11 @@ impl Folder {
     }
 
     fn request(&self, table: &TableRequest) -> Result<Arc<dyn Source>> {
-        let around = Surroundings {
-            working_dir: self.0.path().into(),
-            secrets: Secrets::new(|_| None),
-            runtime: RUNTIME.handle().clone(),
-        };
+        let around = Surroundings::new(
+            self.0.path().into(),
+            Secrets::new(|_| None),
+            RUNTIME.handle().clone(),
+        );
         FileConnector.connect(json!({"root": "."}).as_object().unwrap(), &around)?.source(table)
     }
 

@@ -159,6 +159,14 @@ impl Client {
         self.wire.fill(patience)
     }
 
+    /// Limits every wait, on both ends: a statement that waits for a lock would outlive its client.
+    pub fn give_up_after(&mut self, patience: Duration) -> Result<()> {
+        self.patience = patience;
+        self.wire.socket().set_write_timeout(Some(patience)).map_err(wire::cut)?;
+        let millis = (patience + GLANCE * 4).as_millis().min(i32::MAX as u128);
+        self.execute(&format!("SET statement_timeout = {millis}"))
+    }
+
     pub fn send_data(&mut self, data: &[u8]) -> Result<()> {
         self.send(|out| frontend::CopyData::new(data).map(|it| it.write(out)))
     }

@@ -73,6 +73,13 @@ impl Wire {
         Some(tls.conn.peer_certificates()?.first()?)
     }
 
+    pub fn socket(&self) -> &Socket {
+        match &self.channel {
+            Channel::Plain(socket) => socket,
+            Channel::Tls(tls) => &tls.sock,
+        }
+    }
+
     pub fn send(&mut self, bytes: &[u8]) -> Result<()> {
         match &mut self.channel {
             Channel::Plain(socket) => socket.write_all(bytes),
@@ -119,12 +126,8 @@ impl Wire {
             self.buffer.resize(room.max(self.unread.end + 1), 0);
             self.buffer.shrink_to_fit();
         }
-        let socket = match &self.channel {
-            Channel::Plain(socket) => socket,
-            Channel::Tls(tls) => &tls.sock,
-        };
         if self.patience.replace(patience) != Some(patience) {
-            socket.set_read_timeout(Some(patience)).map_err(cut)?;
+            self.socket().set_read_timeout(Some(patience)).map_err(cut)?;
         }
         let free = &mut self.buffer[self.unread.end..];
         let read = match &mut self.channel {

@@ -64,7 +64,9 @@ pub(crate) fn follow(postgres: &Postgres, follow: Follow) -> Result<Box<dyn Jour
             own.fail(error.context(&plan.subscriber.connection));
         }
     };
-    let thread = std::thread::Builder::new().name("postgres".into()).spawn(run)?;
+    let span = tracing::Span::current();
+    let thread =
+        std::thread::Builder::new().name("postgres".into()).spawn(move || span.in_scope(run))?;
     Ok(Box::new(Handle { outbox, thread: Some(thread) }))
 }
 

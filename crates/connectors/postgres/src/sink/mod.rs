@@ -8,7 +8,8 @@ mod apply;
 mod text;
 mod writer;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
@@ -31,6 +32,7 @@ pub(crate) struct TableSink {
     postgres: Postgres,
     table: TableId,
     columns: SchemaRef,
+    patience: Arc<OnceLock<Duration>>,
 }
 
 #[derive(Deserialize)]
@@ -50,7 +52,7 @@ impl TableSink {
             .with_help("give it a shorter one"));
         }
         columns.fields().iter().try_for_each(|it| text::sql_type(it).map(drop))?;
-        Ok(Self { postgres: postgres.clone(), table, columns })
+        Ok(Self { postgres: postgres.clone(), table, columns, patience: Arc::default() })
     }
 
     /// Columns that aren't `named` get their defaults.
@@ -87,6 +89,9 @@ impl TableSink {
     /// A connection on which what is committed is on disk.
     fn connect(&self) -> Result<Client> {
         let mut client = self.postgres.connect()?;
+        if let Some(patience) = self.patience.get() {
+            client.give_up_after(*patience)?;
+        }
         client.execute(
             "SELECT set_config('synchronous_commit', 'on', false)
              WHERE current_setting('synchronous_commit') = 'off'",
@@ -213,6 +218,10 @@ impl Sink for TableSink {
 
     fn accepts(&self, _: &Changes) -> Result<()> {
         Ok(())
+    }
+
+    fn set_patience(&self, patience: Duration) {
+        self.patience.get_or_init(|| patience);
     }
 
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {

@@ -133,9 +133,14 @@ impl Bench {
         let ((query, logs), runtime) =
             (self.batched.bind(&self.planner, sql)?, self.runtime.clone());
         let no_rejects = Arc::new(Folding::new(query.schema().inner().clone()));
-        let quarantine = Quarantine::new(policy(), no_rejects, runtime.clone());
-        let resources =
-            Resources { parallelism: 1, memory: 1 << 30, runtime, cancel: Default::default() };
+        let quarantine = Quarantine::new(policy(), Some(no_rejects), runtime.clone());
+        let resources = Resources {
+            parallelism: 1,
+            memory: 1 << 30,
+            budget: None,
+            runtime,
+            cancel: Default::default(),
+        };
         let compiled =
             Compiled::new(&self.planner, query, &Checked::new(), &resources, &quarantine)?;
         Ok(Batch { compiled, logs })
@@ -161,11 +166,11 @@ impl Bench {
 
     pub fn pipeline<'a>(&self, stream: &'a Stream) -> Result<Pipeline<'a>> {
         let (plan, sink) = (&stream.plan, Folding::new(stream.schema.clone()));
-        let around = Surroundings {
-            working_dir: self.folder.path().into(),
-            secrets: Secrets::new(|_| None),
-            runtime: self.runtime.clone(),
-        };
+        let around = Surroundings::new(
+            self.folder.path().into(),
+            Secrets::new(|_| None),
+            self.runtime.clone(),
+        );
         let stores = Stores::new(around, Vec::new()).with_layer(|_| Arc::new(InMemory::new()));
         Ok(Pipeline { plan, sink, checkpoints: Checkpoints::new(stores.open("checkpoints")?) })
     }

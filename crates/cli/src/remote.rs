@@ -1,0 +1,202 @@
+//! Sends a request to a server, and gives its answer as a local session would.
+
+use std::path::Path;
+use std::time::Duration;
+
+use freshet_control::{Reply, Request, Script};
+use freshet_core::{Error, Result, Span};
+use freshet_server::relay::{self, Problem};
+use freshet_sql::command::{Body, Command};
+use freshet_sql::parse::{self, Statement};
+use reqwest::{Certificate, Client, Identity, StatusCode, header};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use crate::args::Global;
+
+const NAMES: &str =
+    "SELECT table_name FROM information_schema.tables WHERE table_schema <> 'pg_catalog'
+                     UNION SELECT table_schema FROM information_schema.tables";
+
+pub struct Remote {
+    client: Client,
+    url: Url,
+    token: Option<String>,
+    runtime: Handle,
+    /// A server keeps no session over REST, so a shell's `SET`s are sent again with each statement.
+    settings: String,
+}
+
+impl Remote {
+    pub fn new(url: &str, token: Option<String>, global: &Global, runtime: Handle) -> Result<Self> {
+        let whole = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+        let is_plain = |it: &Url| {
+            ["http", "https"].contains(&it.scheme())
+                && it.username().is_empty()
+                && it.password().is_none()
+        };
+        let url = format!("{}/api/v1/", whole.trim_end_matches('/'))
+            .parse()
+            .ok()
+            .filter(is_plain)
+            .ok_or_else(|| {
+                Error::invalid("the server's URL must be like http://127.0.0.1:8000")
+                    .with_help("a key goes in `--token`")
+            })?;
+        let read = |file: &Path| {
+            std::fs::read(file).map_err(|it| Error::invalid(it).context(file.display()))
+        };
+        let unfit = |file: &Path, what| {
+            Error::invalid(format!("it must hold {what}, in PEM")).context(file.display())
+        };
+        let mut client = Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .redirect(reqwest::redirect::Policy::none());
+        if let Some(file) = &global.ca_cert {
+            let all = Certificate::from_pem_bundle(&read(file)?).ok().filter(|it| !it.is_empty());
+            client = all
+                .ok_or_else(|| unfit(file, "a certificate"))?
+                .into_iter()
+                .fold(client, |it, own| it.add_root_certificate(own));
+        }
+        if let Some(file) = &global.client_cert {
+            client = client.identity(
+                Identity::from_pem(&read(file)?)
+                    .map_err(|_| unfit(file, "a certificate and its key"))?,
+            );
+        }
+        Ok(Self {
+            client: client.build().map_err(Error::invalid)?,
+            url,
+            token,
+            runtime,
+            settings: String::new(),
+        })
+    }
+
+    pub fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
+        let never = CancellationToken::new();
+        match request {
+            Request::Sql { script, cancel, .. } => self.script(script, &cancel, reply),
+            Request::Command(command, cancel) => self.command(&command, &cancel, reply),
+            Request::Explain(script) => {
+                self.command(&Command::Validate(Body::new(&script.text)), &never, reply)
+            }
+            Request::Names => self.post("sql", json!({"sql": NAMES}), &never, reply),
+            Request::Apply(it) => {
+                let files = Vec::from_iter(
+                    it.files.iter().map(|it| json!({"name": it.file, "sql": it.text})),
+                );
+                let (keep_rows, from) = (it.how.keep_rows, &it.how.from);
+                let body = json!({"files": files, "dry_run": it.is_dry_run, "prune": it.prune, "reset": it.reset, "keep_rows": keep_rows, "from": from});
+                self.post("apply", body, &never, reply)
+            }
+            _ => Err(local_only()),
+        }
+    }
+
+    fn script(
+        &mut self,
+        script: &Script,
+        cancel: &CancellationToken,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let sql = format!("{}{}", self.settings, script.text);
+        let origin = (self.settings.lines().count() as u64 + 1, 1);
+        self.post("sql", json!({"sql": sql, "file": script.file}), cancel, reply)
+            .map_err(|it| within(it, origin))?;
+        let sets = parse::script(&script.text)
+            .into_iter()
+            .flatten()
+            .filter(|it| matches!(it.statement, Statement::Set { .. }));
+        self.settings.extend(sets.map(|it| it.text + ";\n"));
+        Ok(())
+    }
+
+    fn command(
+        &self,
+        command: &Command,
+        cancel: &CancellationToken,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let sql = command.to_string();
+        // A command's script comes last, after its opening quote.
+        let script = command.script().map(|it| (it.to_string().len() + it.text.len()) / 2);
+        let origin = script.map(|after| (1, sql[..sql.len() - after].chars().count() as u64 + 1));
+        let sent = self.post("sql", json!({"sql": sql}), cancel, reply);
+        sent.map_err(|error| match origin {
+            Some(origin) => within(error, origin),
+            None => error.without_span(),
+        })
+    }
+
+    fn post(
+        &self,
+        route: &str,
+        body: Value,
+        cancel: &CancellationToken,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let request = self.client.post(format!("{}{route}", self.url)).body(body.to_string());
+        let request = request
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::ACCEPT, relay::MEDIA_TYPE);
+        let request = self.token.iter().fold(request, |it, token| it.bearer_auth(token));
+        let server = self.url.origin().ascii_serialization();
+        let unreachable = |error: reqwest::Error| {
+            let cause =
+                std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source())
+                    .last();
+            Error::unavailable(format!("could not reach {server}: {}", cause.unwrap_or(&error)))
+        };
+        let cancelled = || Error::failed("the query was cancelled");
+        let sent =
+            self.runtime.block_on(cancel.run_until_cancelled(async { request.send().await }));
+        let response = sent.ok_or_else(cancelled)?.map_err(unreachable)?;
+        let (status, is_relayed) = (
+            response.status(),
+            response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == relay::MEDIA_TYPE),
+        );
+        if status != StatusCode::OK || !is_relayed {
+            let problem = serde_json::from_slice::<Problem>(
+                &self.runtime.block_on(response.bytes()).map_err(unreachable)?,
+            );
+            return Err(problem.map_or_else(
+                |_| Error::failed(format!("{server} is not Freshet's API: it answered {status}")),
+                Into::into,
+            ));
+        }
+        let chunks = futures::stream::try_unfold(response, async |mut response| {
+            match cancel.run_until_cancelled(response.chunk()).await {
+                Some(chunk) => Ok(chunk.map_err(std::io::Error::other)?.map(|it| (it, response))),
+                None => Err(std::io::Error::other("it was cancelled")),
+            }
+        });
+        let input = SyncIoBridge::new_with_handle(
+            StreamReader::new(Box::pin(chunks)),
+            self.runtime.clone(),
+        );
+        relay::read(input, reply).map_err(|it| if cancel.is_cancelled() { cancelled() } else { it })
+    }
+}
+
+pub fn local_only() -> Error {
+    Error::invalid("this command works on a data directory, and not through a server").with_help(
+        "leave out `--url`, and unset FRESHET_URL; a script runs on a server with `freshet apply`",
+    )
+}
+
+/// Makes an error point into the text that begins at `origin` of what was sent.
+fn within(error: Error, origin: (u64, u64)) -> Error {
+    let moved = |(line, column): (u64, u64)| {
+        (line + 1 - origin.0, if line == origin.0 { column + 1 - origin.1 } else { column })
+    };
+    let span = error
+        .span()
+        .filter(|it| it.start >= origin)
+        .map(|it| Span { start: moved(it.start), end: moved(it.end) });
+    error.without_span().at(span)
+}

@@ -1,0 +1,103 @@
+//! What the files that are applied ask for.
+//!
+//! A file's declarations are stored. Each `CREATE PIPELINE` is a pipeline, and so are the file's other
+//! writes together, under the file's stem. Its `SET`s hold for all its pipelines.
+
+use std::ops::Range;
+
+use freshet_core::{Error, Result, Secret};
+use freshet_sql::command::{Body, Command, CreateJob, Deploy};
+use freshet_sql::parse::{self, IfExists, Lines, Located, Statement};
+
+use crate::Script;
+use crate::target::is_in_lake;
+
+pub(super) enum Wish {
+    /// A connection, a table or a view.
+    Declaration(Located),
+    LakeTable(Located),
+    Secret(String, Secret),
+    /// Its script is the whole file with all else blanked out, so that errors point into the file.
+    /// The text is the same script as it is stored.
+    Pipeline(Deploy, String),
+    Job(CreateJob),
+}
+
+pub(super) fn wishes(file: &Script) -> Result<Vec<Wish>> {
+    let (statements, lines) = (parse::script(&file.text)?, Lines::new(&file.text));
+    let range = |it: &Located| lines.range(it.span);
+    let is_set = |it: &&Located| matches!(it.statement, Statement::Set { .. });
+    let sets = Vec::from_iter(statements.iter().filter(is_set).map(range));
+    let pipeline = |deploy: Deploy, own: Vec<Range<usize>>| {
+        let parts = [sets.clone(), own].concat();
+        let stored = Vec::from_iter(parts.iter().map(|it| &file.text[it.clone()])).join(";\n");
+        Wish::Pipeline(Deploy { script: Body::new(only(&file.text, &parts)), ..deploy }, stored)
+    };
+    let (mut wishes, mut writes) = (Vec::new(), Vec::new());
+    for located in &statements {
+        wishes.push(match &located.statement {
+            Statement::Set { .. } => continue,
+            statement if statement.writes() => {
+                writes.push(range(located));
+                continue;
+            }
+            Statement::CreateTable(table) if is_in_lake(table) => Wish::LakeTable(located.clone()),
+            Statement::CreateTable(_)
+            | Statement::CreateView(_)
+            | Statement::CreateConnection(_) => Wish::Declaration(located.clone()),
+            Statement::Command(Command::SetSecret { name, value, .. }) => {
+                Wish::Secret(name.clone(), value.clone())
+            }
+            Statement::Command(Command::CreateJob(job)) => {
+                Wish::Job(CreateJob { if_exists: IfExists::Replace, ..job.clone() })
+            }
+            Statement::Command(Command::Deploy(deploy)) if deploy.reset.is_some() => {
+                return Err(Error::invalid(
+                    "a file that is applied again would reset the pipeline again",
+                )
+                .with_help(format!("leave out RESET, and pass `--reset {}`", deploy.name))
+                .at(located.span));
+            }
+            Statement::Command(Command::Deploy(deploy)) => {
+                let start = deploy.script.origin.unwrap_or(located.span.start);
+                let start = lines.range(freshet_core::Span { start, end: start }).start;
+                pipeline(
+                    deploy.clone(),
+                    std::iter::once(start..start + deploy.script.text.len()).collect(),
+                )
+            }
+            _ => {
+                return Err(Error::invalid(
+                    "this statement declares nothing, so it can't be applied",
+                )
+                .with_help("run it with `freshet sql`")
+                .at(located.span));
+            }
+        });
+    }
+    if !writes.is_empty() {
+        let (name, if_exists) = (file.name().unwrap_or_default(), IfExists::Replace);
+        wishes.push(pipeline(
+            Deploy { name, if_exists, parallelism: None, reset: None, script: Body::default() },
+            writes,
+        ));
+    }
+    Ok(wishes)
+}
+
+/// `text`, with a `;` right after each of `parts` and all else blank. Lines and columns stay.
+fn only(text: &str, parts: &[Range<usize>]) -> String {
+    let mut is_kept = vec![false; text.len()];
+    parts.iter().for_each(|it| is_kept[it.clone()].fill(true));
+    let mut is_open = false;
+    let blank = |(at, c): (usize, char)| match c {
+        _ if is_kept[at] => {
+            is_open = true;
+            c
+        }
+        '\n' => c,
+        _ if std::mem::take(&mut is_open) => ';',
+        _ => ' ',
+    };
+    text.char_indices().map(blank).collect()
+}

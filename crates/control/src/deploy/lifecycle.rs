@@ -1,0 +1,187 @@
+//! Stopping, starting and otherwise changing a deployed pipeline, one change at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use freshet_core::{Cause, Error, Result};
+use freshet_meta::{Deployment, Start, State};
+use freshet_sql::command::PipelineAction;
+
+use super::supervisor::{follow, settle};
+use super::{beginning, misfit, versions};
+use crate::batch::Batch;
+use crate::locks::{CHANGES, Lock};
+use crate::pipeline::{self, Live, check_name};
+use crate::{Freshet, Reply};
+
+/// How long a change waits to see its pipeline run, so that its tables are there when it returns.
+const START_PATIENCE: Duration = Duration::from_secs(3);
+/// How long one that has been abandoned is given to end.
+const END_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A pipeline that nobody else can change meanwhile.
+pub(super) struct Held<'a> {
+    pub freshet: &'a Arc<Freshet>,
+    pub name: &'a str,
+    pub live: &'a Live,
+}
+
+pub(super) fn hold<T>(
+    freshet: &Arc<Freshet>,
+    name: &str,
+    change: impl FnOnce(&Held) -> Result<T>,
+) -> Result<T> {
+    freshet.service()?;
+    check_name("pipeline", name)?;
+    let live = freshet.live.get(name);
+    let (_alone, _no_backup) =
+        (live.changing.lock(), Lock::shared(&freshet.config.settings().data_dir, CHANGES)?);
+    change(&Held { freshet, name, live: &live })
+}
+
+impl Held<'_> {
+    pub fn deployment(&self) -> Result<Deployment> {
+        self.freshet.one(self.name)?.ok_or_else(|| {
+            let found = pipeline::find(self.freshet, self.name)
+                .and_then(|it| pipeline::script_of(self.freshet, &it));
+            found.err().unwrap_or_else(|| pipeline::missing(self.freshet, self.name))
+        })
+    }
+
+    /// Lets it take a last checkpoint, does the work, and then makes it be as its deployment says,
+    /// whether or not the work went well.
+    pub fn at_rest<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.halt()?;
+        let done = work();
+        let followed = self.freshet.one::<Deployment>(self.name).and_then(|found| match found {
+            Some(deployment) => {
+                versions::prune(self.freshet, &deployment);
+                follow(self.freshet, &deployment)
+            }
+            None => {
+                self.live.forget();
+                Ok(())
+            }
+        });
+        let (deadline, is_starting) = (Instant::now() + START_PATIENCE, || {
+            self.live
+                .observe(self.name, self.freshet)
+                .is_some_and(|it| it.state == State::Starting && it.error.is_none())
+        });
+        while is_starting() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        done.and_then(|it| followed.map(|()| it))
+    }
+
+    fn halt(&self) -> Result<()> {
+        self.live.monitor.stop();
+        if !self.live.wait_for_end(self.freshet.config.settings().drain_timeout.0) {
+            self.live.monitor.abandon();
+        }
+        if !self.live.wait_for_end(END_PATIENCE) {
+            return Err(Error::unavailable(format!(
+                "{} is stopping, but still waits for a source or a sink",
+                self.name
+            ))
+            .with_help("try again once it has stopped, or start it then")
+            .because(Cause::Conflict));
+        }
+        self.live.monitor.renew();
+        Ok(())
+    }
+
+    /// Makes `next` count. One that had failed or finished runs again; one that was stopped stays so.
+    pub fn switch(&self, next: Deployment) -> Result<()> {
+        let state = if next.state == State::Stopped { State::Stopped } else { State::Running };
+        let next = Deployment { state, error: None, ..next };
+        self.freshet.put(&next)?;
+        // It counts now, so a failure here is one of the pipeline's, which its restarts deal with.
+        if let Err(error) = settle(self.freshet, next, self.live) {
+            tracing::warn!(pipeline = self.name, %error, "could not begin yet");
+        }
+        Ok(())
+    }
+
+    /// Its deployment, with the beginning done that it still owed.
+    pub fn settled(&self) -> Result<Deployment> {
+        settle(self.freshet, self.deployment()?, self.live)
+    }
+
+    pub fn rescale(&self, parallelism: Option<u64>) -> Result<()> {
+        self.freshet.config_with(parallelism)?;
+        self.at_rest(|| self.freshet.put(&Deployment { parallelism, ..self.deployment()? }))
+    }
+
+    fn set_state(&self, state: State) -> Result<()> {
+        self.freshet.put(&Deployment { state, error: None, ..self.deployment()? })
+    }
+
+    /// Begins a new life, on the version that `deployment` names.
+    pub fn begin_anew(
+        &self,
+        deployment: Deployment,
+        start: Start,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let pipeline = self.freshet.bind_version(&deployment, deployment.version, start)?;
+        let check = || {
+            pipeline
+                .check(self.name, start, self.live.is_going())
+                .map_err(|it| misfit(self.name, it))
+        };
+        check()?;
+        self.at_rest(|| {
+            check()?;
+            pipeline.consequences(self.name, start).iter().for_each(|it| reply.notice(it));
+            self.switch(Deployment { beginning: beginning(start), ..deployment })
+        })
+    }
+}
+
+/// One whose drop is cut short must not run again.
+pub(super) fn drop(held: &Held, force: bool) -> Result<()> {
+    held.at_rest(|| {
+        held.set_state(State::Stopped)?;
+        pipeline::drop(held.freshet, held.name, force)
+    })
+}
+
+/// Does one of the actions that change a deployed pipeline.
+pub(crate) fn act(
+    batch: &Batch,
+    name: &str,
+    action: &PipelineAction,
+    reply: &mut dyn Reply,
+) -> Result<()> {
+    use PipelineAction as P;
+    let freshet = batch.freshet;
+    hold(freshet, name, |held| {
+        let deployment = held.deployment()?;
+        match action {
+            P::Start if held.live.is_going() && !held.live.monitor.is_stopping() => Ok(()),
+            P::Start | P::Restart => held.at_rest(|| held.set_state(State::Running)),
+            // It is noted first too, in case the server ends before the pipeline does.
+            P::Stop => held
+                .set_state(State::Stopped)
+                .and_then(|()| held.at_rest(|| held.set_state(State::Stopped))),
+            P::Rescale(workers) => held.rescale(Some(*workers)),
+            P::Reset(reset) => held.begin_anew(deployment, freshet.start_of(reset)?, reply),
+            P::Savepoint(name) => versions::save(held, name),
+            P::DropSavepoint(name) => versions::drop_savepoint(held, name),
+            P::Rollback(to) => versions::roll_back(held, deployment, to, reply),
+            P::Replay(query) => {
+                let mended = pipeline::mended(batch, query.as_ref())?;
+                held.at_rest(|| {
+                    let deployment = held.settled()?;
+                    freshet
+                        .bind_version(&deployment, deployment.version, Start::Resume)?
+                        .replay(name, mended, batch, reply)?;
+                    held.switch(deployment)
+                })
+            }
+            P::Drop { force, .. } => drop(held, *force),
+            _ => Err(Error::internal("this action changes no pipeline")),
+        }
+    })
+}

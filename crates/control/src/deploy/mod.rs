@@ -1,0 +1,259 @@
+//! The pipelines that a server looks after.
+//!
+//! Each deploy is a *version*: a script, with the stored tables and views that it names as they were
+//! then. Before a version gives way, a savepoint keeps how it ended. A change is made while the pipeline
+//! is at rest, and counts once the [`Deployment`] is written: if it is to begin a new life, that is
+//! written with it, and carried out by whoever gets there first, even after a crash.
+
+mod apply;
+mod lifecycle;
+mod supervisor;
+mod versions;
+
+use std::sync::Arc;
+
+use freshet_config::Config;
+use freshet_core::{Cause, Error, Result};
+use freshet_meta::{Beginning, Definition, Deployment, Start, State, Uses, Version};
+use freshet_sql::command::{Deploy, Reset};
+use freshet_sql::parse::{self, IfExists};
+use serde_json::json;
+use uuid::Uuid;
+
+pub(crate) use self::apply::apply;
+pub use self::apply::{Apply, ChangeRow};
+pub(crate) use self::lifecycle::act;
+use self::lifecycle::{Held, hold};
+pub(crate) use self::supervisor::resume;
+pub use self::versions::{SavepointRow, VersionRow};
+pub(crate) use self::versions::{savepoints, versions};
+use crate::pipeline::{Pipeline, check_name};
+use crate::{Freshet, Reply, Script, moment};
+
+/// Each has a few threads.
+const MAX_PIPELINES: usize = 1_000;
+
+impl From<Version> for Script {
+    fn from(version: Version) -> Self {
+        Self { text: version.sql, file: None, assumes: version.uses.relations }
+    }
+}
+
+impl Freshet {
+    pub(crate) fn version(&self, pipeline: &str, number: u64) -> Result<Version> {
+        let found = self.wait(self.meta.get::<Version>(&[json!(pipeline), json!(number)]))?;
+        let version = found.ok_or_else(|| {
+            Error::invalid(format!("{pipeline} has no version {number}")).because(Cause::Missing)
+        })?;
+        Ok(Version { sql: self.vault.unprotect(pipeline, &version.sql)?, ..version })
+    }
+
+    /// The server's settings, with a pipeline's own number of workers.
+    fn config_with(&self, parallelism: Option<u64>) -> Result<Config> {
+        let pinned =
+            |it: u64| self.config.pinned("pipeline.parallelism", &it.to_string(), "parallelism");
+        parallelism.map_or_else(|| Ok(self.config.clone()), pinned)
+    }
+
+    fn bind(
+        &self,
+        name: &str,
+        script: &Script,
+        parallelism: Option<u64>,
+        start: Start,
+    ) -> Result<Pipeline<'_>> {
+        let config = self.config_with(parallelism)?;
+        Ok(Pipeline::bind(self, &config, script, self.around.clone())?.pinned(name, start, &config))
+    }
+
+    fn bind_version(
+        &self,
+        deployment: &Deployment,
+        number: u64,
+        start: Start,
+    ) -> Result<Pipeline<'_>> {
+        let Deployment { name, parallelism, .. } = deployment;
+        let bound = self.bind(name, &self.version(name, number)?.into(), *parallelism, start);
+        bound.map_err(|it| it.without_span().context(format!("version {number} of {name}")))
+    }
+
+    pub fn start_of(&self, Reset { keep_rows, from }: &Reset) -> Result<Start> {
+        let from = from.as_deref().map(|it| moment::parse(it, &self.clock)).transpose()?;
+        Ok(Start::Reset { keep_rows: *keep_rows, from })
+    }
+}
+
+/// What a deploy would do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effect {
+    Creates,
+    Nothing,
+    Rescales,
+    /// A new version, which goes on from the state of the last.
+    Keeps,
+    Resets,
+}
+
+/// A deploy that has been bound, but not made.
+struct Planned<'a> {
+    name: String,
+    pipeline: Pipeline<'a>,
+    /// As it is to be stored.
+    sql: String,
+    uses: Uses,
+    parallelism: Option<u64>,
+    start: Start,
+    effect: Effect,
+    old: Option<Version>,
+}
+
+fn is_same_sql(a: &str, b: &str) -> bool {
+    let prints = |sql| {
+        parse::script(sql).map(|all| Vec::from_iter(all.into_iter().map(|it| it.fingerprint))).ok()
+    };
+    a == b || prints(a).is_some_and(|it| Some(it) == prints(b))
+}
+
+impl<'a> Planned<'a> {
+    fn new(freshet: &'a Freshet, deploy: &Deploy, assumes: &[Definition]) -> Result<Self> {
+        let Deploy { name, script, .. } = deploy;
+        check_name("pipeline", name)?;
+        let deployment = freshet.one::<Deployment>(name)?;
+        let old = deployment.as_ref().map(|it| freshet.version(name, it.version)).transpose()?;
+        let before = deployment.as_ref().and_then(|it| it.parallelism);
+        let parallelism = deploy.parallelism.or(before);
+        let start = deploy.reset.as_ref().map_or(Ok(Start::Resume), |it| freshet.start_of(it))?;
+        let own = Script { text: script.text.clone(), file: None, assumes: assumes.into() };
+        let pipeline =
+            freshet.bind(name, &own, parallelism, start).map_err(|it| script.locate(it))?;
+        let uses = pipeline.uses();
+        let is_same = |old: &Version| {
+            let (ours, theirs) = (&uses.relations, &old.uses.relations);
+            is_same_sql(&old.sql, &script.text)
+                && ours.len() == theirs.len()
+                && ours.iter().zip(theirs).all(|(a, b)| is_same_sql(&a.sql, &b.sql))
+        };
+        let effect = match &old {
+            None => Effect::Creates,
+            Some(_) if start != Start::Resume => Effect::Resets,
+            Some(old) if !is_same(old) => Effect::Keeps,
+            Some(_) if parallelism != before => Effect::Rescales,
+            Some(_) => Effect::Nothing,
+        };
+        Ok(Self {
+            name: name.clone(),
+            pipeline,
+            sql: script.text.clone(),
+            uses,
+            parallelism,
+            start,
+            effect,
+            old,
+        })
+    }
+
+    /// Refuses it if the state or the targets don't fit.
+    fn check(&self, freshet: &Freshet) -> Result<()> {
+        if matches!(self.effect, Effect::Nothing | Effect::Rescales) {
+            return Ok(());
+        }
+        let checked =
+            self.pipeline.check(&self.name, self.start, freshet.live.get(&self.name).is_going());
+        checked.map_err(|it| misfit(&self.name, it))
+    }
+
+    fn carry_out(self, held: &Held, user: &str, reply: &mut dyn Reply) -> Result<()> {
+        let (freshet, name) = (held.freshet, &self.name);
+        let old = freshet.one::<Deployment>(name)?;
+        if old.as_ref().map(|it| it.version) != self.old.as_ref().map(|it| it.version) {
+            return Err(
+                Error::invalid(format!("{name} was changed meanwhile")).because(Cause::Conflict)
+            );
+        }
+        match (self.effect, &old) {
+            (Effect::Nothing, _) => return Ok(()),
+            (Effect::Rescales, _) => return held.rescale(self.parallelism),
+            (_, None) if freshet.all::<Deployment>(&[])?.len() >= MAX_PIPELINES => {
+                return Err(Error::invalid(format!(
+                    "a server has {MAX_PIPELINES} pipelines at most"
+                )));
+            }
+            _ => {}
+        }
+        held.at_rest(|| {
+            if let Some(old) = &old {
+                versions::keep_ending(held, old, reply);
+            }
+            self.check(freshet)?;
+            let number =
+                freshet.all::<Version>(&[json!(name)])?.last().map_or(1, |it| it.version + 1);
+            freshet.put(&Version {
+                pipeline: name.clone(),
+                version: number,
+                previous: old.as_ref().map(|it| it.version),
+                sql: freshet.vault.protect(name, &self.sql)?,
+                uses: self.uses.clone(),
+                deployed_at: freshet.clock.now(),
+                deployed_by: user.into(),
+            })?;
+            self.pipeline.consequences(name, self.start).iter().for_each(|it| reply.notice(it));
+            held.switch(Deployment {
+                name: name.clone(),
+                version: number,
+                parallelism: self.parallelism,
+                state: old.as_ref().map_or(State::Running, |it| it.state),
+                error: None,
+                beginning: beginning(self.start),
+            })?;
+            tracing::info!(pipeline = name, "version {number} was deployed by {user}");
+            Ok(())
+        })
+    }
+}
+
+fn beginning(start: Start) -> Option<Beginning> {
+    (start != Start::Resume).then(|| Beginning { life: Uuid::new_v4(), start })
+}
+
+/// Words a refusal to go on from a pipeline's state for those who deploy.
+fn misfit(name: &str, error: Error) -> Error {
+    let error = match error.help().unwrap_or_default() {
+        help if help.contains("`--reset`") => error.with_help(format!(
+            "to start over, apply it with `--reset {name}`, or write RESET before AS; with `--keep-rows --from TIME`, \
+             or RESET KEEP ROWS FROM 'time', its tables stay"
+        )),
+        _ => error,
+    };
+    match error.kind() {
+        freshet_core::ErrorKind::Unavailable => error,
+        _ => error.because(Cause::Conflict),
+    }
+}
+
+pub(crate) fn deploy(
+    freshet: &Arc<Freshet>,
+    deploy: &Deploy,
+    user: &str,
+    reply: &mut dyn Reply,
+) -> Result<()> {
+    hold(freshet, &deploy.name, |held| {
+        if deploy.if_exists == IfExists::Keep && freshet.one::<Deployment>(&deploy.name)?.is_some()
+        {
+            return Ok(());
+        }
+        let planned = Planned::new(freshet, deploy, &[])?;
+        if deploy.if_exists == IfExists::Refuse
+            && !matches!(planned.effect, Effect::Creates | Effect::Nothing)
+        {
+            return Err(Error::invalid(format!(
+                "the pipeline {} exists, and is declared otherwise",
+                deploy.name
+            ))
+            .with_help("deploy a new version with `CREATE OR REPLACE PIPELINE`")
+            .because(Cause::Conflict));
+        }
+        planned.check(freshet)?;
+        planned.pipeline.plan.warnings().iter().for_each(|it| reply.notice(it));
+        planned.carry_out(held, user, reply)
+    })
+}

@@ -1,0 +1,130 @@
+//! The thread that looks after one pipeline: it binds it, runs it, and does both again after a failure.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use freshet_config::PipelineSettings;
+use freshet_core::{Error, Result};
+use freshet_engine::Ending;
+use freshet_meta::{Deployment, Start, State};
+use freshet_state::Totals;
+
+use crate::pipeline::{Live, Restarts, missing};
+use crate::{Freshet, Reply, Run, STACK_BYTES, Script};
+
+/// Starts those that were running when the server last was.
+pub(crate) fn resume(freshet: &Arc<Freshet>) -> Result<()> {
+    freshet.all::<Deployment>(&[])?.iter().try_for_each(|it| follow(freshet, it))
+}
+
+/// Makes a pipeline that is at rest be as `deployment` says.
+pub(super) fn follow(freshet: &Arc<Freshet>, deployment: &Deployment) -> Result<()> {
+    let (name, live) = (deployment.name.clone(), freshet.live.get(&deployment.name));
+    let follows = freshet.version(&name, deployment.version).is_ok_and(|it| it.uses.follows);
+    if deployment.state != State::Running {
+        live.set(deployment.state, deployment.error.clone(), follows);
+        return Ok(());
+    }
+    live.monitor.renew();
+    live.set(State::Starting, None, follows);
+    let (freshet, own) = (freshet.clone(), live.clone());
+    let look_after = move || {
+        let _span = tracing::error_span!("server", pipeline = name).entered();
+        let (state, error) = keep_running(&freshet, &name, &own);
+        let error = error.map(|it| it.to_string().replace('\0', " "));
+        // One that was told to stop has been noted by whoever told it, or is to resume.
+        if state != State::Stopped {
+            let noted = freshet.one::<Deployment>(&name).and_then(|found| match found {
+                Some(it) if it.state == State::Running => {
+                    freshet.put(&Deployment { state, error: error.clone(), ..it })
+                }
+                _ => Ok(()),
+            });
+            noted.unwrap_or_else(
+                |error| tracing::warn!(%error, "could not record that it has {state}"),
+            );
+        }
+        own.set(state, error, follows);
+    };
+    let thread = std::thread::Builder::new().name("pipeline".into()).stack_size(STACK_BYTES);
+    let failed = |error: &std::io::Error| live.set(State::Failed, Some(error.to_string()), follows);
+    Ok(thread.spawn(look_after).map(drop).inspect_err(failed)?)
+}
+
+fn keep_running(freshet: &Freshet, name: &str, live: &Live) -> (State, Option<Error>) {
+    let (mut restarts, mut settings) =
+        (Restarts::on_server(), freshet.config.settings().pipeline.clone());
+    loop {
+        let began = Instant::now();
+        let ended = catch_unwind(AssertUnwindSafe(|| attempt(freshet, name, live, &mut settings)));
+        let error = match ended.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
+            Ok(state) => {
+                tracing::info!("{state}");
+                return (state, None);
+            }
+            Err(error) => error,
+        };
+        if live.monitor.is_stopping() {
+            tracing::warn!(%error, "stopped without a last checkpoint");
+            return (State::Stopped, None);
+        }
+        let Some(delay) = restarts.after(&error, began.elapsed(), &settings) else {
+            tracing::error!(%error, help = error.help(), "failed");
+            return (State::Failed, Some(error));
+        };
+        live.note_restart(error.to_string(), freshet.clock.now());
+        if !Restarts::wait(name, &error, delay, &live.monitor) {
+            return (State::Stopped, None);
+        }
+    }
+}
+
+/// Leaves the script's own `settings`, once it is bound.
+fn attempt(
+    freshet: &Freshet,
+    name: &str,
+    live: &Live,
+    settings: &mut PipelineSettings,
+) -> Result<State> {
+    let deployment = freshet.one::<Deployment>(name)?.ok_or_else(|| missing(freshet, name))?;
+    let deployment = settle(freshet, deployment, live)?;
+    let pipeline = freshet.bind_version(&deployment, deployment.version, Start::Resume)?;
+    settings.clone_from(&pipeline.config().settings().pipeline);
+    let (script, monitor) = (&Script::default(), live.monitor.clone());
+    let run =
+        Run { script, name: name.into(), start: Start::Resume, until_caught_up: false, monitor };
+    let mut outcome = Outcome(State::Stopped);
+    pipeline.run(&run, &mut outcome).map(|()| outcome.0)
+}
+
+/// Carries out the beginning that has been decided for it, if there is one.
+pub(super) fn settle(freshet: &Freshet, deployment: Deployment, live: &Live) -> Result<Deployment> {
+    let Some(beginning) = deployment.beginning else { return Ok(deployment) };
+    let pipeline = freshet.bind_version(&deployment, deployment.version, beginning.start)?;
+    pipeline.begin(&deployment.name, beginning, &live.monitor)?;
+    // It may have been told to stop meanwhile.
+    let latest = freshet.one::<Deployment>(&deployment.name)?.unwrap_or(deployment);
+    let settled = Deployment { beginning: None, ..latest };
+    freshet.put(&settled).map(|()| settled)
+}
+
+struct Outcome(State);
+
+impl Reply for Outcome {
+    fn rows(
+        &mut self,
+        _: SchemaRef,
+        _: &mut dyn Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()> {
+        Err(Error::internal("a pipeline gave an answer"))
+    }
+
+    fn summary(&mut self, _: Totals, ending: Option<Ending>) {
+        if ending == Some(Ending::Finished) {
+            self.0 = State::Finished;
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The pipelines of this process, as they are right now. Looking at them waits for nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use freshet_core::Result;
+use freshet_core::database::Health;
+use freshet_core::time::Micros;
+use freshet_engine::{CheckpointTaken, Metrics, Monitor};
+use freshet_meta::State;
+use parking_lot::{Condvar, Mutex};
+
+use super::health;
+use crate::Freshet;
+
+/// How often the databases that pipelines follow are asked how far behind those are.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub(crate) struct Registry(Mutex<BTreeMap<String, Arc<Live>>>);
+
+#[derive(Default)]
+pub(crate) struct Live {
+    pub monitor: Monitor,
+    /// Held by whoever deploys, stops or otherwise changes it.
+    pub changing: Mutex<()>,
+    status: Mutex<Status>,
+    ended: Condvar,
+}
+
+#[derive(Default)]
+struct Status {
+    /// `None` until it is deployed. It is `Starting` for as long as a thread looks after it.
+    state: Option<State>,
+    error: Option<(String, Micros)>,
+    restarts: u64,
+    follows: bool,
+    health: Vec<(String, Health)>,
+}
+
+/// One pipeline at one moment.
+#[derive(Clone, Debug)]
+pub struct Observed {
+    pub name: String,
+    pub state: State,
+    /// Why it failed, or last restarted, unless it has got on since.
+    pub error: Option<String>,
+    pub restarts: u64,
+    /// Only while it runs.
+    pub metrics: Option<Metrics>,
+    pub checkpoints: Vec<CheckpointTaken>,
+    /// How many there have been, and their time together.
+    pub checkpoint_sums: (u64, Micros),
+    /// By connection, as of a few seconds ago.
+    pub health: Vec<(String, Health)>,
+}
+
+impl Registry {
+    pub fn get(&self, name: &str) -> Arc<Live> {
+        let mut all = self.0.lock();
+        all.retain(|_, it| Arc::strong_count(it) > 1 || it.status.lock().state.is_some());
+        all.entry(name.into()).or_default().clone()
+    }
+
+    pub fn add(&self, name: &str, monitor: Monitor) -> Arc<Live> {
+        let live = Arc::new(Live { monitor, ..Live::default() });
+        self.0.lock().insert(name.into(), live.clone());
+        live
+    }
+
+    pub fn all(&self) -> Vec<(String, Arc<Live>)> {
+        self.0.lock().iter().map(|(name, it)| (name.clone(), it.clone())).collect()
+    }
+}
+
+impl Live {
+    pub fn set(&self, state: State, error: Option<String>, follows: bool) {
+        let mut status = self.status.lock();
+        (status.state, status.error, status.follows) =
+            (Some(state), error.map(|it| (it, Micros::MAX)), follows);
+        self.ended.notify_all();
+    }
+
+    pub fn forget(&self) {
+        *self.status.lock() = Status::default();
+    }
+
+    pub fn note_restart(&self, error: String, now: Micros) {
+        let mut status = self.status.lock();
+        (status.error, status.restarts) = (Some((error, now)), status.restarts + 1);
+    }
+
+    pub fn is_going(&self) -> bool {
+        self.status.lock().state == Some(State::Starting)
+    }
+
+    /// False if it is still going after so long.
+    pub fn wait_for_end(&self, patience: Duration) -> bool {
+        let is_going = |it: &mut Status| it.state == Some(State::Starting);
+        !self.ended.wait_while_for(&mut self.status.lock(), is_going, patience).timed_out()
+    }
+
+    pub fn observe(&self, name: &str, freshet: &Freshet) -> Option<Observed> {
+        let (metrics, checkpoints) = (self.monitor.metrics(), self.monitor.checkpoints());
+        let status = self.status.lock();
+        let healthy =
+            freshet_core::time::micros(freshet.config.settings().pipeline.healthy_duration.0);
+        let has_got_on = |failed_at: Micros| {
+            let is_quiet = metrics.as_ref().is_some_and(|it| it.checkpointing_since.is_none());
+            checkpoints.last().is_some_and(|it| it.started_at > failed_at)
+                || (is_quiet && freshet.clock.now().saturating_sub(failed_at) > healthy)
+        };
+        Some(Observed {
+            name: name.into(),
+            state: if metrics.is_some() { State::Running } else { status.state? },
+            error: status.error.clone().filter(|it| !has_got_on(it.1)).map(|it| it.0),
+            restarts: status.restarts,
+            checkpoint_sums: self.monitor.checkpoint_sums(),
+            health: status.health.clone(),
+            metrics,
+            checkpoints,
+        })
+    }
+}
+
+impl Freshet {
+    pub fn observe(&self) -> Vec<Observed> {
+        self.live.all().iter().filter_map(|(name, it)| it.observe(name, self)).collect()
+    }
+
+    /// Keeps the health of followed databases current for [`Self::observe`], and expires old logs.
+    pub fn watch(self: &Arc<Self>) -> Result<()> {
+        let (freshet, mut expired_at) = (self.clone(), None::<Instant>);
+        let look = move || loop {
+            for (name, live) in freshet.live.all() {
+                let follows = live.status.lock().follows;
+                let health =
+                    if follows { health::of_journals(&freshet, &name) } else { Vec::new() };
+                live.status.lock().health = health;
+            }
+            if expired_at.is_none_or(|it| it.elapsed() > EXPIRY_INTERVAL) {
+                expired_at = Some(Instant::now());
+                freshet.expire_logs();
+            }
+            std::thread::sleep(HEALTH_INTERVAL);
+        };
+        std::thread::Builder::new().name("watch".into()).spawn(look).map(drop).map_err(Into::into)
+    }
+}

@@ -1,0 +1,161 @@
+//! A savepoint is a copy of one checkpoint, beside the pipeline's own, and a pin on each of its lake
+//! tables. In the copy, a sink's pending commit is the one that takes its target back.
+
+use freshet_core::sink::{Commit, Stamp};
+use freshet_core::{Error, ErrorKind, Result};
+use freshet_lake::TableName;
+use freshet_meta::{Replay, Savepoint, Start};
+use freshet_state::recovery::{self, Outline};
+use freshet_state::{Checkpoints, Manifest};
+use itertools::Itertools;
+use serde_json::json;
+use uuid::Uuid;
+
+use super::Pipeline;
+use super::start::Claim;
+use crate::Freshet;
+
+fn place(freshet: &Freshet, pipeline: &str, id: Uuid) -> Result<Checkpoints> {
+    let checkpoints = freshet.stores.open(&freshet.config.settings().checkpoint_url)?;
+    Ok(Checkpoints::new(checkpoints.child(&format!(".savepoints/{pipeline}/{id}"))))
+}
+
+impl Pipeline<'_> {
+    /// Only while it is at rest.
+    pub fn save(&self, pipeline: &str, version: u64, name: Option<&str>) -> Result<Savepoint> {
+        let (freshet, claim) = (self.freshet, self.claim(pipeline)?);
+        let mut manifest = self.take_over(&claim, Start::Resume, false)?;
+        let tables = self.targets.iter().filter_map(|it| it.table.clone()).unique();
+        let mut record = Savepoint {
+            pipeline: pipeline.into(),
+            id: Uuid::new_v4(),
+            name: name.map(String::from),
+            version,
+            tables: tables.map(|it| (it.namespace, it.name)).collect(),
+            is_complete: false,
+            created_at: freshet.clock.now(),
+        };
+        freshet.put(&record)?;
+        let (sinks, stamp) = (self.committers(), Stamp { uuid: record.id, checkpoint: 0 });
+        for (name, saved) in &mut manifest.sinks {
+            let pin =
+                sinks.get(name).map(|it| self.ask(&claim, name, it.pin(&record.id.to_string())));
+            saved.pending = pin.transpose()?.flatten().map(|pin| Commit {
+                pipeline: Some(pipeline.into()),
+                stamp,
+                previous: None,
+                replace: false,
+                work: vec![pin],
+            });
+        }
+        freshet
+            .wait(claim.checkpoints.save_to(&manifest, &place(freshet, pipeline, record.id)?))?;
+        record.is_complete = true;
+        freshet.put(&record).map(|()| record)
+    }
+
+    pub(super) fn savepoint(&self, pipeline: &str, id: Uuid) -> Result<(Manifest, Checkpoints)> {
+        let place = place(self.freshet, pipeline, id)?;
+        let gone = || Error::failed(format!("the savepoint is gone from {}", place.url()));
+        Ok((self.freshet.wait(place.latest())?.ok_or_else(gone)?, place))
+    }
+
+    /// The manifest that goes back to a savepoint, unless that would leave a gap.
+    pub(super) fn rewind(
+        &self,
+        claim: &Claim,
+        id: Uuid,
+        latest: Option<&Manifest>,
+        outline: &Outline,
+    ) -> Result<Manifest> {
+        let ((saved, place), none) = (self.savepoint(claim.name, id)?, Manifest::default());
+        let latest = latest.unwrap_or(&none);
+        let manifest = recovery::rewind(&saved, latest, outline, claim.life)?;
+        for (name, sink) in self.committers() {
+            let commits = manifest.sinks.get(&name).into_iter().flat_map(|it| &it.pending);
+            commits
+                .flat_map(|it| &it.work)
+                .try_for_each(|pin| self.ask(claim, &name, sink.check_return(claim.name, pin)))?;
+        }
+        let runtime = &self.freshet.around.runtime;
+        match self.plan.lost_partition(
+            (latest, &claim.checkpoints),
+            Some((&saved, &place)),
+            runtime,
+        ) {
+            Ok(Some(lost)) => Err(Error::failed(format!(
+                "going back would leave a gap: {lost} has been read since, and is gone"
+            ))
+            .with_help("put it back, or deploy the earlier SQL as a new version")),
+            Err(error) if error.kind() != ErrorKind::Data => Err(error),
+            _ => Ok(manifest),
+        }
+    }
+
+    /// Puts back what the manifest from [`Self::rewind`] will need.
+    pub(super) fn restore_files(&self, claim: &Claim, id: Uuid) -> Result<()> {
+        let (freshet, (saved, place)) = (self.freshet, self.savepoint(claim.name, id)?);
+        freshet.wait(place.copy_state(&saved, &claim.checkpoints))?;
+        // Its replays were read before it was taken, or are yet to be. Later ones mended later rejects.
+        let record =
+            freshet.wait(freshet.meta.get::<Savepoint>(&[json!(claim.name), json!(id)]))?;
+        let replays = freshet.all::<Replay>(&[json!(claim.name)])?.into_iter();
+        let mut earlier = replays.filter(|it| {
+            it.lives.contains(&saved.uuid)
+                && record.as_ref().is_some_and(|own| it.created_at < own.created_at)
+        });
+        earlier.try_for_each(|it| {
+            freshet.put(&Replay { lives: [it.lives, vec![claim.life]].concat(), ..it })
+        })
+    }
+
+    /// What whoever starts it so should know.
+    pub fn consequences(&self, name: &str, start: Start) -> Vec<String> {
+        let mut all = Vec::new();
+        let mut tell = |names: Vec<&str>, what: &str| {
+            all.extend(
+                (!names.is_empty())
+                    .then(|| format!("{what}: {}", names.iter().unique().join(", "))),
+            );
+        };
+        match start {
+            Start::Reset { from: Some(_), .. } => {
+                tell(
+                    self.plan.untimed_sources().0,
+                    "these sources have no event time, and are read from their start",
+                );
+            }
+            Start::Savepoint(_) => {
+                let outside =
+                    self.targets.iter().filter(|it| it.table.is_none()).map(|it| it.name.as_str());
+                tell(
+                    outside.collect(),
+                    "these sinks can't go back, so they keep what they have and will see rows again",
+                );
+                let databases = self.plan.journals().iter().map(|it| it.connection.as_str());
+                tell(
+                    databases.collect(),
+                    "these databases can't be read again from there, and are copied anew",
+                );
+                let latest = self.saved(name, None).unwrap_or_default();
+                let others = latest.sinks.keys().filter(|it| !self.sinks().contains_key(*it));
+                tell(
+                    others.map(String::as_str).collect(),
+                    "these targets are no longer written, and stay as they are",
+                );
+            }
+            _ => {}
+        }
+        all
+    }
+}
+
+pub(crate) fn delete(freshet: &Freshet, savepoint: Savepoint) -> Result<()> {
+    let Savepoint { pipeline, id, tables, .. } = savepoint.clone();
+    freshet.put(&Savepoint { is_complete: false, ..savepoint })?;
+    for (namespace, name) in tables {
+        freshet.wait(freshet.lake.unpin(&TableName { namespace, name }, &id.to_string()))?;
+    }
+    freshet.wait(place(freshet, &pipeline, id)?.erase())?;
+    freshet.wait(freshet.meta.delete::<Savepoint>(&[json!(pipeline), json!(id)]))
+}

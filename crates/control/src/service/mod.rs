@@ -1,0 +1,212 @@
+//! What a data directory has only while a server runs on it: pipelines and jobs that are looked after,
+//! limits on queries, and their history.
+
+mod admission;
+mod history;
+mod visit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use freshet_core::connector::Surroundings;
+use freshet_core::options::Options;
+use freshet_core::{Cause, Confinement, Error, Result, Secrets};
+use freshet_engine::MemoryPool;
+use freshet_meta::{Claim, Flag};
+use freshet_query::Budget;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use self::admission::Admission;
+use self::history::History;
+pub use self::history::QueryRow;
+pub(crate) use self::visit::Visit;
+use crate::jobs::Scheduler;
+use crate::locks::Lock;
+use crate::{Freshet, deploy, jobs, server_of};
+
+const MAINTENANCE: &str = "maintenance";
+
+pub(crate) struct Service {
+    lock: Lock,
+    _claim: Claim,
+    admission: Admission,
+    pub history: History,
+    pub scheduler: Scheduler,
+    /// Held while files are applied.
+    pub applying: Mutex<()>,
+    /// Queries compute here, so that they can't hold up pipelines' I/O.
+    pub runtime: Handle,
+    pub budget: Budget,
+    pub pool: Arc<MemoryPool>,
+    is_in_maintenance: AtomicBool,
+    is_draining: AtomicBool,
+}
+
+/// How busy a server is.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    pub running_queries: usize,
+    pub queued_queries: usize,
+    /// For each door and outcome, how many statements have ended, and their seconds together.
+    pub ended: Vec<(&'static str, &'static str, u64, f64)>,
+    pub query_memory: usize,
+    pub state_memory: usize,
+    pub is_in_maintenance: bool,
+    /// Each job that has run, and whether its last run failed.
+    pub jobs: Vec<(String, bool)>,
+}
+
+impl Service {
+    pub fn is_in_maintenance(&self) -> bool {
+        self.is_in_maintenance.load(SeqCst)
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(SeqCst)
+    }
+}
+
+impl Freshet {
+    /// Takes the data directory and the database for a server, whose queries compute on `runtime`.
+    /// Nothing runs until [`Self::resume`].
+    pub fn into_server(mut self, runtime: Handle) -> Result<Self> {
+        let settings = self.config.settings();
+        let lock = Lock::of_server(&settings.data_dir)?.ok_or_else(|| {
+            let at =
+                server_of(&settings.data_dir).map(|it| format!(", at {it}")).unwrap_or_default();
+            Error::failed(format!(
+                "a server is running on {} already{at}",
+                settings.data_dir.display()
+            ))
+        })?;
+        let files = self.files_dir();
+        freshet_store::create_dir_all(&files)?;
+        let roots = settings.files.roots.0.iter().map(Into::into).chain([files.clone()]);
+        self.around = Surroundings {
+            working_dir: files,
+            confinement: Confinement::to(roots),
+            secrets: self.vault.for_server(&self.process.secrets),
+            runtime: self.process.runtime.clone(),
+        };
+        let claim = self.wait(self.meta.claim())?;
+        self.open_vault()?;
+        let is_in_maintenance = self.one::<Flag>(MAINTENANCE)?.is_some_and(|it| it.is_on);
+        self.service = Some(Service {
+            lock,
+            _claim: claim,
+            admission: Admission::new(&settings.query),
+            history: History::new(settings.query.history_size),
+            scheduler: Scheduler::default(),
+            applying: Mutex::default(),
+            runtime,
+            budget: Budget::new(settings.query.max_memory.bytes()),
+            // The rest is for sinks' buffers, and for batches on their way.
+            pool: MemoryPool::new(settings.pipeline.max_memory.bytes() / 2),
+            is_in_maintenance: is_in_maintenance.into(),
+            is_draining: false.into(),
+        });
+        Ok(self)
+    }
+
+    /// Starts the pipelines that were running, and the jobs' schedules. Local commands reach the
+    /// server at `url` from now on.
+    pub fn resume(self: &Arc<Self>, url: &str) -> Result<()> {
+        self.service()?.lock.announce(url)?;
+        jobs::resume(self)?;
+        deploy::resume(self)?;
+        self.watch()
+    }
+
+    /// Takes no more requests. Waits for those under way and for each pipeline's last checkpoint, and
+    /// gives up on what is left after `drain-timeout`. True if nothing was.
+    pub fn drain(&self) -> Result<bool> {
+        let (service, deadline) =
+            (self.service()?, Instant::now() + self.config.settings().drain_timeout.0);
+        service.is_draining.store(true, SeqCst);
+        let is_idle = || {
+            // A request that is under way may yet start one.
+            self.live.all().iter().for_each(|(_, it)| it.monitor.stop());
+            service.history.is_idle()
+                && self.live.all().iter().all(|(_, it)| !it.is_going())
+                && service.scheduler.is_idle()
+        };
+        let wait_until = |deadline| {
+            while !is_idle() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            is_idle()
+        };
+        if wait_until(deadline) {
+            return Ok(true);
+        }
+        service.history.cancel_all();
+        self.live.all().iter().for_each(|(_, it)| it.monitor.abandon());
+        wait_until(deadline + Duration::from_secs(1));
+        Ok(false)
+    }
+
+    pub fn is_server(&self) -> bool {
+        self.service.is_some()
+    }
+
+    /// `None` unless this is a server.
+    pub fn load(&self) -> Option<Load> {
+        let service = self.service.as_ref()?;
+        let (running_queries, queued_queries) = service.admission.counts();
+        Some(Load {
+            running_queries,
+            queued_queries,
+            ended: service.history.sums(),
+            query_memory: service.budget.used(),
+            state_memory: service.pool.used(),
+            is_in_maintenance: service.is_in_maintenance(),
+            jobs: service.scheduler.outcomes(),
+        })
+    }
+
+    /// Where a server's built-in connection `local` is rooted.
+    pub(crate) fn files_dir(&self) -> std::path::PathBuf {
+        self.config.settings().data_dir.join("files")
+    }
+
+    pub(crate) fn service(&self) -> Result<&Service> {
+        self.service.as_ref().ok_or_else(|| {
+            let help = match server_of(&self.config.settings().data_dir) {
+                Some(url) => format!("add `--url {url}`"),
+                None => "start one with `freshet serve`, or name one with `--url`".into(),
+            };
+            Error::invalid("this needs a server").with_help(help)
+        })
+    }
+
+    /// For a connection of the settings. The operator wrote it, so its secrets are the environment's,
+    /// and its own files are in reach; but tables can't climb out of its root.
+    pub(crate) fn operators_surroundings(&self, options: &Options) -> Surroundings {
+        let environment = self.process.secrets.clone();
+        let root = options.get("root").and_then(|it| environment.expand(it.as_str()?).ok());
+        let secrets = environment.clone().with_vault(move |name| {
+            environment.value(name).inspect(|value| Secrets::guard(name, value))
+        });
+        let confinement = root.map(|it| Confinement::to([self.process.working_dir.join(it)]));
+        Surroundings {
+            secrets,
+            confinement: confinement.unwrap_or_default(),
+            ..self.process.clone()
+        }
+    }
+
+    pub(crate) fn set_maintenance(&self, is_on: bool) -> Result<()> {
+        let service = self.service()?;
+        self.put(&Flag { name: MAINTENANCE.into(), is_on })?;
+        service.is_in_maintenance.store(is_on, SeqCst);
+        service.scheduler.wake();
+        tracing::info!("maintenance mode is {}", if is_on { "on" } else { "off" });
+        Ok(())
+    }
+}
+
+pub(crate) fn paused(why: &str) -> Error {
+    Error::unavailable(why).because(Cause::Paused)
+}

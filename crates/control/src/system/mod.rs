@@ -1,0 +1,235 @@
+//! The tables in which Freshet tells of itself: `system`, `information_schema` and `pg_catalog`.
+//! A statement sees each as it was when the statement was planned.
+
+mod information;
+mod postgres;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::catalog::TableProvider;
+use datafusion::datasource::MemTable;
+use freshet_core::Result;
+use freshet_core::batch::relabel;
+use freshet_meta::Deployment;
+use freshet_sql::error::{not_built, planning};
+use freshet_sql::parse::{Name, ObjectKind, hide_secrets};
+
+pub use self::postgres::PgType;
+use crate::answers::*;
+use crate::rows::{At, rows};
+use crate::scope::{PUBLIC, Scope};
+use crate::{Freshet, Observed, deploy, inspect, jobs, pipeline};
+
+const SYSTEM: &str = "system";
+const INFORMATION_SCHEMA: &str = "information_schema";
+pub(crate) const PG_CATALOG: &str = "pg_catalog";
+
+struct Table {
+    name: &'static str,
+    schema: fn() -> SchemaRef,
+    rows: fn(&Scope) -> Result<RecordBatch>,
+}
+
+/// Each with its row, and a function of the scope that gives those.
+macro_rules! tables {
+    ($($name:literal: $row:ty = $rows:expr,)*) => {
+        &[$($crate::system::Table {
+            name: $name,
+            schema: <$row as $crate::rows::Row>::schema,
+            rows: |scope| {
+                let rows: fn(&$crate::scope::Scope) -> freshet_core::Result<Vec<$row>> = $rows;
+                $crate::rows::Row::batch(rows(scope)?)
+            },
+        },)*]
+    };
+}
+use tables;
+
+const TABLES: &[Table] = tables! {
+    "pipelines": PipelineStatus = |it| pipeline::statuses(it.freshet),
+    "versions": VersionRow = |it| of_deployments(it.freshet, |own| deploy::versions(it.freshet, own)),
+    "savepoints": SavepointRow = |it| of_deployments(it.freshet, |own| deploy::savepoints(it.freshet, &own.name)),
+    "checkpoints": CheckpointRow = |it| Ok(checkpoints(it.freshet)),
+    "sources": SourceRow = |it| Ok(sources(it.freshet)),
+    "operators": OperatorRow = |it| Ok(operators(it.freshet)),
+    "queries": QueryRow = |it| {
+        Ok(it.freshet.service.iter().flat_map(|own| own.history.list(At(it.freshet.clock.now()))).collect())
+    },
+    "jobs": JobRow = |it| jobs::list(it.freshet),
+    "job_runs": JobRunRow = |it| jobs::runs(it.freshet, None),
+    "connections": Named = |it| Ok(it.connections().into_iter().map(|(name, r#type)| Named { name, r#type }).collect()),
+    "secrets": SecretRow = |it| it.freshet.secrets(),
+};
+
+const NAMESPACES: [(&str, &[Table]); 3] =
+    [(SYSTEM, TABLES), (INFORMATION_SCHEMA, information::TABLES), (PG_CATALOG, postgres::TABLES)];
+
+pub(crate) fn find(
+    scope: &Scope,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Arc<dyn TableProvider>>> {
+    if namespace == SYSTEM && ["table_health", "audit", "lineage"].contains(&name) {
+        return Err(not_built(format!("system.{name}")));
+    }
+    let mut tables = NAMESPACES.iter().filter(|it| it.0 == namespace).flat_map(|it| it.1);
+    let Some(table) = tables.find(|it| it.name == name) else { return Ok(None) };
+    // Descriptions would follow the columns into queries, and keep unions from matching.
+    let plain = |it: &Arc<Field>| it.as_ref().clone().with_metadata(Default::default());
+    let schema = Arc::new(Schema::new(Vec::from_iter((table.schema)().fields().iter().map(plain))));
+    // A view of the catalog is listed in it too, and only its columns are wanted then.
+    let rows = match scope.is_listing() {
+        true => RecordBatch::new_empty(schema.clone()),
+        false => relabel((table.rows)(scope)?, &schema)?,
+    };
+    Ok(Some(Arc::new(MemTable::try_new(schema, vec![vec![rows]]).map_err(planning)?)))
+}
+
+rows! {
+    /// Each pipeline's last few in this process.
+    struct CheckpointRow {
+        pipeline: String,
+        checkpoint: u64,
+        started_at: At,
+        seconds: f64,
+        state_bytes: u64,
+        rows_read: u64,
+        rows_written: u64,
+    }
+
+    struct SourceRow {
+        pipeline: String,
+        source: String,
+        records: u64,
+        lag_records: Option<u64>,
+        lag_bytes: u64,
+        lag_seconds: f64,
+        watermark: Option<At>,
+    }
+
+    struct OperatorRow {
+        pipeline: String,
+        operator: String,
+        rows: u64,
+        seconds: f64,
+        memory_bytes: u64,
+    }
+}
+
+fn of_deployments<T>(
+    freshet: &Freshet,
+    rows: impl Fn(&Deployment) -> Result<Vec<T>>,
+) -> Result<Vec<T>> {
+    itertools::process_results(freshet.all(&[])?.iter().map(rows), |all| all.flatten().collect())
+}
+
+fn checkpoints(freshet: &Freshet) -> Vec<CheckpointRow> {
+    let of = |pipeline: Observed| {
+        pipeline.checkpoints.into_iter().map(move |it| CheckpointRow {
+            pipeline: pipeline.name.clone(),
+            checkpoint: it.sequence,
+            started_at: At(it.started_at),
+            seconds: it.micros as f64 / 1e6,
+            state_bytes: it.state_bytes,
+            rows_read: it.totals.read,
+            rows_written: it.totals.written,
+        })
+    };
+    freshet.observe().into_iter().flat_map(of).collect()
+}
+
+fn sources(freshet: &Freshet) -> Vec<SourceRow> {
+    let of = |pipeline: Observed| {
+        pipeline.metrics.into_iter().flat_map(|it| it.sources).map(move |it| SourceRow {
+            pipeline: pipeline.name.clone(),
+            source: it.name,
+            records: it.records,
+            lag_records: it.lag_records,
+            lag_bytes: it.lag_bytes,
+            lag_seconds: it.lag as f64 / 1e6,
+            watermark: it.watermark.map(At),
+        })
+    };
+    freshet.observe().into_iter().flat_map(of).collect()
+}
+
+fn operators(freshet: &Freshet) -> Vec<OperatorRow> {
+    let of = |pipeline: Observed| {
+        pipeline.metrics.into_iter().flat_map(|it| it.operators).map(move |it| OperatorRow {
+            pipeline: pipeline.name.clone(),
+            operator: it.name,
+            rows: it.work.rows,
+            seconds: it.work.micros as f64 / 1e6,
+            memory_bytes: it.memory as u64,
+        })
+    };
+    freshet.observe().into_iter().flat_map(of).collect()
+}
+
+/// Something that a query can read, as catalogs list it.
+struct Entry {
+    namespace: String,
+    name: String,
+    origin: Origin,
+}
+
+enum Origin {
+    Lake,
+    Table,
+    /// With its declaration.
+    View(String),
+    Own(fn() -> SchemaRef),
+}
+
+/// In order. Of two that have one name, the one that the name means.
+fn entries(scope: &Scope) -> Result<Vec<Entry>> {
+    let in_lake = scope.freshet.wait(scope.freshet.lake.tables())?.into_iter();
+    let mut all = Vec::from_iter(in_lake.map(|it| Entry {
+        namespace: it.namespace,
+        name: it.name,
+        origin: Origin::Lake,
+    }));
+    for (name, declared) in scope.all() {
+        let origin = match declared.kind() {
+            ObjectKind::Connection => continue,
+            ObjectKind::Table => Origin::Table,
+            ObjectKind::View => Origin::View(hide_secrets(&declared.located.text)),
+        };
+        all.push(Entry { namespace: PUBLIC.into(), name: name.into(), origin });
+    }
+    for (namespace, tables) in NAMESPACES {
+        all.extend(tables.iter().map(|it| Entry {
+            namespace: namespace.into(),
+            name: it.name.into(),
+            origin: Origin::Own(it.schema),
+        }));
+    }
+    all.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
+    all.dedup_by(|a, b| (&a.namespace, &a.name) == (&b.namespace, &b.name));
+    Ok(all)
+}
+
+fn namespaces(scope: &Scope) -> Result<Vec<String>> {
+    let all = entries(scope)?.into_iter().map(|it| it.namespace).chain([PUBLIC.into()]);
+    Ok(std::collections::BTreeSet::from_iter(all).into_iter().collect())
+}
+
+impl Entry {
+    fn is_view(&self) -> bool {
+        matches!(self.origin, Origin::View(_) | Origin::Own(_))
+    }
+
+    /// None, if it can't be opened: one broken table must not hide the others.
+    fn columns(&self, scope: &Scope) -> SchemaRef {
+        let parts = match self.origin {
+            Origin::Own(schema) => return schema(),
+            Origin::Lake => vec![self.namespace.clone(), self.name.clone()],
+            Origin::Table | Origin::View(_) => vec![self.name.clone()],
+        };
+        scope
+            .while_listing(|| inspect::columns(scope, &Name { parts, span: None }))
+            .unwrap_or_else(|_| Schema::empty().into())
+    }
+}

@@ -1,0 +1,38 @@
+//! What a run shows of itself while it goes.
+
+use freshet_core::time::Micros;
+use freshet_state::{Totals, Work};
+
+use crate::SourceMetrics;
+
+#[derive(Clone, Debug, Default)]
+pub struct Metrics {
+    /// Since the pipeline began, whether or not a checkpoint has them yet.
+    pub totals: Totals,
+    /// Of those, what its targets have.
+    pub committed: Totals,
+    pub workers: usize,
+    pub sources: Vec<SourceMetrics>,
+    pub operators: Vec<OperatorMetrics>,
+    /// When the checkpoint that is under way began.
+    pub checkpointing_since: Option<Micros>,
+}
+
+/// One line of the plan, in this run, on all workers together.
+#[derive(Clone, Debug, Default)]
+pub struct OperatorMetrics {
+    /// Its place in the plan, and its first word: `3:Aggregate`.
+    pub name: String,
+    pub work: Work,
+    pub memory: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CheckpointTaken {
+    pub sequence: u64,
+    pub started_at: Micros,
+    /// With its commits.
+    pub micros: Micros,
+    pub state_bytes: u64,
+    pub totals: Totals,
+}

@@ -1,0 +1,99 @@
+//! The tables, in the SQL that SQLite and Postgres share.
+
+/// Stands for a column that numbers its rows, which the two spell differently.
+pub const SERIAL: &str = "<serial>";
+
+/// Each brings the database from the version that is its index to the next.
+pub const MIGRATIONS: &[&str] = &[
+    "
+    CREATE TABLE definitions (
+        position <serial>,
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        sql TEXT NOT NULL,
+        UNIQUE (kind, name)
+    );
+    CREATE TABLE pipelines (
+        name TEXT PRIMARY KEY,
+        run TEXT NOT NULL,
+        script TEXT NOT NULL,
+        working_dir TEXT NOT NULL,
+        checkpoint_url TEXT NOT NULL,
+        state TEXT NOT NULL,
+        error TEXT,
+        started_at BIGINT NOT NULL,
+        ended_at BIGINT
+    );",
+    "
+    CREATE TABLE mirrored_tables (
+        pipeline TEXT NOT NULL,
+        mirror TEXT NOT NULL,
+        name TEXT NOT NULL,
+        is_paused BIGINT NOT NULL DEFAULT 0,
+        copies_asked BIGINT NOT NULL DEFAULT 0,
+        verdict TEXT,
+        verified_at BIGINT,
+        verified_copies BIGINT,
+        PRIMARY KEY (pipeline, mirror, name)
+    );",
+    "
+    CREATE TABLE secrets (name TEXT PRIMARY KEY, sealed TEXT NOT NULL, changed_at BIGINT NOT NULL);
+    CREATE TABLE flags (name TEXT PRIMARY KEY, is_on BOOLEAN NOT NULL);
+    CREATE TABLE deployments (
+        name TEXT PRIMARY KEY,
+        version BIGINT NOT NULL,
+        parallelism BIGINT,
+        state TEXT NOT NULL,
+        error TEXT,
+        beginning TEXT
+    );
+    CREATE TABLE versions (
+        pipeline TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        previous BIGINT,
+        sql TEXT NOT NULL,
+        uses TEXT NOT NULL,
+        deployed_at BIGINT NOT NULL,
+        deployed_by TEXT NOT NULL,
+        PRIMARY KEY (pipeline, version)
+    );
+    CREATE TABLE savepoints (
+        pipeline TEXT NOT NULL,
+        id TEXT NOT NULL,
+        name TEXT,
+        version BIGINT NOT NULL,
+        tables TEXT NOT NULL,
+        is_complete BOOLEAN NOT NULL,
+        created_at BIGINT NOT NULL,
+        PRIMARY KEY (pipeline, id)
+    );
+    CREATE TABLE replays (
+        pipeline TEXT NOT NULL,
+        id TEXT NOT NULL,
+        lives TEXT NOT NULL,
+        records TEXT NOT NULL,
+        created_at BIGINT NOT NULL,
+        PRIMARY KEY (pipeline, id)
+    );
+    CREATE TABLE jobs (
+        name TEXT PRIMARY KEY,
+        sql TEXT NOT NULL,
+        schedule TEXT,
+        zone TEXT,
+        is_paused BOOLEAN NOT NULL,
+        owner TEXT NOT NULL,
+        scheduled_until BIGINT NOT NULL
+    );
+    CREATE TABLE job_runs (
+        job TEXT NOT NULL,
+        run BIGINT NOT NULL,
+        is_scheduled BOOLEAN NOT NULL,
+        state TEXT NOT NULL,
+        error TEXT,
+        started_at BIGINT NOT NULL,
+        ended_at BIGINT,
+        rows_written BIGINT NOT NULL,
+        result_rows BIGINT,
+        PRIMARY KEY (job, run)
+    );",
+];

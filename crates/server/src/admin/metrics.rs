@@ -1,0 +1,236 @@
+//! The metrics, as they are at one moment, in Prometheus's text format.
+
+use std::collections::BTreeMap;
+
+use freshet_control::{Freshet, Load, Observed, State};
+use freshet_core::time::{Clock, Micros};
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::{Result, TextEncoder};
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+/// By name. A counter's ends in `_total`.
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, MetricFamily>);
+
+impl Families {
+    fn add(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: Labels,
+        value: impl Into<Option<f64>>,
+    ) {
+        let Some(value) = value.into() else { return };
+        let is_counter = name.ends_with("_total");
+        let family = self.0.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("freshet_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+            family
+        });
+        let pair = |(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name((*name).into());
+            pair.set_value((*value).into());
+            pair
+        };
+        let (mut metric, mut counter, mut gauge) = (
+            Metric::from_label(labels.iter().map(pair).collect()),
+            Counter::default(),
+            Gauge::default(),
+        );
+        counter.set_value(value);
+        gauge.set_value(value);
+        if is_counter {
+            metric.set_counter(counter)
+        } else {
+            metric.set_gauge(gauge)
+        }
+        family.mut_metric().push(metric);
+    }
+}
+
+fn seconds(micros: Micros) -> f64 {
+    micros as f64 / 1e6
+}
+
+pub fn render(freshet: &Freshet) -> Result<String> {
+    let mut all = Families::default();
+    all.add(
+        "build_info",
+        "The version, as a label.",
+        &[("version", env!("CARGO_PKG_VERSION"))],
+        1.0,
+    );
+    freshet.observe().iter().for_each(|it| pipeline(&mut all, it));
+    freshet.load().iter().for_each(|it| server(&mut all, it));
+    TextEncoder::new().encode_to_string(&Vec::from_iter(all.0.into_values()))
+}
+
+fn pipeline(all: &mut Families, it: &Observed) {
+    let name = ("pipeline", it.name.as_str());
+    let own = &[name];
+    for state in State::ALL {
+        all.add(
+            "pipeline_state",
+            "1 for the state that it is in.",
+            &[name, ("state", &state.to_string())],
+            f64::from(state == it.state),
+        );
+    }
+    all.add("pipeline_restarts_total", "Restarts after a failure.", own, it.restarts as f64);
+    all.add(
+        "checkpoints_total",
+        "Checkpoints that were completed.",
+        own,
+        it.checkpoint_sums.0 as f64,
+    );
+    all.add(
+        "checkpoint_seconds_total",
+        "Their time, with their commits.",
+        own,
+        seconds(it.checkpoint_sums.1),
+    );
+    if let Some(last) = it.checkpoints.last() {
+        all.add(
+            "checkpoint_last_duration_seconds",
+            "The last one's time.",
+            own,
+            seconds(last.micros),
+        );
+        all.add(
+            "checkpoint_last_timestamp_seconds",
+            "When it began.",
+            own,
+            seconds(last.started_at),
+        );
+        all.add("checkpoint_state_bytes", "The size of its state.", own, last.state_bytes as f64);
+    }
+    let mut lags = Vec::new();
+    for (connection, health) in &it.health {
+        let own = &[name, ("source", connection.as_str())];
+        lag(all, own, health.lag_seconds, health.lag_bytes);
+        all.add(
+            "source_retained_wal_bytes",
+            "The log that a database keeps for it.",
+            own,
+            health.retained_bytes.map(|it| it as f64),
+        );
+        lags.extend(health.lag_seconds);
+    }
+    if let Some(metrics) = &it.metrics {
+        let totals = metrics.totals;
+        all.add(
+            "pipeline_rows_read_total",
+            "Records read, since it began or was reset.",
+            own,
+            totals.read as f64,
+        );
+        all.add(
+            "pipeline_rows_written_total",
+            "Rows given to its sinks.",
+            own,
+            totals.written as f64,
+        );
+        all.add(
+            "pipeline_rows_rejected_total",
+            "Records rejected, but for late ones.",
+            own,
+            totals.rejected as f64,
+        );
+        all.add("pipeline_rows_late_total", "Rows that came late.", own, totals.late as f64);
+        all.add("pipeline_workers", "Its workers.", own, metrics.workers as f64);
+        let running = metrics.checkpointing_since.map_or(0, |it| Clock::system().now() - it);
+        all.add(
+            "checkpoint_running_seconds",
+            "How long the one under way has taken.",
+            own,
+            seconds(running),
+        );
+        for source in &metrics.sources {
+            let own = &[name, ("source", source.name.as_str())];
+            all.add(
+                "source_records_total",
+                "Records read in this run.",
+                own,
+                source.records as f64,
+            );
+            all.add(
+                "source_lag_records",
+                "Unread records, estimated from their size.",
+                own,
+                source.lag_records.map(|it| it as f64),
+            );
+            all.add(
+                "source_watermark_timestamp_seconds",
+                "How far its event time has come.",
+                own,
+                source.watermark.map(seconds),
+            );
+            lag(all, own, Some(seconds(source.lag)), Some(source.lag_bytes));
+            lags.push(seconds(source.lag));
+        }
+        for operator in &metrics.operators {
+            let own = &[name, ("operator", operator.name.as_str())];
+            all.add(
+                "operator_rows_total",
+                "Rows given in this run.",
+                own,
+                operator.work.rows as f64,
+            );
+            all.add(
+                "operator_busy_seconds_total",
+                "Its time, on all workers together.",
+                own,
+                operator.work.micros as f64 / 1e6,
+            );
+            all.add("operator_memory_bytes", "Its state in memory.", own, operator.memory as f64);
+        }
+        let records = metrics.sources.iter().filter_map(|it| it.lag_records).reduce(|a, b| a + b);
+        all.add(
+            "pipeline_lag_records",
+            "Unread records of all its files.",
+            own,
+            records.map(|it| it as f64),
+        );
+    }
+    all.add(
+        "pipeline_lag_seconds",
+        "The lag of its slowest source.",
+        own,
+        lags.into_iter().reduce(f64::max),
+    );
+}
+
+fn lag(all: &mut Families, source: Labels, seconds: Option<f64>, bytes: Option<u64>) {
+    all.add("source_lag_seconds", "How long its oldest unread input has waited.", source, seconds);
+    all.add("source_lag_bytes", "Its unread input.", source, bytes.map(|it| it as f64));
+}
+
+fn server(all: &mut Families, load: &Load) {
+    all.add("queries_running", "Queries that have a turn.", &[], load.running_queries as f64);
+    all.add("queries_queued", "Queries that wait for one.", &[], load.queued_queries as f64);
+    all.add(
+        "query_memory_bytes",
+        "What they use of `query.max-memory`.",
+        &[],
+        load.query_memory as f64,
+    );
+    all.add("state_memory_bytes", "All pipelines' state in memory.", &[], load.state_memory as f64);
+    all.add("maintenance", "1 in maintenance mode.", &[], f64::from(load.is_in_maintenance));
+    for (door, outcome, count, seconds) in &load.ended {
+        let own = &[("door", *door), ("outcome", *outcome)];
+        all.add("queries_total", "Requests that have ended.", own, *count as f64);
+        all.add("query_seconds_total", "Their time.", own, *seconds);
+    }
+    for (job, has_failed) in &load.jobs {
+        all.add(
+            "job_failed",
+            "1 if its last run failed.",
+            &[("name", job)],
+            f64::from(*has_failed),
+        );
+    }
+}

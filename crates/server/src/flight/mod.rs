@@ -1,0 +1,94 @@
+//! Arrow Flight SQL. A connection is a session.
+//!
+//! Every query is planned for its `FlightInfo`, and runs when its ticket is redeemed. A statement that has
+//! no result runs at once instead, since clients don't fetch what has no rows.
+
+mod catalog;
+mod service;
+mod statements;
+
+use std::sync::{Arc, OnceLock};
+
+use arrow_flight::flight_service_server::FlightServiceServer;
+use axum::body::Body;
+use axum::http::{HeaderMap, Request, header};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use freshet_control::Principal;
+use freshet_core::{Error, Result};
+use tonic::Status;
+use tonic::codegen::Service;
+
+use self::service::Flight;
+use self::statements::Statements;
+use crate::calls::Caller;
+use crate::gate::Gate;
+use crate::http::{self, Peer};
+use crate::listener::Listener;
+use crate::{Shared, status};
+
+pub(crate) async fn serve(listener: Listener, shared: Shared) {
+    let scheme = if listener.tls.is_some() { "grpc+tls" } else { "grpc+tcp" };
+    let location = listener.advertised.as_ref().map(|it| format!("{scheme}://{it}"));
+    let (gate, freshet, statements) =
+        (listener.gate.clone(), shared.freshet, Arc::<Statements>::default());
+    let limit = freshet.config().settings().api.max_body_size.bytes();
+    let connect = move |peer: Peer| {
+        let (gate, freshet, statements, location) =
+            (gate.clone(), freshet.clone(), statements.clone(), location.clone());
+        let session = OnceLock::new();
+        move |request: Request<Body>| {
+            let flight = admit(&gate, &peer, request.headers()).map(|(principal, token)| {
+                let caller = session
+                    .get_or_init(|| Caller::new(&freshet, principal.clone(), "flight"))
+                    .clone();
+                Flight {
+                    caller,
+                    principal,
+                    token,
+                    statements: statements.clone(),
+                    location: location.clone(),
+                    limit,
+                }
+            });
+            async move {
+                let mut server = match flight {
+                    Ok(flight) => FlightServiceServer::new(flight).max_decoding_message_size(limit),
+                    Err(error) => return refusal(error).into_http(),
+                };
+                server.call(request).await.unwrap_or_else(|never| match never {}).map(Body::new)
+            }
+        }
+    };
+    http::serve(listener, true, (shared.closing, shared.connections), connect).await;
+}
+
+/// Clients that only know of a user and a password send the key as that password, in a handshake. They
+/// are told to use the same pair as their token.
+fn admit(gate: &Gate, peer: &Peer, headers: &HeaderMap) -> Result<(Principal, Option<String>)> {
+    peer.refusal.clone().map_or(Ok(()), Err)?;
+    gate.check_browser(headers)?;
+    let basic = || {
+        let (scheme, encoded) =
+            headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let encoded = encoded.trim_end_matches('=');
+        let pair = String::from_utf8(BASE64_STANDARD_NO_PAD.decode(encoded).ok()?).ok()?;
+        let is_ours = ["basic", "bearer"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
+        let principal = gate.admit(
+            Some(pair.split_once(':').filter(|_| is_ours)?.1),
+            peer.certified.as_deref(),
+            None,
+        );
+        Some((principal.ok()?, Some(encoded.to_owned())))
+    };
+    basic().map_or_else(|| Ok((gate.admit_bearer(headers, peer.certified.as_deref())?, None)), Ok)
+}
+
+fn refusal(error: Error) -> Status {
+    let place = error.span().map(|it| format!(" (at line {}, column {})", it.start.0, it.start.1));
+    let help = error.help().map(|it| format!("; {it}"));
+    let mut message = format!("{error}{}{}", place.unwrap_or_default(), help.unwrap_or_default());
+    // It travels in a header.
+    message.truncate(message.floor_char_boundary(2 << 10));
+    Status::new(status::of(&error).grpc, message)
+}

@@ -1,0 +1,265 @@
+//! Respells what Postgres's clients ask of `pg_catalog` in Freshet's SQL.
+//!
+//! Their queries are long, but most of each is about things that Freshet has none of: indexes, defaults,
+//! domains, policies. What reads those tables is taken out (`vacant`), whatever it would have called.
+//! In the rest, Postgres's functions, casts and operators are replaced by what they come to here.
+
+mod vacant;
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::*;
+use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use freshet_control::PgType;
+use freshet_sql::parse::literal;
+use itertools::Itertools;
+
+use super::DATABASE;
+use super::local::{Settings, VERSION};
+
+/// A query that has none of these words is left as it is.
+const SIGNS: [&str; 8] = [
+    "pg_",
+    "version",
+    "current_schema",
+    "current_database",
+    "current_catalog",
+    "current_setting",
+    "_user",
+    "to_regtype",
+];
+/// No client's is as long. A chain of operators is walked by recursion.
+const MAX_BYTES: usize = 32 << 10;
+
+/// `None` if there is nothing to respell.
+pub fn respell(text: &str, settings: &Settings) -> Option<String> {
+    let lower = Some(text).filter(|it| it.len() <= MAX_BYTES)?.to_lowercase();
+    SIGNS.iter().find(|it| lower.contains(*it))?;
+    let statements = Parser::parse_sql(&PostgreSqlDialect {}, text).ok()?;
+    let Ok([Statement::Query(mut query)]) = <[_; 1]>::try_from(statements) else {
+        return None;
+    };
+    let (original, mut respeller) = (query.clone(), Respeller { settings, names: false });
+    _ = VisitMut::visit(&mut query, &mut respeller);
+    if query == original && !lower.contains("pg_catalog") {
+        return None;
+    }
+    (query, respeller.names) = (original, true);
+    _ = VisitMut::visit(&mut query, &mut respeller);
+    Some(query.to_string())
+}
+
+struct Respeller<'a> {
+    settings: &'a Settings,
+    /// Whether each column gets the name that Postgres would give it.
+    names: bool,
+}
+
+fn parsed(sql: &str) -> Option<Expr> {
+    Parser::new(&PostgreSqlDialect {}).try_with_sql(sql).ok()?.parse_expr().ok()
+}
+
+/// The last word of a name that is bare, or in `pg_catalog`.
+fn own_name(name: &ObjectName) -> Option<String> {
+    let words: Vec<_> =
+        name.0.iter().map(|it| Some(it.as_ident()?.value.to_lowercase())).collect::<Option<_>>()?;
+    match words.as_slice() {
+        [name] => Some(name.clone()),
+        [namespace, name] if namespace == "pg_catalog" => Some(name.clone()),
+        _ => None,
+    }
+}
+
+fn column_name(expr: &Expr) -> String {
+    match expr {
+        Expr::Identifier(name) => name.value.clone(),
+        Expr::CompoundIdentifier(names) => {
+            names.last().map(|it| it.value.clone()).unwrap_or_default()
+        }
+        Expr::Function(it) => own_name(&it.name).unwrap_or_default(),
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => column_name(expr),
+        _ => "?column?".into(),
+    }
+}
+
+/// Names each column that has no name, or the name of one before it.
+fn name_columns(select: &mut Select) {
+    let mut taken = HashSet::new();
+    for item in &mut select.projection {
+        let (expr, mut name) = match item {
+            SelectItem::UnnamedExpr(expr) => (expr.clone(), column_name(expr)),
+            SelectItem::ExprWithAlias { alias, .. } => {
+                taken.insert(alias.value.clone());
+                continue;
+            }
+            _ => continue,
+        };
+        let is_plain = matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
+            && !taken.contains(&name);
+        while !taken.insert(name.clone()) {
+            name.push('_');
+        }
+        if !is_plain {
+            *item = SelectItem::ExprWithAlias { expr, alias: Ident::with_quote('"', name) };
+        }
+    }
+}
+
+impl VisitorMut for Respeller<'_> {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
+        if self.names {
+            vacant::selects(&mut query.body).into_iter().for_each(name_columns);
+        }
+        vacant::take_out(query);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        vacant::fold_subquery(expr);
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        let new = match expr {
+            Expr::Collate { expr, collation }
+                if own_name(collation).is_some_and(|it| it == "default" || it == "c") =>
+            {
+                Some(*expr.clone())
+            }
+            Expr::BinaryOp { left, op: BinaryOperator::PGCustomBinaryOperator(words), right } => {
+                words.last().and_then(|operator| parsed(&format!("({left}) {operator} ({right})")))
+            }
+            Expr::Cast { expr, data_type: DataType::Custom(name, _), .. } => {
+                own_name(name).and_then(|it| parsed(&cast(expr, &it)?))
+            }
+            Expr::Cast { expr, data_type: DataType::Regclass, .. } => {
+                cast(expr, "regclass").and_then(|it| parsed(&it))
+            }
+            Expr::Identifier(name)
+                if name.quote_style.is_none()
+                    && name.value.eq_ignore_ascii_case("current_schema") =>
+            {
+                parsed("'public'")
+            }
+            Expr::Function(call) if let Some(name) = own_name(&call.name) => {
+                call.name.0.drain(..call.name.0.len() - 1);
+                let arguments = if let FunctionArguments::List(it) = &call.args {
+                    it.args.as_slice()
+                } else {
+                    &[]
+                };
+                self.function(&name, &Vec::from_iter(arguments.iter().map(ToString::to_string)))
+                    .and_then(|it| parsed(&it))
+            }
+            _ => None,
+        };
+        new.into_iter().for_each(|it| *expr = it);
+        ControlFlow::Continue(())
+    }
+}
+
+fn cast(value: &Expr, to: &str) -> Option<String> {
+    let is_name = matches!(value, Expr::Value(it) if it.clone().into_string().is_some_and(|it| it.parse::<u64>().is_err()));
+    Some(match to {
+        "regclass" if is_name => oid_of_relation(&value.to_string()),
+        "regtype" if is_name => oid_of_type(&value.to_string()),
+        "oid" | "regclass" => format!("CAST({value} AS BIGINT)"),
+        "regtype" => type_name(&value.to_string(), "-1"),
+        "text" | "name" | "char" | "varchar" => format!("CAST({value} AS TEXT)"),
+        "int2" | "int4" | "int8" | "bool" => format!("CAST({value} AS {to})"),
+        _ => return None,
+    })
+}
+
+fn oid_of_relation(name: &str) -> String {
+    format!(
+        "(SELECT max(c.oid) FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+          WHERE replace({name}, '\"', '') IN (n.nspname || '.' || c.relname, CASE WHEN c.oid < {} THEN c.relname END))",
+        PgType::HIDDEN_OIDS
+    )
+}
+
+fn oid_of_type(name: &str) -> String {
+    let spellings = |it: PgType| {
+        [it.name(), it.sql_name().to_owned() + if it.is_array { "[]" } else { "" }]
+            .map(|name| format!("WHEN '{name}' THEN {}", it.oid()))
+    };
+    format!("CASE {name} {} END", PgType::all().flat_map(spellings).join(" "))
+}
+
+fn type_name(oid: &str, modifier: &str) -> String {
+    let packed = format!("(({modifier}) - 4)");
+    let digits = format!(
+        " || CASE WHEN ({modifier}) >= 4 THEN '(' || ({packed} / 65536) || ',' || ({packed} % 65536) || ')' ELSE '' END"
+    );
+    let case = |it: PgType| {
+        let digits = if it.sql_name() == "numeric" { digits.as_str() } else { "" };
+        format!(
+            "WHEN {} THEN '{}'{digits}{}",
+            it.oid(),
+            it.sql_name(),
+            if it.is_array { " || '[]'" } else { "" }
+        )
+    };
+    format!("CASE {oid} {} END", PgType::all().map(case).join(" "))
+}
+
+impl Respeller<'_> {
+    fn function(&self, name: &str, arguments: &[String]) -> Option<String> {
+        Some(match (name, arguments) {
+            ("version", []) => {
+                literal(&format!("PostgreSQL {VERSION} (Freshet {})", env!("CARGO_PKG_VERSION")))
+            }
+            ("current_database" | "current_catalog", []) => literal(DATABASE),
+            ("current_schema", []) => "'public'".into(),
+            ("current_schemas", [_]) => "ARRAY['pg_catalog', 'public']".into(),
+            ("current_user" | "session_user", []) => literal(&self.settings.user),
+            ("current_setting", [name, ..]) => {
+                literal(&self.settings.get(name.trim_matches('\''))?)
+            }
+            ("pg_get_userbyid", [_]) => "'freshet'".into(),
+            ("pg_encoding_to_char", [_]) => "'UTF8'".into(),
+            ("pg_table_is_visible", [oid]) => format!("({oid} < {})", PgType::HIDDEN_OIDS),
+            (
+                "pg_type_is_visible"
+                | "has_table_privilege"
+                | "has_schema_privilege"
+                | "has_database_privilege",
+                _,
+            ) => "TRUE".into(),
+            ("pg_is_in_recovery" | "pg_is_other_temp_schema" | "pg_relation_is_publishable", _) => {
+                "FALSE".into()
+            }
+            ("format_type", [oid, modifier]) => type_name(oid, modifier),
+            ("to_regtype", [name]) => oid_of_type(name),
+            ("to_regclass", [name]) => oid_of_relation(name),
+            ("quote_ident", [name]) => format!(
+                "CASE WHEN {name} ~ '^[a-z_][a-z0-9_]*$' THEN {name} ELSE '\"' || replace({name}, '\"', '\"\"') || '\"' END"
+            ),
+            ("array_to_string", [list, ..])
+                if list == "NULL" || list.ends_with("acl") || list.contains("reloptions") =>
+            {
+                "NULL".into()
+            }
+            (
+                "obj_description"
+                | "col_description"
+                | "shobj_description"
+                | "pg_get_expr"
+                | "pg_get_viewdef"
+                | "pg_get_serial_sequence"
+                | "pg_get_partkeydef"
+                | "pg_table_size"
+                | "pg_relation_size"
+                | "pg_total_relation_size"
+                | "pg_size_pretty",
+                _,
+            ) => "CAST(NULL AS TEXT)".into(),
+            _ => return None,
+        })
+    }
+}

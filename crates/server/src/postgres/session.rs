@@ -1,0 +1,434 @@
+//! One client's statements and portals.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use freshet_control::{PgType, Shape};
+use freshet_core::{Cause, Error, ErrorKind, Result};
+use freshet_sql::Parameter;
+use freshet_sql::parse::{self, Lines};
+use pgwire::messages::PgWireFrontendMessage as Front;
+use pgwire::messages::data::{NoData, ParameterDescription};
+use pgwire::messages::extendedquery::{
+    Bind, BindComplete, CloseComplete, Parse, ParseComplete, PortalSuspended,
+};
+use pgwire::messages::response::{CommandComplete, EmptyQueryResponse, ReadyForQuery};
+use tokio_util::sync::CancellationToken;
+
+use super::local::{Local, Settings};
+use super::wire::{Wire, violation};
+use super::{Running, decode, dialect, encode};
+use crate::calls::{Answer, Ask, Caller, Part, conform};
+
+const MAX_STATEMENTS: usize = 10_000;
+const MAX_PORTALS: usize = 64;
+/// Of the prepared statements' texts together.
+const MAX_PREPARED_BYTES: usize = 64 << 20;
+const FLUSH_BYTES: usize = 64 << 10;
+
+pub struct Session {
+    wire: Wire,
+    caller: Caller,
+    settings: Settings,
+    running: Running,
+    statements: HashMap<String, Statement>,
+    portals: HashMap<String, Portal>,
+    /// After an error, an extended query's messages are passed over until its `Sync`.
+    is_skipping: bool,
+    /// Where in the client's text the last error lies.
+    position: Option<usize>,
+}
+
+#[derive(Clone)]
+struct Statement {
+    sql: Arc<str>,
+    /// How many characters of the client's text come before it, unless it has been respelled.
+    offset: Option<usize>,
+    local: Option<Local>,
+    /// As the client gave them, with 0 for any that it left open.
+    oids: Vec<u32>,
+    /// Once it has been described.
+    shape: Option<Shape>,
+}
+
+struct Portal {
+    statement: Statement,
+    values: Vec<Parameter>,
+    formats: Vec<i16>,
+    answer: Option<Answer>,
+    columns: Option<SchemaRef>,
+    /// Those that are next.
+    rows: Option<RecordBatch>,
+    verb: Option<(String, u64)>,
+    has_started: bool,
+}
+
+impl Session {
+    pub fn new(wire: Wire, caller: Caller, settings: Settings, running: Running) -> Self {
+        let (statements, portals) = Default::default();
+        Self {
+            wire,
+            caller,
+            settings,
+            running,
+            statements,
+            portals,
+            is_skipping: false,
+            position: None,
+        }
+    }
+
+    pub async fn serve(mut self, closing: &CancellationToken) {
+        let ending = Error::unavailable("the server is shutting down").because(Cause::Paused);
+        let mut outcome = self.ready().await;
+        while outcome.is_ok() {
+            outcome = match closing
+                .run_until_cancelled(self.wire.receive())
+                .await
+                .unwrap_or(Err(ending.clone()))
+            {
+                Ok(Front::Terminate(_)) => return,
+                Ok(message) => self.handle(message).await,
+                Err(error) => Err(error),
+            };
+        }
+        if let Err(error) = outcome {
+            self.wire.fatal(&error).await;
+        }
+    }
+
+    /// An error ends the connection.
+    async fn handle(&mut self, message: Front) -> Result<()> {
+        let is_simple = matches!(message, Front::Query(_));
+        let outcome = match message {
+            Front::Sync(_) => return self.ready().await,
+            _ if self.is_skipping => return Ok(()),
+            Front::Flush(_) => self.wire.flush().await,
+            Front::Query(it) => self.simple(&it.query).await,
+            Front::Parse(it) => self.parse(it),
+            Front::Bind(it) => self.bind(it).await,
+            Front::Describe(it) if it.target_type == b'S' => {
+                self.describe_statement(&it.name.unwrap_or_default()).await
+            }
+            Front::Describe(it) => {
+                self.with_portal(it.name, async |session, portal| session.describe(portal).await)
+                    .await
+            }
+            Front::Execute(it) => {
+                let limit =
+                    usize::try_from(it.max_rows).ok().filter(|it| *it > 0).unwrap_or(usize::MAX);
+                self.with_portal(it.name, async move |session, portal| {
+                    session.execute(portal, limit).await
+                })
+                .await
+            }
+            Front::Close(it) => {
+                match it.target_type {
+                    b'S' => drop(self.statements.remove(&it.name.unwrap_or_default())),
+                    _ => drop(self.portals.remove(&it.name.unwrap_or_default())),
+                }
+                self.wire.put(&CloseComplete::new());
+                Ok(())
+            }
+            _ => Err(violation()),
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Closed => return Err(error),
+            Err(error) => {
+                self.wire.report("ERROR", &error, self.position.take());
+                self.is_skipping = true;
+            }
+            Ok(()) => {}
+        }
+        match is_simple {
+            true => self.ready().await,
+            false if self.is_skipping || self.wire.output.len() > FLUSH_BYTES => {
+                self.wire.flush().await
+            }
+            false => Ok(()),
+        }
+    }
+
+    async fn ready(&mut self) -> Result<()> {
+        self.is_skipping = false;
+        if self.settings.block.is_none() {
+            self.portals.clear();
+        }
+        self.wire.put(&ReadyForQuery::new(self.settings.status()));
+        self.wire.flush().await
+    }
+
+    fn statement(&self, text: &str, offset: usize, oids: Vec<u32>) -> Result<Statement> {
+        let local = Local::parse(text)?;
+        let respelled = local.is_none().then(|| dialect::respell(text, &self.settings)).flatten();
+        let offset = respelled.is_none().then_some(offset);
+        Ok(Statement {
+            sql: respelled.as_deref().unwrap_or(text).into(),
+            offset,
+            local,
+            oids,
+            shape: None,
+        })
+    }
+
+    async fn simple(&mut self, text: &str) -> Result<()> {
+        let (places, mut counted) = (parse::split(text), (0, 0));
+        if places.is_empty() {
+            self.wire.put(&EmptyQueryResponse::new());
+        }
+        for place in places {
+            counted = (place.start, counted.1 + text[counted.0..place.start].chars().count());
+            let mut portal = Portal::new(
+                self.statement(&text[place], counted.1, Vec::new())?,
+                Vec::new(),
+                Vec::new(),
+            );
+            self.start(&mut portal).await?;
+            if let Some(columns) = &portal.columns {
+                self.wire.put(&encode::description(columns, &[])?);
+            }
+            self.execute(&mut portal, usize::MAX).await?;
+        }
+        Ok(())
+    }
+
+    fn parse(&mut self, Parse { name, query, type_oids, .. }: Parse) -> Result<()> {
+        let name = name.unwrap_or_default();
+        if parse::split(&query).len() > 1 {
+            return Err(Error::invalid("only one statement at a time can be prepared")
+                .because(Cause::Syntax));
+        }
+        if !name.is_empty() && self.statements.contains_key(&name) {
+            return Err(Error::invalid(format!("the prepared statement `{name}` exists"))
+                .because(Cause::Conflict));
+        }
+        let bytes = || {
+            self.statements
+                .iter()
+                .map(|(name, it)| name.len() + it.sql.len() + 4 * it.oids.len())
+                .sum::<usize>()
+        };
+        if !name.is_empty()
+            && (self.statements.len() >= MAX_STATEMENTS || bytes() > MAX_PREPARED_BYTES)
+        {
+            let message = format!(
+                "a session has {MAX_STATEMENTS} prepared statements at most, of 64 MiB together"
+            );
+            return Err(Error::invalid(message).because(Cause::TooLarge));
+        }
+        self.statements.insert(name, self.statement(&query, 0, type_oids)?);
+        self.wire.put(&ParseComplete::new());
+        Ok(())
+    }
+
+    fn prepared(&self, name: &str) -> Result<Statement> {
+        let missing = || Error::invalid(format!("there is no prepared statement `{name}`"));
+        self.statements.get(name).cloned().ok_or_else(missing)
+    }
+
+    /// The prepared statement, described now if it hasn't been.
+    async fn described(&mut self, name: &str) -> Result<(Statement, Shape)> {
+        let mut statement = self.prepared(name)?;
+        let shape = match (&statement.shape, &statement.local) {
+            (Some(shape), _) => shape.clone(),
+            (None, Some(local)) => Shape { parameters: Vec::new(), columns: local.columns() },
+            (None, None) => {
+                let types = statement.oids.iter().map(|it| decode::data_type(*it)).collect();
+                let described = self.caller.describe(&statement.sql, types).await;
+                described.inspect_err(|it| self.position = statement.position(it))?
+            }
+        };
+        statement.oids.resize(shape.parameters.len().max(statement.oids.len()), 0);
+        for (oid, found) in statement.oids.iter_mut().zip(&shape.parameters).filter(|it| *it.0 == 0)
+        {
+            *oid = PgType::of(found.as_ref().unwrap_or(&DataType::Utf8)).oid();
+        }
+        statement.shape = Some(shape.clone());
+        self.statements.insert(name.into(), statement.clone());
+        Ok((statement, shape))
+    }
+
+    async fn describe_statement(&mut self, name: &str) -> Result<()> {
+        let (statement, shape) = self.described(name).await?;
+        self.wire.put(&ParameterDescription::new(statement.oids));
+        self.put_columns(shape.columns.as_ref(), &[])
+    }
+
+    fn put_columns(&mut self, columns: Option<&SchemaRef>, formats: &[i16]) -> Result<()> {
+        match columns {
+            Some(columns) => self.wire.put(&encode::description(columns, formats)?),
+            None => self.wire.put(&NoData::new()),
+        }
+        Ok(())
+    }
+
+    async fn bind(&mut self, bind: Bind) -> Result<()> {
+        let (name, own) =
+            (bind.statement_name.unwrap_or_default(), bind.portal_name.unwrap_or_default());
+        let is_binary = encode::binary(&bind.parameter_format_codes, bind.parameters.len())?;
+        let mut statement = self.prepared(&name)?;
+        let oid = |statement: &Statement, nth: usize| statement.oids.get(nth).copied().unwrap_or(0);
+        if is_binary
+            .iter()
+            .enumerate()
+            .any(|(nth, it)| *it && oid(&statement, nth) == 0 && bind.parameters[nth].is_some())
+        {
+            statement = self.described(&name).await?.0;
+        }
+        let values =
+            bind.parameters.iter().zip(is_binary).enumerate().map(|(nth, (value, is_binary))| {
+                let value = decode::parameter(oid(&statement, nth), value.as_deref(), is_binary);
+                value.map_err(|it| it.context(format!("the parameter ${}", nth + 1)))
+            });
+        let portal = Portal::new(
+            statement.clone(),
+            values.collect::<Result<_>>()?,
+            bind.result_column_format_codes,
+        );
+        if self.portals.len() >= MAX_PORTALS && !self.portals.contains_key(&own) {
+            return Err(Error::invalid(format!(
+                "a session has {MAX_PORTALS} open portals at most"
+            ))
+            .because(Cause::TooLarge));
+        }
+        self.portals.insert(own, portal);
+        self.wire.put(&BindComplete::new());
+        Ok(())
+    }
+
+    /// A portal that fails is gone.
+    async fn with_portal(
+        &mut self,
+        name: Option<String>,
+        work: impl AsyncFnOnce(&mut Self, &mut Portal) -> Result<()>,
+    ) -> Result<()> {
+        let name = name.unwrap_or_default();
+        let mut portal = self
+            .portals
+            .remove(&name)
+            .ok_or_else(|| Error::invalid(format!("there is no portal `{name}`")))?;
+        work(self, &mut portal).await.map(|()| _ = self.portals.insert(name, portal))
+    }
+
+    /// One that only reads is started for it, so that it is planned once.
+    async fn describe(&mut self, portal: &mut Portal) -> Result<()> {
+        let statement = &portal.statement;
+        let gives_rows = |it: &parse::Located| {
+            it.statement.only_reads() && !matches!(it.statement, parse::Statement::Set { .. })
+        };
+        let may_start = match &statement.local {
+            Some(local) => local.columns().is_some(),
+            None => parse::script(&statement.sql).is_ok_and(|all| all.iter().all(gives_rows)),
+        };
+        if may_start {
+            self.start(portal).await?;
+        }
+        self.put_columns(portal.columns.as_ref(), &portal.formats)
+    }
+
+    /// Runs it until its columns are known, or it has ended.
+    async fn start(&mut self, portal: &mut Portal) -> Result<()> {
+        if std::mem::replace(&mut portal.has_started, true) {
+            return Ok(());
+        }
+        let statement = &portal.statement;
+        let sql = match &statement.local {
+            Some(Local::Deallocate(name)) => {
+                self.statements.retain(|own, _| name.as_ref().is_some_and(|it| it != own));
+                portal.verb =
+                    Some((if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }.into(), 0));
+                return Ok(());
+            }
+            Some(local) => {
+                let done = self.settings.carry_out(local, &mut self.wire)?;
+                portal.columns = done.rows.as_ref().map(RecordBatch::schema);
+                (portal.rows, portal.verb) = (done.rows, Some((done.verb.into(), 0)));
+                let Some(sql) = done.sql else { return Ok(()) };
+                sql
+            }
+            None => statement.sql.to_string(),
+        };
+        self.settings.check_access(&sql)?;
+        portal.answer = Some(self.caller.ask(Ask::sql(sql, std::mem::take(&mut portal.values))));
+        while portal.columns.is_none() && self.advance(portal).await? {}
+        Ok(())
+    }
+
+    /// Takes the next part of its answer. False at the end.
+    async fn advance(&mut self, portal: &mut Portal) -> Result<bool> {
+        let Some(answer) = &mut portal.answer else { return Ok(false) };
+        *self.running.lock() = answer.cancel.clone();
+        let part =
+            tokio::select! { part = answer.next() => part, gone = self.wire.hangup() => Err(gone) };
+        let told = portal.statement.shape.as_ref().and_then(|it| it.columns.as_ref());
+        match part.inspect_err(|it| self.position = portal.statement.position(it))? {
+            Some(Part::Columns(own)) => portal.columns = Some(encode::agreed(own, told)?),
+            Some(Part::Rows(rows)) if let Some(columns) = &portal.columns => {
+                portal.rows = Some(conform(&rows, columns)?)
+            }
+            Some(Part::Notice(text)) => self.wire.notice(&text),
+            Some(Part::Summary(totals)) if totals.rejected > 0 => {
+                self.wire.notice(&format!("{} records were rejected", totals.rejected))
+            }
+            Some(Part::Done(verb, written)) => {
+                self.settings.note(portal.columns.is_none() && verb != "SET");
+                portal.verb = Some((verb, written));
+            }
+            Some(_) => {}
+            None => portal.answer = None,
+        }
+        Ok(portal.answer.is_some())
+    }
+
+    async fn execute(&mut self, portal: &mut Portal, limit: usize) -> Result<()> {
+        self.start(portal).await?;
+        let mut sent = 0;
+        while portal.rows.is_some() || self.advance(portal).await? {
+            let Some(rows) = portal.rows.take() else { continue };
+            let count = rows.num_rows().min(limit - sent);
+            encode::rows(&rows.slice(0, count), &portal.formats, &mut self.wire.output)?;
+            sent += count;
+            if self.wire.output.len() > FLUSH_BYTES {
+                self.wire.flush().await?;
+            }
+            if count < rows.num_rows() {
+                portal.rows = Some(rows.slice(count, rows.num_rows() - count));
+                self.wire.put(&PortalSuspended::new());
+                return Ok(());
+            }
+        }
+        match &portal.verb {
+            None => self.wire.put(&EmptyQueryResponse::new()),
+            Some((verb, written)) => self.wire.put(&CommandComplete::new(match verb.as_str() {
+                "SELECT" => format!("SELECT {sent}"),
+                "INSERT" => format!("INSERT 0 {written}"),
+                other => other.into(),
+            })),
+        }
+        Ok(())
+    }
+}
+
+impl Statement {
+    fn position(&self, error: &Error) -> Option<usize> {
+        let start = Lines::new(&self.sql).range(error.span()?).start;
+        Some(self.offset? + self.sql[..start].chars().count() + 1)
+    }
+}
+
+impl Portal {
+    fn new(statement: Statement, values: Vec<Parameter>, formats: Vec<i16>) -> Self {
+        Self {
+            statement,
+            values,
+            formats,
+            answer: None,
+            columns: None,
+            rows: None,
+            verb: None,
+            has_started: false,
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Whole answers over HTTP, for the `freshet` command: one Arrow stream after another. A result is a
+//! stream of its rows. Anything else is an [`Event`]: a stream of no columns, with JSON in its metadata.
+
+use std::io::Read;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Schema;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use bytes::Bytes;
+use freshet_control::answers::{PlanLine, Row};
+use freshet_control::{Reply, Totals};
+use freshet_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::calls::Part;
+pub use crate::rest::Problem;
+
+pub const MEDIA_TYPE: &str = "application/vnd.freshet.arrow-streams";
+const EVENT: &str = "freshet.event";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Event {
+    Notice(String),
+    Summary(Totals),
+    /// The last. Without it, the answer was cut short.
+    End(Option<Problem>),
+}
+
+#[derive(Default)]
+pub(crate) struct Encoder {
+    result: Option<StreamWriter<Vec<u8>>>,
+}
+
+impl Encoder {
+    pub fn part(&mut self, part: Part) -> Result<Bytes> {
+        match (part, &mut self.result) {
+            (Part::Rows(rows), Some(result)) => {
+                result.write(&rows)?;
+                Ok(std::mem::take(result.get_mut()).into())
+            }
+            (Part::Columns(schema), _) => {
+                let before = self.finish_result()?;
+                let result = self.result.insert(StreamWriter::try_new(before, &schema)?);
+                Ok(std::mem::take(result.get_mut()).into())
+            }
+            (Part::Notice(text), _) => self.event(&Event::Notice(text)),
+            (Part::Summary(totals), _) => self.event(&Event::Summary(totals)),
+            _ => Ok(Bytes::new()),
+        }
+    }
+
+    pub fn end(&mut self, error: Option<&Error>) -> Result<Bytes> {
+        self.event(&Event::End(error.map(Problem::new)))
+    }
+
+    fn event(&mut self, event: &Event) -> Result<Bytes> {
+        let json = serde_json::to_string(event).map_err(Error::internal)?;
+        let schema = Schema::empty().with_metadata([(EVENT.to_owned(), json)].into());
+        Ok(StreamWriter::try_new(self.finish_result()?, &schema)?.into_inner()?.into())
+    }
+
+    fn finish_result(&mut self) -> Result<Vec<u8>> {
+        Ok(self.result.take().map(StreamWriter::into_inner).transpose()?.unwrap_or_default())
+    }
+}
+
+/// Gives an answer to `reply`, as the session that made it did.
+pub fn read(mut input: impl Read, reply: &mut dyn Reply) -> Result<()> {
+    let cut = |error| Error::unavailable(format!("the server's answer was cut short: {error}"));
+    loop {
+        let stream = StreamReader::try_new(&mut input, None).map_err(cut)?;
+        let schema = stream.schema();
+        let mut batches = stream.map(|it| it.map_err(cut));
+        let Some(event) = schema.metadata().get(EVENT) else {
+            match schema == PlanLine::schema() {
+                true => batches.try_for_each(|it| reply.text(&lines(&it?)))?,
+                false => reply.rows(schema, &mut batches)?,
+            }
+            batches.try_for_each(|it| it.map(drop))?;
+            continue;
+        };
+        batches.try_for_each(|it| it.map(drop))?;
+        match serde_json::from_str(event) {
+            Ok(Event::Notice(text)) => reply.notice(&text),
+            Ok(Event::Summary(totals)) => reply.summary(totals, None),
+            Ok(Event::End(problem)) => return problem.map_or(Ok(()), |it| Err(it.into())),
+            // A newer server may tell of more.
+            Err(_) => {}
+        }
+    }
+}
+
+fn lines(plan: &RecordBatch) -> String {
+    plan.column(0).as_string::<i32>().iter().flatten().map(|it| format!("{it}\n")).collect()
+}

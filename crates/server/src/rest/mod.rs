@@ -1,0 +1,190 @@
+//! REST, under `/api/v1`. One table of routes gives both what is served and its OpenAPI document.
+
+mod bodies;
+mod json;
+mod openapi;
+mod problem;
+mod route;
+mod routes;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{FromRequestParts, RawPathParams};
+use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use axum::routing::{MethodFilter, get, on};
+use bytes::Bytes;
+use freshet_control::Principal;
+use freshet_core::options::Size;
+use freshet_core::{Cause, Error, Result};
+use futures::{StreamExt, stream};
+use tonic::codegen::Service;
+
+pub use self::problem::Problem;
+use self::route::Route;
+use crate::calls::{Answer, Caller};
+use crate::gate::Gate;
+use crate::http::{self, Peer, READ_TIMEOUT};
+use crate::listener::Listener;
+use crate::{Shared, relay, status};
+
+const PREFIX: &str = "/api/v1";
+const JSON: &str = "application/json";
+
+pub(crate) async fn serve(listener: Listener, shared: Shared) {
+    let url = listener.advertised.as_ref().map(|it| format!("{}://{it}", listener.scheme()));
+    let (gate, router) = (listener.gate.clone(), router(&shared, url));
+    let connect = move |peer: Peer| {
+        let (gate, router) = (gate.clone(), router.clone());
+        move |request| guarded(gate.clone(), router.clone(), peer.clone(), request)
+    };
+    http::serve(listener, false, (shared.closing, shared.connections), connect).await;
+}
+
+fn router(shared: &Shared, url: Option<String>) -> Router {
+    let routes = routes::all();
+    let document = Bytes::from(openapi::document(&routes, url).to_string());
+    let describe = get(async move || respond(StatusCode::OK, JSON, document.into()));
+    let router = routes.into_iter().fold(
+        Router::new().route(&format!("{PREFIX}/openapi.json"), describe),
+        |router, route| {
+            let (path, filter) =
+                (format!("{PREFIX}{}", route.path), MethodFilter::try_from(route.method.clone()));
+            let (route, shared) = (Arc::new(route), shared.clone());
+            let handle = async move |request| {
+                answer(&route, &shared, request).await.unwrap_or_else(|it| refusal(&route, &it))
+            };
+            router.route(&path, on(filter.unwrap_or(MethodFilter::GET), handle))
+        },
+    );
+    let lacking = |what: &'static str, status| {
+        let error =
+            Error::invalid(what).with_help(format!("{PREFIX}/openapi.json lists the routes"));
+        async move || Problem::with_status(&error, status).respond()
+    };
+    router
+        .fallback(lacking("there is no such route", StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(lacking(
+            "the route has no such method",
+            StatusCode::METHOD_NOT_ALLOWED,
+        ))
+}
+
+async fn guarded(
+    gate: Arc<Gate>,
+    mut router: Router,
+    peer: Peer,
+    mut request: Request<Body>,
+) -> Response<Body> {
+    let origin = match gate.check_browser(request.headers()) {
+        Ok(origin) => origin.and_then(|it| HeaderValue::from_str(it).ok()),
+        Err(error) => return Problem::new(&error).respond(),
+    };
+    let admitted = peer
+        .refusal
+        .map_or_else(|| gate.admit_bearer(request.headers(), peer.certified.as_deref()), Err);
+    let mut response = match admitted {
+        // A browser asks first, and without credentials.
+        _ if origin.is_some() && request.method() == Method::OPTIONS => {
+            respond(StatusCode::NO_CONTENT, JSON, Body::empty())
+        }
+        Ok(principal) => {
+            request.extensions_mut().insert(principal);
+            router.call(request).await.unwrap_or_else(|never| match never {})
+        }
+        Err(error) => Problem::new(&error).respond(),
+    };
+    let text = HeaderValue::from_static;
+    response.headers_mut().extend(origin.into_iter().flat_map(|origin| {
+        [
+            (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
+            (header::ACCESS_CONTROL_ALLOW_METHODS, text("GET, POST, PUT, DELETE")),
+            (header::ACCESS_CONTROL_ALLOW_HEADERS, text("authorization, content-type")),
+            (header::ACCESS_CONTROL_EXPOSE_HEADERS, text("retry-after")),
+        ]
+    }));
+    response
+}
+
+async fn answer(route: &Route, shared: &Shared, request: Request<Body>) -> Result<Response<Body>> {
+    let (mut head, body) = request.into_parts();
+    let names = RawPathParams::from_request_parts(&mut head, &()).await.map_err(Error::invalid)?;
+    let names = Vec::from_iter(names.iter().map(|it| it.1.to_owned()));
+    let body = read(body, shared.freshet.config().settings().api.max_body_size).await?;
+    let mut asks = (route.asks)(&names, &head.uri, &body)?;
+    let principal = head
+        .extensions
+        .remove::<Principal>()
+        .ok_or_else(|| Error::internal("a request has no principal"))?;
+    let caller = Caller::new(&shared.freshet, principal, "rest");
+    if head.headers.get(header::ACCEPT).is_some_and(|it| it == relay::MEDIA_TYPE) {
+        return Ok(relayed(caller.ask(asks.remove(0))));
+    }
+    Ok(respond(route.status, JSON, json::body(&caller, asks, &route.gives).await?))
+}
+
+/// 404 is for what the path names. A name in the SQL that is missing makes a bad request.
+fn refusal(route: &Route, error: &Error) -> Response<Body> {
+    let is_of_the_sql = error.span().is_some() || !route.path.contains('{');
+    match status::of(error).http {
+        StatusCode::NOT_FOUND if is_of_the_sql => {
+            Problem::with_status(error, StatusCode::BAD_REQUEST)
+        }
+        _ => Problem::new(error),
+    }
+    .respond()
+}
+
+async fn read(body: Body, limit: Size) -> Result<Vec<u8>> {
+    let (mut chunks, mut bytes, mut seen) = (body.into_data_stream(), Vec::new(), 0);
+    // One that is too large is read on for a while, since its sender would miss the refusal otherwise.
+    let all = async {
+        while let Some(chunk) =
+            chunks.next().await.filter(|_| seen <= limit.bytes().saturating_mul(8))
+        {
+            let chunk =
+                chunk.map_err(|it| Error::invalid(format!("could not read the body: {it}")))?;
+            seen += chunk.len();
+            bytes.extend_from_slice(if seen <= limit.bytes() { &chunk } else { &[] });
+        }
+        Ok::<_, Error>(())
+    };
+    let slow = |_| {
+        Error::invalid(format!("the body took more than {READ_TIMEOUT:?} to arrive"))
+            .because(Cause::TimedOut)
+    };
+    tokio::time::timeout(READ_TIMEOUT, all).await.map_err(slow)??;
+    if seen > limit.bytes() {
+        return Err(Error::invalid(format!(
+            "the body is larger than `api.max-body-size`, {limit}"
+        ))
+        .because(Cause::TooLarge));
+    }
+    Ok(bytes)
+}
+
+fn relayed(answer: Answer) -> Response<Body> {
+    let parts = stream::unfold(Some((answer, relay::Encoder::default())), async |state| {
+        let (mut answer, mut encoder) = state?;
+        Some(match answer.next().await {
+            Ok(Some(part)) => (encoder.part(part), Some((answer, encoder))),
+            ended => (encoder.end(ended.err().as_ref()), None),
+        })
+    });
+    respond(StatusCode::OK, relay::MEDIA_TYPE, Body::from_stream(parts))
+}
+
+pub(crate) fn respond(status: StatusCode, media_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    let headers = [
+        (header::CONTENT_TYPE, media_type),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

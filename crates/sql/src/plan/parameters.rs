@@ -1,0 +1,84 @@
+//! `$1`, `$2` and so on. A query is planned with their types, and their values then take their places.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::LogicalPlan;
+use freshet_core::{Error, Result};
+
+use super::{Planner, Relations};
+use crate::error::planning;
+use crate::parse::Query;
+
+/// A text or a NULL has the type that its place calls for, as a literal would.
+pub type Parameter = ScalarValue;
+
+pub(super) fn fields(types: impl Iterator<Item = Option<DataType>>) -> Vec<Option<FieldRef>> {
+    types.map(|it| Some(Arc::new(Field::new("", it?, true)))).collect()
+}
+
+impl Planner {
+    /// The type of each parameter, where its place calls for one or it is `known`.
+    pub fn parameter_types(
+        &self,
+        query: &Query,
+        relations: &dyn Relations,
+        known: &[Option<DataType>],
+    ) -> Vec<Option<DataType>> {
+        let plan = self.unbound(query, relations, fields(known.iter().cloned()));
+        let mut found = plan.and_then(|it| it.get_parameter_types()).unwrap_or_default();
+        let of = |(nth, known): (usize, &Option<DataType>)| {
+            let found = found.remove(&format!("${}", nth + 1)).flatten();
+            known.clone().or(found).filter(|it| !it.is_null())
+        };
+        known.iter().enumerate().map(of).collect()
+    }
+
+    /// The columns that a query gives, with parameters of these types. One that has none is a text.
+    pub fn columns_with(
+        &self,
+        query: &Query,
+        relations: &dyn Relations,
+        types: &[Option<DataType>],
+    ) -> Result<Schema> {
+        let types = types.iter().map(|it| it.clone().or(Some(DataType::Utf8)));
+        self.columns(&self.mend(self.unbound(query, relations, fields(types)).map_err(planning)?)?)
+    }
+
+    pub(super) fn bound(&self, query: &Query, relations: &dyn Relations) -> Result<LogicalPlan> {
+        let mut values = relations.parameters().to_vec();
+        if values.is_empty() {
+            return self.unbound(query, relations, Vec::new()).map_err(planning);
+        }
+        let own =
+            |it: &Parameter| Some(it.data_type()).filter(|it| !it.is_null() && !it.is_string());
+        let mut types = Vec::from_iter(values.iter().map(own));
+        if types.contains(&None) {
+            types = self.parameter_types(query, relations, &types);
+        }
+        for (nth, (value, wanted)) in values.iter_mut().zip(types).enumerate() {
+            // Compared with a decimal column, a text keeps all its digits.
+            let wanted = match (wanted, value.try_as_str().flatten()) {
+                (Some(DataType::Decimal128(..)), Some(text))
+                    if let Some((_, digits)) = text.split_once('.') =>
+                {
+                    DataType::Decimal128(38, digits.len().min(38) as i8)
+                }
+                (Some(DataType::Decimal128(..)), Some(_)) => DataType::Decimal128(38, 0),
+                (Some(wanted), _) => wanted,
+                (None, _) => continue,
+            };
+            *value = value.cast_to(&wanted).map_err(|_| {
+                Error::invalid(format!(
+                    "the parameter ${} is no {}",
+                    nth + 1,
+                    Self::type_name(&wanted)
+                ))
+            })?;
+        }
+        let plan =
+            self.unbound(query, relations, fields(values.iter().map(|it| Some(it.data_type()))));
+        plan.and_then(|it| it.with_param_values(values)).map_err(planning)
+    }
+}
