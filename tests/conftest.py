@@ -22,6 +22,7 @@ KEY_ID, SECRET = "test-key-id", "test-secret-value"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--kills", type=int, default=20, help="how often each pipeline is killed")
+    parser.addoption("--server-kills", type=int, default=5, help="how often a busy server is")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
 
 

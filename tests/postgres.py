@@ -139,6 +139,12 @@ class Database:
             port = {port or self.server.port}, user = '{self.name}', password = '${{SHOP_PASSWORD}}',
             poll_interval = '100ms', {options});\n"""
 
+    def as_database(self) -> dict[str, object]:
+        """The settings that make it Freshet's own."""
+        own = {"host": "127.0.0.1", "port": self.server.port, "database-name": self.name}
+        own |= {"user": self.name, "password": "${SHOP_PASSWORD}"}
+        return {"database.type": "postgres"} | {f"database.postgres.{k}": v for k, v in own.items()}
+
     def script(self, statements: str, options: str = "", port: int | None = None) -> str:
         return "SET checkpoint_interval = '100ms';\n" + self.connection(options, port) + statements
 

@@ -68,7 +68,7 @@ class Served:
         return f"{self.scheme}://127.0.0.1:{self.ports[listener]}"
 
     def send(self, line: str, body: object = None, **options: Any) -> requests.Response:
-        method, path = line.split(" ")
+        method, path = line.split(" ", 1)
         url = f"{self.url()}/api/v1{path}"
         return self.http.request(method, url, json=body, timeout=DEADLINE, **options)
 

@@ -20,15 +20,34 @@ from postgres import programs
 from served import Served
 
 ENDLESS = "SELECT count(*) FROM generate_series(1, 1000000000000) WHERE value % 7 = 1"
-TYPES = """SELECT true AS a, 7::SMALLINT AS b, 9007199254740993 AS c, 1e300::DOUBLE AS d,
+TYPES = """SELECT true AS a, 7::SMALLINT AS b, 9007199254740993 AS c, '1e300'::DOUBLE AS d,
     -12345678901234567890.0123456789 AS e, 'é"' AS f, X'00ff' AS g, DATE '1969-12-31' AS h,
     TIMESTAMP '2026-03-01 12:00:00.25' AS i, TIMESTAMPTZ '2026-03-01 12:00:00+02' AS j,
     TIME '01:02:03' AS k, INTERVAL '2 days 1 second' AS l, ['a b', NULL, 'NULL', '\\'] AS m,
     {x: [1]} AS n, NULL::INT AS o, 0.00001 AS p, [1.5, 20000] AS q"""
 VALUES = (
-    *(True, 7, 9007199254740993, 1e300, Decimal("-12345678901234567890.0123456789"), 'é"', b"\0\xff"),
-    *(date(1969, 12, 31), datetime(2026, 3, 1, 12, 0, 0, 250000), datetime(2026, 3, 1, 10, tzinfo=UTC)),  # noqa: DTZ001
-    *(time(1, 2, 3), timedelta(2, 1), ["a b", None, "NULL", "\\"], {"x": [1]}, None, Decimal("0.00001")),
+    *(
+        True,
+        7,
+        9007199254740993,
+        1e300,
+        Decimal("-12345678901234567890.0123456789"),
+        'é"',
+        b"\0\xff",
+    ),
+    *(
+        date(1969, 12, 31),
+        datetime(2026, 3, 1, 12, 0, 0, 250000),
+        datetime(2026, 3, 1, 10, tzinfo=UTC),
+    ),  # noqa: DTZ001
+    *(
+        time(1, 2, 3),
+        timedelta(2, 1),
+        ["a b", None, "NULL", "\\"],
+        {"x": [1]},
+        None,
+        Decimal("0.00001"),
+    ),
     [Decimal("1.5"), 20000],
 )
 
@@ -47,14 +66,21 @@ def shop(server: Served) -> Served:
 def test_psql(shop: Served, release: int) -> None:
     def psql(script: str) -> list[str]:
         command = [programs(release) / "psql", "-XAt", "-v", "ON_ERROR_STOP=1", shop.dsn()]
-        done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=DEADLINE, check=False)
-        assert (done.returncode, done.stderr) == (0, "")
+        done = subprocess.run(
+            command, input=script, capture_output=True, text=True, timeout=DEADLINE, check=False
+        )
+        assert done.returncode == 0 and not done.stderr, done.stderr
         return done.stdout.splitlines()
 
     assert psql(r"\dt") == ["public|orders|table|freshet"]
     assert psql(r"\d") == ["public|large|view|freshet", "public|orders|table|freshet"]
     assert psql(r"\dt sales.*") == ["sales|Big Days|table|freshet"]
-    columns = ["id|bigint||not null|", "total|numeric(12,2)|||", "placed|timestamp without time zone|||", "tags|text[]|||"]
+    columns = [
+        "id|bigint||not null|",
+        "total|numeric(12,2)|||",
+        "placed|timestamp without time zone|||",
+        "tags|text[]|||",
+    ]
     assert psql(r"\d orders") == columns
     assert psql(r'\d sales."Big Days"') == ["day|date|||"]
     assert psql(r"\d large") == ["id|bigint|||"]
@@ -81,11 +107,15 @@ def test_psycopg_reads_and_sends_each_type(server: Served, binary: bool) -> None
 
 def test_psycopg_with_parameters_transactions_and_errors(shop: Served) -> None:
     with shop.postgres(autocommit=False) as connection:
-        tables = "SELECT table_name FROM information_schema.tables WHERE table_schema = %s ORDER BY 1"
+        tables = (
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = %s ORDER BY 1"
+        )
         assert connection.execute(tables, ["public"]).fetchall() == [("large",), ("orders",)]
         query = "SELECT id FROM public.orders WHERE total > %s AND placed >= %s AND id = ANY(%s) LIMIT %s"
         for _ in range(8):
-            assert connection.execute(query, ["9.499", "2026-01-01", [1, 5], 9]).fetchall() == [(1,)]
+            assert connection.execute(query, ["9.499", "2026-01-01", [1, 5], 9]).fetchall() == [
+                (1,)
+            ]
         connection.rollback()
         rows = [(3, Decimal("1.10")), (4, None)]
         cursor = connection.cursor()
@@ -95,8 +125,14 @@ def test_psycopg_with_parameters_transactions_and_errors(shop: Served) -> None:
             connection.rollback()
         with pytest.raises(psycopg.errors.UndefinedTable) as caught:
             connection.execute("SELECT 'é'; SELECT * FROM order_s")
-        assert (caught.value.diag.statement_position, caught.value.diag.message_hint) == ("27", "did you mean `lake.public.orders`?")
-        assert connection.execute("SELECT id, total FROM orders WHERE id > 2 ORDER BY 1").fetchall() == rows
+        assert (caught.value.diag.statement_position, caught.value.diag.message_hint) == (
+            "27",
+            "did you mean `orders`?",
+        )
+        assert (
+            connection.execute("SELECT id, total FROM orders WHERE id > 2 ORDER BY 1").fetchall()
+            == rows
+        )
 
 
 def test_psycopg_streams_cancels_and_times_out(server: Served) -> None:
@@ -120,7 +156,9 @@ def test_psycopg_streams_cancels_and_times_out(server: Served) -> None:
     assert history[0]["user_name"] == "ann"
 
 
-def test_a_portal_gives_its_rows_in_parts_and_bad_messages_end_only_their_connection(server: Served) -> None:
+def test_a_portal_gives_its_rows_in_parts_and_bad_messages_end_only_their_connection(
+    server: Served,
+) -> None:
     def message(tag: bytes, body: bytes) -> bytes:
         return tag + struct.pack("!i", len(body) + 4) + body
 
@@ -138,9 +176,17 @@ def test_a_portal_gives_its_rows_in_parts_and_bad_messages_end_only_their_connec
     parse = message(b"P", b"\0SELECT * FROM generate_series(1, 5)\0\0\0")
     two = message(b"E", b"\0\0\0\0\2")
     sync = message(b"S", b"")
-    assert exchange(parse, message(b"D", b"S\0"), message(b"B", bytes(8)), two, two, two, sync) == b"1tT2DDsDDsDCZ"
+    assert (
+        exchange(parse, message(b"D", b"S\0"), message(b"B", bytes(8)), two, two, two, sync)
+        == b"1tT2DDsDDsDCZ"
+    )
     assert exchange(message(b"B", b"\0none\0" + bytes(6)), two, sync) == b"EZ"
-    for broken in [message(b"B", b"\0\0\0\x09"), message(b"?", b""), b"Q\x7f\xff\xff\xff", b"Q\0\0\0\0"]:
+    for broken in [
+        message(b"B", b"\0\0\0\x09"),
+        message(b"?", b""),
+        b"Q\x7f\xff\xff\xff",
+        b"Q\0\0\0\0",
+    ]:
         assert exchange(broken) == b"E"
 
 
@@ -157,10 +203,17 @@ def test_sqlalchemy_reflects_and_queries(shop: Served) -> None:
     assert set(metadata.tables) == {"orders", "large", "sales.Big Days"}
     orders = metadata.tables["orders"]
     columns = [(it.name, str(it.type), it.nullable) for it in orders.c]
-    assert columns == [("id", "BIGINT", False), ("total", "NUMERIC(12, 2)", True), ("placed", "TIMESTAMP", True), ("tags", "ARRAY", True)]
+    assert columns == [
+        ("id", "BIGINT", False),
+        ("total", "NUMERIC(12, 2)", True),
+        ("placed", "TIMESTAMP", True),
+        ("tags", "ARRAY", True),
+    ]
     with engine.begin() as connection:
         connection.execute(orders.insert().values(id=3, total=Decimal("99.99")))
-        query = sqlalchemy.select(orders.c.id).where(orders.c.total > 10).order_by(orders.c.id).limit(5)
+        query = (
+            sqlalchemy.select(orders.c.id).where(orders.c.total > 10).order_by(orders.c.id).limit(5)
+        )
         assert connection.execute(query).scalars().all() == [2, 3]
     engine.dispose()
 
@@ -170,9 +223,17 @@ def test_adbc_browses_and_queries(shop: Served) -> None:
         assert connection.adbc_get_info()["vendor_name"] == "Freshet"
         [catalog] = connection.adbc_get_objects(db_schema_filter="public").read_all().to_pylist()
         [schema] = catalog["catalog_db_schemas"]
-        tables = {it["table_name"]: (it["table_type"], len(it["table_columns"])) for it in schema["db_schema_tables"]}
-        assert (catalog["catalog_name"], tables) == ("lake", {"large": ("VIEW", 1), "orders": ("TABLE", 4)})
-        assert connection.adbc_get_table_schema("Big Days", db_schema_filter="sales").types == [pa.date32()]
+        tables = {
+            it["table_name"]: (it["table_type"], len(it["table_columns"]))
+            for it in schema["db_schema_tables"]
+        }
+        assert (catalog["catalog_name"], tables) == (
+            "lake",
+            {"large": ("VIEW", 1), "orders": ("TABLE", 4)},
+        )
+        assert connection.adbc_get_table_schema("Big Days", db_schema_filter="sales").types == [
+            pa.date32()
+        ]
 
         cursor.execute("SELECT id, total FROM orders WHERE id = ? OR placed > ?", (9, "2026-01-01"))
         assert cursor.fetchall() == [(2, Decimal("20.25"))]
@@ -193,22 +254,41 @@ def test_adbc_streams_and_cancels(server: Served) -> None:
         cursor.execute("SELECT value FROM generate_series(1, 1000000000000)")
         assert cursor.fetchone() == (1,)
         cursor.adbc_cancel()
-        until(lambda: server.value("SELECT state FROM system.queries WHERE door = 'flight'") == "cancelled")
+        until(
+            lambda: (
+                server.value("SELECT state FROM system.queries WHERE door = 'flight'")
+                == "cancelled"
+            )
+        )
 
 
 def test_rest_gives_exact_values_and_problems(shop: Served) -> None:
     body = '{"sql": "SELECT $1 AS a, $2 AS b, total FROM orders WHERE id = ANY($3)", "params": [12345678901234567890.01, null, [2]]}'
     answer = shop.send("POST /sql", data=body).text
-    assert json.loads(answer, parse_float=str)["rows"] == [{"a": "12345678901234567890.01", "b": None, "total": "20.25"}]
+    assert json.loads(answer, parse_float=str)["rows"] == [
+        {"a": "12345678901234567890.01", "b": None, "total": "20.25"}
+    ]
     assert json.loads(answer)["columns"][2] == {"name": "total", "type": "DECIMAL(12, 2)"}
-    assert shop.call("POST /sql", {"sql": "SELECT 1; SET timeout = '1m'"}) == {"columns": [], "rows": []}
-    assert shop.sql("SELECT $1 AS text", "'; DROP TABLE orders; --\n") == [{"text": "'; DROP TABLE orders; --\n"}]
+    assert shop.call("POST /sql", {"sql": "SELECT 1; SET timeout = '1m'"}) == {
+        "columns": [],
+        "rows": [],
+    }
+    assert shop.sql("SELECT $1 AS text", "'; DROP TABLE orders; --\n") == [
+        {"text": "'; DROP TABLE orders; --\n"}
+    ]
+    assert shop.value("SELECT count(*) FROM generate_series(?, ? + 1)", "2", 4) == 4
+    assert shop.sql(
+        r"SELECT 'a_\' LIKE 'a/_\' ESCAPE '/' AS a, 'ab' LIKE $1 ESCAPE '/' AS b", "a/_"
+    ) == [{"a": True, "b": False}]
     assert "2 parameters, but 0" in shop.refusal("SELECT $2")
     assert "Divide by zero" in shop.refusal("SELECT id / 0 FROM orders", 422)
     assert "deep" in shop.refusal("SELECT " + "1 + " * 5000 + "1")
 
     response = shop.send("POST /sql", {"sql": "SELECT *\nFROM order_s"})
-    assert (response.status_code, response.headers["content-type"]) == (400, "application/problem+json")
+    assert (response.status_code, response.headers["content-type"]) == (
+        400,
+        "application/problem+json",
+    )
     assert response.json()["span"] == [[2, 6], [2, 13]]
     assert "unknown field `query`" in shop.call("POST /sql", {"query": "SELECT 1"}, 400)["detail"]
 
@@ -217,18 +297,32 @@ def test_rest_streams_a_large_answer_and_breaks_off_one_that_fails(server: Serve
     rows = server.sql("SELECT value, 'a\nb' AS text FROM generate_series(1, 300000)")
     assert len(rows) == 300_000 and rows[-1] == {"value": 300_000, "text": "a\nb"}
     with pytest.raises(requests.exceptions.ChunkedEncodingError):
-        server.sql("SET parallelism = 1; SELECT value, 1 / (value - 900000) FROM generate_series(1, 1000000)")
-    with server.send("POST /sql", {"sql": "SELECT * FROM generate_series(1, 1000000000000)"}, stream=True) as response:
+        server.sql(
+            "SET parallelism = 1; SELECT value, 1 / (value - 900000) FROM generate_series(1, 1000000)"
+        )
+    with server.send(
+        "POST /sql", {"sql": "SELECT * FROM generate_series(1, 1000000000000)"}, stream=True
+    ) as response:
         assert next(response.iter_content(64)).startswith(b'{"columns"')
     until(lambda: server.value("SELECT count(*) FROM system.queries WHERE state = 'cancelled'"))
 
 
 def test_the_command_prints_the_same_through_a_server(shop: Served) -> None:
     project = shop.project
-    project.write("q.sql", f"CREATE VIEW own AS {TYPES}; SELECT * FROM own; EXPLAIN SELECT 1; SELECT 1 / 0")
+    project.write(
+        "q.sql", f"CREATE VIEW own AS {TYPES}; SELECT * FROM own; EXPLAIN SELECT 1; SELECT 1 / 0"
+    )
     for form in ["table", "json", "csv"]:
-        local, remote = (project.freshet("sql", "q.sql", "--format", form, *url, code=None) for url in [[], ["--url", shop.url()]])
-        assert local == remote and local.code != 0 and "logical_plan" in local.out
+        local, remote = (
+            project.freshet("sql", "q.sql", "--format", form, *url, code=None)
+            for url in [[], ["--url", shop.url()]]
+        )
+        assert (
+            local.out == remote.out
+            and local == remote
+            and local.code != 0
+            and "logical_plan" in local.out
+        )
     assert "own" not in shop.cli("sql", "-e", "SHOW VIEWS").out
     shop.stop()
     assert "could not reach" in shop.cli("sql", "-e", "SELECT 1", code=1).err

@@ -65,7 +65,9 @@ def test_a_bad_deploy_is_rolled_back_as_if_it_had_never_been(
     for table in ["n.copy", "n.sums"]:
         assert contents(project, table) == contents(other, table)
     assert project.rejects() == other.rejects()
-    assert [(it["version"], it["is_current"]) for it in server.sql("SHOW VERSIONS OF PIPELINE p")] == [(1, True), (2, False)]
+    assert [
+        (it["version"], it["is_current"]) for it in server.sql("SHOW VERSIONS OF PIPELINE p")
+    ] == [(1, True), (2, False)]
     assert "no version before" in server.refusal("ALTER PIPELINE p ROLLBACK", 409)
 
     for step in range(9, 12):
@@ -100,7 +102,9 @@ def test_savepoints_lead_back_and_forth(server: Served) -> None:
     server.sql("STOP PIPELINE p")
     assert [contents(project, it) for it in ["n.copy", "n.sums"]] == seen["second"]
     assert unreachable_files(project, "n.sums") == set()
-    assert not any(it.is_file() for it in (project.dir / ".freshet/checkpoints/.savepoints").rglob("*"))
+    assert not any(
+        it.is_file() for it in (project.dir / ".freshet/checkpoints/.savepoints").rglob("*")
+    )
 
 
 def test_only_so_many_versions_are_kept(project: Project) -> None:
@@ -136,12 +140,18 @@ def test_a_rollback_leaves_no_gap_and_takes_no_rows_of_others(server: Served) ->
     server.sql("ALTER PIPELINE p SAVEPOINT s; INSERT INTO t VALUES (99)")
     server.feed(range(10, 11), "new")
     server.until(rows_written=11, version=2)
-    assert "others have written it" in server.refusal("ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 409)
+    assert "others have written it" in server.refusal(
+        "ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 409
+    )
 
 
 @on_15
-def test_a_rollback_copies_a_database_anew_and_names_outside_sinks(server: Served, db: Database) -> None:
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT i, i FROM generate_series(1, 9) i")
+def test_a_rollback_copies_a_database_anew_and_names_outside_sinks(
+    server: Served, db: Database
+) -> None:
+    db.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT i, i FROM generate_series(1, 9) i"
+    )
     server.sql(f"CREATE SECRET SHOP_PASSWORD AS '{PASSWORD}'; {db.connection()}")
     good = f"""{EVENTS} MIRROR shop.public.t INTO lake.shop;
         CREATE TABLE lake.shop.sums AS SELECT n % 2 AS k, sum(n) AS total FROM shop.public.t GROUP BY 1;
@@ -170,7 +180,9 @@ FROM tumble(ticks, ts, INTERVAL '1 minute') GROUP BY window_start"""
 
 def test_a_deploy_that_does_not_fit_keeps_its_table_and_starts_from_a_time(server: Served) -> None:
     def tick(*minutes: int) -> None:
-        server.write("ticks.json", jsonl({"ts": f"2026-01-01T00:0{it}:30", "n": 10} for it in minutes), "a")
+        server.write(
+            "ticks.json", jsonl({"ts": f"2026-01-01T00:0{it}:30", "n": 10} for it in minutes), "a"
+        )
 
     tick(0, 1, 2)
     server.project.write("p.sql", TIMED.format("count(n)"))
@@ -178,7 +190,7 @@ def test_a_deploy_that_does_not_fit_keeps_its_table_and_starts_from_a_time(serve
     server.until(rows_written=2)
     server.project.write("p.sql", TIMED.format("sum(n)"))
     refused = server.cli("apply", "p.sql", "--dry-run", code=2)
-    assert refused.rows[0]["state"] == "does not fit" and "--reset p" in refused.err
+    assert refused.rows[1]["state"] == "does not fit" and "--reset p" in refused.err
     server.cli("apply", "p.sql", code=2)
     assert server.until(state="running")["version"] == 1
 
@@ -214,7 +226,11 @@ def test_files_are_applied_after_all_are_checked(server: Served) -> None:
     objects = project.dir / "app/objects.sql"
     objects.write_text(objects.read_text().replace("% 2 = 0", "% 2 = 1"))
     rows = server.cli("apply", "app").rows
-    assert [changes(rows)[it] for it in ["even", "copy", "total"]] == ["update", "update kept", "none kept"]
+    assert [changes(rows)[it] for it in ["even", "copy", "total"]] == [
+        "update",
+        "update kept",
+        "none kept",
+    ]
     assert rows[0]["difference"].startswith("- CREATE VIEW even")
     server.feed(range(10, 12))
     server.until("copy", rows_written=6, version=2)
@@ -229,7 +245,13 @@ def test_files_are_applied_after_all_are_checked(server: Served) -> None:
     project.write("rest.sql", EVENTS)
     assert len(server.cli("apply", "rest.sql").rows) == 1
     dropped = changes(server.cli("apply", "rest.sql", "--prune").rows)
-    assert dropped == {"copy": "drop dropped", "total": "drop dropped", "nightly": "drop", "events": "none", "even": "drop"}
+    assert dropped == {
+        "copy": "drop dropped",
+        "total": "drop dropped",
+        "nightly": "drop",
+        "events": "none",
+        "even": "drop",
+    }
 
 
 def test_mended_rejects_are_replayed_once(server: Served) -> None:
@@ -260,5 +282,9 @@ def test_a_command_replays_what_its_mended_script_can_read(project: Project) -> 
     assert "2 records" in project.freshet("pipeline", "replay", "p").err
     for _ in range(2):
         project.freshet("run", "p.sql")
-        assert sorted((it["line"], it["n"]) for it in project.rows("public.t")) == [(2, 10), (3, 5), (4, None)]
+        assert sorted((it["line"], it["n"]) for it in project.rows("public.t")) == [
+            (2, 10),
+            (3, 5),
+            (4, None),
+        ]
     assert "resuming" in project.freshet("pipeline", "logs", "p").out

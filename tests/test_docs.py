@@ -16,9 +16,11 @@ import pytest
 
 from harness import BINARY, DEADLINE, ROOT, Project
 from postgres import Server, programs
+from served import Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_POSTGRES = ["mirrors", "postgres"]
+ON_A_SERVER = ["server", "deploys", "clients", "operations"]
 
 
 def follow(page: Path, project: Project) -> None:
@@ -54,12 +56,20 @@ def follow(page: Path, project: Project) -> None:
 
 
 @pytest.mark.parametrize(
-    "page", [it for it in PAGES if it.stem not in ["flights", *ON_POSTGRES]], ids=lambda it: it.name
+    "page",
+    [it for it in PAGES if it.stem not in ["flights", *ON_POSTGRES, *ON_A_SERVER]],
+    ids=lambda it: it.name,
 )
 def test_page(page: Path, project: Project) -> None:
     follow(page, project)
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists()
+
+
+@pytest.mark.parametrize("name", ON_A_SERVER)
+def test_page_on_a_server(name: str, server: Served) -> None:
+    server.project.env["FRESHET_URL"] = server.url()
+    test_page(ROOT / f"docs/{name}.md", server.project)
 
 
 @pytest.mark.parametrize("name", ON_POSTGRES)

@@ -25,7 +25,9 @@ def test_a_pipeline_is_created_stopped_rescaled_and_dropped(server: Served) -> N
     assert server.call("POST /pipelines/p/stop")["state"] == "stopped"
     server.feed(range(10, 20))
     server.restart()
-    assert server.sql("SELECT name, state FROM system.pipelines") == [{"name": "p", "state": "stopped"}]
+    assert server.sql("SELECT name, state FROM system.pipelines") == [
+        {"name": "p", "state": "stopped"}
+    ]
     server.cli("pipeline", "rescale", "p", 3)
     server.sql("START PIPELINE p")
     server.until(rows_written=20, parallelism=3)
@@ -62,7 +64,10 @@ def test_validating_and_previewing_write_nothing(server: Served) -> None:
     assert "Read events" in server.cli("pipeline", "validate", "p.sql").out
     assert len(server.cli("pipeline", "preview", "p.sql", "--limit", 4).rows) == 4
     preview = server.call("POST /preview", {"sql": script, "target": "total"})
-    assert (preview["rows"], preview["notices"]) == ([{"total": 45}], ["the script also writes lake.n.copy"])
+    assert (preview["rows"], preview["notices"]) == (
+        [{"total": 45}],
+        ["the script also writes lake.n.copy"],
+    )
     assert server.sql("SHOW TABLES") == []
 
     server.project.write("p.sql", f"{EVENTS}\nCREATE TABLE t AS SELECT nn FROM events")
@@ -97,7 +102,9 @@ def test_an_outage_spends_no_budget(server: Served, db: Database) -> None:
     proxy = Proxy(db.server)
     server.sql(f"CREATE SECRET SHOP_PASSWORD AS '{PASSWORD}'; {db.connection(port=proxy.port)}")
     server.feed(range(5))
-    server.deploy(f"SET allowed_restarts = 0; {EVENTS} CREATE TABLE shop.public.t AS SELECT * FROM events")
+    server.deploy(
+        f"SET allowed_restarts = 0; {EVENTS} CREATE TABLE shop.public.t AS SELECT * FROM events"
+    )
     server.until(rows_written=5)
     proxy.close()
     server.feed(range(5, 10))
@@ -115,7 +122,9 @@ def test_a_sink_that_hangs_times_out_by_name(server: Served, db: Database, locke
     server.sql(f"CREATE SECRET SHOP_PASSWORD AS '{PASSWORD}'; {db.connection()}")
     server.feed(range(5))
     server.deploy(COPY, "other")
-    server.deploy(f"SET checkpoint_timeout = '1s'; {EVENTS} CREATE TABLE shop.public.t AS SELECT * FROM events")
+    server.deploy(
+        f"SET checkpoint_timeout = '1s'; {EVENTS} CREATE TABLE shop.public.t AS SELECT * FROM events"
+    )
     server.until(rows_written=5)
     with db.connect(autocommit=False) as blocker:
         blocker.execute(f"LOCK TABLE {locked}")
@@ -142,13 +151,17 @@ def test_connections_are_checked_tested_and_kept_while_in_use(server: Served, db
     server.sql("CREATE VIEW v AS SELECT * FROM shop.public.t")
     server.sql("CREATE PIPELINE p AS MIRROR shop.public INTO lake.shop")
     assert "the pipeline p, the view v use" in server.refusal("DROP CONNECTION shop", 409)
-    assert "the pipeline p, the connection shop use" in server.refusal("DROP SECRET SHOP_PASSWORD", 409)
+    assert "the pipeline p, the connection shop use" in server.refusal(
+        "DROP SECRET SHOP_PASSWORD", 409
+    )
     assert server.notices("ALTER SECRET SHOP_PASSWORD AS 'other'").endswith("the change: p")
     server.sql(f"ALTER SECRET SHOP_PASSWORD AS '{PASSWORD}'")
     until(lambda: db.is_mirrored("t"))
     assert server.cli("verify", "p").rows[0]["result"] == "equal"
     server.sql("STOP PIPELINE p")
-    until(lambda: 'freshet_source_retained_wal_bytes{pipeline="p",source="shop"}' in server.metrics())
+    until(
+        lambda: 'freshet_source_retained_wal_bytes{pipeline="p",source="shop"}' in server.metrics()
+    )
     server.sql("DROP PIPELINE p; DROP VIEW v; DROP CONNECTION shop; DROP SECRET SHOP_PASSWORD")
     assert db.slots() == []
 
@@ -157,10 +170,15 @@ def test_tables_and_views_are_altered(server: Served) -> None:
     server.write("a.csv", "n\n1\n")
     server.write("b.csv", "n\nNA\n")
     server.sql("CREATE TABLE t (n INT) WITH (path = 'a.csv'); CREATE VIEW v (m) AS SELECT n FROM t")
-    server.sql("ALTER TABLE t SET (path = 'b.csv', null_values = 'NA'); ALTER VIEW v AS SELECT n IS NULL FROM t")
+    server.sql(
+        "ALTER TABLE t SET (path = 'b.csv', null_values = 'NA'); ALTER VIEW v AS SELECT n IS NULL FROM t"
+    )
     assert server.sql("SELECT * FROM v") == [{"m": True}]
     server.sql("ALTER TABLE t RESET (null_values)")
-    assert server.sql("SHOW CREATE TABLE t")[0]["sql"] == "CREATE TABLE t (n INT) WITH (path = 'b.csv')"
+    assert (
+        server.sql("SHOW CREATE TABLE t")[0]["sql"]
+        == "CREATE TABLE t (n INT) WITH (path = 'b.csv')"
+    )
     assert "unknown option" in server.refusal("ALTER TABLE t SET (pth = 'a.csv')")
 
 
@@ -169,21 +187,17 @@ def test_one_server_has_a_data_directory(server: Served) -> None:
     assert f"--url {server.url()}" in server.project.sql("SHOW QUERIES", code=2).err
 
 
-def postgres_settings(db: Database) -> dict[str, object]:
-    own = {"host": "127.0.0.1", "port": db.server.port, "database-name": db.name, "user": db.name}
-    own |= {"password": "${SHOP_PASSWORD}"}
-    return {"database.type": "postgres"} | {f"database.postgres.{k}": v for k, v in own.items()}
-
-
 def test_the_database_may_be_postgres_and_may_restart(project: Project) -> None:
     with Server.started(18) as postgres, postgres.database(project) as db:
-        with serving(project, postgres_settings(db)) as server:
+        with serving(project, db.as_database()) as server:
             server.feed(range(5))
             server.sql(f"{EVENTS} CREATE SECRET K AS 'hunter2-hunter2'; CREATE JOB j AS SELECT 1")
             server.sql("CREATE PIPELINE p AS CREATE TABLE copy AS SELECT * FROM events")
             server.until(rows_written=5)
-            flags = [f"--set={key}={value}" for key, value in postgres_settings(db).items()]
-            assert "another server" in project.freshet("serve", "--data-dir=other", *flags, code=1).err
+            flags = [f"--set={key}={value}" for key, value in db.as_database().items()]
+            assert (
+                "another server" in project.freshet("serve", "--data-dir=other", *flags, code=1).err
+            )
 
             postgres.control("stop")
             server.feed(range(5, 10))
@@ -207,7 +221,10 @@ def test_stored_secrets_need_their_master_key(project: Project) -> None:
     assert not (project.dir / ".freshet/master.key").exists()
     assert "secrets.master-key" in project.freshet("serve", code=1).err
     project.env["KEY"] = "B" * 42 + "A="
-    assert "another master key" in project.freshet("serve", "--set=secrets.master-key=${KEY}", code=1).err
+    assert (
+        "another master key"
+        in project.freshet("serve", "--set=secrets.master-key=${KEY}", code=1).err
+    )
 
 
 def test_a_credential_that_was_stored_plainly_is_encrypted(project: Project) -> None:
@@ -222,7 +239,9 @@ def test_a_credential_that_was_stored_plainly_is_encrypted(project: Project) -> 
 
 
 @pytest.mark.parametrize("source", ["environment", "folder", "stored"])
-def test_a_server_finds_secrets_only_where_they_are_meant_for_it(project: Project, source: str) -> None:
+def test_a_server_finds_secrets_only_where_they_are_meant_for_it(
+    project: Project, source: str
+) -> None:
     project.env |= {"FOLDER": "wrong"}
     give: dict[str, Callable[[], object]] = {
         "environment": lambda: project.env.update(FRESHET_SECRET_FOLDER="right"),

@@ -182,7 +182,12 @@ impl<'a> Scope<'a> {
         let help = match self.around.confinement.check(&file).is_ok() && file.is_file() {
             true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),
             false => same.or_else(|| {
-                did_you_mean(&typed, declared.chain(in_lake.iter().map(TableName::to_string)))
+                let in_public =
+                    in_lake.iter().filter(|it| it.namespace == PUBLIC).map(|it| it.name.clone());
+                did_you_mean(
+                    &typed,
+                    declared.chain(in_public).chain(in_lake.iter().map(TableName::to_string)),
+                )
             }),
         };
         let error = Error::invalid(format!("there is no table `{typed}`")).because(Cause::Missing);

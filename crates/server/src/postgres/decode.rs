@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::compute::kernels::cast_utils::parse_interval_month_day_nano;
 use arrow::datatypes::{DataType, Field, IntervalMonthDayNano, IntervalUnit, TimeUnit};
 use bytes::Buf;
 use freshet_control::PgType;
@@ -84,8 +85,23 @@ fn from_text(oid: u32, text: &str) -> Option<Parameter> {
         Some(DataType::Binary) => {
             Some(Parameter::Binary(Some(hex::decode(text.strip_prefix("\\x")?).ok()?)))
         }
+        Some(DataType::Interval(_)) => interval(text),
         Some(other) => Parameter::from(text.trim()).cast_to(&other).ok(),
     }
+}
+
+/// Counts of units, and perhaps a time like `-1:02:03.5`.
+fn interval(text: &str) -> Option<Parameter> {
+    let word = |word: &str| {
+        let (sign, clock) = word.strip_prefix('-').map_or(("", word), |it| ("-", it));
+        let parts = clock
+            .split(':')
+            .zip(["hours", "minutes", "seconds"])
+            .map(|(count, unit)| format!("{sign}{count} {unit}"));
+        if word.contains(':') { Vec::from_iter(parts).join(" ") } else { word.into() }
+    };
+    let words = Vec::from_iter(text.split_whitespace().map(word)).join(" ");
+    Some(Parameter::IntervalMonthDayNano(Some(parse_interval_month_day_nano(&words).ok()?)))
 }
 
 /// Of one dimension.

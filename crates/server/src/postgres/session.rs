@@ -47,6 +47,8 @@ struct Statement {
     /// How many characters of the client's text come before it, unless it has been respelled.
     offset: Option<usize>,
     local: Option<Local>,
+    /// If it has been respelled: how many parameters its client sends, and how many it still has.
+    parameters: Option<(usize, usize)>,
     /// As the client gave them, with 0 for any that it left open.
     oids: Vec<u32>,
     /// Once it has been described.
@@ -164,13 +166,9 @@ impl Session {
         let local = Local::parse(text)?;
         let respelled = local.is_none().then(|| dialect::respell(text, &self.settings)).flatten();
         let offset = respelled.is_none().then_some(offset);
-        Ok(Statement {
-            sql: respelled.as_deref().unwrap_or(text).into(),
-            offset,
-            local,
-            oids,
-            shape: None,
-        })
+        let parameters = respelled.as_ref().map(|it| it.parameters);
+        let sql = respelled.map_or_else(|| text.into(), |it| it.sql.into());
+        Ok(Statement { sql, offset, local, parameters, oids, shape: None })
     }
 
     async fn simple(&mut self, text: &str) -> Result<()> {
@@ -240,10 +238,12 @@ impl Session {
                 described.inspect_err(|it| self.position = statement.position(it))?
             }
         };
-        statement.oids.resize(shape.parameters.len().max(statement.oids.len()), 0);
-        for (oid, found) in statement.oids.iter_mut().zip(&shape.parameters).filter(|it| *it.0 == 0)
-        {
-            *oid = PgType::of(found.as_ref().unwrap_or(&DataType::Utf8)).oid();
+        let count = statement.parameters.map_or(shape.parameters.len(), |it| it.0);
+        statement.oids.resize(count.max(statement.oids.len()), 0);
+        for (nth, oid) in statement.oids.iter_mut().enumerate().filter(|it| *it.1 == 0) {
+            *oid =
+                PgType::of(&shape.parameters.get(nth).cloned().flatten().unwrap_or(DataType::Utf8))
+                    .oid();
         }
         statement.shape = Some(shape.clone());
         self.statements.insert(name.into(), statement.clone());
@@ -282,11 +282,10 @@ impl Session {
                 let value = decode::parameter(oid(&statement, nth), value.as_deref(), is_binary);
                 value.map_err(|it| it.context(format!("the parameter ${}", nth + 1)))
             });
-        let portal = Portal::new(
-            statement.clone(),
-            values.collect::<Result<_>>()?,
-            bind.result_column_format_codes,
-        );
+        let values = values
+            .take(statement.parameters.map_or(usize::MAX, |it| it.1))
+            .collect::<Result<_>>()?;
+        let portal = Portal::new(statement, values, bind.result_column_format_codes);
         if self.portals.len() >= MAX_PORTALS && !self.portals.contains_key(&own) {
             return Err(Error::invalid(format!(
                 "a session has {MAX_PORTALS} open portals at most"

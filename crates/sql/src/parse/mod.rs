@@ -7,6 +7,7 @@ mod check;
 mod create;
 mod dialect;
 pub(crate) mod joins;
+mod like;
 mod statement;
 mod syntax;
 mod text;

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, check, joins};
+use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, check, joins, like};
 use crate::error::{self, not_built};
 
 /// The parser of one statement, and the script that it stands in.
@@ -135,6 +135,7 @@ impl Grammar<'_> {
         let mut query = self.0.parse_query().syntax()?;
         check::tree(&query)?;
         joins::nest(&mut query);
+        like::respell_escapes(&mut query);
         Ok(query)
     }
 

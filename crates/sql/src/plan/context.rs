@@ -21,7 +21,7 @@ use datafusion::sql::planner::{ParserOptions, SqlToRel};
 use freshet_core::{Error, did_you_mean};
 
 use super::relations::Special;
-use super::{Planner, Relation, Relations, types, using};
+use super::{Planner, Relation, Relations, parameters, types, using};
 use crate::error::external;
 use crate::parse::Name;
 
@@ -97,8 +97,9 @@ impl ContextProvider for Context<'_> {
             let error = Error::invalid(format!("there is no table function `{name}`"));
             return Err(external(error.or_help(help)));
         };
-        let args =
-            args.into_iter().map(|arg| fold(arg, self.options())).collect::<Result<Vec<_>>>()?;
+        let values = self.relations.map_or(&[][..], |it| it.parameters());
+        let args = args.into_iter().map(|arg| fold(parameters::fill(arg, values)?, self.options()));
+        let args = args.collect::<Result<Vec<_>>>()?;
         let provider =
             function.create_table_provider_with_args(TableFunctionArgs::new(&args, state))?;
         Ok(provider_as_source(provider))

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::logical_expr::expr::Placeholder;
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use freshet_core::{Error, Result};
 
 use super::{Planner, Relations};
@@ -16,6 +18,25 @@ pub type Parameter = ScalarValue;
 
 pub(super) fn fields(types: impl Iterator<Item = Option<DataType>>) -> Vec<Option<FieldRef>> {
     types.map(|it| Some(Arc::new(Field::new("", it?, true)))).collect()
+}
+
+/// Puts values into a table function's argument, which is needed for planning already. A text that is
+/// a whole number counts as that. Without its value, as when a query is only described, it is 1.
+pub(super) fn fill(argument: Expr, values: &[Parameter]) -> datafusion::common::Result<Expr> {
+    let fill = |expr| {
+        let Expr::Placeholder(Placeholder { id, .. }) = &expr else {
+            return Ok(Transformed::no(expr));
+        };
+        let value = id[1..].parse::<usize>().ok().and_then(|it| values.get(it.checked_sub(1)?));
+        let value = value.cloned().unwrap_or(1i64.into());
+        let is_whole = value.data_type().is_integer() || value.data_type().is_string();
+        Ok(Transformed::yes(lit(value
+            .cast_to(&DataType::Int64)
+            .ok()
+            .filter(|_| is_whole)
+            .unwrap_or(value))))
+    };
+    argument.transform_up(fill).data()
 }
 
 impl Planner {

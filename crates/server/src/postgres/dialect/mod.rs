@@ -33,8 +33,14 @@ const SIGNS: [&str; 8] = [
 /// No client's is as long. A chain of operators is walked by recursion.
 const MAX_BYTES: usize = 32 << 10;
 
+pub struct Respelled {
+    pub sql: String,
+    /// How many parameters its client sends, and how many of those are left in it.
+    pub parameters: (usize, usize),
+}
+
 /// `None` if there is nothing to respell.
-pub fn respell(text: &str, settings: &Settings) -> Option<String> {
+pub fn respell(text: &str, settings: &Settings) -> Option<Respelled> {
     let lower = Some(text).filter(|it| it.len() <= MAX_BYTES)?.to_lowercase();
     SIGNS.iter().find(|it| lower.contains(*it))?;
     let statements = Parser::parse_sql(&PostgreSqlDialect {}, text).ok()?;
@@ -46,9 +52,22 @@ pub fn respell(text: &str, settings: &Settings) -> Option<String> {
     if query == original && !lower.contains("pg_catalog") {
         return None;
     }
+    let sent = parameters(&original);
     (query, respeller.names) = (original, true);
     _ = VisitMut::visit(&mut query, &mut respeller);
-    Some(query.to_string())
+    Some(Respelled { sql: query.to_string(), parameters: (sent, parameters(&query)) })
+}
+
+/// The highest `$n`.
+fn parameters(query: &Query) -> usize {
+    let mut highest = 0;
+    _ = visit_expressions(query, |expr| {
+        if let Expr::Value(ValueWithSpan { value: Value::Placeholder(name), .. }) = expr {
+            highest = highest.max(name[1..].parse::<u16>().unwrap_or(0));
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    highest.into()
 }
 
 struct Respeller<'a> {
@@ -240,7 +259,10 @@ impl Respeller<'_> {
             ("quote_ident", [name]) => format!(
                 "CASE WHEN {name} ~ '^[a-z_][a-z0-9_]*$' THEN {name} ELSE '\"' || replace({name}, '\"', '\"\"') || '\"' END"
             ),
-            ("array_to_string", [list, ..])
+            (_, [first, ..]) if name.starts_with("pg_") && first == "NULL" => {
+                "CAST(NULL AS TEXT)".into()
+            }
+            ("array_to_string" | "array_length", [list, ..])
                 if list == "NULL" || list.ends_with("acl") || list.contains("reloptions") =>
             {
                 "NULL".into()

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
 
-use super::{own_name, parsed};
+use super::own_name;
 
 const VACANT: &str = "pg_am pg_attrdef pg_collation pg_constraint pg_depend pg_description pg_enum pg_event_trigger
     pg_extension pg_foreign_server pg_foreign_table pg_index pg_indexes pg_inherits pg_matviews pg_opclass pg_partitioned_table
@@ -128,15 +128,9 @@ pub fn take_out(query: &mut Query) {
     });
 }
 
-/// Keeps only its columns' names, and its parameters, which its client will send.
+/// Keeps only its columns' names.
 fn empty(select: &mut Select) {
-    let mut conditions = vec![counts(select).to_string()];
-    _ = visit_expressions(select, |expr| {
-        if let Expr::Value(ValueWithSpan { value: Value::Placeholder(name), .. }) = expr {
-            conditions.push(format!("({name} IS NULL OR TRUE)"));
-        }
-        ControlFlow::<()>::Continue(())
-    });
+    let has_row = Expr::value(Value::Boolean(counts(select)));
     for item in &mut select.projection {
         let value = Expr::value(if is_count(item) {
             Value::Number("0".into(), false)
@@ -152,5 +146,5 @@ fn empty(select: &mut Select) {
     }
     (select.from, select.distinct, select.having) = (Vec::new(), None, None);
     (select.selection, select.group_by) =
-        (parsed(&conditions.join(" AND ")), GroupByExpr::Expressions(Vec::new(), Vec::new()));
+        (Some(has_row), GroupByExpr::Expressions(Vec::new(), Vec::new()));
 }
