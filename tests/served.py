@@ -67,7 +67,7 @@ class Served:
     def url(self, listener: str = "api") -> str:
         return f"{self.scheme}://127.0.0.1:{self.ports[listener]}"
 
-    def send(self, line: str, body: object = None, **options: Any) -> requests.Response:
+    def send(self, line: str, body: object = None, **options: object) -> requests.Response:
         method, path = line.split(" ", 1)
         url = f"{self.url()}/api/v1{path}"
         return self.http.request(method, url, json=body, timeout=DEADLINE, **options)
@@ -84,7 +84,7 @@ class Served:
     def sql(self, text: str, *params: object) -> list[Row]:
         return list(self.call("POST /sql", {"sql": text, "params": params})["rows"])
 
-    def value(self, text: str, *params: object) -> Any:
+    def value(self, text: str, *params: object) -> object:
         [row] = self.sql(text, *params)
         [value] = row.values()
         return value
@@ -129,7 +129,7 @@ class Served:
     def dsn(self) -> str:
         return f"postgresql://ann@127.0.0.1:{self.ports['pgwire']}/lake"
 
-    def postgres(self, **options: Any) -> psycopg.Connection[Any]:
+    def postgres(self, **options: object) -> psycopg.Connection[Any]:
         return psycopg.connect(self.dsn(), **{"autocommit": True} | options)
 
     def flight(self, **options: str) -> adbc_driver_flightsql.dbapi.Connection:

@@ -26,30 +26,11 @@ TYPES = """SELECT true AS a, 7::SMALLINT AS b, 9007199254740993 AS c, '1e300'::D
     TIME '01:02:03' AS k, INTERVAL '2 days 1 second' AS l, ['a b', NULL, 'NULL', '\\'] AS m,
     {x: [1]} AS n, NULL::INT AS o, 0.00001 AS p, [1.5, 20000] AS q"""
 VALUES = (
-    *(
-        True,
-        7,
-        9007199254740993,
-        1e300,
-        Decimal("-12345678901234567890.0123456789"),
-        'é"',
-        b"\0\xff",
-    ),
-    *(
-        date(1969, 12, 31),
-        datetime(2026, 3, 1, 12, 0, 0, 250000),
-        datetime(2026, 3, 1, 10, tzinfo=UTC),
-    ),  # noqa: DTZ001
-    *(
-        time(1, 2, 3),
-        timedelta(2, 1),
-        ["a b", None, "NULL", "\\"],
-        {"x": [1]},
-        None,
-        Decimal("0.00001"),
-    ),
-    [Decimal("1.5"), 20000],
-)
+    True, 7, 9007199254740993, 1e300, Decimal("-12345678901234567890.0123456789"), 'é"', b"\0\xff",
+    date(1969, 12, 31), datetime(2026, 3, 1, 12, 0, 0, 250000), datetime(2026, 3, 1, 10, tzinfo=UTC),
+    time(1, 2, 3), timedelta(2, 1), ["a b", None, "NULL", "\\"], {"x": [1]}, None,
+    Decimal("0.00001"), [Decimal("1.5"), 20000],
+)  # fmt: skip
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ fn main() -> ExitCode {
 
 /// Where requests go.
 enum Target {
-    Here(Session),
+    Here(Box<Session>),
     Server(Remote),
 }
 
@@ -108,7 +108,7 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         Freshet::new(config.clone(), around, wiring(cli), storage, Clock::system())
             .map(|it| it.with_recorder(logs.recorder.clone()))
     };
-    let here = |freshet| Target::Here(Session::new(freshet, Principal::Local, "cli"));
+    let here = |freshet| Target::Here(Box::new(Session::new(freshet, Principal::Local, "cli")));
     match (&cli.command, remote(cli, &config, &runtime)?) {
         (Command::Config(ConfigCommand::Show), _) => show_config(&config, &mut terminal),
         (Command::Config(ConfigCommand::Schema), _) => {

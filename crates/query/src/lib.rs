@@ -73,12 +73,8 @@ pub fn execute(
 }
 
 fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
-    let runtime = match &resources.budget {
-        Some(budget) => {
-            RuntimeEnvBuilder::new().with_memory_pool(budget.limited_to(resources.memory))
-        }
-        None => RuntimeEnvBuilder::new().with_memory_limit(resources.memory, 1.0),
-    };
+    let pool = memory::Limited::new(resources.memory, resources.budget.as_ref());
+    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
     Ok(planner.batch_state(resources.parallelism, runtime.build_arc().map_err(running)?))
 }
 

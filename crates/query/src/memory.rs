@@ -1,4 +1,4 @@
-//! The memory of a server's queries: one budget for all, and perhaps a lower limit for one.
+//! The memory of queries: a limit for each, and on a server one budget for all.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,6 +7,10 @@ use datafusion::common::Result;
 use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
+
+/// The merge at the end of a sort. It holds a batch or two of each partition and can't spill, and by the
+/// time it asks, the sorts have taken all there is. So it is counted, but never refused.
+const LAST_MERGE: &str = "SortPreservingMergeExec";
 
 /// Each operator that can spill gets an equal part, so that no query starves the others.
 #[derive(Clone, Debug)]
@@ -20,50 +24,58 @@ impl Budget {
     pub fn used(&self) -> usize {
         self.0.reserved()
     }
-
-    pub(crate) fn limited_to(&self, bytes: usize) -> Arc<dyn MemoryPool> {
-        Arc::new(Limited { all: self.0.clone(), own: GreedyMemoryPool::new(bytes) })
-    }
 }
 
+/// The pool of one query.
 #[derive(Debug)]
-struct Limited {
-    all: Arc<FairSpillPool>,
+pub(crate) struct Limited {
+    all: Option<Arc<FairSpillPool>>,
     own: GreedyMemoryPool,
+}
+
+impl Limited {
+    pub fn new(bytes: usize, budget: Option<&Budget>) -> Self {
+        Self { all: budget.map(|it| it.0.clone()), own: GreedyMemoryPool::new(bytes) }
+    }
 }
 
 impl fmt::Display for Limited {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.all.fmt(f)
+        self.own.fmt(f)
     }
 }
 
 impl MemoryPool for Limited {
     fn name(&self) -> &str {
-        self.all.name()
+        self.own.name()
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
-        self.all.register(consumer);
+        self.all.iter().for_each(|all| all.register(consumer));
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
-        self.all.unregister(consumer);
+        self.all.iter().for_each(|all| all.unregister(consumer));
     }
 
     fn grow(&self, reservation: &MemoryReservation, more: usize) {
         self.own.grow(reservation, more);
-        self.all.grow(reservation, more);
+        self.all.iter().for_each(|all| all.grow(reservation, more));
     }
 
     fn shrink(&self, reservation: &MemoryReservation, less: usize) {
         self.own.shrink(reservation, less);
-        self.all.shrink(reservation, less);
+        self.all.iter().for_each(|all| all.shrink(reservation, less));
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> Result<()> {
+        if reservation.consumer().name().starts_with(LAST_MERGE) {
+            self.grow(reservation, more);
+            return Ok(());
+        }
         self.own.try_grow(reservation, more)?;
-        self.all.try_grow(reservation, more).inspect_err(|_| self.own.shrink(reservation, more))
+        let shared = self.all.iter().try_for_each(|all| all.try_grow(reservation, more));
+        shared.inspect_err(|_| self.own.shrink(reservation, more))
     }
 
     fn reserved(&self) -> usize {

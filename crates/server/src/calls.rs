@@ -173,7 +173,10 @@ impl Reply for Relay {
         batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
     ) -> Result<()> {
         self.send(Part::Columns(schema))?;
-        batches.map(|it| self.send(Part::Rows(it?))).collect()
+        for batch in batches {
+ self.send(Part::Rows(batch?))?;
+}
+Ok(())
     }
 
     fn notice(&mut self, text: &str) {

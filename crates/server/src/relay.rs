@@ -5,6 +5,7 @@ use std::io::Read;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Schema;
+use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use bytes::Bytes;
@@ -24,6 +25,8 @@ const EVENT: &str = "freshet.event";
 enum Event {
     Notice(String),
     Summary(Totals),
+    /// The result before it is whole. Each result is followed by an event.
+    Done,
     /// The last. Without it, the answer was cut short.
     End(Option<Problem>),
 }
@@ -40,8 +43,9 @@ impl Encoder {
                 result.write(&rows)?;
                 Ok(std::mem::take(result.get_mut()).into())
             }
-            (Part::Columns(schema), _) => {
-                let before = self.finish_result()?;
+            (Part::Done(..), Some(_)) => self.event(&Event::Done),
+            (Part::Columns(schema), open) => {
+                let before = if open.is_some() { self.event(&Event::Done)?.into() } else { Vec::new() };
                 let result = self.result.insert(StreamWriter::try_new(before, &schema)?);
                 Ok(std::mem::take(result.get_mut()).into())
             }
@@ -68,28 +72,50 @@ impl Encoder {
 
 /// Gives an answer to `reply`, as the session that made it did.
 pub fn read(mut input: impl Read, reply: &mut dyn Reply) -> Result<()> {
-    let cut = |error| Error::unavailable(format!("the server's answer was cut short: {error}"));
     loop {
-        let stream = StreamReader::try_new(&mut input, None).map_err(cut)?;
+        let mut stream = StreamReader::try_new(&mut input, None).map_err(cut)?;
         let schema = stream.schema();
-        let mut batches = stream.map(|it| it.map_err(cut));
-        let Some(event) = schema.metadata().get(EVENT) else {
+        let mut event = None;
+        if schema.metadata().contains_key(EVENT) {
+            event = event_of(stream)?;
+        } else {
+            // Only the event that follows a result says whether it is whole.
+            let mut has_ended = false;
+            let mut next = || match stream.next() {
+                Some(batch) => batch.map(Some).map_err(cut),
+                None if std::mem::replace(&mut has_ended, true) => Ok(None),
+                None => {
+                    event = event_of(StreamReader::try_new(stream.get_mut(), None).map_err(cut)?)?;
+                    Ok(None)
+                }
+            };
+            let mut batches = std::iter::from_fn(|| next().transpose());
             match schema == PlanLine::schema() {
                 true => batches.try_for_each(|it| reply.text(&lines(&it?)))?,
                 false => reply.rows(schema, &mut batches)?,
             }
             batches.try_for_each(|it| it.map(drop))?;
-            continue;
-        };
-        batches.try_for_each(|it| it.map(drop))?;
-        match serde_json::from_str(event) {
-            Ok(Event::Notice(text)) => reply.notice(&text),
-            Ok(Event::Summary(totals)) => reply.summary(totals, None),
-            Ok(Event::End(problem)) => return problem.map_or(Ok(()), |it| Err(it.into())),
-            // A newer server may tell of more.
-            Err(_) => {}
+        }
+        match event {
+            Some(Event::Notice(text)) => reply.notice(&text),
+            Some(Event::Summary(totals)) => reply.summary(totals, None),
+            Some(Event::End(_)) => return Ok(()),
+            Some(Event::Done) | None => {}
         }
     }
+}
+
+/// An end that tells of an error is that error. `None` is an event that only a newer server knows.
+fn event_of(mut stream: StreamReader<impl Read>) -> Result<Option<Event>> {
+    stream.try_for_each(|it| it.map(drop)).map_err(cut)?;
+    match stream.schema().metadata().get(EVENT).and_then(|it| serde_json::from_str(it).ok()) {
+        Some(Event::End(Some(problem))) => Err(problem.into()),
+        event => Ok(event),
+    }
+}
+
+fn cut(error: ArrowError) -> Error {
+    Error::unavailable(format!("the server's answer was cut short: {error}"))
 }
 
 fn lines(plan: &RecordBatch) -> String {

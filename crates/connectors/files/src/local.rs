@@ -145,7 +145,7 @@ impl Storage for Local {
             let path = self.root.join(it);
             Ok(self.confinement.check(&path).is_ok() && path.exists())
         })?;
-        self.confinement.check(&self.root.join(&base))?;
+        self.confinement.check(&self.root.join(base))?;
         let base = self.through_root(without_dots(&self.root.join(base))).into_os_string();
         let base = base
             .into_string()

@@ -127,7 +127,7 @@ impl Reply for Kept {
         batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
     ) -> Result<()> {
         if !self.is_last {
-            return batches.map(|it| it.map(drop)).collect();
+            return batches.filter_map(Result::err).next().map_or(Ok(()), Err);
         }
         let (mut writer, mut rows) = (StreamWriter::try_new(Vec::new(), &schema)?, 0);
         for batch in batches {

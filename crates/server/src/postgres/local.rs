@@ -160,8 +160,12 @@ impl Settings {
         find(name).map(|it| self.changed.get(it.0).cloned().unwrap_or(it.1.into()))
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&'static str, String)> {
+        KNOWN.iter().filter_map(|it| Some((it.0, self.get(it.0)?)))
+    }
+
     pub fn reported(&self) -> impl Iterator<Item = (&'static str, String)> {
-        KNOWN[..REPORTED].iter().filter_map(|it| Some((it.0, self.get(it.0)?)))
+        self.all().take(REPORTED)
     }
 
     /// Drivers send their machine's zone unasked, and go by the one that they are told.

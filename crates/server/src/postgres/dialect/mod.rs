@@ -238,7 +238,10 @@ impl Respeller<'_> {
             ("current_schemas", [_]) => "ARRAY['pg_catalog', 'public']".into(),
             ("current_user" | "session_user", []) => literal(&self.settings.user),
             ("current_setting", [name, ..]) => {
-                literal(&self.settings.get(name.trim_matches('\''))?)
+                let case = |(name, value): (&str, String)| {
+                    format!("WHEN '{}' THEN {}", name.to_lowercase(), literal(&value))
+                };
+                format!("CASE lower({name}) {} END", self.settings.all().map(case).join(" "))
             }
             ("pg_get_userbyid", [_]) => "'freshet'".into(),
             ("pg_encoding_to_char", [_]) => "'UTF8'".into(),
