@@ -5,6 +5,7 @@ Without FRESHET, it builds the release binary.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -31,9 +33,10 @@ COUNTING = """CREATE TABLE t (id BIGINT, n BIGINT) WITH (path = '{folder}/*.json
 CREATE TABLE lake.bench.{name} AS SELECT n, count(DISTINCT id) AS ids FROM t GROUP BY n"""
 LARGE = """CREATE TABLE lake.bench.large AS SELECT value AS id, value * 7919 % 1000003 AS customer,
 to_timestamp(1700000000 + value / 100) AS ts, value % 9973 * 1e-2::DOUBLE AS price,
-md5(value::TEXT) AS token, 'https://shop.example/products/' || value % 50021 AS url
+md5(value::TEXT) AS token, 'https://shop.example/products/' || (value % 50021) AS url
 FROM generate_series(1, 47000000)"""
-HEAVY = "SELECT max(md5(value::TEXT)) FROM generate_series(1, 10000000)"
+SCAN = "SELECT * FROM lake.bench.large"
+HEAVY = "SELECT max(md5(value::TEXT)) FROM generate_series(1, 1000000)"
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,9 @@ def pipelines(binary: Path, count: int = 100) -> None:
                 (source := folder / f"files/{number}").mkdir(parents=True)
                 (source / "a.json").write_text(lines(range(1000)))
                 server.deploy(f"p{number}", str(number))
-            unfinished = "FROM system.pipelines WHERE state <> 'running' OR rows_written = 0"
+            unfinished = (
+                "SELECT 1 FROM system.pipelines WHERE state <> 'running' OR rows_written = 0"
+            )
             while server.sql(unfinished):
                 time.sleep(1)
             # Threads that were started for I/O end within this.
@@ -163,25 +168,40 @@ def latency(binary: Path) -> None:
                 print(f"SELECT 1 over {door}: {median:.2f} ms")
 
 
+def stream(server: Server) -> int:
+    with server.flight() as client, client.cursor() as cursor:
+        cursor.execute(SCAN)
+        return sum(batch.nbytes for batch in cursor.fetch_record_batch())
+
+
 def flight(binary: Path) -> None:
+    every = os.sched_getaffinity(0)
+    own = set(sorted(every)[: len(every) // 2])
     with scratch() as folder:
-        local = [binary, "sql", f"--data-dir={folder}", "-e"]
-        prepare.output(*local, LARGE)
-        discard = "CREATE TABLE sink WITH (connection = 'blackhole') AS FROM lake.bench.large"
-        (folder / "scan.sql").write_text(discard)
-        sizes, scans, streams = [], [], []
-        with serving(binary, folder) as server, server.flight() as client, client.cursor() as it:
+        local = [binary, "sql", f"--data-dir={folder}"]
+        prepare.output(*local, "-e", LARGE)
+        (script := folder / "scan.sql").write_text(
+            f"CREATE TABLE sink WITH (connection = 'blackhole') AS {SCAN}"
+        )
+        for title, ours, theirs in [("shares", every, every), ("has its own", own, every - own)]:
+            confine(ours)
+            scan = min(milliseconds(lambda: prepare.output(*local, script)) for _ in range(3))
+            with serving(binary, folder) as server:
+                confine(theirs)
+                size = stream(server)
+                sent = min(milliseconds(partial(stream, server)) for _ in range(3))
+                print(
+                    f"{size / 1e9:.1f} GB to a client that {title} cores: {sent / 1000:.1f} s and "
+                    f"{server.megabytes('VmHWM'):.0f} MB; the local scan takes {scan / 1000:.1f} s, "
+                    f"so {scan / sent:.2f}x"
+                )
+    confine(every)
 
-            def stream() -> None:
-                it.execute("FROM lake.bench.large")
-                sizes.append(sum(batch.nbytes for batch in it.fetch_record_batch()))
 
-            for _ in range(3):
-                scans.append(milliseconds(lambda: prepare.output(*local[:3], folder / "scan.sql")))
-                streams.append(milliseconds(stream))
-            peak, scan, sent = server.megabytes("VmHWM"), min(scans) / 1000, min(streams) / 1000
-        print(f"{sizes[0] / 1e9:.1f} GB over Flight SQL: {sent:.1f} s, {peak:.0f} MB at the peak")
-        print(f"The local scan: {scan:.1f} s; the ratio is {scan / sent:.2f}")
+def confine(cores: set[int]) -> None:
+    """Holds for this process's threads, and for the processes that it starts."""
+    for thread in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), cores)
 
 
 def load(binary: Path) -> None:

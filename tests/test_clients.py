@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import psycopg
 import pyarrow as pa
+import pyarrow.flight
 import pytest
 import requests
 import sqlalchemy
@@ -307,3 +308,88 @@ def test_the_command_prints_the_same_through_a_server(shop: Served) -> None:
     assert "own" not in shop.cli("sql", "-e", "SHOW VIEWS").out
     shop.stop()
     assert "could not reach" in shop.cli("sql", "-e", "SELECT 1", code=1).err
+
+
+def test_texts_are_read_by_the_rules_of_postgres(shop: Served) -> None:
+    """psycopg gives a text no type, as pgjdbc and node-postgres give none to any of these."""
+    cases: list[tuple[str, object, object]] = [
+        ("SELECT id FROM orders WHERE placed = %s", "2026-01-02 00:00:00+01", 2),
+        ("SELECT %s::DATE", "2026-01-02 +01", date(2026, 1, 2)),
+        ("SELECT %s::TIMESTAMPTZ", "2026-01-02 01:00:00+01", datetime(2026, 1, 2, tzinfo=UTC)),
+        ("SELECT %s::TEXT", "2026-01-02 01:00:00+01", "2026-01-02 01:00:00+01"),
+        ("SELECT %s::BYTEA", "\\x0061", b"\0a"),
+        ("SELECT '\\x0061'::BYTEA WHERE %s", True, b"\0a"),
+        ("SELECT count(*) FROM orders WHERE id = ANY(%s)", "{1,7}", 1),
+        ("SELECT count(*) FROM orders WHERE id::TEXT = ANY(%s)", ["1", "2"], 2),
+        ("SELECT count(*) FROM orders WHERE id = ANY(%s)", [], 0),
+        ("SELECT count(*) FROM (SELECT * FROM orders LIMIT %s)", "1", 1),
+        (
+            "SELECT %t",
+            Decimal("1.2345678901234567890123E-10"),
+            Decimal("1.2345678901234567890123E-10"),
+        ),
+    ]
+    with shop.postgres() as connection:
+        for sql, value, wanted in cases:
+            assert connection.execute(sql, [value]).fetchall() == [(wanted,)], sql
+        with pytest.raises(psycopg.Error, match="not in UTF-8"):
+            connection.execute(b"SELECT 'caf\xe9'")
+
+
+def test_a_prepared_statement_notices_other_columns(server: Served) -> None:
+    server.sql("CREATE VIEW v AS SELECT 1 AS a, 2 AS b")
+    with server.postgres() as connection:
+        wire = connection.pgconn
+        wire.prepare(b"s", b"SELECT * FROM v")
+        wire.describe_prepared(b"s")
+        for columns in ["2 AS b, 1 AS a", "2.7 AS a, 2 AS b"]:
+            server.sql(f"CREATE OR REPLACE VIEW v AS SELECT {columns}")
+            assert b"columns have changed" in wire.exec_prepared(b"s", []).error_message
+
+
+def test_a_pool_can_reset_a_session(server: Served) -> None:
+    slow = "SELECT count(*) FROM generate_series(1, 100000000000)"
+    with server.postgres(options="-c statement_timeout=1000") as connection:
+        for reset in [
+            "SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL",
+            "DISCARD ALL",
+        ]:
+            connection.execute(
+                "SET statement_timeout = 0; SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY"
+            )
+            with pytest.raises(psycopg.Error, match="read-only"):
+                connection.execute("BEGIN; BEGIN READ WRITE; CREATE TABLE t (n INT)")
+            connection.execute(f"COMMIT; {reset}; CREATE TABLE IF NOT EXISTS t (n INT)")
+            with pytest.raises(psycopg.errors.QueryCanceled):
+                connection.execute(slow)
+
+
+def test_what_is_respelled_cannot_grow_without_bound(server: Served) -> None:
+    with server.postgres() as connection, pytest.raises(psycopg.Error, match="quote_ident"):
+        connection.execute(f"SELECT {'pg_catalog.quote_ident(' * 20}'a'{')' * 20}")
+
+
+def test_columns_of_one_name_are_all_in_json(server: Served) -> None:
+    rows = server.sql("SELECT a.id, b.id FROM (SELECT 1 AS id) a, (SELECT 2 AS id) b")
+    assert rows == [{"id": 1, "id_1": 2}]
+
+
+@pytest.mark.parametrize("kind", ["Utf8", "Utf8View"])
+def test_flight_messages_fit_a_plain_client(server: Served, kind: str) -> None:
+    sql = f"""SELECT arrow_cast(repeat('x', CASE WHEN value < 100 THEN 200000 ELSE 1 END), '{kind}')
+        FROM generate_series(1, 8000)"""
+    with server.flight() as connection, connection.cursor() as cursor:
+        [info], _ = cursor.adbc_execute_partitions(sql)
+        [endpoint] = pyarrow.flight.FlightInfo.deserialize(info).endpoints
+        limit = [("grpc.max_receive_message_length", 4 << 20)]
+        with pyarrow.flight.connect(
+            ("127.0.0.1", server.ports["flight"]), generic_options=limit
+        ) as client:
+            assert client.do_get(endpoint.ticket).read_all().num_rows == 8000
+
+
+def test_a_views_definition_is_shown(server: Served) -> None:
+    server.sql("CREATE VIEW v AS SELECT 42 AS n")
+    engine = sqlalchemy.create_engine(server.dsn().replace("postgresql", "postgresql+psycopg"))
+    assert "42" in sqlalchemy.inspect(engine).get_view_definition("v")
+    engine.dispose()

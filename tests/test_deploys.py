@@ -288,3 +288,92 @@ def test_a_command_replays_what_its_mended_script_can_read(project: Project) -> 
             (4, None),
         ]
     assert "resuming" in project.freshet("pipeline", "logs", "p").out
+
+
+COPY = f"{EVENTS} CREATE TABLE t AS SELECT id FROM events"
+
+
+def ids(server: Served, table: str = "t") -> list[int]:
+    return [it["id"] for it in server.sql(f"SELECT id FROM {table} ORDER BY id")]
+
+
+@pytest.mark.parametrize("harm", ["replaced", "deleted before a reset"])
+def test_a_rollback_sees_a_gap_that_the_last_checkpoint_hides(project: Project, harm: str) -> None:
+    with serving(project, {"pipeline.kept-versions": 1}) as server:
+        server.feed(range(1))
+        server.deploy(COPY)
+        server.until(rows_written=1)
+        server.sql("ALTER PIPELINE p SAVEPOINT s")
+        server.feed(range(1, 2), "b")
+        server.until(rows_written=2)
+        server.sql("STOP PIPELINE p")
+        if harm == "replaced":
+            server.write("events/b.json", jsonl([{"id": 7, "n": 7}]))
+        else:
+            (project.dir / ".freshet/files/events/b.json").unlink()
+            server.sql("ALTER PIPELINE p RESET KEEP ROWS; ALTER PIPELINE p RESET KEEP ROWS")
+        assert "b.json has been read since" in server.refusal(
+            "ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 409
+        )
+        assert ids(server) == [0, 1]
+
+
+def test_a_reset_is_rolled_back_and_rejects_return_with_their_savepoint(server: Served) -> None:
+    def rejects() -> list[str]:
+        return sorted(it["payload"] for it in server.project.rows("freshet.rejects"))
+
+    server.feed(range(1))
+    server.deploy(COPY)
+    server.until(rows_written=1)
+    server.sql("ALTER PIPELINE p SAVEPOINT clean")
+    server.write("events/a.json", "oops\n", "a")
+    server.until(rows_rejected=1)
+    server.sql("STOP PIPELINE p; ALTER PIPELINE p SAVEPOINT marred")
+    for savepoint, wanted in [("clean", []), ("marred", ["oops"]), ("marred", ["oops"])]:
+        server.sql(f"ALTER PIPELINE p ROLLBACK TO SAVEPOINT {savepoint}")
+        assert rejects() == wanted
+    server.sql("ALTER PIPELINE p DROP SAVEPOINT marred")
+    assert rejects() == ["oops"]
+
+    server.sql("ALTER PIPELINE p RESET KEEP ROWS; START PIPELINE p")
+    until(lambda: ids(server) == [0, 0] and len(rejects()) == 2)
+    server.sql("ALTER PIPELINE p ROLLBACK")
+    assert (ids(server), rejects()) == ([0], ["oops"])
+
+
+def test_a_reset_that_keeps_rows_is_applied_once(server: Served) -> None:
+    server.feed(range(1))
+    server.project.write("p.sql", COPY)
+    server.cli("apply", "p.sql")
+    server.until(rows_written=1)
+    for change in ["update reset", "none kept"]:
+        assert (
+            changes(server.cli("apply", "p.sql", "--reset", "p", "--keep-rows").rows)["p"] == change
+        )
+    until(lambda: ids(server) == [0, 0])
+
+
+def test_a_record_that_an_earlier_version_wrote_in_part_is_not_replayed(server: Served) -> None:
+    server.feed(range(1))
+    server.deploy(f"{COPY}; CREATE TABLE shares AS SELECT 10 / n AS share FROM events")
+    server.until(rows_rejected=1)
+    server.deploy(COPY)
+    assert "1 were left out" in server.notices("ALTER PIPELINE p REPLAY")
+
+
+def test_a_running_pipelines_table_cannot_be_replaced(server: Served) -> None:
+    server.feed(range(1))
+    server.deploy(COPY)
+    server.until(rows_written=1)
+    assert "the pipeline p uses" in server.refusal(
+        "CREATE OR REPLACE TABLE t AS SELECT 9 AS id", 409
+    )
+
+
+def test_files_may_use_the_secrets_that_they_declare(server: Served) -> None:
+    server.feed(range(1))
+    server.project.write("p.sql", """CREATE CONNECTION c TYPE file WITH (root = '${FOLDER}');
+        CREATE TABLE t AS SELECT id FROM events; CREATE SECRET FOLDER AS 'events';
+        CREATE TABLE events (id BIGINT) WITH (connection = 'c', path = '*.json')""")  # fmt: skip
+    server.cli("apply", "p.sql")
+    server.until(state="finished", rows_written=1)

@@ -150,7 +150,16 @@ impl Remote {
             let cause =
                 std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source())
                     .last();
-            Error::unavailable(format!("could not reach {server}: {}", cause.unwrap_or(&error)))
+            let cause = cause.unwrap_or(&error).to_string();
+            let help = [
+                (
+                    "CaUsedAsEndEntity",
+                    "the server's certificate is an authority's; make it with `-addext basicConstraints=critical,CA:FALSE`",
+                ),
+                ("invalid HTTP version", "if the server speaks TLS, begin its URL with `https://`"),
+            ];
+            let help = help.iter().find(|it| cause.contains(it.0)).map(|it| it.1.to_owned());
+            Error::unavailable(format!("could not reach {server}: {cause}")).or_help(help)
         };
         let cancelled = || Error::failed("the query was cancelled");
         let sent =

@@ -13,6 +13,12 @@ use crate::signals;
 const QUERY_NICENESS: i32 = 5;
 
 pub fn run(freshet: Freshet, runtime: &Runtime) -> Result<()> {
+    // With huge pages, each of a pipeline's threads would hold megabytes that it never touches.
+    #[cfg(target_os = "linux")]
+    // SAFETY: it takes only integers, and changes only how memory is mapped from now on.
+    unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize)
+    };
     let (stop, stopped) = std::sync::mpsc::channel();
     signals::on_stop(runtime, move || _ = stop.send(()))?;
     let mut queries = Builder::new_multi_thread();

@@ -39,7 +39,8 @@ pub struct Settings {
     pub database: DatabaseSettings,
     pub secrets: SecretsSettings,
     pub files: FilesSettings,
-    /// The name under which clients reach a server, unless a listener has an `advertised-address`.
+    /// The name under which clients reach a server, unless a listener has an `advertised-address`. Flight
+    /// clients are sent only to `flight.advertised-address`.
     pub hostname: Option<String>,
     /// How long a server that is told to stop waits for queries, and for last checkpoints.
     pub drain_timeout: Period,

@@ -47,6 +47,13 @@ pub(crate) fn write(freshet: &Freshet, file: &Path, reply: &mut dyn Reply) -> Re
     if file.exists() || file.starts_with(data_dir) {
         return Err(named(Error::invalid("a backup needs a new file, outside the data directory")));
     }
+    let is_sqlite = settings.database.kind == DatabaseKind::Sqlite;
+    if is_sqlite && locks::has_served(data_dir) && !data_dir.join(DATABASE).exists() {
+        return Err(Error::invalid(format!(
+            "the server of this data directory keeps no {DATABASE} in it"
+        ))
+        .with_help("give `backup` the server's settings, as with `--config`"));
+    }
     let _alone = Lock::whole(data_dir, STAGE)?;
     let stage = data_dir.join(STAGE);
     fs::remove_dir_all(&stage).or_else(unless_gone)?;
@@ -64,7 +71,7 @@ pub(crate) fn write(freshet: &Freshet, file: &Path, reply: &mut dyn Reply) -> Re
             "what is at `{key}` lies outside the data directory, and is not in the backup"
         ));
     }
-    if settings.database.kind == DatabaseKind::Postgres {
+    if !is_sqlite {
         reply.notice(
             "the database is in Postgres, and is not in the backup: dump its schema `freshet` now",
         );
@@ -102,7 +109,7 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
                 ["", "-journal", "-wal", "-shm"].map(|it| data_dir.join(format!("{database}{it}"))),
             );
         }
-        Ok(link(data_dir, stage, &done)?)
+        Ok(link(data_dir, stage, &done, true)?)
     };
     freshet.wait(copy_sqlite(&data_dir.join(CATALOG), &stage.join(CATALOG), link_all))
 }
@@ -122,20 +129,24 @@ fn unless_gone(error: std::io::Error) -> std::io::Result<()> {
     if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
 }
 
-/// A file that is deleted meanwhile was no longer needed.
-fn link(from: &Path, to: &Path, except: &[PathBuf]) -> std::io::Result<()> {
+/// A file that is deleted meanwhile was no longer needed. At the top, a link to a folder stands for that
+/// folder, which may be on another volume.
+fn link(from: &Path, to: &Path, except: &[PathBuf], is_top: bool) -> std::io::Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (path, own) = (entry.path(), to.join(entry.file_name()));
-        match entry.file_type()?.is_dir() {
+        match entry.file_type()?.is_dir() || (is_top && path.is_dir()) {
             _ if except.contains(&path)
                 || entry.file_name().as_encoded_bytes().starts_with(b".staged#") =>
             {
                 Ok(())
             }
-            true => link(&path, &own, except),
-            false => fs::hard_link(&path, &own),
+            true => link(&path, &own, except, false),
+            false => fs::hard_link(&path, &own).or_else(|error| match error.kind() {
+                ErrorKind::CrossesDevices => fs::copy(&path, &own).map(drop),
+                _ => Err(error),
+            }),
         }
         .or_else(unless_gone)
         .map_err(|it| Error::failed(it).context(path.display()))?;

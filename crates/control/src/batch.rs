@@ -23,7 +23,7 @@ use crate::rows::Row;
 use crate::scope::Scope;
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
-use crate::{Freshet, Reply, Script, Shape, command, inspect};
+use crate::{Freshet, Reply, Script, Shape, command, inspect, usage};
 
 /// What a script is run with.
 pub(crate) struct Call<'a> {
@@ -245,7 +245,10 @@ impl Batch<'_> {
         let found = freshet.wait(write.target.sink.inspect(&self.policy.pipeline))?;
         match (found.is_some_and(|it| it.exists), table.if_exists, write.target.table.clone()) {
             (true, IfExists::Keep, _) => Ok(()),
-            (true, IfExists::Replace, _) => self.write(write, true),
+            (true, IfExists::Replace, _) => {
+                usage::refuse_if_written(freshet, &write.target.name)?;
+                self.write(write, true)
+            }
             (true, IfExists::Refuse, _) => {
                 Err(Error::invalid(format!("{} exists", write.target.name))
                     .with_help("add to it with `INSERT INTO`, or write `CREATE OR REPLACE TABLE`")

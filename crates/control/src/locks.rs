@@ -73,3 +73,7 @@ pub fn server_of(data_dir: &Path) -> Option<String> {
     let is_held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
     std::io::read_to_string(file).ok().filter(|it| is_held && !it.is_empty())
 }
+
+pub(crate) fn has_served(data_dir: &Path) -> bool {
+    data_dir.join(FOLDER).join(SERVER).exists()
+}

@@ -175,6 +175,11 @@ impl Session {
         Self { freshet, principal, door, config }
     }
 
+    /// Undoes every `SET`.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.freshet.clone(), self.principal.clone(), self.door);
+    }
+
     pub fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
         self.authorize(&request)?;
         let freshet = &self.freshet.clone();

@@ -68,10 +68,11 @@ pub(crate) fn of_relation(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
     pipelines(freshet, |it| it.uses.relations.iter().any(|it| it.name == name))
 }
 
-pub(crate) fn of_lake_table(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
+/// Refuses to drop or replace a lake table under a pipeline that runs.
+pub(crate) fn refuse_if_written(freshet: &Freshet, name: &str) -> Result<()> {
     let mut writers = pipelines(freshet, |it| it.uses.targets.iter().any(|it| it == name))?;
     writers.retain(|it| matches!(it, User::Pipeline { is_running: true, .. }));
-    Ok(writers)
+    refuse(&writers, "table").map_err(|it| it.with_help("stop the pipeline first"))
 }
 
 pub(crate) fn of_secret(freshet: &Freshet, name: &str) -> Result<Vec<User>> {

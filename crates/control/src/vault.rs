@@ -10,7 +10,7 @@ use std::sync::Arc;
 use freshet_config::Config;
 use freshet_core::{Cause, Error, Result, Secret, Secrets};
 use freshet_keys::MasterKey;
-use freshet_meta::{Definition, StoredSecret};
+use freshet_meta::{Definition, Job, StoredSecret, Version};
 use freshet_sql::parse::{IfExists, hide_secrets};
 use parking_lot::RwLock;
 use serde_json::json;
@@ -36,11 +36,17 @@ pub(crate) struct Vault {
     config: Config,
     /// A copy of the stored ones, since they are looked up where nothing may block.
     sealed: Arc<RwLock<HashMap<String, String>>>,
+    /// Those that are about to be stored.
+    assumed: HashMap<String, Secret>,
 }
 
 impl Vault {
     pub fn new(config: &Config) -> Self {
-        Self { config: config.clone(), sealed: Arc::default() }
+        Self { config: config.clone(), sealed: Arc::default(), assumed: HashMap::new() }
+    }
+
+    pub fn assuming(&self, assumed: HashMap<String, Secret>) -> Self {
+        Self { assumed, ..self.clone() }
     }
 
     pub fn for_commands(&self, environment: &Secrets) -> Secrets {
@@ -82,6 +88,9 @@ impl Vault {
     }
 
     fn stored(&self, name: &str) -> Result<Option<String>> {
+        if let Some(value) = self.assumed.get(name) {
+            return Ok(Some(value.as_written().into()));
+        }
         let sealed = self.sealed.read().get(name).cloned();
         let open = |it: String| self.key()?.open(name, &it);
         sealed.map(open).transpose().map_err(|it| it.context(format!("the secret {name}")))
@@ -125,6 +134,11 @@ impl Freshet {
         self.refresh_secrets()?;
         let names = Vec::from_iter(self.vault.sealed.read().keys().cloned());
         names.iter().try_for_each(|it| self.vault.stored(it).map(drop))?;
+        let versions = self.all::<Version>(&[])?.into_iter().map(|it| (it.pipeline, it.sql));
+        let jobs = self.all::<Job>(&[])?.into_iter().map(|it| (it.name, it.sql));
+        versions
+            .chain(jobs)
+            .try_for_each(|(name, sql)| self.vault.unprotect(&name, &sql).map(drop))?;
         for stored in self.all::<Definition>(&[])? {
             let sql = self.vault.unprotect(&stored.name, &stored.sql)?;
             if sql == stored.sql && hide_secrets(&sql) != sql {

@@ -50,8 +50,9 @@ pub trait Sink: Send + Sync {
     async fn commit(&self, commit: &Commit) -> Result<()>;
 
     /// Keeps the target's present rows within reach under `label`. Gives the work whose commit
-    /// returns to them, or `None` if this sink can't go back.
-    async fn pin(&self, _label: &str) -> Result<Option<Prepared>> {
+    /// returns to them, or `None` if this sink can't go back. Without a label, that work returns to no
+    /// rows at all.
+    async fn pin(&self, _label: Option<&str>) -> Result<Option<Prepared>> {
         Ok(None)
     }
 

@@ -30,7 +30,7 @@ const ALONE_SINCE: &str = "freshet.alone-since";
 pub(crate) struct Pin {
     /// `None` if there was no table yet.
     table: Option<Uuid>,
-    snapshot: Option<i64>,
+    pub snapshot: Option<i64>,
     /// The table's last sequence number then.
     pub sequence: i64,
     schema: i32,

@@ -35,7 +35,15 @@ enum Pool {
 }
 
 /// On Postgres, a session that holds an advisory lock. A SQLite file goes with its data directory.
-pub struct Claim(#[expect(dead_code, reason = "held, not read")] Option<PgConnection>);
+pub struct Claim(Option<PgConnection>);
+
+impl Claim {
+    /// It is lost with its session, as when Postgres restarts.
+    pub async fn is_held(&mut self) -> bool {
+        let Some(session) = &mut self.0 else { return true };
+        session.execute("SELECT").await.is_ok()
+    }
+}
 
 /// The two drivers share these calls, but no type.
 macro_rules! fetch {

@@ -62,6 +62,7 @@ pub const MIGRATIONS: &[&str] = &[
         id TEXT NOT NULL,
         name TEXT,
         version BIGINT NOT NULL,
+        life TEXT NOT NULL,
         tables TEXT NOT NULL,
         is_complete BOOLEAN NOT NULL,
         created_at BIGINT NOT NULL,

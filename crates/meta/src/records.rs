@@ -145,6 +145,8 @@ pub struct Savepoint {
     /// One that has none is how its version ended.
     pub name: Option<String>,
     pub version: u64,
+    /// The pipeline's identity then.
+    pub life: Uuid,
     /// The namespace and the name of each lake table that it pins.
     #[serde(with = "as_json")]
     pub tables: Vec<(String, String)>,

@@ -8,9 +8,13 @@ use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
 
-/// The merge at the end of a sort. It holds a batch or two of each partition and can't spill, and by the
-/// time it asks, the sorts have taken all there is. So it is counted, but never refused.
-const LAST_MERGE: &str = "SortPreservingMergeExec";
+/// Whether it can do nothing with less, and needs only a batch or two, while others may have taken all
+/// there is. Such are the merge at the end of a sort, and an operator that has spilled all it had.
+fn is_never_refused(reservation: &MemoryReservation) -> bool {
+    let consumer = reservation.consumer();
+    consumer.name().starts_with("SortPreservingMergeExec")
+        || (consumer.can_spill() && reservation.size() == 0)
+}
 
 /// Each operator that can spill gets an equal part, so that no query starves the others.
 #[derive(Clone, Debug)]
@@ -69,7 +73,7 @@ impl MemoryPool for Limited {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> Result<()> {
-        if reservation.consumer().name().starts_with(LAST_MERGE) {
+        if is_never_refused(reservation) {
             self.grow(reservation, more);
             return Ok(());
         }

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::{CastOptions, cast, cast_with_options};
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use freshet_control::{
     Apply, Ending, Freshet, Principal, Reply, Request, Script, Session, Shape, Totals,
 };
@@ -40,6 +40,8 @@ pub enum Part {
     /// Its rows follow.
     Columns(SchemaRef),
     Rows(RecordBatch),
+    /// They have all come.
+    Whole,
     Notice(String),
     /// Its verb, and the rows that it wrote.
     Done(String, u64),
@@ -61,6 +63,11 @@ pub struct Answer {
 impl Caller {
     pub fn new(freshet: &Arc<Freshet>, principal: Principal, door: &'static str) -> Self {
         Self(Arc::new(Mutex::new(Session::new(freshet.clone(), principal, door))))
+    }
+
+    /// Undoes every `SET`.
+    pub fn reset(&self) {
+        self.0.lock().reset();
     }
 
     pub fn ask(&self, ask: Ask) -> Answer {
@@ -130,18 +137,32 @@ impl Answer {
     }
 }
 
-/// The rows, in the types that their client has been told of.
+fn changed() -> Error {
+    Error::failed("the statement's columns have changed since it was prepared")
+        .with_help("prepare it again")
+}
+
+/// Refuses columns that are not those which their client was `told` of.
+pub fn check_names(own: &Schema, told: &Schema) -> Result<()> {
+    let [own, told] = [own, told].map(|it| it.fields().iter().map(|it| it.name()));
+    own.eq(told).then_some(()).ok_or_else(changed)
+}
+
+/// The rows, in the types that their client has been told of, unless a value would change.
 pub fn conform(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    if rows.num_columns() != schema.fields().len() {
-        return Err(Error::failed("the statement's columns have changed since it was prepared"));
-    }
+    check_names(rows.schema_ref(), schema)?;
     let exactly = CastOptions { safe: false, ..CastOptions::default() };
-    let columns = rows
-        .columns()
-        .iter()
-        .zip(schema.fields())
-        .map(|(it, field)| cast_with_options(it, field.data_type(), &exactly));
-    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)?)
+    let column = |(own, field): (&ArrayRef, &FieldRef)| {
+        let (from, to) = (own.data_type(), field.data_type());
+        let sent = cast_with_options(own, to, &exactly)?;
+        let may_lose = from != to && from.is_primitive() && !to.is_string();
+        match may_lose && cast(&sent, from).is_ok_and(|back| *back != **own) {
+            true => Err(changed()),
+            false => Ok(sent),
+        }
+    };
+    let columns = rows.columns().iter().zip(schema.fields()).map(column);
+    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_>>()?)?)
 }
 
 struct Relay {
@@ -174,9 +195,9 @@ impl Reply for Relay {
     ) -> Result<()> {
         self.send(Part::Columns(schema))?;
         for batch in batches {
- self.send(Part::Rows(batch?))?;
-}
-Ok(())
+            self.send(Part::Rows(batch?))?;
+        }
+        self.send(Part::Whole)
     }
 
     fn notice(&mut self, text: &str) {

@@ -1,10 +1,12 @@
 //! Serves HTTP on a listener: version 2 for Flight, and 1 for the others.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{Request, Response};
+use axum::http::{Request, Response, StatusCode};
 use freshet_core::Error;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -14,6 +16,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tonic::Code;
 
 use crate::listener::{self, Accepted, GREETING_TIMEOUT, Listener, Stream};
 
@@ -66,12 +69,29 @@ pub async fn serve<H, F>(
                 .max_concurrent_streams(MAX_STREAMS)
                 .keep_alive_interval(READ_TIMEOUT * 5);
             let builder = if is_http2 { builder.http2_only() } else { builder.http1_only() };
-            let patience = if refusal.is_some() { GREETING_TIMEOUT } else { Duration::MAX };
-            let handle = connect(Peer { certified, refusal });
-            let handle = Box::new(move |request| handle(request).boxed());
-            tokio::time::timeout(patience, converse(builder, stream, handle, closing)).await.ok()
+            // A seat is kept only by a client whose last request was let in.
+            let (is_seated, is_known) = (refusal.is_none(), Arc::new(AtomicBool::new(false)));
+            let (handle, own) = (connect(Peer { certified, refusal }), is_known.clone());
+            let handle = Box::new(move |request| {
+                let own = own.clone();
+                own.store(is_seated, Relaxed);
+                handle(request)
+                    .inspect(move |it| _ = own.fetch_and(!is_unauthenticated(it), Relaxed))
+                    .boxed()
+            });
+            let mut conversation = converse(builder, stream, handle, closing);
+            let patience = if is_seated { READ_TIMEOUT } else { GREETING_TIMEOUT };
+            while tokio::time::timeout(patience, &mut conversation).await.is_err()
+                && is_known.load(Relaxed)
+            {}
+            Some(())
         });
     }
+}
+
+fn is_unauthenticated(response: &Response<Body>) -> bool {
+    let grpc = response.headers().get("grpc-status").map(|it| Code::from_bytes(it.as_bytes()));
+    response.status() == StatusCode::UNAUTHORIZED || grpc == Some(Code::Unauthenticated)
 }
 
 type Handle = dyn Fn(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send + Sync;

@@ -25,8 +25,8 @@ const EVENT: &str = "freshet.event";
 enum Event {
     Notice(String),
     Summary(Totals),
-    /// The result before it is whole. Each result is followed by an event.
-    Done,
+    /// Follows each result, unless an error has cut that short.
+    Whole,
     /// The last. Without it, the answer was cut short.
     End(Option<Problem>),
 }
@@ -43,10 +43,9 @@ impl Encoder {
                 result.write(&rows)?;
                 Ok(std::mem::take(result.get_mut()).into())
             }
-            (Part::Done(..), Some(_)) => self.event(&Event::Done),
-            (Part::Columns(schema), open) => {
-                let before = if open.is_some() { self.event(&Event::Done)?.into() } else { Vec::new() };
-                let result = self.result.insert(StreamWriter::try_new(before, &schema)?);
+            (Part::Whole, _) => self.event(&Event::Whole),
+            (Part::Columns(schema), _) => {
+                let result = self.result.insert(StreamWriter::try_new(Vec::new(), &schema)?);
                 Ok(std::mem::take(result.get_mut()).into())
             }
             (Part::Notice(text), _) => self.event(&Event::Notice(text)),
@@ -100,7 +99,7 @@ pub fn read(mut input: impl Read, reply: &mut dyn Reply) -> Result<()> {
             Some(Event::Notice(text)) => reply.notice(&text),
             Some(Event::Summary(totals)) => reply.summary(totals, None),
             Some(Event::End(_)) => return Ok(()),
-            Some(Event::Done) | None => {}
+            Some(Event::Whole) | None => {}
         }
     }
 }

@@ -46,6 +46,9 @@ pub struct Manifest {
     /// When it was last reset, if the rejects of its life before were kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset_at: Option<Micros>,
+    /// For a source whose records could each reach one target and be rejected for another: until when.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub forked_until: BTreeMap<String, Micros>,
     /// What each line of the plan has done in the run that wrote this.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub work: BTreeMap<String, Work>,

@@ -8,7 +8,7 @@ use freshet_meta::{Deployment, Start, State};
 use freshet_sql::command::PipelineAction;
 
 use super::supervisor::{follow, settle};
-use super::{beginning, misfit, versions};
+use super::{reset, versions};
 use crate::batch::Batch;
 use crate::locks::{CHANGES, Lock};
 use crate::pipeline::{self, Live, check_name};
@@ -51,9 +51,15 @@ impl Held<'_> {
     /// Lets it take a last checkpoint, does the work, and then makes it be as its deployment says,
     /// whether or not the work went well.
     pub fn at_rest<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = self.freshet.one::<Deployment>(self.name)?;
         self.halt()?;
         let done = work();
-        let followed = self.freshet.one::<Deployment>(self.name).and_then(|found| match found {
+        // If the database has gone meanwhile, the pipeline waits for it, and then reads what it says.
+        let after = self
+            .freshet
+            .one::<Deployment>(self.name)
+            .or_else(|error| before.map(Some).ok_or(error));
+        let followed = after.and_then(|found| match found {
             Some(deployment) => {
                 versions::prune(self.freshet, &deployment);
                 follow(self.freshet, &deployment)
@@ -96,16 +102,14 @@ impl Held<'_> {
         let state = if next.state == State::Stopped { State::Stopped } else { State::Running };
         let next = Deployment { state, error: None, ..next };
         self.freshet.put(&next)?;
-        // It counts now, so a failure here is one of the pipeline's, which its restarts deal with.
-        if let Err(error) = settle(self.freshet, next, self.live) {
-            tracing::warn!(pipeline = self.name, %error, "could not begin yet");
-        }
-        Ok(())
+        settle(self.freshet, next, None).map(|_| ()).map_err(|it| {
+            it.context("the change is stored, and is finished when the pipeline next starts")
+        })
     }
 
     /// Its deployment, with the beginning done that it still owed.
     pub fn settled(&self) -> Result<Deployment> {
-        settle(self.freshet, self.deployment()?, self.live)
+        settle(self.freshet, self.deployment()?, None)
     }
 
     pub fn rescale(&self, parallelism: Option<u64>) -> Result<()> {
@@ -116,34 +120,20 @@ impl Held<'_> {
     fn set_state(&self, state: State) -> Result<()> {
         self.freshet.put(&Deployment { state, error: None, ..self.deployment()? })
     }
-
-    /// Begins a new life, on the version that `deployment` names.
-    pub fn begin_anew(
-        &self,
-        deployment: Deployment,
-        start: Start,
-        reply: &mut dyn Reply,
-    ) -> Result<()> {
-        let pipeline = self.freshet.bind_version(&deployment, deployment.version, start)?;
-        let check = || {
-            pipeline
-                .check(self.name, start, self.live.is_going())
-                .map_err(|it| misfit(self.name, it))
-        };
-        check()?;
-        self.at_rest(|| {
-            check()?;
-            pipeline.consequences(self.name, start).iter().for_each(|it| reply.notice(it));
-            self.switch(Deployment { beginning: beginning(start), ..deployment })
-        })
-    }
 }
 
-/// One whose drop is cut short must not run again.
+/// One whose drop is cut short must not run again. One whose drop is refused goes on.
 pub(super) fn drop(held: &Held, force: bool) -> Result<()> {
     held.at_rest(|| {
+        let before = held.deployment()?;
         held.set_state(State::Stopped)?;
-        pipeline::drop(held.freshet, held.name, force)
+        pipeline::drop(held.freshet, held.name, force).or_else(|error| {
+            held.freshet
+                .one::<Deployment>(held.name)?
+                .iter()
+                .try_for_each(|_| held.freshet.put(&before))?;
+            Err(error)
+        })
     })
 }
 
@@ -166,7 +156,7 @@ pub(crate) fn act(
                 .set_state(State::Stopped)
                 .and_then(|()| held.at_rest(|| held.set_state(State::Stopped))),
             P::Rescale(workers) => held.rescale(Some(*workers)),
-            P::Reset(reset) => held.begin_anew(deployment, freshet.start_of(reset)?, reply),
+            P::Reset(how) => reset(held, &deployment, how, batch.call.user, reply),
             P::Savepoint(name) => versions::save(held, name),
             P::DropSavepoint(name) => versions::drop_savepoint(held, name),
             P::Rollback(to) => versions::roll_back(held, deployment, to, reply),

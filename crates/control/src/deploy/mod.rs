@@ -13,9 +13,10 @@ mod versions;
 use std::sync::Arc;
 
 use freshet_config::Config;
+use freshet_core::connector::Surroundings;
 use freshet_core::{Cause, Error, Result};
 use freshet_meta::{Beginning, Definition, Deployment, Start, State, Uses, Version};
-use freshet_sql::command::{Deploy, Reset};
+use freshet_sql::command::{Body, Deploy, Reset};
 use freshet_sql::parse::{self, IfExists};
 use serde_json::json;
 use uuid::Uuid;
@@ -61,9 +62,10 @@ impl Freshet {
         script: &Script,
         parallelism: Option<u64>,
         start: Start,
+        around: &Surroundings,
     ) -> Result<Pipeline<'_>> {
         let config = self.config_with(parallelism)?;
-        Ok(Pipeline::bind(self, &config, script, self.around.clone())?.pinned(name, start, &config))
+        Ok(Pipeline::bind(self, &config, script, around.clone())?.pinned(name, start, &config))
     }
 
     fn bind_version(
@@ -73,7 +75,8 @@ impl Freshet {
         start: Start,
     ) -> Result<Pipeline<'_>> {
         let Deployment { name, parallelism, .. } = deployment;
-        let bound = self.bind(name, &self.version(name, number)?.into(), *parallelism, start);
+        let bound =
+            self.bind(name, &self.version(name, number)?.into(), *parallelism, start, &self.around);
         bound.map_err(|it| it.without_span().context(format!("version {number} of {name}")))
     }
 
@@ -115,7 +118,12 @@ fn is_same_sql(a: &str, b: &str) -> bool {
 }
 
 impl<'a> Planned<'a> {
-    fn new(freshet: &'a Freshet, deploy: &Deploy, assumes: &[Definition]) -> Result<Self> {
+    fn new(
+        freshet: &'a Freshet,
+        deploy: &Deploy,
+        assumes: &[Definition],
+        around: &Surroundings,
+    ) -> Result<Self> {
         let Deploy { name, script, .. } = deploy;
         check_name("pipeline", name)?;
         let deployment = freshet.one::<Deployment>(name)?;
@@ -125,7 +133,7 @@ impl<'a> Planned<'a> {
         let start = deploy.reset.as_ref().map_or(Ok(Start::Resume), |it| freshet.start_of(it))?;
         let own = Script { text: script.text.clone(), file: None, assumes: assumes.into() };
         let pipeline =
-            freshet.bind(name, &own, parallelism, start).map_err(|it| script.locate(it))?;
+            freshet.bind(name, &own, parallelism, start, around).map_err(|it| script.locate(it))?;
         let uses = pipeline.uses();
         let is_same = |old: &Version| {
             let (ours, theirs) = (&uses.relations, &old.uses.relations);
@@ -133,9 +141,18 @@ impl<'a> Planned<'a> {
                 && ours.len() == theirs.len()
                 && ours.iter().zip(theirs).all(|(a, b)| is_same_sql(&a.sql, &b.sql))
         };
+        // Made twice, a reset that keeps rows would add them twice.
+        let owed = deployment.as_ref().and_then(|it| it.beginning);
+        let is_made = || match start {
+            Start::Reset { keep_rows: true, .. } if let Some(owed) = owed => owed.start == start,
+            Start::Reset { keep_rows: true, from } => pipeline
+                .saved(name, None)
+                .is_some_and(|it| it.reset_at.is_some() && it.from == from),
+            _ => false,
+        };
         let effect = match &old {
             None => Effect::Creates,
-            Some(_) if start != Start::Resume => Effect::Resets,
+            Some(old) if start != Start::Resume && !(is_same(old) && is_made()) => Effect::Resets,
             Some(old) if !is_same(old) => Effect::Keeps,
             Some(_) if parallelism != before => Effect::Rescales,
             Some(_) => Effect::Nothing,
@@ -196,6 +213,7 @@ impl<'a> Planned<'a> {
                 deployed_at: freshet.clock.now(),
                 deployed_by: user.into(),
             })?;
+            tracing::info!(pipeline = name, "version {number} was deployed by {user}");
             self.pipeline.consequences(name, self.start).iter().for_each(|it| reply.notice(it));
             held.switch(Deployment {
                 name: name.clone(),
@@ -204,9 +222,7 @@ impl<'a> Planned<'a> {
                 state: old.as_ref().map_or(State::Running, |it| it.state),
                 error: None,
                 beginning: beginning(self.start),
-            })?;
-            tracing::info!(pipeline = name, "version {number} was deployed by {user}");
-            Ok(())
+            })
         })
     }
 }
@@ -222,6 +238,10 @@ fn misfit(name: &str, error: Error) -> Error {
             "to start over, apply it with `--reset {name}`, or write RESET before AS; with `--keep-rows --from TIME`, \
              or RESET KEEP ROWS FROM 'time', its tables stay"
         )),
+        help if help.contains("`DROP TABLE`") => {
+            let help = format!("{help}; if its pipeline has only moved to another file, keep its name with `CREATE PIPELINE name AS`");
+            error.with_help(help)
+        }
         _ => error,
     };
     match error.kind() {
@@ -241,7 +261,7 @@ pub(crate) fn deploy(
         {
             return Ok(());
         }
-        let planned = Planned::new(freshet, deploy, &[])?;
+        let planned = Planned::new(freshet, deploy, &[], &freshet.around)?;
         if deploy.if_exists == IfExists::Refuse
             && !matches!(planned.effect, Effect::Creates | Effect::Nothing)
         {
@@ -256,4 +276,27 @@ pub(crate) fn deploy(
         planned.pipeline.plan.warnings().iter().for_each(|it| reply.notice(it));
         planned.carry_out(held, user, reply)
     })
+}
+
+/// A reset is a new version of the same SQL, so that it can be rolled back.
+fn reset(
+    held: &Held,
+    deployment: &Deployment,
+    how: &Reset,
+    user: &str,
+    reply: &mut dyn Reply,
+) -> Result<()> {
+    let (freshet, name) = (held.freshet, held.name);
+    let Version { sql, uses, .. } = freshet.version(name, deployment.version)?;
+    let deploy = Deploy {
+        name: name.into(),
+        if_exists: IfExists::Replace,
+        parallelism: None,
+        reset: Some(how.clone()),
+        script: Body::new(&sql),
+    };
+    let planned = Planned::new(freshet, &deploy, &uses.relations, &freshet.around);
+    let planned = Planned { effect: Effect::Resets, ..planned.map_err(Error::without_span)? };
+    planned.check(freshet)?;
+    planned.carry_out(held, user, reply)
 }

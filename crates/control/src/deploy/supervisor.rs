@@ -8,16 +8,33 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use freshet_config::PipelineSettings;
 use freshet_core::{Error, Result};
-use freshet_engine::Ending;
+use freshet_engine::{Ending, Monitor};
 use freshet_meta::{Deployment, Start, State};
 use freshet_state::Totals;
 
+use super::{Held, hold};
 use crate::pipeline::{Live, Restarts, missing};
 use crate::{Freshet, Reply, Run, STACK_BYTES, Script};
 
-/// Starts those that were running when the server last was.
+/// Starts those that were running when the server last was, and finishes the others' changes.
 pub(crate) fn resume(freshet: &Arc<Freshet>) -> Result<()> {
-    freshet.all::<Deployment>(&[])?.iter().try_for_each(|it| follow(freshet, it))
+    for deployment in freshet.all::<Deployment>(&[])? {
+        follow(freshet, &deployment)?;
+        if deployment.state == State::Stopped && deployment.beginning.is_some() {
+            let (freshet, name) = (freshet.clone(), deployment.name);
+            thread().spawn(move || {
+                let finish = |held: &Held| if held.live.is_going() { Ok(()) } else { held.settled().map(drop) };
+                hold(&freshet, &name, finish).unwrap_or_else(
+                    |error| tracing::warn!(pipeline = name, %error, "could not finish its last change"),
+                );
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("pipeline".into()).stack_size(STACK_BYTES)
 }
 
 /// Makes a pipeline that is at rest be as `deployment` says.
@@ -49,9 +66,8 @@ pub(super) fn follow(freshet: &Arc<Freshet>, deployment: &Deployment) -> Result<
         }
         own.set(state, error, follows);
     };
-    let thread = std::thread::Builder::new().name("pipeline".into()).stack_size(STACK_BYTES);
     let failed = |error: &std::io::Error| live.set(State::Failed, Some(error.to_string()), follows);
-    Ok(thread.spawn(look_after).map(drop).inspect_err(failed)?)
+    Ok(thread().spawn(look_after).map(drop).inspect_err(failed)?)
 }
 
 fn keep_running(freshet: &Freshet, name: &str, live: &Live) -> (State, Option<Error>) {
@@ -90,7 +106,10 @@ fn attempt(
     settings: &mut PipelineSettings,
 ) -> Result<State> {
     let deployment = freshet.one::<Deployment>(name)?.ok_or_else(|| missing(freshet, name))?;
-    let deployment = settle(freshet, deployment, live)?;
+    if deployment.state == State::Stopped {
+        return Ok(State::Stopped);
+    }
+    let deployment = settle(freshet, deployment, Some(&live.monitor))?;
     let pipeline = freshet.bind_version(&deployment, deployment.version, Start::Resume)?;
     settings.clone_from(&pipeline.config().settings().pipeline);
     let (script, monitor) = (&Script::default(), live.monitor.clone());
@@ -101,10 +120,14 @@ fn attempt(
 }
 
 /// Carries out the beginning that has been decided for it, if there is one.
-pub(super) fn settle(freshet: &Freshet, deployment: Deployment, live: &Live) -> Result<Deployment> {
+pub(super) fn settle(
+    freshet: &Freshet,
+    deployment: Deployment,
+    monitor: Option<&Monitor>,
+) -> Result<Deployment> {
     let Some(beginning) = deployment.beginning else { return Ok(deployment) };
     let pipeline = freshet.bind_version(&deployment, deployment.version, beginning.start)?;
-    pipeline.begin(&deployment.name, beginning, &live.monitor)?;
+    pipeline.begin(&deployment.name, beginning, monitor)?;
     // It may have been told to stop meanwhile.
     let latest = freshet.one::<Deployment>(&deployment.name)?.unwrap_or(deployment);
     let settled = Deployment { beginning: None, ..latest };

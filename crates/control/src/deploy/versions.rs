@@ -4,9 +4,10 @@ use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_meta::{Deployment, Savepoint, Start, Version};
 use freshet_sql::command::Rollback;
 use freshet_sql::parse::hide_secrets;
+use itertools::Itertools;
 use serde_json::json;
 
-use super::Held;
+use super::{Held, beginning, misfit};
 use crate::pipeline::{check_name, delete_savepoint};
 use crate::rows::{At, rows};
 use crate::{Freshet, Reply};
@@ -141,7 +142,7 @@ pub(super) fn roll_back(
         freshet.version(name, version)?;
         ending_of(&complete(freshet, name)?, version).cloned().ok_or_else(|| {
             refusal(format!("the state of version {version} of {name} is not kept"))
-                .with_help("`pipeline.kept-versions` says how many are; its SQL can be deployed as a new version")
+                .with_help("the `pipeline.kept-versions` before the current one are, but none that was rolled back from; its SQL can be deployed as a new version")
         })
     };
     let savepoint = match to {
@@ -156,7 +157,16 @@ pub(super) fn roll_back(
         }
     };
     let version = savepoint.version;
-    held.begin_anew(Deployment { version, ..deployment }, Start::Savepoint(savepoint.id), reply)?;
+    let (deployment, start) =
+        (Deployment { version, ..deployment }, Start::Savepoint(savepoint.id));
+    let pipeline = freshet.bind_version(&deployment, version, start)?;
+    let check = || pipeline.check(name, start, held.live.is_going()).map_err(|it| misfit(name, it));
+    check()?;
+    held.at_rest(|| {
+        check()?;
+        pipeline.consequences(name, start).iter().for_each(|it| reply.notice(it));
+        held.switch(Deployment { beginning: beginning(start), ..deployment })
+    })?;
     tracing::info!(pipeline = name, "rolled back to version {version}");
     reply.notice(&format!("{name} is back at version {version}"));
     Ok(())
@@ -174,9 +184,11 @@ pub(super) fn prune(freshet: &Freshet, deployment: &Deployment) {
         let endings = before
             .take(freshet.config.settings().pipeline.kept_versions)
             .filter_map(|it| ending_of(&whole, it));
-        let kept = Vec::from_iter(
-            endings.chain(whole.iter().filter(|it| it.name.is_some() || is_owed(deployment, it))),
-        );
+        let wanted = whole.iter().filter(|it| it.name.is_some() || is_owed(deployment, it));
+        // A rollback to a named one asks each life since for what it has read.
+        let since_named = whole.iter().skip_while(|it| it.name.is_none()).collect_vec();
+        let witnesses = since_named.into_iter().rev().unique_by(|it| it.life);
+        let kept = Vec::from_iter(endings.chain(wanted).chain(witnesses));
         all.into_iter()
             .filter(|it| !kept.contains(&it))
             .try_for_each(|it| delete_savepoint(freshet, it))?;

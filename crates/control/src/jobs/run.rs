@@ -17,6 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::DOOR;
 use crate::{Freshet, Principal, Reply, Request, STACK_BYTES, Script, Session};
 
+pub(super) const CUT_SHORT: &str = "the server ended while it ran";
+
 fn result_name(job: &str, run: u64) -> String {
     format!("results/{job}/{run}.arrows")
 }
@@ -64,7 +66,11 @@ fn run(freshet: &Arc<Freshet>, job: &Job, mut record: JobRun, cancel: Cancellati
     match execute() {
         Ok(rows) => (record.state, record.result_rows) = (State::Finished, rows),
         Err::<_, Error>(error) if error.cause() == Some(Cause::Cancelled) => {
-            record.state = State::Stopped
+            (record.state, record.error) = match freshet.service().is_ok_and(|it| it.is_draining())
+            {
+                true => (State::Failed, Some(CUT_SHORT.into())),
+                false => (State::Stopped, None),
+            }
         }
         Err(error) => {
             (record.state, record.error) =
@@ -77,10 +83,13 @@ fn run(freshet: &Arc<Freshet>, job: &Job, mut record: JobRun, cancel: Cancellati
         None => tracing::info!(written = kept.written, "run {number} has {}", record.state),
     }
     let Some(service) = &freshet.service else { return };
+    // The store may be slow, so this is done before the lock is taken.
+    forget_all_but(freshet, name, limits.history_size.max(1))
+        .unwrap_or_else(|error| tracing::warn!(%error, "could not delete old runs"));
     service.scheduler.ended(name, record.state, || {
-        let recorded =
-            freshet.put(&record).and_then(|()| forget_all_but(freshet, name, limits.history_size));
-        recorded.unwrap_or_else(|error| tracing::warn!(%error, "could not record run {number}"));
+        freshet
+            .put(&record)
+            .unwrap_or_else(|error| tracing::warn!(%error, "could not record run {number}"));
     });
 }
 

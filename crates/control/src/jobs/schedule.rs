@@ -124,7 +124,7 @@ pub(crate) fn resume(freshet: &Arc<Freshet>) -> Result<()> {
     let scheduler = &freshet.service()?.scheduler;
     for mut run in freshet.all::<JobRun>(&[])? {
         if run.state == State::Running {
-            (run.state, run.error) = (State::Failed, Some("the server ended while it ran".into()));
+            (run.state, run.error) = (State::Failed, Some(run::CUT_SHORT.into()));
             freshet.put(&run)?;
         }
         scheduler.outcomes.lock().insert(run.job, run.state == State::Failed);

@@ -130,7 +130,8 @@ impl Freshet {
         self.live.all().iter().filter_map(|(name, it)| it.observe(name, self)).collect()
     }
 
-    /// Keeps the health of followed databases current for [`Self::observe`], and expires old logs.
+    /// Keeps the health of followed databases current for [`Self::observe`], expires old logs, and keeps a
+    /// server's hold on its database.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
         let (freshet, mut expired_at) = (self.clone(), None::<Instant>);
         let look = move || loop {
@@ -144,6 +145,7 @@ impl Freshet {
                 expired_at = Some(Instant::now());
                 freshet.expire_logs();
             }
+            freshet.renew_claim();
             std::thread::sleep(HEALTH_INTERVAL);
         };
         std::thread::Builder::new().name("watch".into()).spawn(look).map(drop).map_err(Into::into)

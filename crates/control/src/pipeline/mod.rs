@@ -114,7 +114,7 @@ impl<'a> Pipeline<'a> {
         if pinned.iter().all(|(table, columns)| own.get(table).is_none_or(|it| it == columns)) {
             return self;
         }
-        Self::bind_pinned(self.freshet, config, &self.script, self.freshet.around.clone(), pinned)
+        Self::bind_pinned(self.freshet, config, &self.script, self.scope.around.clone(), pinned)
             .unwrap_or(self)
     }
 
@@ -238,7 +238,7 @@ impl<'a> Pipeline<'a> {
     }
 
     /// The last checkpoint under a name, if there is one to be had within `patience`.
-    fn saved(&self, name: &str, patience: Option<Duration>) -> Option<Manifest> {
+    pub fn saved(&self, name: &str, patience: Option<Duration>) -> Option<Manifest> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
         let checkpoints = records::checkpoints(freshet, url, name).ok()?;
         let latest = async {

@@ -9,9 +9,9 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use freshet_core::source::Record;
-use freshet_core::time::display;
+use freshet_core::time::{Micros, display};
 use freshet_core::{Error, Result};
-use freshet_meta::Replay;
+use freshet_meta::{Replay, Savepoint};
 use freshet_sql::command::Body;
 use freshet_sql::parse::{self, Statement, literal};
 use freshet_state::Manifest;
@@ -88,13 +88,18 @@ impl Pipeline<'_> {
         // That lands the rejects which its last checkpoint still owes.
         let manifest =
             self.take_over(&self.claim_in(name, checkpoints), freshet_meta::Start::Resume, false)?;
-        let mut left: HashMap<_, (i64, String, String)> = HashMap::new();
-        for [source, position, times, reason, payload] in
+        self.forget_replays(name, &manifest)?;
+        // For each record: how often it may yet go through, whether it may be partly written, and its payload.
+        let mut left: HashMap<_, (i64, bool, String)> = HashMap::new();
+        for [source, position, times, failed_at, payload] in
             self.rejects(name, &manifest, mended.as_ref(), batch)?
         {
+            let is_partial = failed_at.parse::<Micros>().is_ok_and(|at| {
+                manifest.forked_until.get(&source).is_some_and(|until| at <= *until)
+            });
             left.insert(
                 (source, position),
-                (times.parse().map_err(Error::internal)?, reason, payload),
+                (times.parse().map_err(Error::internal)?, is_partial, payload),
             );
         }
         for (source, position, _) in
@@ -110,14 +115,15 @@ impl Pipeline<'_> {
         };
         let (mut records, mut repeated, mut partial) = (Vec::new(), 0, 0);
         for [source, position, payload] in mended.unwrap_or_else(all) {
-            let Some((times, reason, _)) = left.get_mut(&(source.clone(), position.clone())) else {
+            let Some((times, is_partial, _)) = left.get_mut(&(source.clone(), position.clone()))
+            else {
                 return Err(Error::invalid(format!(
                     "{name} has no reject of {source} at {position} that can be replayed"
                 )));
             };
             match std::mem::take(times) {
                 ..=0 => repeated += 1,
-                _ if reason == "expression" && !self.goes_one_way(&source) => partial += 1,
+                _ if *is_partial => partial += 1,
                 _ => records.push((source, position, payload)),
             }
         }
@@ -141,17 +147,30 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    /// Whether a record on which an expression fails has then reached no target.
-    fn goes_one_way(&self, source: &str) -> bool {
-        let mut texts = self.script.assumes.iter().map(|it| &it.sql).chain([&self.script.text]);
-        let stored = self.scope.uses().relations;
-        let splits = |sql: &String| sql.to_lowercase().contains("unnest");
-        self.plan.reads_once(source)
-            && !texts.any(splits)
-            && !stored.iter().any(|it| splits(&it.sql))
+    /// Notes the sources of which a record may reach a target, and yet fail on an expression.
+    pub(super) fn note_forks(&self, manifest: &mut Manifest) {
+        let (stored, now) = (self.scope.uses().relations, self.freshet.clock.now());
+        let texts = self.script.assumes.iter().chain(&stored).map(|it| &it.sql);
+        let splits =
+            texts.chain([&self.script.text]).any(|it| it.to_lowercase().contains("unnest"));
+        manifest.forked_until.values_mut().for_each(|until| *until = now.min(*until));
+        let forked = self.plan.ways().filter(|(_, ways)| splits || *ways > 1);
+        manifest.forked_until.extend(forked.map(|(source, _)| (source.into(), Micros::MAX)));
     }
 
-    /// For each record: how often it was rejected, and the last reason and payload.
+    /// Deletes the replays that no life which is kept would read.
+    fn forget_replays(&self, name: &str, manifest: &Manifest) -> Result<()> {
+        let (freshet, key) = (self.freshet, [name.into()]);
+        let kept = freshet.all::<Savepoint>(&key)?.into_iter().map(|it| it.life);
+        let kept = Vec::from_iter(kept.chain([manifest.uuid]));
+        let all = freshet.all::<Replay>(&key)?.into_iter();
+        all.filter(|it| !it.lives.iter().any(|it| kept.contains(it))).try_for_each(|it| {
+            freshet.wait(freshet.meta.delete::<Replay>(&[name.into(), it.id.to_string().into()]))
+        })
+    }
+
+    /// For each record: how often it was rejected, when an expression first failed on it, if one did,
+    /// and its last payload.
     fn rejects(
         &self,
         name: &str,
@@ -167,7 +186,8 @@ impl Pipeline<'_> {
             only.map(|all| all.iter().map(|it| literal(&it[1])).chain(["''".into()]).join(", "));
         let chosen = chosen.map(|it| format!("AND position IN ({it})")).unwrap_or_default();
         let sql = format!(
-            "SELECT source, position, count(*) AS times, last_value(reason ORDER BY rejected_at) AS reason,
+            "SELECT source, position, count(*) AS times,
+                    coalesce(min(rejected_at::BIGINT) FILTER (WHERE reason = 'expression')::TEXT, '') AS failed_at,
                     last_value(payload ORDER BY rejected_at) AS payload
              FROM {REJECTS}
              WHERE pipeline = {} AND reason IN ('decode', 'expression', 'future') AND rejected_at >= {since}
@@ -175,7 +195,7 @@ impl Pipeline<'_> {
              GROUP BY source, position",
             literal(name),
         );
-        texts(batch, &sql, ["source", "position", "times", "reason", "payload"])
+        texts(batch, &sql, ["source", "position", "times", "failed_at", "payload"])
             .map_err(Error::without_span)
     }
 

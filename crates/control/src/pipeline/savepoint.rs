@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::Pipeline;
 use super::start::Claim;
 use crate::Freshet;
+use crate::target::REJECTS;
 
 fn place(freshet: &Freshet, pipeline: &str, id: Uuid) -> Result<Checkpoints> {
     let checkpoints = freshet.stores.open(&freshet.config.settings().checkpoint_url)?;
@@ -23,14 +24,18 @@ fn place(freshet: &Freshet, pipeline: &str, id: Uuid) -> Result<Checkpoints> {
 impl Pipeline<'_> {
     /// Only while it is at rest.
     pub fn save(&self, pipeline: &str, version: u64, name: Option<&str>) -> Result<Savepoint> {
-        let (freshet, claim) = (self.freshet, self.claim(pipeline)?);
+        let (freshet, claim) = (self.freshet, self.brief_claim(pipeline)?);
         let mut manifest = self.take_over(&claim, Start::Resume, false)?;
+        // The table of rejects is everyone's, so it is spared the tags of those who have none.
+        let has_rejects = manifest.sinks.get(REJECTS).is_some_and(|it| it.stamp.is_some());
         let tables = self.targets.iter().filter_map(|it| it.table.clone()).unique();
+        let tables = tables.chain(has_rejects.then(TableName::rejects));
         let mut record = Savepoint {
             pipeline: pipeline.into(),
             id: Uuid::new_v4(),
             name: name.map(String::from),
             version,
+            life: manifest.uuid,
             tables: tables.map(|it| (it.namespace, it.name)).collect(),
             is_complete: false,
             created_at: freshet.clock.now(),
@@ -38,8 +43,8 @@ impl Pipeline<'_> {
         freshet.put(&record)?;
         let (sinks, stamp) = (self.committers(), Stamp { uuid: record.id, checkpoint: 0 });
         for (name, saved) in &mut manifest.sinks {
-            let pin =
-                sinks.get(name).map(|it| self.ask(&claim, name, it.pin(&record.id.to_string())));
+            let label = (has_rejects || name != REJECTS).then(|| record.id.to_string());
+            let pin = sinks.get(name).map(|it| self.ask(&claim, name, it.pin(label.as_deref())));
             saved.pending = pin.transpose()?.flatten().map(|pin| Commit {
                 pipeline: Some(pipeline.into()),
                 stamp,
@@ -77,19 +82,26 @@ impl Pipeline<'_> {
                 .flat_map(|it| &it.work)
                 .try_for_each(|pin| self.ask(claim, &name, sink.check_return(claim.name, pin)))?;
         }
-        let runtime = &self.freshet.around.runtime;
-        match self.plan.lost_partition(
-            (latest, &claim.checkpoints),
-            Some((&saved, &place)),
-            runtime,
-        ) {
-            Ok(Some(lost)) => Err(Error::failed(format!(
-                "going back would leave a gap: {lost} has been read since, and is gone"
-            ))
-            .with_help("put it back, or deploy the earlier SQL as a new version")),
-            Err(error) if error.kind() != ErrorKind::Data => Err(error),
-            _ => Ok(manifest),
+        // A reset forgets what the life before it had read, which that life's last savepoint knows.
+        let all = self.freshet.all::<Savepoint>(&[json!(claim.name)])?;
+        let later = all.iter().skip_while(|it| it.id != id).skip(1).filter(|it| it.is_complete);
+        let ended = later.collect_vec().into_iter().rev().unique_by(|it| it.life);
+        let ended =
+            ended.filter(|it| it.life != latest.uuid).map(|it| self.savepoint(claim.name, it.id));
+        for since in ended.chain([Ok((latest.clone(), claim.checkpoints.clone()))]) {
+            let (since, runtime) = (since?, &self.freshet.around.runtime);
+            match self.plan.lost_partition((&since.0, &since.1), Some((&saved, &place)), runtime) {
+                Ok(Some(lost)) => {
+                    return Err(Error::failed(format!(
+                        "going back would leave a gap: {lost} has been read since, and is gone or replaced"
+                    ))
+                    .with_help("put it back, or deploy the earlier SQL as a new version"));
+                }
+                Err(error) if error.kind() != ErrorKind::Data => return Err(error),
+                _ => {}
+            }
         }
+        Ok(manifest)
     }
 
     /// Puts back what the manifest from [`Self::rewind`] will need.

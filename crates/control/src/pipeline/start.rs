@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use freshet_core::options::Period;
 use freshet_core::retry::within;
 use freshet_core::sink::Sink;
 use freshet_core::{Cause, Error, ErrorKind, Result};
@@ -28,6 +29,8 @@ pub(super) struct Claim<'a> {
     /// The pipeline's identity, if this run gives it a new one.
     pub life: Uuid,
     pub monitor: Monitor,
+    /// For each call to a sink.
+    pub patience: Option<Period>,
 }
 
 impl Pipeline<'_> {
@@ -43,7 +46,14 @@ impl Pipeline<'_> {
             writer: Uuid::new_v4(),
             life: Uuid::new_v4(),
             monitor: Monitor::default(),
+            patience: self.config.settings().pipeline.checkpoint_timeout,
         }
+    }
+
+    /// For a change that someone waits for, and that holds up others.
+    pub(super) fn brief_claim<'a>(&self, name: &'a str) -> Result<Claim<'a>> {
+        let (claim, limit) = (self.claim(name)?, self.config.settings().drain_timeout);
+        Ok(Claim { patience: claim.patience.into_iter().chain([limit]).min(), ..claim })
     }
 
     /// Waits for a sink, but no longer than its timeout, nor once the run is abandoned.
@@ -53,14 +63,14 @@ impl Pipeline<'_> {
         sink: &str,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let answer = within(self.config.settings().pipeline.checkpoint_timeout, work.map(Ok));
+        let answer = within(claim.patience, work.map(Ok));
         self.freshet.wait(claim.monitor.watching(answer)).map_err(|it| it.context(sink))?
     }
 
     /// Refuses what [`Self::take_over`] would, and changes nothing. A run that is going is taken to
     /// end well first.
     pub fn check(&self, name: &str, start: Start, is_going: bool) -> Result<()> {
-        let claim = self.claim(name)?;
+        let claim = self.brief_claim(name)?;
         self.attempts(&claim, start, |saved, _| {
             let mut saved = saved.cloned();
             let left_out = saved
@@ -73,22 +83,23 @@ impl Pipeline<'_> {
         .map(drop)
     }
 
-    /// Begins a life as it was decided, unless that has been done.
+    /// Begins a life as it was decided, or does what is left of that. Only a run has a `monitor`, and
+    /// its patience.
     pub fn begin(
         &self,
         name: &str,
         Beginning { life, start }: Beginning,
-        monitor: &Monitor,
+        monitor: Option<&Monitor>,
     ) -> Result<()> {
-        let claim = Claim { life, monitor: monitor.clone(), ..self.claim(name)? };
-        let has_begun = self
-            .freshet
-            .wait(claim.checkpoints.latest())
-            .is_ok_and(|it| it.is_some_and(|it| it.uuid == life));
-        if !has_begun {
-            self.take_over(&claim, start, false)?;
+        let claim = match monitor {
+            Some(it) => Claim { life, monitor: it.clone(), ..self.claim(name)? },
+            None => Claim { life, ..self.brief_claim(name)? },
+        };
+        match self.freshet.wait(claim.checkpoints.latest()) {
+            Ok(Some(begun)) if begun.uuid == life => self.land(&claim, begun, start),
+            _ => self.take_over(&claim, start, false),
         }
-        Ok(())
+        .map(drop)
     }
 
     /// Every sink with its role, by name. Rejects are among them even if this script keeps none,
@@ -131,7 +142,7 @@ impl Pipeline<'_> {
     ) -> Result<Manifest> {
         let (freshet, checkpoints) = (self.freshet, &claim.checkpoints);
         freshet.wait(checkpoints.check_store())?;
-        let mut manifest = self.attempts(claim, start, |saved, last| {
+        let manifest = self.attempts(claim, start, |saved, last| {
             if has_begun && saved.is_none_or(|it| it.writer != claim.writer) {
                 return Err(freshet_engine::fenced(claim.name));
             }
@@ -145,8 +156,13 @@ impl Pipeline<'_> {
                 .map(|it| it.then_some(manifest))
                 .transpose())
         })??;
+        self.land(claim, manifest, start)
+    }
+
+    /// Makes the commits that a published manifest owes.
+    fn land(&self, claim: &Claim, mut manifest: Manifest, start: Start) -> Result<Manifest> {
+        let (freshet, timeout) = (self.freshet, claim.patience);
         let (sinks, mirrors) = (self.committers(), self.plan.mirrors());
-        let timeout = self.config.settings().pipeline.checkpoint_timeout;
         freshet.wait(claim.monitor.watching(async {
             freshet_engine::commit_pending(&manifest, &sinks, timeout).await?;
             freshet_engine::commit_mirrors(claim.name, &manifest, &mirrors, true, timeout).await
@@ -203,6 +219,7 @@ impl Pipeline<'_> {
             manifest = self.check_columns(manifest)?;
         }
         self.subscribe(claim.name, saved, &mut manifest);
+        self.note_forks(&mut manifest);
         if is_first {
             let warnings = self.check_subscriptions(claim.name, &manifest)?;
             warnings.iter().for_each(|it| tracing::warn!(pipeline = claim.name, "{it}"));

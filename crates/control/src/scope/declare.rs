@@ -154,9 +154,7 @@ impl Scope<'_> {
             }
             None if kind == ObjectKind::Table => {
                 let table = lake_name(name)?;
-                let writers = usage::of_lake_table(freshet, &table.to_string())?;
-                usage::refuse(&writers, "table")
-                    .map_err(|it| it.with_help("stop the pipeline first"))?;
+                usage::refuse_if_written(freshet, &table.to_string())?;
                 freshet.wait(freshet.lake.drop_table(&table))?
             }
             None => false,

@@ -70,7 +70,7 @@ pub(crate) type Pinned = BTreeMap<String, Vec<String>>;
 
 pub(crate) struct Scope<'a> {
     pub freshet: &'a Freshet,
-    around: Surroundings,
+    pub around: Surroundings,
     /// Whether new declarations are stored.
     is_lasting: bool,
     declared: BTreeMap<(&'static str, String), Declared>,

@@ -30,7 +30,7 @@ const MAINTENANCE: &str = "maintenance";
 
 pub(crate) struct Service {
     lock: Lock,
-    _claim: Claim,
+    claim: Mutex<Claim>,
     admission: Admission,
     pub history: History,
     pub scheduler: Scheduler,
@@ -95,7 +95,7 @@ impl Freshet {
         let is_in_maintenance = self.one::<Flag>(MAINTENANCE)?.is_some_and(|it| it.is_on);
         self.service = Some(Service {
             lock,
-            _claim: claim,
+            claim: claim.into(),
             admission: Admission::new(&settings.query),
             history: History::new(settings.query.history_size),
             scheduler: Scheduler::default(),
@@ -145,6 +145,20 @@ impl Freshet {
         self.live.all().iter().for_each(|(_, it)| it.monitor.abandon());
         wait_until(deadline + Duration::from_secs(1));
         Ok(false)
+    }
+
+    /// Takes the database again, if it has let go of this server.
+    pub(crate) fn renew_claim(&self) {
+        let Some(mut claim) = self.service.as_ref().map(|it| it.claim.lock()) else { return };
+        if !self.wait(claim.is_held()) {
+            match self.wait(self.meta.claim()) {
+                Ok(new) => *claim = new,
+                Err(error) if error.cause() == Some(Cause::Conflict) => {
+                    tracing::error!(%error, "stop one of the two")
+                }
+                Err(_) => {}
+            }
+        }
     }
 
     pub fn is_server(&self) -> bool {

@@ -89,8 +89,11 @@ fn scenario(hit: usize, plan: (u64, Fault)) -> bool {
         let added = INPUT.get(stage).into_iter().flat_map(|it| it.split(' '));
         lines.extend(added.map(|it| format!("{{\"s\": {it}}}\n")));
         std::fs::write(dir.join("in.json"), &lines).unwrap();
-        let start =
-            if stage < INPUT.len() { Start::Resume } else { Start::Reset { keep_rows: false, from: None } };
+        let start = if stage < INPUT.len() {
+            Start::Resume
+        } else {
+            Start::Reset { keep_rows: false, from: None }
+        };
         if stage != hit {
             run(dir, &sound, 2, start, stage == 0).unwrap();
             continue;

@@ -1,8 +1,9 @@
 //! Whether a plan's sources can give again what a checkpoint has read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use freshet_core::{Error, Result};
+use freshet_core::source::{Partition, Position, ReadRequest, Source};
+use freshet_core::{Error, ErrorKind, Result};
 use freshet_state::{Checkpoints, Manifest, SavedState, StateKind};
 
 use crate::checkpoint::Restored;
@@ -11,7 +12,7 @@ use crate::{Plan, Replay};
 
 impl Plan {
     /// A partition that `latest` has read from since `earlier`, or at all, and that its source no
-    /// longer has.
+    /// longer has. Since `earlier`, one that has been replaced counts too.
     pub fn lost_partition(
         &self,
         latest: (&Manifest, &Checkpoints),
@@ -34,10 +35,17 @@ impl Plan {
             };
             let before = earlier.and_then(|it| Some(positions(it.0.states.get(&plan.name)?, it.1)));
             let before: HashMap<_, _> = before.transpose()?.into_iter().flatten().collect();
-            let listed: HashSet<_> = source.list()?.into_iter().map(|it| it.key).collect();
+            let listed: HashMap<_, _> =
+                source.list()?.into_iter().map(|it| (it.key.clone(), it)).collect();
             for (key, position) in positions(saved, latest.1)? {
-                let is_needed = before.get(&key) != Some(&position);
-                if is_needed && !listed.contains(&key) && !source.still_has(&key)? {
+                let is_lost = match listed.get(&key) {
+                    _ if before.get(&key) == Some(&position) => false,
+                    Some(partition) => {
+                        earlier.is_some() && !continues(source, partition, position)?
+                    }
+                    None => !source.still_has(&key)?,
+                };
+                if is_lost {
                     return Ok(Some(key.to_string()));
                 }
             }
@@ -54,9 +62,10 @@ impl Plan {
         (names.collect(), !timed.is_empty())
     }
 
-    /// Whether the rows of the source of this name go one way only.
-    pub fn reads_once(&self, source: &str) -> bool {
-        self.sources.iter().any(|it| it.feed.table.name == source && it.readers.len() == 1)
+    /// Each source's name, and how many ways its rows go.
+    pub fn ways(&self) -> impl Iterator<Item = (&str, usize)> {
+        let sources = self.sources.iter().filter(|it| it.kind == StateKind::Source);
+        sources.map(|it| (it.feed.table.name.as_str(), it.readers.len()))
     }
 
     /// Refuses records that the source of this name can't read again.
@@ -67,5 +76,14 @@ impl Plan {
         };
         let decode = |it| feed.table.source.decode_again(it, &feed.inputs).map(drop);
         replay.records.iter().try_for_each(decode)
+    }
+}
+
+/// Whether a partition is still the one that was read up to `position`. A reader checks that first.
+fn continues(source: &dyn Source, partition: &Partition, position: Position) -> Result<bool> {
+    let request = ReadRequest { columns: [].into(), from: Some(position), peek: true };
+    match source.open(partition, &request).next() {
+        Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+        read => Ok(read.is_ok()),
     }
 }

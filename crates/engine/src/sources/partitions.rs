@@ -14,6 +14,7 @@ use freshet_core::time::Micros;
 use freshet_sql::Watermark;
 
 use super::event_time::{Mark, Ticket};
+use super::replay::is_replay;
 
 /// Each reader holds a file and its buffers.
 const MAX_OPEN: usize = 32;
@@ -219,7 +220,8 @@ impl Partitions {
         }
         // A file that an earlier run finished has been silent since it was last written.
         let since = if entry.was_read { now } else { entry.partition.modified.min(now) };
-        let status = match self.policy.watermark.filter(|_| !self.policy.is_bounded) {
+        let may_grow = !self.policy.is_bounded && !is_replay(&entry.partition.key);
+        let status = match self.policy.watermark.filter(|_| may_grow) {
             Some(watermark) => {
                 Status::Silent { idle_at: since.saturating_add(watermark.idle_timeout) }
             }

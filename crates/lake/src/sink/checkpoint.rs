@@ -21,7 +21,7 @@ use super::{
 use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_schema, set_unsorted};
 use crate::io::explain;
 use crate::pin::{Pin, note_alone};
-use crate::rejects::Outdated;
+use crate::rejects::{self, Outdated};
 use crate::shape::Layout;
 use crate::table::Version;
 use crate::upsert::{Amount, Edit};
@@ -71,6 +71,13 @@ impl Change for Checkpoint<'_> {
         let mut new = self.new_rows(table, target).await?;
         let mut edit = self.edit(table, &new, drafts).await?;
         new.push((Layout::of(target), std::mem::take(&mut edit.rewritten)));
+        if let Some((pin, pipeline)) = self.back_to.as_ref().zip(pipeline) {
+            let now = self.sink.lake.clock.now();
+            new.push((
+                Layout::of(target),
+                rejects::restore(table, pin, pipeline, now, drafts).await?,
+            ));
+        }
         let mut snapshot = NewSnapshot::begin(table, target, drafts).await?;
         self.remove_old_rows(table, &mut snapshot).await?;
         snapshot.remove(&edit).await?;

@@ -215,15 +215,10 @@ impl Sink for TableSink {
         self.publish(commit).await.map_err(|error| error.context(&self.name))
     }
 
-    async fn pin(&self, label: &str) -> Result<Option<Prepared>> {
-        let pin = match self.role {
-            // Going back only takes rows out of it, so none need be kept.
-            Role::Rejects(_) => self
-                .lake
-                .load(&self.name)
-                .await
-                .map(|it| it.as_ref().map(Pin::of).unwrap_or_default()),
-            _ => self.lake.pin(&self.name, label).await,
+    async fn pin(&self, label: Option<&str>) -> Result<Option<Prepared>> {
+        let pin = match label {
+            Some(label) => self.lake.pin(&self.name, label).await,
+            None => Ok(Pin::default()),
         };
         pin.and_then(Pin::encode).map(Some).map_err(|error| error.context(&self.name))
     }

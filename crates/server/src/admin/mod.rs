@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
-use axum::http::{Method, Request, Response, StatusCode};
+use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use freshet_config::Config;
 use freshet_control::{Freshet, State};
 use freshet_core::{Cause, Error, Result};
@@ -71,11 +71,11 @@ impl Admin {
         let starting = || Error::unavailable("it is starting");
         match request.uri().path() {
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-                Ok(Problem::with_status(
-                    &Error::invalid("this listener only takes GET"),
-                    StatusCode::METHOD_NOT_ALLOWED,
-                )
-                .respond())
+                let error = Error::invalid("this listener only takes GET");
+                let mut response =
+                    Problem::with_status(&error, StatusCode::METHOD_NOT_ALLOWED).respond();
+                response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+                Ok(response)
             }
             "/health/live" => Ok(respond(StatusCode::OK, TEXT, "live\n".into())),
             "/health/ready" if self.is_stopping.load(SeqCst) => {

@@ -3,6 +3,7 @@
 //! Every query is planned for its `FlightInfo`, and runs when its ticket is redeemed. A statement that has
 //! no result runs at once instead, since clients don't fetch what has no rows.
 
+mod batches;
 mod catalog;
 mod service;
 mod statements;
@@ -29,7 +30,15 @@ use crate::{Shared, status};
 
 pub(crate) async fn serve(listener: Listener, shared: Shared) {
     let scheme = if listener.tls.is_some() { "grpc+tls" } else { "grpc+tcp" };
-    let location = listener.advertised.as_ref().map(|it| format!("{scheme}://{it}"));
+    // Without a location, a client fetches where it asked, which is right behind any port mapping.
+    let location = shared
+        .freshet
+        .config()
+        .settings()
+        .flight
+        .advertised_address
+        .as_ref()
+        .map(|it| format!("{scheme}://{it}"));
     let (gate, freshet, statements) =
         (listener.gate.clone(), shared.freshet, Arc::<Statements>::default());
     let limit = freshet.config().settings().api.max_body_size.bytes();

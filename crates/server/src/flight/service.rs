@@ -5,9 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::writer::IpcWriteOptions;
-use arrow_flight::decode::FlightRecordBatchStream;
 use arrow_flight::encode::FlightDataEncoderBuilder;
-use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_server::FlightService;
 use arrow_flight::sql::{
     ActionClosePreparedStatementRequest, ActionCreatePreparedStatementRequest,
@@ -25,10 +23,11 @@ use freshet_control::{Principal, Shape};
 use freshet_core::{Cause, Error, Result};
 use freshet_sql::Parameter;
 use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt};
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::batches::{bindings, encoded};
 use super::statements::{Statement, Statements};
 use super::{catalog, refusal};
 use crate::calls::{Ask, Caller, Part, conform};
@@ -36,7 +35,6 @@ use crate::calls::{Ask, Caller, Part, conform};
 const PREPARE: &str = "CreatePreparedStatement";
 const CLOSE: &str = "ClosePreparedStatement";
 const CANCEL: &str = "CancelFlightInfo";
-const MAX_BINDINGS: usize = 10_000;
 
 type Many<T> = BoxStream<'static, Result<T, Status>>;
 type Answer<T> = Result<Response<T>, Status>;
@@ -82,14 +80,6 @@ fn ipc(schema: &Schema) -> Result<Bytes, Status> {
     message.map(|it| it.0).map_err(|it| refusal(it.into()))
 }
 
-fn encoded(
-    schema: SchemaRef,
-    batches: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
-) -> Many<FlightData> {
-    let batches = batches.map_err(|it| FlightError::from(refusal(it)));
-    FlightDataEncoderBuilder::new().with_schema(schema).build(batches).map_err(Status::from).boxed()
-}
-
 impl Flight {
     fn new_statement(&self, sql: String) -> Statement {
         let (caller, bindings) = (self.caller.clone(), [Vec::new()].into());
@@ -123,33 +113,6 @@ impl Flight {
 
     async fn browse(&self, command: Command) -> Result<RecordBatch, Status> {
         catalog::answer(&self.caller, command).await.map_err(refusal)
-    }
-
-    /// One row of values for each run.
-    async fn bindings(
-        &self,
-        data: impl Stream<Item = Result<FlightData, Status>> + Send + 'static,
-    ) -> Result<Vec<Vec<Parameter>>, Status> {
-        let data = data.try_filter(|it| std::future::ready(!it.data_header.is_empty()));
-        let mut batches =
-            FlightRecordBatchStream::new_from_flight_data(data.map_err(FlightError::from));
-        let (mut all, mut bytes) = (Vec::new(), 0);
-        while let Some(batch) = batches.try_next().await? {
-            bytes += batch.get_array_memory_size();
-            if all.len() + batch.num_rows() > MAX_BINDINGS || bytes > self.limit {
-                let message = format!(
-                    "parameters are limited to {MAX_BINDINGS} rows, and to `api.max-body-size`"
-                );
-                return Err(refusal(Error::invalid(message).because(Cause::TooLarge)));
-            }
-            for row in 0..batch.num_rows() {
-                let values = batch.columns().iter().map(|it| Parameter::try_from_array(it, row));
-                all.push(
-                    values.collect::<Result<_, _>>().map_err(|it| refusal(Error::invalid(it)))?,
-                );
-            }
-        }
-        Ok(if all.is_empty() { vec![Vec::new()] } else { all })
     }
 }
 
@@ -238,7 +201,7 @@ impl FlightService for Flight {
     async fn get_flight_info(&self, request: Request<FlightDescriptor>) -> Answer<FlightInfo> {
         let descriptor = request.into_inner();
         let (schema, ticket) = match self.statement(command(descriptor.cmd.clone())?)? {
-            Err(question) => (self.browse(question).await?.schema(), Some(descriptor.cmd)),
+            Err(question) => (self.browse(question).await?.schema(), Some(descriptor.cmd.clone())),
             Ok(statement) => match statement.describe().await?.columns {
                 None => statement.update().await.map(|_| (Schema::empty().into(), None))?,
                 Some(columns) => {
@@ -275,6 +238,7 @@ impl FlightService for Flight {
         Ok(Response::new(FlightInfo {
             schema,
             endpoint: ticket.map(endpoint).into_iter().collect(),
+            flight_descriptor: Some(descriptor),
             ordered: true,
             ..FlightInfo::new()
         }))
@@ -314,7 +278,7 @@ impl FlightService for Flight {
             return Err(not_built("this command in DoPut"));
         };
         let statement = Statement {
-            bindings: self.bindings(stream::iter([Ok(first)]).chain(data)).await?.into(),
+            bindings: bindings(stream::iter([Ok(first)]).chain(data), self.limit).await?.into(),
             ..statement
         };
         let result = match command {

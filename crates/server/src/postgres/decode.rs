@@ -12,7 +12,7 @@ use freshet_sql::Parameter;
 use uuid::Uuid;
 
 use super::encode::{EPOCH_DAYS, EPOCH_MICROS};
-use crate::parameters::{decimal, list};
+use crate::parameters::{MAX_ITEMS, decimal, list};
 
 /// Types that only clients have. `name`, `unknown` and `bpchar` are texts, and so is any other in text.
 const OID: u32 = 26;
@@ -80,14 +80,35 @@ fn from_text(oid: u32, text: &str) -> Option<Parameter> {
     match data_type(oid) {
         None => Some(text.into()),
         Some(DataType::Decimal128(..)) => {
-            decimal(text.trim()).or_else(|| Some(text.trim().parse::<f64>().ok()?.into()))
+            let is_word = !text.contains(|it: char| it.is_ascii_digit());
+            decimal(text.trim())
+                .or_else(|| Some(text.trim().parse::<f64>().ok().filter(|_| is_word)?.into()))
         }
         Some(DataType::Binary) => {
             Some(Parameter::Binary(Some(hex::decode(text.strip_prefix("\\x")?).ok()?)))
         }
         Some(DataType::Interval(_)) => interval(text),
+        Some(own @ (DataType::Date32 | DataType::Time64(_) | DataType::Timestamp(_, None))) => {
+            Parameter::from(without_zone(text)).cast_to(&own).ok()
+        }
         Some(other) => Parameter::from(text.trim()).cast_to(&other).ok(),
     }
+}
+
+/// Whether a text is read by Postgres's rules otherwise than by Freshet's, for some type.
+pub fn needs_its_type(text: &[u8]) -> bool {
+    let has_zone =
+        |it: &str| it.starts_with(|it: char| it.is_ascii_digit()) && without_zone(it) != it;
+    text.starts_with(b"{")
+        || text.starts_with(b"\\x")
+        || std::str::from_utf8(text).is_ok_and(has_zone)
+}
+
+/// Drivers add their own zone to every time, and Postgres passes over it where the type has none.
+fn without_zone(text: &str) -> &str {
+    let text = text.trim();
+    let start = text.find([':', ' ', '+']).unwrap_or(text.len());
+    text[start..].find(['+', '-', 'Z']).map_or(text, |at| text[..start + at].trim_end())
 }
 
 /// Counts of units, and perhaps a time like `-1:02:03.5`.
@@ -115,6 +136,7 @@ fn array_items(text: &str) -> Option<Vec<Option<String>>> {
             '\\' => item.push(characters.next()?),
             '"' => (is_quoted, was_quoted) = (!is_quoted, true),
             '{' if !is_quoted => return None,
+            _ if items.len() >= MAX_ITEMS => return None,
             ',' if !is_quoted => {
                 let item = std::mem::take(&mut item);
                 let plain =
@@ -175,6 +197,7 @@ fn array(mut bytes: &[u8]) -> Option<Parameter> {
     }
     let (mut bytes, mut items) = (bytes.get(8 * dimensions as usize..)?, Vec::new());
     while !bytes.is_empty() {
+        (items.len() < MAX_ITEMS).then_some(())?;
         items.push(match usize::try_from(bytes.try_get_i32().ok()?) {
             Ok(length) => from_binary(item, bytes.split_off(..length)?)?,
             Err(_) => Parameter::Null,

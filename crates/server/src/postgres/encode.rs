@@ -44,9 +44,7 @@ pub fn description(columns: &Schema, formats: &[i16]) -> Result<RowDescription> 
 /// A result's `own` columns, but for those that its client was `told` are of another Postgres type.
 pub fn agreed(own: SchemaRef, told: Option<&SchemaRef>) -> Result<SchemaRef> {
     let Some(told) = told else { return Ok(own) };
-    if own.fields().len() != told.fields().len() {
-        return Err(Error::failed("the statement's columns have changed since it was prepared"));
-    }
+    crate::calls::check_names(&own, told)?;
     let oid = |it: &FieldRef| PgType::of(it.data_type()).oid();
     let fields = own
         .fields()

@@ -10,6 +10,7 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use freshet_core::options::Period;
 use freshet_core::{Error, Result};
 use freshet_sql::error::not_built;
 use freshet_sql::parse::{self, literal};
@@ -49,7 +50,12 @@ const TIMEOUT: &str = "statement_timeout";
 #[derive(Clone)]
 pub enum Local {
     Begin {
-        is_read_only: bool,
+        is_read_only: Option<bool>,
+    },
+    /// Whether it only reads, if that is said; for the open block, or for those to come.
+    SetTransaction {
+        is_read_only: Option<bool>,
+        is_lasting: bool,
     },
     Commit,
     Rollback,
@@ -61,6 +67,11 @@ pub enum Local {
     Show(String),
     /// Without a name, all.
     Deallocate(Option<String>),
+    /// Pools send these between two users of a connection.
+    CloseAll,
+    UnlistenAll,
+    ResetAll,
+    DiscardAll,
 }
 
 impl Local {
@@ -83,14 +94,18 @@ impl Local {
         let words = Vec::from_iter(words.iter().map(String::as_str));
         let is_known = |name: &str| name == TIMEOUT || find(name).is_some();
         Ok(Some(match words.as_slice() {
-            ["begin", modes @ ..]
-            | ["start", "transaction", modes @ ..]
-            | ["set", "transaction", modes @ ..] => {
-                if modes.iter().any(|it| ["serializable", "repeatable"].contains(it)) {
-                    return Err(not_built("an isolation level above READ COMMITTED"));
-                }
-                Self::Begin { is_read_only: modes.contains(&"only") }
+            ["begin", modes @ ..] | ["start", "transaction", modes @ ..] => {
+                Self::Begin { is_read_only: access(modes)? }
             }
+            ["set", "transaction", modes @ ..]
+            | ["set", "session", "characteristics", modes @ ..] => Self::SetTransaction {
+                is_read_only: access(modes)?,
+                is_lasting: words[1] == "session",
+            },
+            ["close", "all"] => Self::CloseAll,
+            ["unlisten", "*"] => Self::UnlistenAll,
+            ["reset", "all"] => Self::ResetAll,
+            ["discard", "all"] => Self::DiscardAll,
             ["rollback", rest @ .., name] if rest.contains(&"to") => {
                 Self::RollbackTo((*name).into())
             }
@@ -100,7 +115,7 @@ impl Local {
             }
             ["savepoint", name] => Self::Savepoint((*name).into()),
             ["release", .., name] => Self::Release((*name).into()),
-            ["deallocate", .., "all"] | ["discard", "all"] => Self::Deallocate(None),
+            ["deallocate", .., "all"] => Self::Deallocate(None),
             ["deallocate", .., name] => Self::Deallocate(Some((*name).into())),
             ["show", "transaction", "isolation", "level"] => {
                 Self::Show("transaction_isolation".into())
@@ -126,6 +141,24 @@ impl Local {
     }
 }
 
+/// Whether a transaction's modes make it read-only, if they say.
+fn access(modes: &[&str]) -> Result<Option<bool>> {
+    if modes.iter().any(|it| ["serializable", "repeatable"].contains(it)) {
+        return Err(not_built("an isolation level above READ COMMITTED"));
+    }
+    Ok(modes.iter().rfind(|it| ["only", "write"].contains(it)).map(|it| *it == "only"))
+}
+
+/// A `statement_timeout` in Freshet's SQL.
+fn set_timeout(value: &str) -> String {
+    let value = match value {
+        "0" => "100years".into(),
+        millis if millis.parse::<u64>().is_ok() => format!("{millis}ms"),
+        other => other.to_owned(),
+    };
+    format!("SET query.timeout = {}", literal(&value))
+}
+
 fn find(name: &str) -> Option<&'static (&'static str, &'static str, &'static [&'static str])> {
     KNOWN.iter().find(|it| it.0.eq_ignore_ascii_case(name))
 }
@@ -141,6 +174,12 @@ pub struct Block {
 pub struct Settings {
     pub user: String,
     changed: BTreeMap<&'static str, String>,
+    /// What its client connected with.
+    first: BTreeMap<&'static str, String>,
+    /// The server's `query.timeout`.
+    timeout: Option<Period>,
+    /// Unless a block says otherwise.
+    is_read_only: bool,
     pub block: Option<Block>,
 }
 
@@ -152,8 +191,15 @@ pub struct Done {
 }
 
 impl Settings {
-    pub fn new(user: &str) -> Self {
-        Self { user: user.into(), changed: BTreeMap::new(), block: None }
+    pub fn new(user: &str, timeout: Option<Period>) -> Self {
+        let (changed, first) = Default::default();
+        Self { user: user.into(), changed, first, timeout, is_read_only: false, block: None }
+    }
+
+    /// Gives the SQL that a new session of Freshet's needs, to agree.
+    pub fn reset(&mut self) -> Option<String> {
+        (self.changed, self.is_read_only) = (self.first.clone(), false);
+        self.first.get(TIMEOUT).map(|it| set_timeout(it))
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
@@ -171,10 +217,20 @@ impl Settings {
     /// Drivers send their machine's zone unasked, and go by the one that they are told.
     pub fn at_startup(&mut self, name: &str, value: &str) -> Result<()> {
         match name.to_lowercase().as_str() {
-            "timezone" => Ok(()),
-            "options" if value.is_empty() => Ok(()),
-            _ => self.set(name, Some(value)).map(drop),
+            "timezone" => {}
+            "options" => {
+                for option in value.split_whitespace().filter(|it| *it != "-c") {
+                    let option =
+                        option.strip_prefix("-c").or(option.strip_prefix("--")).unwrap_or(option);
+                    let (name, value) = option.split_once('=').unwrap_or((option, ""));
+                    self.at_startup(name, value)?;
+                }
+            }
+            TIMEOUT => _ = self.changed.insert(TIMEOUT, value.into()),
+            _ => _ = self.set(name, Some(value))?,
         }
+        self.first.clone_from(&self.changed);
+        Ok(())
     }
 
     fn set(&mut self, name: &str, value: Option<&str>) -> Result<&'static str> {
@@ -197,7 +253,7 @@ impl Settings {
     pub fn check_access(&self, sql: &str) -> Result<()> {
         let writes =
             || parse::script(sql).is_ok_and(|all| all.iter().any(|it| !it.statement.only_reads()));
-        match self.block.as_ref().is_some_and(|it| it.is_read_only) && writes() {
+        match self.block.as_ref().map_or(self.is_read_only, |it| it.is_read_only) && writes() {
             true => Err(Error::invalid("this transaction is read-only")),
             false => Ok(()),
         }
@@ -222,13 +278,21 @@ impl Settings {
         let (mut rows, mut sql) = (None, None);
         let verb = match local {
             Local::Begin { is_read_only } => {
-                let block = self.block.get_or_insert(Block {
-                    is_read_only: false,
+                let is_read_only = is_read_only.unwrap_or(self.is_read_only);
+                self.block.get_or_insert(Block {
+                    is_read_only,
                     writes: 0,
                     savepoints: BTreeMap::new(),
                 });
-                block.is_read_only = *is_read_only;
                 "BEGIN"
+            }
+            Local::SetTransaction { is_read_only, is_lasting } => {
+                let own = match is_lasting {
+                    true => &mut self.is_read_only,
+                    false => &mut self.open_block()?.is_read_only,
+                };
+                *own = is_read_only.unwrap_or(*own);
+                "SET"
             }
             Local::Commit | Local::Rollback => match (self.block.take(), local) {
                 (_, Local::Commit) => "COMMIT",
@@ -249,15 +313,10 @@ impl Settings {
                 _ => return Err(lasting()),
             },
             Local::Set(name, value) if name == TIMEOUT => {
-                let value = match value
-                    .as_deref()
-                    .ok_or_else(|| not_built("resetting `statement_timeout`"))?
-                {
-                    "0" => "100years".into(),
-                    millis if millis.parse::<u64>().is_ok() => format!("{millis}ms"),
-                    other => other.to_owned(),
-                };
-                sql = Some(format!("SET query.timeout = {}", literal(&value)));
+                let server = self.timeout.map_or("0".into(), |it| it.0.as_millis().to_string());
+                sql = Some(set_timeout(
+                    value.as_ref().or(self.first.get(TIMEOUT)).unwrap_or(&server),
+                ));
                 "SET"
             }
             Local::Set(name, value) => {
@@ -273,7 +332,12 @@ impl Settings {
                     local.columns().map(|it| RecordBatch::try_new(it, vec![value])).transpose()?;
                 "SHOW"
             }
-            Local::Deallocate(_) => "DEALLOCATE",
+            Local::Deallocate(Some(_)) => "DEALLOCATE",
+            Local::Deallocate(None) => "DEALLOCATE ALL",
+            Local::CloseAll => "CLOSE CURSOR ALL",
+            Local::UnlistenAll => "UNLISTEN",
+            Local::ResetAll => "RESET",
+            Local::DiscardAll => "DISCARD ALL",
         };
         Ok(Done { verb, rows, sql })
     }

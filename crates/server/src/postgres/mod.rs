@@ -147,7 +147,8 @@ impl Door {
             return Err(Error::invalid(format!("there is no database `{other}`"))
                 .with_help(format!("connect to `{DATABASE}`")));
         }
-        let mut settings = Settings::new(principal.name());
+        let mut settings =
+            Settings::new(principal.name(), self.shared.freshet.config().settings().query.timeout);
         given.iter().try_for_each(|(name, value)| settings.at_startup(name, value))?;
         Ok((principal, settings))
     }

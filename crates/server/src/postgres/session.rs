@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
+use bytes::Bytes;
 use freshet_control::{PgType, Shape};
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use freshet_sql::Parameter;
@@ -84,7 +85,11 @@ impl Session {
 
     pub async fn serve(mut self, closing: &CancellationToken) {
         let ending = Error::unavailable("the server is shutting down").because(Cause::Paused);
-        let mut outcome = self.ready().await;
+        let mut outcome = async {
+            self.reset().await?;
+            self.ready().await
+        }
+        .await;
         while outcome.is_ok() {
             outcome = match closing
                 .run_until_cancelled(self.wire.receive())
@@ -98,6 +103,15 @@ impl Session {
         }
         if let Err(error) = outcome {
             self.wire.fatal(&error).await;
+        }
+    }
+
+    /// Makes its settings those that it connected with.
+    async fn reset(&mut self) -> Result<()> {
+        self.caller.reset();
+        match self.settings.reset() {
+            Some(sql) => self.caller.gather(Ask::sql(sql, Vec::new())).await.map(drop),
+            None => Ok(()),
         }
     }
 
@@ -270,11 +284,12 @@ impl Session {
         let is_binary = encode::binary(&bind.parameter_format_codes, bind.parameters.len())?;
         let mut statement = self.prepared(&name)?;
         let oid = |statement: &Statement, nth: usize| statement.oids.get(nth).copied().unwrap_or(0);
-        if is_binary
-            .iter()
-            .enumerate()
-            .any(|(nth, it)| *it && oid(&statement, nth) == 0 && bind.parameters[nth].is_some())
-        {
+        let lacks_type = |(nth, value): (usize, &Option<Bytes>)| {
+            let is_needed =
+                value.as_ref().is_some_and(|it| is_binary[nth] || decode::needs_its_type(it));
+            is_needed && oid(&statement, nth) == 0
+        };
+        if bind.parameters.iter().enumerate().any(lacks_type) {
             statement = self.described(&name).await?.0;
         }
         let values =
@@ -334,13 +349,18 @@ impl Session {
         }
         let statement = &portal.statement;
         let sql = match &statement.local {
-            Some(Local::Deallocate(name)) => {
-                self.statements.retain(|own, _| name.as_ref().is_some_and(|it| it != own));
-                portal.verb =
-                    Some((if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }.into(), 0));
-                return Ok(());
-            }
             Some(local) => {
+                match local {
+                    Local::Deallocate(Some(name)) => drop(self.statements.remove(name)),
+                    Local::Deallocate(None) => self.statements.clear(),
+                    Local::CloseAll => self.portals.clear(),
+                    Local::ResetAll => self.reset().await?,
+                    Local::DiscardAll => {
+                        (self.statements, self.portals) = Default::default();
+                        self.reset().await?;
+                    }
+                    _ => {}
+                }
                 let done = self.settings.carry_out(local, &mut self.wire)?;
                 portal.columns = done.rows.as_ref().map(RecordBatch::schema);
                 (portal.rows, portal.verb) = (done.rows, Some((done.verb.into(), 0)));

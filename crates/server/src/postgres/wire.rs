@@ -67,6 +67,10 @@ impl Wire {
             if let Some(whole) = length.map(|it| at + it).filter(|it| *it <= self.input.len()) {
                 // The library trusts a message's inner lengths, so it is shown one message and no more.
                 let mut message = self.input.split_to(whole);
+                // It would also replace what isn't UTF-8.
+                if at > 0 && sql_of(&message).is_some_and(|it| std::str::from_utf8(it).is_err()) {
+                    return Err(Error::invalid("the SQL is not in UTF-8"));
+                }
                 let decoded = catch_unwind(AssertUnwindSafe(|| {
                     PgWireFrontendMessage::decode(&mut message, &self.context)
                 }));
@@ -145,6 +149,12 @@ impl Wire {
         self.flush().await.ok()?;
         self.stream.shutdown().await.ok()
     }
+}
+
+/// Of a `Query`, or of a `Parse`, where a name comes first.
+fn sql_of(message: &[u8]) -> Option<&[u8]> {
+    let nth = b"QP".iter().position(|it| message.first() == Some(it))?;
+    message.get(5..)?.split(|it| *it == 0).nth(nth)
 }
 
 fn field(text: &str) -> String {

@@ -1,15 +1,16 @@
 //! What the routes take.
 
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_sql::Parameter;
 use freshet_sql::command::{Body, CreateJob, Deploy, LogRange, Reset};
 use freshet_sql::parse::IfExists;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::parameters::{decimal, list};
+use crate::parameters::{MAX_ITEMS, decimal, list};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,8 +35,22 @@ fn parameters(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": ["array", "null"], "items": {"anyOf": [{"type": scalar}, {"type": "array", "items": {"type": scalar}}]}})
 }
 
+impl Sql {
+    pub fn parameters(&self) -> Result<Vec<Parameter>> {
+        let count = |it: &RawValue| {
+            serde_json::from_str::<Vec<IgnoredAny>>(it.get()).map_or(1, |it| it.len().max(1))
+        };
+        if self.params.iter().flatten().map(|it| count(it)).sum::<usize>() > MAX_ITEMS {
+            let message =
+                format!("a request has up to {MAX_ITEMS} parameters, with the items of its lists");
+            return Err(Error::invalid(message).because(Cause::TooLarge));
+        }
+        self.params.iter().flatten().map(|it| parameter(it)).collect()
+    }
+}
+
 /// A number keeps all its digits, as it does in SQL.
-pub fn parameter(json: &RawValue) -> Result<Parameter> {
+fn parameter(json: &RawValue) -> Result<Parameter> {
     let unfit = || {
         Error::invalid(
             "a parameter is a text, a number, a boolean, null, or a list of one of those",

@@ -1,9 +1,10 @@
 //! An answer as JSON. A small one is sent whole. A large one is sent as it comes, so a failure can then
 //! only break the connection off, and leave the document unfinished.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
-use arrow::datatypes::SchemaRef;
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use axum::body::Body;
 use bytes::Bytes;
 use freshet_core::{Error, Result};
@@ -24,6 +25,7 @@ struct Document {
     asks: VecDeque<Ask>,
     answer: Option<Answer>,
     gives: Gives,
+    columns: SchemaRef,
     is_last: bool,
     is_open: bool,
     has_rows: bool,
@@ -39,6 +41,7 @@ pub async fn body(caller: &Caller, asks: Vec<Ask>, gives: &Gives) -> Result<Body
         asks,
         answer: None,
         gives,
+        columns: Schema::empty().into(),
         is_last: true,
         is_open: false,
         has_rows: false,
@@ -55,6 +58,22 @@ pub async fn body(caller: &Caller, asks: Vec<Ask>, gives: &Gives) -> Result<Body
     })))
 }
 
+/// An object can't have a key twice, so a second `id` is `id_1`.
+fn with_unique_names(schema: &Schema) -> SchemaRef {
+    let mut taken: HashSet<_> = schema.fields().iter().map(|it| it.name().clone()).collect();
+    let mut seen = HashSet::new();
+    let field = |it: &FieldRef| {
+        let mut others = (1..).map(|nth| format!("{}_{nth}", it.name()));
+        let other = if seen.insert(it.name().clone()) {
+            None
+        } else {
+            others.find(|it| taken.insert(it.clone()))
+        };
+        Field::new(other.unwrap_or(it.name().clone()), it.data_type().clone(), true)
+    };
+    Schema::new(Vec::from_iter(schema.fields().iter().map(field))).into()
+}
+
 impl Document {
     /// Writes until it has so many bytes. True if it has ended instead.
     async fn fill(&mut self, bytes: usize) -> Result<bool> {
@@ -68,11 +87,17 @@ impl Document {
             match answer.next().await? {
                 None => self.answer = None,
                 Some(Part::Begin(is_last)) => self.is_last = is_last,
-                Some(Part::Columns(schema)) if is_wanted => self.open(Some(&schema)),
+                Some(Part::Columns(schema)) if is_wanted => {
+                    self.columns = with_unique_names(&schema);
+                    self.open();
+                }
                 Some(Part::Rows(rows)) if is_wanted && rows.num_rows() > 0 => {
                     self.text.extend(std::mem::replace(&mut self.has_rows, true).then_some(b','));
                     let start = self.text.len();
-                    json_lines(&rows, &mut self.text)?;
+                    json_lines(
+                        &RecordBatch::try_new(self.columns.clone(), rows.columns().into())?,
+                        &mut self.text,
+                    )?;
                     self.text.pop();
                     self.text[start..]
                         .iter_mut()
@@ -89,8 +114,8 @@ impl Document {
         Ok(false)
     }
 
-    fn open(&mut self, schema: Option<&SchemaRef>) {
-        let fields = schema.iter().flat_map(|it| it.fields());
+    fn open(&mut self) {
+        let fields = self.columns.fields().iter();
         let columns =
             fields.map(|it| json!({"name": it.name(), "type": Planner::type_name(it.data_type())}));
         let head = match &self.gives {
@@ -104,7 +129,7 @@ impl Document {
 
     fn close(&mut self) -> Result<()> {
         if !self.is_open {
-            self.open(None);
+            self.open();
         }
         match self.gives {
             Gives::Table | Gives::Many(..) => self.text.push(b']'),

@@ -21,8 +21,7 @@ fn only(command: Command) -> Result<Vec<Ask>> {
 fn statements() -> Vec<Route> {
     vec![
         Route::new("POST /sql", "Run SQL", Gives::Table, |_, it: takes::Sql| {
-            let parameters =
-                it.params.iter().flatten().map(|it| takes::parameter(it)).collect::<Result<_>>()?;
+            let parameters = it.parameters()?;
             Ok(vec![Ask::Sql(Script::new(it.sql, it.file.map(Into::into)), parameters)])
         }),
         Route::new(

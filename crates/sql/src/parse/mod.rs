@@ -3,6 +3,7 @@
 
 mod alter;
 pub(crate) mod asof;
+mod bytea;
 mod check;
 mod create;
 mod dialect;

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, check, joins, like};
+use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, bytea, check, joins, like};
 use crate::error::{self, not_built};
 
 /// The parser of one statement, and the script that it stands in.
@@ -136,6 +136,7 @@ impl Grammar<'_> {
         check::tree(&query)?;
         joins::nest(&mut query);
         like::respell_escapes(&mut query);
+        bytea::respell_hex(&mut query);
         Ok(query)
     }
 

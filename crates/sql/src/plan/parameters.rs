@@ -1,12 +1,13 @@
 //! `$1`, `$2` and so on. A query is planned with their types, and their values then take their places.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::Placeholder;
-use datafusion::logical_expr::{Expr, LogicalPlan, lit};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
 use freshet_core::{Error, Result};
 
 use super::{Planner, Relations};
@@ -39,6 +40,40 @@ pub(super) fn fill(argument: Expr, values: &[Parameter]) -> datafusion::common::
     argument.transform_up(fill).data()
 }
 
+/// DataFusion infers a type from an operator, but not from a cast, a `LIMIT` or an `ANY`.
+fn called_for(plan: &LogicalPlan) -> datafusion::common::Result<HashMap<String, Option<DataType>>> {
+    let mut found = plan.get_parameter_types()?;
+    let mut note = |expr: &Expr, wanted: Option<DataType>| {
+        if let Expr::Placeholder(Placeholder { id, .. }) = expr {
+            let own = found.entry(id.clone()).or_default();
+            *own = own.take().filter(|it| !it.is_null()).or(wanted);
+        }
+    };
+    plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::Limit(limit) = node {
+            limit.skip.iter().chain(&limit.fetch).for_each(|it| note(it, Some(DataType::Int64)));
+        }
+        let type_of =
+            |it: &Expr| node.inputs().iter().find_map(|input| it.get_type(input.schema()).ok());
+        node.apply_expressions(|expr| {
+            expr.apply(|expr| {
+                match expr {
+                    Expr::Cast(cast) => note(&cast.expr, expr.get_type(&DFSchema::empty()).ok()),
+                    Expr::ScalarFunction(call)
+                        if let ("array_has", [list, item]) =
+                            (call.name(), call.args.as_slice()) =>
+                    {
+                        note(list, type_of(item).map(|it| DataType::new_list(it, true)));
+                    }
+                    _ => {}
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    })?;
+    Ok(found)
+}
+
 impl Planner {
     /// The type of each parameter, where its place calls for one or it is `known`.
     pub fn parameter_types(
@@ -48,7 +83,7 @@ impl Planner {
         known: &[Option<DataType>],
     ) -> Vec<Option<DataType>> {
         let plan = self.unbound(query, relations, fields(known.iter().cloned()));
-        let mut found = plan.and_then(|it| it.get_parameter_types()).unwrap_or_default();
+        let mut found = plan.and_then(|it| called_for(&it)).unwrap_or_default();
         let of = |(nth, known): (usize, &Option<DataType>)| {
             let found = found.remove(&format!("${}", nth + 1)).flatten();
             known.clone().or(found).filter(|it| !it.is_null())

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
+use freshet_core::connector::Surroundings;
 use freshet_core::{Cause, Error, Result, Secret, did_you_mean};
 use freshet_meta::{Definition, Deployment, Job, Uses};
 use freshet_sql::command::{CreateJob, Deploy, JobAction, Reset};
@@ -75,7 +76,11 @@ pub(crate) fn apply(
     user: &str,
     reply: &mut dyn Reply,
 ) -> Result<()> {
-    let _alone = freshet.service()?.applying.lock();
+    let (applying, patience) =
+        (&freshet.service()?.applying, freshet.config.settings().drain_timeout);
+    let busy = || Error::unavailable("another apply is under way").because(Cause::Conflict);
+    let alone = (!apply.is_dry_run).then(|| applying.try_lock_for(patience.0).ok_or_else(busy));
+    let _alone = alone.transpose()?;
     let mut wishes = Vec::new();
     for file in &apply.files {
         let own = files::wishes(file).map_err(|it| it.context(file_name(file)))?;
@@ -149,6 +154,8 @@ struct Checker<'a> {
     stored: Vec<Definition>,
     /// What the files declare.
     assumes: Vec<Definition>,
+    /// With the files' secrets.
+    around: Surroundings,
     /// The pipelines whose state doesn't fit.
     misfits: Vec<Error>,
 }
@@ -167,11 +174,25 @@ impl<'a> Checker<'a> {
                 _ => continue,
             });
         }
-        Ok(Self { freshet, apply, stored: freshet.definitions()?, assumes, misfits: Vec::new() })
+        let secrets = wishes.iter().filter_map(|(_, wish)| match wish {
+            Wish::Secret(name, value) => Some((name.clone(), value.clone())),
+            _ => None,
+        });
+        let secrets =
+            freshet.vault.assuming(secrets.collect()).for_server(&freshet.process.secrets);
+        let around = Surroundings { secrets, ..freshet.around.clone() };
+        Ok(Self {
+            freshet,
+            apply,
+            stored: freshet.definitions()?,
+            assumes,
+            around,
+            misfits: Vec::new(),
+        })
     }
 
     fn scope(&self) -> Result<Scope<'a>> {
-        let mut scope = Scope::load(self.freshet, self.freshet.around.clone(), false)?;
+        let mut scope = Scope::load(self.freshet, self.around.clone(), false)?;
         scope.assume(&Vec::from_iter(
             self.assumes.iter().filter(|it| it.kind != LAKE_TABLE).cloned(),
         ))?;
@@ -225,7 +246,7 @@ impl<'a> Checker<'a> {
                 let deploy = Deploy { reset, ..deploy.clone() };
                 let planned = Planned {
                     sql: stored.clone(),
-                    ..Planned::new(freshet, &deploy, &self.assumes)?
+                    ..Planned::new(freshet, &deploy, &self.assumes, &self.around)?
                 };
                 let whole = |sql: &str, uses: &Uses| {
                     uses.relations.iter().map(|it| it.sql.as_str()).chain([sql]).join("\n")

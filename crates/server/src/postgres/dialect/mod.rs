@@ -32,6 +32,8 @@ const SIGNS: [&str; 8] = [
 ];
 /// No client's is as long. A chain of operators is walked by recursion.
 const MAX_BYTES: usize = 32 << 10;
+/// Of all replacements together. Some repeat their arguments, so nesting multiplies them.
+const MAX_GROWTH: usize = 256 << 10;
 
 pub struct Respelled {
     pub sql: String,
@@ -47,13 +49,14 @@ pub fn respell(text: &str, settings: &Settings) -> Option<Respelled> {
     let Ok([Statement::Query(mut query)]) = <[_; 1]>::try_from(statements) else {
         return None;
     };
-    let (original, mut respeller) = (query.clone(), Respeller { settings, names: false });
-    _ = VisitMut::visit(&mut query, &mut respeller);
+    let (original, mut respeller) =
+        (query.clone(), Respeller { settings, names: false, growth: 0 });
+    VisitMut::visit(&mut query, &mut respeller).continue_value()?;
     if query == original && !lower.contains("pg_catalog") {
         return None;
     }
     let sent = parameters(&original);
-    (query, respeller.names) = (original, true);
+    (query, respeller.names, respeller.growth) = (original, true, 0);
     _ = VisitMut::visit(&mut query, &mut respeller);
     Some(Respelled { sql: query.to_string(), parameters: (sent, parameters(&query)) })
 }
@@ -74,6 +77,7 @@ struct Respeller<'a> {
     settings: &'a Settings,
     /// Whether each column gets the name that Postgres would give it.
     names: bool,
+    growth: usize,
 }
 
 fn parsed(sql: &str) -> Option<Expr> {
@@ -176,8 +180,11 @@ impl VisitorMut for Respeller<'_> {
             }
             _ => None,
         };
-        new.into_iter().for_each(|it| *expr = it);
-        ControlFlow::Continue(())
+        if let Some(new) = new {
+            self.growth += new.to_string().len();
+            *expr = new;
+        }
+        if self.growth > MAX_GROWTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }
 
@@ -257,6 +264,12 @@ impl Respeller<'_> {
                 "FALSE".into()
             }
             ("format_type", [oid, modifier]) => type_name(oid, modifier),
+            ("pg_get_viewdef", [oid, ..]) => format!(
+                "(SELECT max(own.view_definition) FROM information_schema.views own
+                  JOIN pg_catalog.pg_namespace own_schema ON own_schema.nspname = own.table_schema
+                  JOIN pg_catalog.pg_class own_class ON own_class.relnamespace = own_schema.oid AND own_class.relname = own.table_name
+                  WHERE own_class.oid = {oid})"
+            ),
             ("to_regtype", [name]) => oid_of_type(name),
             ("to_regclass", [name]) => oid_of_relation(name),
             ("quote_ident", [name]) => format!(
@@ -275,13 +288,13 @@ impl Respeller<'_> {
                 | "col_description"
                 | "shobj_description"
                 | "pg_get_expr"
-                | "pg_get_viewdef"
                 | "pg_get_serial_sequence"
                 | "pg_get_partkeydef"
                 | "pg_table_size"
                 | "pg_relation_size"
                 | "pg_total_relation_size"
-                | "pg_size_pretty",
+                | "pg_size_pretty"
+                | "pg_advisory_unlock_all",
                 _,
             ) => "CAST(NULL AS TEXT)".into(),
             _ => return None,
