@@ -1,6 +1,9 @@
 """Safe changes: applying files, versions, savepoints, rollbacks and replays."""
 
 import json
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -377,3 +380,27 @@ def test_files_may_use_the_secrets_that_they_declare(server: Served) -> None:
         CREATE TABLE events (id BIGINT) WITH (connection = 'c', path = '*.json')""")  # fmt: skip
     server.cli("apply", "p.sql")
     server.until(state="finished", rows_written=1)
+
+
+def test_a_stopped_pipelines_rollback_is_finished_after_a_crash(server: Served) -> None:
+    data = server.project.dir / ".freshet"
+    server.feed(range(1))
+    server.deploy(COPY)
+    server.until(rows_written=1)
+    server.sql("ALTER PIPELINE p SAVEPOINT s")
+    server.feed(range(1, 2))
+    server.until(rows_written=2)
+    server.sql("STOP PIPELINE p")
+    with (
+        closing(sqlite3.connect(data / "lake/catalog.db")) as catalog,
+        ThreadPoolExecutor() as pool,
+    ):
+        catalog.execute("BEGIN IMMEDIATE")
+        pool.submit(server.sql, "ALTER PIPELINE p ROLLBACK TO SAVEPOINT s")
+        manifests = data / "checkpoints/p"
+        until(lambda: any("back_to" in it.read_text() for it in manifests.rglob("*.json")))
+        server.process.kill()
+    assert server.project.count("public.t") == 2
+    server.restart()
+    until(lambda: len(server.project.table("public.t").snapshots()) == 1)
+    assert ids(server) == [0] and server.status()["state"] == "stopped"

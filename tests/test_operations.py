@@ -256,6 +256,26 @@ def test_ports_that_are_taken(server: Served) -> None:
     assert "could not listen" in other.freshet("serve", taken, *free, code=1).err
 
 
+def test_a_backup_follows_a_folder_that_is_linked(project: Project) -> None:
+    data = project.dir / ".freshet"
+    data.mkdir()
+    for name in ["files", "lake", "checkpoints"]:
+        (project.dir / name).mkdir()
+        (data / name).symlink_to(project.dir / name)
+    with serving(project) as server:
+        server.feed(range(5))
+        server.deploy(f"{EVENTS} CREATE TABLE copy AS SELECT * FROM events")
+        server.until(rows_written=5)
+        project.freshet("backup", "all.tar")
+    for name in [".freshet", "files", "lake", "checkpoints"]:
+        shutil.rmtree(project.dir / name)
+    project.freshet("restore", "all.tar")
+    with serving(project) as server:
+        server.feed(range(5, 10))
+        server.until(rows_written=10)
+        assert project.count("public.copy") == 10
+
+
 def test_backups_of_a_busy_server_restore_exactly(
     server: Served, tmp_path_factory: pytest.TempPathFactory
 ) -> None:

@@ -138,6 +138,19 @@ def test_a_sink_that_hangs_times_out_by_name(server: Served, db: Database, locke
 
 
 @on_15
+def test_a_sink_that_hangs_holds_up_a_change_only_briefly(project: Project, db: Database) -> None:
+    with serving(project, {"drain-timeout": "1s"}) as server:
+        server.sql(f"CREATE SECRET SHOP_PASSWORD AS '{PASSWORD}'; {db.connection()}")
+        server.feed(range(5))
+        server.deploy(sql := f"{EVENTS} CREATE TABLE shop.public.t AS SELECT * FROM events")
+        server.until(rows_written=5)
+        with db.connect(autocommit=False) as blocker:
+            blocker.execute("LOCK TABLE t")
+            refusal = server.call("PUT /pipelines/p", {"sql": f"{sql} WHERE id > 0"}, 503)
+            assert "public.t: it timed out after 1s" in refusal["detail"]
+
+
+@on_15
 def test_connections_are_checked_tested_and_kept_while_in_use(server: Served, db: Database) -> None:
     assert "the types are" in server.refusal("CREATE CONNECTION c TYPE ftp")
     server.sql(db.connection())
@@ -204,6 +217,7 @@ def test_the_database_may_be_postgres_and_may_restart(project: Project) -> None:
             until(lambda: project.count("public.copy") == 10)
             assert "the database" in server.refusal("SHOW PIPELINES", 503)
             postgres.control("start")
+            until(lambda: db.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"))
             server.sql("ALTER PIPELINE p SAVEPOINT s")
             server.restart()
             server.until(state="running", rows_written=10)
@@ -213,11 +227,20 @@ def test_the_database_may_be_postgres_and_may_restart(project: Project) -> None:
         assert "newer version" in project.freshet("serve", *flags, code=1).err
 
 
-def test_stored_secrets_need_their_master_key(project: Project) -> None:
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "CREATE SECRET FOLDER AS 'events'",
+        """CREATE PIPELINE p AS $$ CREATE CONNECTION c TYPE postgres WITH (user = 'u', password = 'hunter2');
+        CREATE TABLE t AS SELECT 1 AS n $$""",
+    ],
+    ids=["secret", "pipeline"],
+)
+def test_stored_secrets_need_their_master_key(project: Project, sql: str) -> None:
     key = {"secrets.master-key": "${KEY}"}
     project.env["KEY"] = "A" * 43 + "="
     with serving(project, key) as server:
-        server.sql("CREATE SECRET FOLDER AS 'events'")
+        server.sql(sql)
     assert not (project.dir / ".freshet/master.key").exists()
     assert "secrets.master-key" in project.freshet("serve", code=1).err
     project.env["KEY"] = "B" * 42 + "A="

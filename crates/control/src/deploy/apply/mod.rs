@@ -1,24 +1,22 @@
 //! `freshet apply`: makes a server's stored objects be as files say, after checking them all.
 
+mod check;
 mod files;
 
-use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use freshet_core::connector::Surroundings;
-use freshet_core::{Cause, Error, Result, Secret, did_you_mean};
-use freshet_meta::{Definition, Deployment, Job, Uses};
-use freshet_sql::command::{CreateJob, Deploy, JobAction, Reset};
-use freshet_sql::parse::{CreateTable, IfExists, Statement, hide_secrets, mentions};
+use freshet_core::{Cause, Error, Result, Secret};
+use freshet_meta::Definition;
+use freshet_sql::command::{CreateJob, JobAction, Reset};
+use freshet_sql::parse::{CreateTable, IfExists};
 use itertools::Itertools;
 
+use self::check::Checker;
 use self::files::Wish;
-use super::{Effect, Planned, hold, is_same_sql, lifecycle};
-use crate::batch::point_at;
-use crate::pipeline::LAKE_TABLE;
+use super::{Planned, hold, lifecycle};
 use crate::rows::{rows, send};
-use crate::scope::{CONNECTION, Scope, definition_of, lake_name};
+use crate::scope::{CONNECTION, Scope};
 use crate::{Freshet, Reply, Script, jobs, usage};
 
 #[derive(Clone, Debug, Default)]
@@ -146,243 +144,4 @@ fn carry_out(
         Step::DropJob => jobs::act(freshet, name, &JobAction::Drop { if_exists: true }, reply),
         Step::Undefine(kind) => freshet.undefine(&kind, name),
     }
-}
-
-struct Checker<'a> {
-    freshet: &'a Freshet,
-    apply: &'a Apply,
-    stored: Vec<Definition>,
-    /// What the files declare.
-    assumes: Vec<Definition>,
-    /// With the files' secrets.
-    around: Surroundings,
-    /// The pipelines whose state doesn't fit.
-    misfits: Vec<Error>,
-}
-
-impl<'a> Checker<'a> {
-    fn new(freshet: &'a Freshet, apply: &'a Apply, wishes: &[(String, Wish)]) -> Result<Self> {
-        let mut assumes = Vec::new();
-        for (file, wish) in wishes {
-            assumes.push(match wish {
-                Wish::Declaration(it) => definition_of(it).map_err(|it| it.context(file))?,
-                Wish::LakeTable(it) => Definition {
-                    kind: LAKE_TABLE.into(),
-                    name: String::new(),
-                    sql: it.text.clone(),
-                },
-                _ => continue,
-            });
-        }
-        let secrets = wishes.iter().filter_map(|(_, wish)| match wish {
-            Wish::Secret(name, value) => Some((name.clone(), value.clone())),
-            _ => None,
-        });
-        let secrets =
-            freshet.vault.assuming(secrets.collect()).for_server(&freshet.process.secrets);
-        let around = Surroundings { secrets, ..freshet.around.clone() };
-        Ok(Self {
-            freshet,
-            apply,
-            stored: freshet.definitions()?,
-            assumes,
-            around,
-            misfits: Vec::new(),
-        })
-    }
-
-    fn scope(&self) -> Result<Scope<'a>> {
-        let mut scope = Scope::load(self.freshet, self.around.clone(), false)?;
-        scope.assume(&Vec::from_iter(
-            self.assumes.iter().filter(|it| it.kind != LAKE_TABLE).cloned(),
-        ))?;
-        Ok(scope)
-    }
-
-    fn check(&mut self, wish: &'a Wish) -> Result<(ChangeRow, Step<'a>)> {
-        let freshet = self.freshet;
-        Ok(match wish {
-            Wish::Declaration(located) => {
-                let new = definition_of(located)?;
-                let old =
-                    self.stored.iter().find(|it| (&it.kind, &it.name) == (&new.kind, &new.name));
-                let is_same = old.is_some_and(|it| is_same_sql(&it.sql, &new.sql));
-                if !is_same {
-                    self.scope()?.check_declaration(located).map_err(|it| point_at(it, located))?;
-                }
-                (
-                    change(
-                        usage::kind_of(&new),
-                        &new.name,
-                        old.map(|it| it.sql.as_str()),
-                        &new.sql,
-                        is_same,
-                    ),
-                    Step::Define(new),
-                )
-            }
-            Wish::LakeTable(located) => {
-                let Statement::CreateTable(table) = &located.statement else {
-                    return Err(Error::internal("it is no table"));
-                };
-                let exists = self.scope()?.declared_in_lake(table)?.1.is_none();
-                let (name, old) = (lake_name(&table.name)?.to_string(), exists.then_some(""));
-                (change(LAKE_TABLE, &name, old, &located.text, exists), Step::Create(table))
-            }
-            Wish::Secret(name, value) => {
-                let (differs, exists) = freshet.compare_secret(name, value)?;
-                (
-                    change("secret", name, exists.then_some(""), "", !differs),
-                    Step::Secret(name, value),
-                )
-            }
-            Wish::Job(job) => {
-                let (old, new) = (jobs::declaration(freshet, &job.name)?, jobs::checked(job)?);
-                let is_same = old.as_ref().is_some_and(|it| *it == new);
-                (change("job", &job.name, old.as_deref(), &new, is_same), Step::Job(job))
-            }
-            Wish::Pipeline(deploy, stored) => {
-                let reset = self.apply.reset.contains(&deploy.name).then(|| self.apply.how.clone());
-                let deploy = Deploy { reset, ..deploy.clone() };
-                let planned = Planned {
-                    sql: stored.clone(),
-                    ..Planned::new(freshet, &deploy, &self.assumes, &self.around)?
-                };
-                let whole = |sql: &str, uses: &Uses| {
-                    uses.relations.iter().map(|it| it.sql.as_str()).chain([sql]).join("\n")
-                };
-                let (old, new) = (
-                    planned.old.as_ref().map(|it| whole(&it.sql, &it.uses)),
-                    whole(stored, &planned.uses),
-                );
-                let mut row = change(
-                    "pipeline",
-                    &deploy.name,
-                    old.as_deref(),
-                    &new,
-                    planned.effect == Effect::Nothing,
-                );
-                row.state = match (planned.check(freshet), planned.effect) {
-                    (Err(error), _) if error.cause() == Some(Cause::Conflict) => {
-                        self.misfits.push(error.without_span().context(&deploy.name));
-                        Some("does not fit")
-                    }
-                    (Err(error), _) => return Err(error),
-                    (_, Effect::Creates) => None,
-                    (_, Effect::Resets) => Some("reset"),
-                    _ => Some("kept"),
-                };
-                (row, Step::Deploy(Box::new(planned)))
-            }
-        })
-    }
-
-    /// Refuses what no one object shows.
-    fn check_together(&self, steps: &[(ChangeRow, Step)]) -> Result<()> {
-        let names = || {
-            steps.iter().map(|(it, _)| {
-                (if it.kind == "view" { "table" } else { it.kind.as_str() }, &it.name)
-            })
-        };
-        if let Some((kind, name)) = names().duplicates().next() {
-            return Err(Error::invalid(format!("the {kind} {name} is declared twice")));
-        }
-        let pipelines = || names().filter(|it| it.0 == "pipeline").map(|it| it.1);
-        if let Some(name) = self.apply.reset.iter().find(|it| !pipelines().contains(it)) {
-            return Err(Error::invalid(format!("no file has a pipeline {name} to reset"))
-                .or_help(did_you_mean(name, pipelines())));
-        }
-        if self.apply.reset.is_empty() && self.apply.how != Reset::default() {
-            return Err(Error::invalid(
-                "keeping rows and starting from a time are ways to reset, but no pipeline is reset",
-            ));
-        }
-        let mut creators = BTreeMap::new();
-        for (row, step) in steps {
-            let Step::Deploy(planned) = step else { continue };
-            for table in planned.pipeline.own_tables() {
-                if let Some(other) = creators.insert(table, &row.name).filter(|it| **it != row.name)
-                {
-                    return Err(Error::invalid(format!(
-                        "both {other} and {} create {table}",
-                        row.name
-                    )));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Pipelines and jobs are dropped before anything is made, and what they used after.
-    fn with_drops(&self, steps: Vec<(ChangeRow, Step<'a>)>) -> Result<Vec<(ChangeRow, Step<'a>)>> {
-        let has =
-            |kind: &str, name: &str| steps.iter().any(|(it, _)| it.kind == kind && it.name == name);
-        let row = |kind: &str, name: &str, state| ChangeRow {
-            kind: kind.into(),
-            name: name.into(),
-            change: "drop",
-            state,
-            difference: None,
-        };
-        let (mut first, mut last) = (Vec::new(), Vec::new());
-        let pipelines = self
-            .freshet
-            .all::<Deployment>(&[])?
-            .into_iter()
-            .filter(|it| !has("pipeline", &it.name));
-        first.extend(
-            pipelines.map(|it| (row("pipeline", &it.name, Some("dropped")), Step::DropPipeline)),
-        );
-        let jobs = self.freshet.all::<Job>(&[])?.into_iter().filter(|it| !has("job", &it.name));
-        first.extend(jobs.map(|it| (row("job", &it.name, None), Step::DropJob)));
-        let is_declared = |old: &&Definition| {
-            self.assumes.iter().any(|it| (&it.kind, &it.name) == (&old.kind, &old.name))
-        };
-        for old in self
-            .stored
-            .iter()
-            .filter(|it| !is_declared(it))
-            .sorted_by_key(|it| it.kind == CONNECTION)
-        {
-            let is_used = |step: &(ChangeRow, Step)| match &step.1 {
-                Step::Deploy(it) if old.kind == CONNECTION => {
-                    it.uses.connections.contains(&old.name)
-                }
-                Step::Deploy(it) => it.uses.relations.iter().any(|it| it.name == old.name),
-                Step::Define(it) => old.kind == CONNECTION && mentions(&it.sql, &old.name),
-                Step::Job(it) => old.kind == CONNECTION && mentions(&it.script.text, &old.name),
-                _ => false,
-            };
-            let kind = usage::kind_of(old);
-            if let Some((user, _)) = steps.iter().find(|it| is_used(it)) {
-                return Err(Error::invalid(format!(
-                    "no file has the {kind} {}, but the {} {} uses it",
-                    old.name, user.kind, user.name
-                ))
-                .with_help("add it to a file, or don't prune"));
-            }
-            last.push((row(kind, &old.name, None), Step::Undefine(old.kind.clone())));
-        }
-        Ok(first.into_iter().chain(steps).chain(last).collect())
-    }
-}
-
-fn change(kind: &str, name: &str, old: Option<&str>, new: &str, is_same: bool) -> ChangeRow {
-    let (before, after) = (hide_secrets(old.unwrap_or_default()), hide_secrets(new));
-    let only = |sign: char, ours: &str, theirs: &str| {
-        let theirs: HashSet<_> = theirs.lines().map(str::trim).collect();
-        Vec::from_iter(
-            ours.lines()
-                .map(str::trim)
-                .filter(|it| !it.is_empty() && !theirs.contains(it))
-                .map(|it| format!("{sign} {it}")),
-        )
-    };
-    let difference = [only('-', &before, &after), only('+', &after, &before)].concat().join("\n");
-    let (change, difference) = match old {
-        _ if is_same => ("none", None),
-        None => ("create", None),
-        Some(_) => ("update", Some(difference).filter(|it| !it.is_empty())),
-    };
-    ChangeRow { kind: kind.into(), name: name.into(), change, state: None, difference }
 }

@@ -33,7 +33,7 @@ const SIGNS: [&str; 8] = [
 /// No client's is as long. A chain of operators is walked by recursion.
 const MAX_BYTES: usize = 32 << 10;
 /// Of all replacements together. Some repeat their arguments, so nesting multiplies them.
-const MAX_GROWTH: usize = 256 << 10;
+const MAX_GROWTH: usize = 32 << 10;
 
 pub struct Respelled {
     pub sql: String,

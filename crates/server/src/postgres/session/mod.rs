@@ -1,27 +1,26 @@
-//! One client's statements and portals.
+//! One client's messages, and the statements that it prepares.
+
+mod portal;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
 use freshet_control::{PgType, Shape};
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_sql::Parameter;
 use freshet_sql::parse::{self, Lines};
 use pgwire::messages::PgWireFrontendMessage as Front;
 use pgwire::messages::data::{NoData, ParameterDescription};
-use pgwire::messages::extendedquery::{
-    Bind, BindComplete, CloseComplete, Parse, ParseComplete, PortalSuspended,
-};
-use pgwire::messages::response::{CommandComplete, EmptyQueryResponse, ReadyForQuery};
+use pgwire::messages::extendedquery::{Bind, BindComplete, CloseComplete, Parse, ParseComplete};
+use pgwire::messages::response::{EmptyQueryResponse, ReadyForQuery};
 use tokio_util::sync::CancellationToken;
 
+use self::portal::Portal;
 use super::local::{Local, Settings};
 use super::wire::{Wire, violation};
 use super::{Running, decode, dialect, encode};
-use crate::calls::{Answer, Ask, Caller, Part, conform};
+use crate::calls::{Ask, Caller};
 
 const MAX_STATEMENTS: usize = 10_000;
 const MAX_PORTALS: usize = 64;
@@ -54,18 +53,6 @@ struct Statement {
     oids: Vec<u32>,
     /// Once it has been described.
     shape: Option<Shape>,
-}
-
-struct Portal {
-    statement: Statement,
-    values: Vec<Parameter>,
-    formats: Vec<i16>,
-    answer: Option<Answer>,
-    columns: Option<SchemaRef>,
-    /// Those that are next.
-    rows: Option<RecordBatch>,
-    verb: Option<(String, u64)>,
-    has_started: bool,
 }
 
 impl Session {
@@ -311,143 +298,11 @@ impl Session {
         self.wire.put(&BindComplete::new());
         Ok(())
     }
-
-    /// A portal that fails is gone.
-    async fn with_portal(
-        &mut self,
-        name: Option<String>,
-        work: impl AsyncFnOnce(&mut Self, &mut Portal) -> Result<()>,
-    ) -> Result<()> {
-        let name = name.unwrap_or_default();
-        let mut portal = self
-            .portals
-            .remove(&name)
-            .ok_or_else(|| Error::invalid(format!("there is no portal `{name}`")))?;
-        work(self, &mut portal).await.map(|()| _ = self.portals.insert(name, portal))
-    }
-
-    /// One that only reads is started for it, so that it is planned once.
-    async fn describe(&mut self, portal: &mut Portal) -> Result<()> {
-        let statement = &portal.statement;
-        let gives_rows = |it: &parse::Located| {
-            it.statement.only_reads() && !matches!(it.statement, parse::Statement::Set { .. })
-        };
-        let may_start = match &statement.local {
-            Some(local) => local.columns().is_some(),
-            None => parse::script(&statement.sql).is_ok_and(|all| all.iter().all(gives_rows)),
-        };
-        if may_start {
-            self.start(portal).await?;
-        }
-        self.put_columns(portal.columns.as_ref(), &portal.formats)
-    }
-
-    /// Runs it until its columns are known, or it has ended.
-    async fn start(&mut self, portal: &mut Portal) -> Result<()> {
-        if std::mem::replace(&mut portal.has_started, true) {
-            return Ok(());
-        }
-        let statement = &portal.statement;
-        let sql = match &statement.local {
-            Some(local) => {
-                match local {
-                    Local::Deallocate(Some(name)) => drop(self.statements.remove(name)),
-                    Local::Deallocate(None) => self.statements.clear(),
-                    Local::CloseAll => self.portals.clear(),
-                    Local::ResetAll => self.reset().await?,
-                    Local::DiscardAll => {
-                        (self.statements, self.portals) = Default::default();
-                        self.reset().await?;
-                    }
-                    _ => {}
-                }
-                let done = self.settings.carry_out(local, &mut self.wire)?;
-                portal.columns = done.rows.as_ref().map(RecordBatch::schema);
-                (portal.rows, portal.verb) = (done.rows, Some((done.verb.into(), 0)));
-                let Some(sql) = done.sql else { return Ok(()) };
-                sql
-            }
-            None => statement.sql.to_string(),
-        };
-        self.settings.check_access(&sql)?;
-        portal.answer = Some(self.caller.ask(Ask::sql(sql, std::mem::take(&mut portal.values))));
-        while portal.columns.is_none() && self.advance(portal).await? {}
-        Ok(())
-    }
-
-    /// Takes the next part of its answer. False at the end.
-    async fn advance(&mut self, portal: &mut Portal) -> Result<bool> {
-        let Some(answer) = &mut portal.answer else { return Ok(false) };
-        *self.running.lock() = answer.cancel.clone();
-        let part =
-            tokio::select! { part = answer.next() => part, gone = self.wire.hangup() => Err(gone) };
-        let told = portal.statement.shape.as_ref().and_then(|it| it.columns.as_ref());
-        match part.inspect_err(|it| self.position = portal.statement.position(it))? {
-            Some(Part::Columns(own)) => portal.columns = Some(encode::agreed(own, told)?),
-            Some(Part::Rows(rows)) if let Some(columns) = &portal.columns => {
-                portal.rows = Some(conform(&rows, columns)?)
-            }
-            Some(Part::Notice(text)) => self.wire.notice(&text),
-            Some(Part::Summary(totals)) if totals.rejected > 0 => {
-                self.wire.notice(&format!("{} records were rejected", totals.rejected))
-            }
-            Some(Part::Done(verb, written)) => {
-                self.settings.note(portal.columns.is_none() && verb != "SET");
-                portal.verb = Some((verb, written));
-            }
-            Some(_) => {}
-            None => portal.answer = None,
-        }
-        Ok(portal.answer.is_some())
-    }
-
-    async fn execute(&mut self, portal: &mut Portal, limit: usize) -> Result<()> {
-        self.start(portal).await?;
-        let mut sent = 0;
-        while portal.rows.is_some() || self.advance(portal).await? {
-            let Some(rows) = portal.rows.take() else { continue };
-            let count = rows.num_rows().min(limit - sent);
-            encode::rows(&rows.slice(0, count), &portal.formats, &mut self.wire.output)?;
-            sent += count;
-            if self.wire.output.len() > FLUSH_BYTES {
-                self.wire.flush().await?;
-            }
-            if count < rows.num_rows() {
-                portal.rows = Some(rows.slice(count, rows.num_rows() - count));
-                self.wire.put(&PortalSuspended::new());
-                return Ok(());
-            }
-        }
-        match &portal.verb {
-            None => self.wire.put(&EmptyQueryResponse::new()),
-            Some((verb, written)) => self.wire.put(&CommandComplete::new(match verb.as_str() {
-                "SELECT" => format!("SELECT {sent}"),
-                "INSERT" => format!("INSERT 0 {written}"),
-                other => other.into(),
-            })),
-        }
-        Ok(())
-    }
 }
 
 impl Statement {
     fn position(&self, error: &Error) -> Option<usize> {
         let start = Lines::new(&self.sql).range(error.span()?).start;
         Some(self.offset? + self.sql[..start].chars().count() + 1)
-    }
-}
-
-impl Portal {
-    fn new(statement: Statement, values: Vec<Parameter>, formats: Vec<i16>) -> Self {
-        Self {
-            statement,
-            values,
-            formats,
-            answer: None,
-            columns: None,
-            rows: None,
-            verb: None,
-            has_started: false,
-        }
     }
 }
