@@ -63,7 +63,7 @@ def test_queries_time_out_and_spill_within_one_budget(project: Project) -> None:
         assert len(ordered) == 600_000 and ordered[0] == {"value": 99_999}
         hog = f"SET max_memory = '1GiB'; SELECT array_agg(text) FROM {wide}"
         assert "query.max-memory" in server.refusal(hog, 422)
-        assert server.metrics()["freshet_query_memory_bytes"] == 0
+        until(lambda: server.metrics()["freshet_query_memory_bytes"] == 0)
 
 
 def test_pipelines_share_one_pool_of_memory(project: Project) -> None:

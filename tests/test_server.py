@@ -200,6 +200,12 @@ def test_one_server_has_a_data_directory(server: Served) -> None:
     assert f"--url {server.url()}" in server.project.sql("SHOW QUERIES", code=2).err
 
 
+def test_a_server_sees_what_a_local_command_declares(server: Served) -> None:
+    for value in (1, 2):
+        server.project.sql(f"CREATE OR REPLACE VIEW v AS SELECT {value} AS n")
+        assert server.value("SELECT n FROM v") == value
+
+
 def test_the_database_may_be_postgres_and_may_restart(project: Project) -> None:
     with Server.started(18) as postgres, postgres.database(project) as db:
         with serving(project, db.as_database()) as server:

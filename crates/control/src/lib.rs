@@ -122,6 +122,7 @@ pub struct Freshet {
     lake: Lake,
     meta: Meta,
     vault: vault::Vault,
+    stored: scope::Stored,
     logs: logs::Logs,
     live: pipeline::Registry,
     /// Only in a server.
@@ -157,6 +158,7 @@ impl Freshet {
             around: Surroundings { secrets: vault.for_commands(&around.secrets), ..around.clone() },
             process: around,
             vault,
+            stored: scope::Stored::default(),
             wiring,
             clock,
             stores,

@@ -11,6 +11,8 @@ mod tables;
 
 use std::sync::Arc;
 
+use std::collections::HashMap;
+
 use freshet_config::Config;
 use freshet_core::{Error, Result};
 use itertools::Itertools;
@@ -52,6 +54,13 @@ impl Meta {
         self.0
             .read(&format!("SELECT * FROM {table} {} ORDER BY {order}", matching::<T>(key)), key)
             .await
+    }
+
+    /// A text that differs whenever the definitions do, and is far quicker to get than they are.
+    pub async fn definitions_as_text(&self) -> Result<Option<String>> {
+        let sql = "SELECT string_agg(kind || length(name) || ' ' || name || length(sql) || ' ' || sql, '') AS text FROM definitions";
+        let rows = self.0.read::<HashMap<String, Option<String>>>(sql, &[]).await?;
+        Ok(rows.into_iter().flat_map(HashMap::into_values).flatten().next())
     }
 
     pub async fn get<T: Record>(&self, key: &[Value]) -> Result<Option<T>> {

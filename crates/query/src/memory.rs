@@ -8,11 +8,16 @@ use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
 
+/// Room for what a sort sets aside to merge in, 10 MiB, or for the batches of two spill files.
+const MERGE_BYTES: usize = 16 << 20;
+
 /// Whether it can do nothing with less, and needs only a batch or two, while others may have taken all
-/// there is. Such are the merge at the end of a sort, and an operator that has spilled all it had.
-fn is_never_refused(reservation: &MemoryReservation) -> bool {
+/// there is. Such are the merges of a sort, and an operator that has spilled all it had.
+fn is_never_refused(reservation: &MemoryReservation, more: usize) -> bool {
     let consumer = reservation.consumer();
     consumer.name().starts_with("SortPreservingMergeExec")
+        || (consumer.name().starts_with("ExternalSorterMerge")
+            && reservation.size() + more <= MERGE_BYTES)
         || (consumer.can_spill() && reservation.size() == 0)
 }
 
@@ -73,7 +78,7 @@ impl MemoryPool for Limited {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> Result<()> {
-        if is_never_refused(reservation) {
+        if is_never_refused(reservation, more) {
             self.grow(reservation, more);
             return Ok(());
         }

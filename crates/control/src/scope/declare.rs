@@ -96,15 +96,15 @@ impl Scope<'_> {
             _ => {}
         }
         self.sources.get_mut().remove(name);
-        let old = self.declared.insert(key.clone(), new);
+        let old = Arc::make_mut(&mut self.declared).insert(key.clone(), new);
         let kept = self.check(&key).and_then(|()| match self.is_lasting {
             true => self.freshet.define(definition_of(located)?),
             false => Ok(()),
         });
         let kept = kept.map(|()| old.is_some());
         if kept.is_err() {
-            self.declared.remove(&key);
-            self.declared.extend(old.map(|old| (key, old)));
+            Arc::make_mut(&mut self.declared).remove(&key);
+            Arc::make_mut(&mut self.declared).extend(old.map(|old| (key, old)));
         }
         kept
     }
@@ -147,7 +147,7 @@ impl Scope<'_> {
                 if declared.is_stored || self.is_lasting {
                     freshet.undefine(space(kind), &name.to_string())?;
                 }
-                self.declared.remove(&(space(kind), name.to_string())).is_some()
+                Arc::make_mut(&mut self.declared).remove(&(space(kind), name.to_string())).is_some()
             }
             None if self.in_database(name)?.is_some() => {
                 return Err(not_built("dropping a database's table").at(name.span));

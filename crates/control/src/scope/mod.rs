@@ -5,6 +5,7 @@
 
 mod connections;
 mod declare;
+mod stored;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,12 +19,13 @@ use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_lake::{Claims, Table, TableName};
 use freshet_meta::{Definition, Uses};
 use freshet_sql::parse::{
-    self, CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
+    CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
 };
 use freshet_sql::{Parameter, Relation, Relations};
 
 pub(crate) use self::connections::STDOUT;
 pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
+pub(crate) use self::stored::Stored;
 use crate::{Freshet, system};
 
 pub(crate) const LAKE: &str = "lake";
@@ -33,6 +35,7 @@ pub(crate) const CONNECTION: &str = "connection";
 pub(crate) const RELATION: &str = "relation";
 const MAX_VIEW_DEPTH: usize = 100;
 
+#[derive(Clone)]
 pub(crate) struct Declared {
     pub located: Located,
     /// It comes from the database, so its spans point into no text at hand.
@@ -73,7 +76,7 @@ pub(crate) struct Scope<'a> {
     pub around: Surroundings,
     /// Whether new declarations are stored.
     is_lasting: bool,
-    declared: BTreeMap<(&'static str, String), Declared>,
+    declared: Arc<stored::Declarations>,
     /// Each source is bound once, so that all who read it can share one reading.
     sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
     /// The views being planned, outermost first.
@@ -92,11 +95,11 @@ pub(crate) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub fn load(freshet: &'a Freshet, around: Surroundings, is_lasting: bool) -> Result<Self> {
-        let mut scope = Self {
+        Ok(Self {
             freshet,
             around,
             is_lasting,
-            declared: BTreeMap::new(),
+            declared: stored::load(freshet)?,
             sources: RefCell::default(),
             views: RefCell::default(),
             to_write: Vec::new(),
@@ -105,28 +108,21 @@ impl<'a> Scope<'a> {
             parameters: Vec::new(),
             is_listing: Cell::new(false),
             used: RefCell::default(),
-        };
-        scope.assume(&freshet.definitions()?)?;
-        Ok(scope)
+        })
     }
 
     /// Takes these for stored, in place of any that have their names.
     pub fn assume(&mut self, definitions: &[Definition]) -> Result<()> {
-        for Definition { name, sql, .. } in definitions {
-            let parsed = parse::script(sql)
-                .map_err(|it| it.without_span().context(format!("the stored {name}")))?;
-            for located in parsed {
-                let stored = Declared { located, is_stored: true };
-                self.declared.insert((space(stored.kind()), name.clone()), stored);
-            }
+        match definitions {
+            [] => Ok(()),
+            _ => stored::add(Arc::make_mut(&mut self.declared), definitions),
         }
-        Ok(())
     }
 
     /// The stored objects that statements have named so far.
     pub fn uses(&self) -> Uses {
         let (used, mut uses) = (self.used.borrow(), Uses::default());
-        for (key @ (kind, name), declared) in &self.declared {
+        for (key @ (kind, name), declared) in self.declared.iter() {
             match *kind {
                 _ if !declared.is_stored || !used.contains(key) => {}
                 CONNECTION => uses.connections.push(name.clone()),

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::*;
-use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use freshet_control::PgType;
 use freshet_sql::parse::literal;
@@ -45,7 +45,8 @@ pub struct Respelled {
 pub fn respell(text: &str, settings: &Settings) -> Option<Respelled> {
     let lower = Some(text).filter(|it| it.len() <= MAX_BYTES)?.to_lowercase();
     SIGNS.iter().find(|it| lower.contains(*it))?;
-    let statements = Parser::parse_sql(&PostgreSqlDialect {}, text).ok()?;
+    // In Postgres's own dialect, each nested call would double the time to parse.
+    let statements = Parser::parse_sql(&GenericDialect, text).ok()?;
     let Ok([Statement::Query(mut query)]) = <[_; 1]>::try_from(statements) else {
         return None;
     };
@@ -81,7 +82,7 @@ struct Respeller<'a> {
 }
 
 fn parsed(sql: &str) -> Option<Expr> {
-    Parser::new(&PostgreSqlDialect {}).try_with_sql(sql).ok()?.parse_expr().ok()
+    Parser::new(&GenericDialect).try_with_sql(sql).ok()?.parse_expr().ok()
 }
 
 /// The last word of a name that is bare, or in `pg_catalog`.
