@@ -16,11 +16,13 @@ import pytest
 from harness import Project, until
 from postgres import Database, Server
 from served import Served, serving
+from spark import Spark
 
 KEY_ID, SECRET = "test-key-id", "test-secret-value"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sequences", type=int, default=4, help="of DML, for each format version")
     parser.addoption("--kills", type=int, default=20, help="how often each pipeline is killed")
     parser.addoption("--server-kills", type=int, default=5, help="how often a busy server is")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
@@ -132,3 +134,10 @@ def version(request: pytest.FixtureRequest) -> int:
 def db(servers: Callable[[int], Server], version: int, project: Project) -> Iterator[Database]:
     with servers(version).database(project) as database:
         yield database
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Spark]:
+    spark = Spark(tmp_path_factory.mktemp("spark"))
+    yield spark
+    spark.session.stop()

@@ -4,7 +4,7 @@ import json
 import random
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import pytest
 from pyiceberg.manifest import DataFileContent, FileFormat
@@ -23,13 +23,6 @@ QUERIES = {
     "total": ("", "SELECT count(*) AS n FROM t"),
     "keyless": ("", "SELECT k, v FROM t"),
 }
-
-
-@pytest.fixture(scope="module")
-def spark(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Spark]:
-    spark = Spark(tmp_path_factory.mktemp("spark"))
-    yield spark
-    spark.session.stop()
 
 
 def bag(rows: Iterable[Row]) -> Counter[str]:

@@ -62,6 +62,7 @@ cells! {
     bool => ScalarValue::Boolean,
     f64 => ScalarValue::Float64,
     i32 => ScalarValue::Int32,
+    i64 => ScalarValue::Int64,
     u64 => |it: Option<u64>| ScalarValue::Int64(it.map(|it| it as i64)),
     At => |it: Option<At>| ScalarValue::TimestampMicrosecond(it.map(|it| it.0), Some(UTC.into())),
 }

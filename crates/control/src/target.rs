@@ -11,7 +11,9 @@ use freshet_core::{Error, Result};
 use freshet_lake::{PartitionBy, Shape, TableName};
 use freshet_sql::Planner;
 use freshet_sql::error::not_built;
-use freshet_sql::parse::{CreateTable, IfExists, Name, ObjectKind, Query, Statement, Word};
+use freshet_sql::parse::{
+    CreateTable, IfExists, Name, ObjectKind, PartitionDef, Query, Statement, Word,
+};
 use freshet_state::recovery::Role;
 use itertools::Itertools;
 
@@ -216,18 +218,9 @@ impl Scope<'_> {
                 Error::invalid(format!("{} is declared already", table.name)).at(table.name.span)
             );
         }
-        let partitions = table.partitioned_by.iter().map(|it| {
-            let names = || columns.fields().iter().map(|it| it.name());
-            let column = Planner::position(&it.column.text, names()).and_then(|it| names().nth(it));
-            PartitionBy {
-                transform: it.transform.clone(),
-                column: column.unwrap_or(&it.column.text).clone(),
-                width: it.width,
-            }
-        });
         let mut options = table.with.options.clone();
         options.shift_remove("connection");
-        let shape = Shape::new(columns, &partitions.collect_vec(), &options);
+        let shape = Shape::new(columns, &partitions(&table.partitioned_by, columns), &options);
         let shape = shape.map_err(|error| table.with.blame(error).at(table.name.span))?;
         let name = lake_name(&table.name)?;
         let sink = self.freshet.lake.create_sink(name.clone(), shape.clone());
@@ -275,7 +268,7 @@ impl Scope<'_> {
 
 pub(crate) const REJECTS: &str = "lake.freshet.rejects";
 
-fn writable(table: &TableName, name: &Name) -> Result<String> {
+pub(crate) fn writable(table: &TableName, name: &Name) -> Result<String> {
     match table.to_string() {
         rejects if rejects == REJECTS => {
             Err(Error::invalid(format!("only Freshet writes {REJECTS}")).at(name.span))
@@ -290,4 +283,17 @@ pub(crate) fn describe_columns(schema: &Schema) -> String {
         .iter()
         .map(|it| format!("{} {}", it.name(), Planner::type_name(it.data_type())))
         .join(", ")
+}
+
+pub(crate) fn partitions(terms: &[PartitionDef], columns: &Schema) -> Vec<PartitionBy> {
+    let names = || columns.fields().iter().map(|it| it.name());
+    let term = |it: &PartitionDef| {
+        let column = Planner::position(&it.column.text, names()).and_then(|it| names().nth(it));
+        PartitionBy {
+            transform: it.transform.clone(),
+            column: column.unwrap_or(&it.column.text).clone(),
+            width: it.width,
+        }
+    };
+    terms.iter().map(term).collect()
 }

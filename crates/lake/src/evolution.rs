@@ -137,7 +137,7 @@ pub(crate) fn dropped_under_strict(column: &str) -> Error {
 }
 
 /// The promotions of Iceberg's second version, which every reader makes of older files.
-fn promotes(from: &Type, to: &Type) -> bool {
+pub(crate) fn promotes(from: &Type, to: &Type) -> bool {
     use PrimitiveType::*;
     match (from.as_primitive_type(), to.as_primitive_type()) {
         (Some(Int), Some(Long)) | (Some(Float), Some(Double)) => true,

@@ -6,11 +6,13 @@
 
 #![allow(unexpected_cfgs, reason = "`typetag` expands to a test for a target that rustc lacks")]
 
+mod alter;
 mod catalog;
 mod commit;
 mod deletes;
 mod evolution;
 mod fingerprint;
+mod history;
 mod io;
 mod mirror;
 mod name;
@@ -38,15 +40,18 @@ use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_store::Stores;
 
+pub use crate::alter::{Alteration, ColumnChange};
 pub use crate::catalog::Catalog;
 pub use crate::evolution::Evolution;
 pub use crate::fingerprint::{Fingerprint, fingerprints};
+pub use crate::history::{FileEntry, Reference};
 use crate::io::Files;
 pub use crate::mirror::{Claims, HistoryOptions, LakeMirror, Mirrored};
 pub use crate::name::TableName;
 pub use crate::options::TableOptions;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};
 pub use crate::shape::{PartitionBy, Shape};
+pub use crate::sink::RowChange;
 use crate::sink::{Role, TableSink};
 pub use crate::sqlite::SqliteCatalog;
 pub use crate::table::Table;

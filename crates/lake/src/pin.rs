@@ -14,6 +14,7 @@ use iceberg::{TableRequirement, TableUpdate};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::alter::RESHAPED;
 use crate::commit::{Change, Proposal};
 use crate::sink::PIPELINE;
 use crate::table::Version;
@@ -36,6 +37,9 @@ pub(crate) struct Pin {
     schema: i32,
     spec: i32,
     sort_order: i64,
+    /// The last change of its shape by `ALTER TABLE`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reshaped: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +76,7 @@ impl Pin {
             schema: metadata.current_schema_id(),
             spec: metadata.default_partition_spec_id(),
             sort_order: metadata.default_sort_order_id(),
+            reshaped: table.property(RESHAPED).map(String::from),
         }
     }
 
@@ -86,6 +91,10 @@ impl Pin {
             return Err(Error::failed(
                 "its rows of that time are gone: it was dropped, or their tag was",
             ));
+        }
+        if self.is_of(table) && table.property(RESHAPED) != self.reshaped.as_deref() {
+            return Err(Error::failed("it has been altered since, and going back would undo that")
+                .with_help("deploy the earlier SQL as a new version instead"));
         }
         let is_there = metadata.current_snapshot_id() == self.snapshot;
         if !is_there && alone_since(table, pipeline) > self.sequence {
@@ -191,21 +200,26 @@ struct Unpinning(String);
 #[async_trait]
 impl Change for Unpinning {
     async fn propose(&self, table: &Version, _: &mut Vec<String>) -> Result<Option<Proposal>> {
-        let mut refs = table.refs()?;
-        let Some(id) = refs.remove(&self.0).map(|it| it.snapshot_id) else { return Ok(None) };
-        // One that is still in some branch's line expires in its turn.
-        let holds = |it: &SnapshotReference| match it.is_branch() {
-            true => table.ancestry(Some(it.snapshot_id)).any(|it| it.snapshot_id() == id),
-            false => it.snapshot_id == id,
-        };
-        let dropped = table.metadata.snapshot_by_id(id).filter(|_| !refs.values().any(holds));
-        let updates = vec![TableUpdate::RemoveSnapshotRef { ref_name: self.0.clone() }];
-        Ok(Some(Proposal {
-            updates,
-            dropped: dropped.into_iter().cloned().collect(),
-            ..Proposal::default()
-        }))
+        untag(table, &self.0)
     }
+}
+
+/// Its snapshot goes with it, unless something else holds that.
+pub(crate) fn untag(table: &Version, tag: &str) -> Result<Option<Proposal>> {
+    let mut refs = table.refs()?;
+    let Some(id) = refs.remove(tag).map(|it| it.snapshot_id) else { return Ok(None) };
+    // One that is still in some branch's line expires in its turn.
+    let holds = |it: &SnapshotReference| match it.is_branch() {
+        true => table.ancestry(Some(it.snapshot_id)).any(|it| it.snapshot_id() == id),
+        false => it.snapshot_id == id,
+    };
+    let dropped = table.metadata.snapshot_by_id(id).filter(|_| !refs.values().any(holds));
+    let updates = vec![TableUpdate::RemoveSnapshotRef { ref_name: tag.into() }];
+    Ok(Some(Proposal {
+        updates,
+        dropped: dropped.into_iter().cloned().collect(),
+        ..Proposal::default()
+    }))
 }
 
 impl Lake {

@@ -7,7 +7,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch, StringViewArray, UInt32Array, UInt64Array};
+use arrow::compute::take;
 use freshet_core::batch::assemble;
 use freshet_core::{Error, Result};
 use freshet_store::Store;
@@ -67,8 +68,12 @@ impl Table {
         &self,
         columns: &[usize],
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        let files = self.plan(columns, Predicate::AlwaysTrue).await;
-        self.read(&files.map_err(|error| error.context(self.name()))?, columns)
+        self.read(&self.files(columns, Predicate::AlwaysTrue).await?, columns)
+    }
+
+    /// As [`Self::scan`], but all to be read indirectly.
+    pub async fn files(&self, columns: &[usize], filter: Predicate) -> Result<Vec<IndirectFile>> {
+        self.plan(columns, filter).await.map_err(|error| error.context(self.name()))
     }
 
     async fn plan(&self, columns: &[usize], filter: Predicate) -> Result<Vec<IndirectFile>> {
@@ -201,6 +206,30 @@ impl Table {
         };
         let rows = stream::iter(files.to_vec()).map(open).try_flatten();
         Ok(rows.map_err(move |error| error.context(&name)).boxed())
+    }
+
+    /// The live rows of a file, each followed by the file's location and its own position.
+    pub fn read_placed(
+        &self,
+        file: IndirectFile,
+        columns: &[usize],
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let (whole, name) = (
+            IndirectFile { deleted: Arc::default(), ..file.clone() },
+            StringViewArray::from_iter_values([&file.stored.location]),
+        );
+        let mut end = 0;
+        let place = move |rows: Result<RecordBatch>| {
+            let (rows, start) = (rows?, end);
+            end += rows.num_rows() as u64;
+            let places: [ArrayRef; 2] = [
+                take(&name, &UInt32Array::from_value(0, rows.num_rows()), None)?,
+                Arc::new(UInt64Array::from_iter_values(start..end)),
+            ];
+            let columns = rows.columns().iter().cloned().chain(places).map(|it| ("", it, true));
+            live_rows(RecordBatch::try_from_iter_with_nullable(columns)?, start, &file.deleted)
+        };
+        Ok(self.read(&[whole], columns)?.map(place).boxed())
     }
 }
 

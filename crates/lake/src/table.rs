@@ -118,6 +118,11 @@ impl Table {
         self.columns.clone()
     }
 
+    /// The pipeline that created it.
+    pub fn creator(&self) -> Option<&str> {
+        self.version.property(crate::sink::CREATOR)
+    }
+
     /// Each partition term, as SQL writes it.
     pub fn describe_partitioning(&self) -> Vec<String> {
         Layout::of(&self.version.metadata).describe_partitioning()

@@ -41,7 +41,12 @@ impl Scope<'_> {
         let old = match self.get(kind, name) {
             Some(old) if old.kind() == kind => old,
             None if kind == ObjectKind::Table && self.lake_table(name).is_ok() => {
-                return Err(not_built("ALTER of a lake table").at(name.span));
+                return match change {
+                    Alteration::Set(options) => self.set_options(name, options),
+                    _ => Err(not_built("RESET of a lake table's option")
+                        .with_help("SET it instead")
+                        .at(name.span)),
+                };
             }
             _ => return Err(undeclared_error(kind, name)),
         };

@@ -5,6 +5,7 @@
 
 mod connections;
 mod declare;
+mod lake;
 mod stored;
 
 use std::cell::{Cell, RefCell};
@@ -19,7 +20,7 @@ use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_lake::{Claims, Table, TableName};
 use freshet_meta::{Definition, Uses};
 use freshet_sql::parse::{
-    CreateTable, CreateView, IfExists, Located, Name, ObjectKind, Statement, With,
+    CreateTable, CreateView, IfExists, Located, MODIFIED, Name, ObjectKind, Statement, With,
 };
 use freshet_sql::{Parameter, Relation, Relations};
 
@@ -88,6 +89,7 @@ pub(crate) struct Scope<'a> {
     pub claims: Claims,
     /// Of the statement at hand.
     pub parameters: Vec<Parameter>,
+    modified: Option<lake::Modified>,
     is_listing: Cell<bool>,
     /// The stored objects that have been looked up.
     used: RefCell<BTreeSet<(&'static str, String)>>,
@@ -106,6 +108,7 @@ impl<'a> Scope<'a> {
             pinned: Pinned::new(),
             claims: Claims::default(),
             parameters: Vec::new(),
+            modified: None,
             is_listing: Cell::new(false),
             used: RefCell::default(),
         })
@@ -275,18 +278,22 @@ impl Relations for Scope<'_> {
     }
 
     fn find(&self, name: &Name) -> Result<Relation> {
+        if name.bare() == Some(MODIFIED) {
+            return self.modified();
+        }
+        if let Some((name, as_of)) = name.travel() {
+            self.only_in_lake(&name, "`AS OF` on")?;
+            return self.in_lake(&name, Some(&as_of));
+        }
         if let Some(table) = self.in_database(name)? {
             return self.source(name.to_string(), &table, false).map_err(|it| it.at(name.span));
         }
         let Some(declared) = self.get(ObjectKind::Table, name) else {
-            return match self.lake_table(name) {
-                Ok(table) => {
-                    Ok(Relation::Table(provider_as_source(freshet_query::provider(table))))
-                }
+            return match self.in_lake(name, None) {
                 Err(error) if error.cause() == Some(Cause::Missing) => {
                     self.listed(name)?.ok_or(error)
                 }
-                Err(error) => Err(error),
+                other => other,
             };
         };
         let relation = match &declared.located.statement {

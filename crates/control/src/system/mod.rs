@@ -2,6 +2,7 @@
 //! A statement sees each as it was when the statement was planned.
 
 mod information;
+mod lake;
 mod postgres;
 
 use std::sync::Arc;
@@ -65,6 +66,16 @@ const TABLES: &[Table] = tables! {
 
 const NAMESPACES: [(&str, &[Table]); 3] =
     [(SYSTEM, TABLES), (INFORMATION_SCHEMA, information::TABLES), (PG_CATALOG, postgres::TABLES)];
+
+/// What `"table$kind"` stands for.
+pub(crate) fn of_lake_table(
+    freshet: &Freshet,
+    table: &freshet_lake::Table,
+    kind: &str,
+) -> Result<Arc<dyn TableProvider>> {
+    let rows = lake::rows(freshet, table, kind)?;
+    Ok(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).map_err(planning)?))
+}
 
 pub(crate) fn find(
     scope: &Scope,

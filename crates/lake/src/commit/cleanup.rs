@@ -15,6 +15,7 @@ use iceberg::TableUpdate;
 use iceberg::spec::{
     ManifestEntry, ManifestFile, ManifestStatus, SnapshotRef, TableMetadataBuildResult,
 };
+use itertools::{Either, Itertools};
 
 use crate::TableOptions;
 use crate::deletes::vector;
@@ -48,11 +49,17 @@ impl Garbage {
         };
         let metadata = &table.metadata;
         let Ok(refs) = table.refs() else { return Self::default() };
-        let ids = |are_pins| {
-            refs.iter().filter(move |it| is_pin(it.0) == are_pins).map(|it| it.1.snapshot_id)
-        };
-        let (pins, named): (HashSet<_>, HashSet<_>) = (ids(true).collect(), ids(false).collect());
         let mut line: Vec<_> = table.ancestry(metadata.current_snapshot_id()).cloned().collect();
+        // A tag that a rollback has left outside the line is kept as a pin is.
+        let (pins, named): (HashSet<_>, HashSet<_>) = refs.iter().partition_map(|(name, it)| {
+            let is_aside =
+                || !it.is_branch() && !line.iter().any(|own| own.snapshot_id() == it.snapshot_id);
+            if is_pin(name) || is_aside() {
+                Either::Left(it.snapshot_id)
+            } else {
+                Either::Right(it.snapshot_id)
+            }
+        });
         let known: HashSet<_> =
             line.iter().map(|it| it.snapshot_id()).chain(pins.clone()).collect();
         if known.len() < metadata.snapshots().len() {

@@ -31,7 +31,7 @@ use crate::{Table, TableOptions};
 /// The work of several writers goes into one manifest, until that lists this many files.
 const MANIFEST_FILES: usize = 4000;
 
-type Written = (Layout, Vec<DataFile>);
+pub(super) type Written = (Layout, Vec<DataFile>);
 
 pub(super) struct Checkpoint<'a> {
     pub sink: &'a TableSink,
@@ -181,7 +181,10 @@ impl Checkpoint<'_> {
 }
 
 #[allow(clippy::result_large_err, reason = "`coalesce` asks for this type")]
-fn share_manifest(mut first: Written, second: Written) -> Result<Written, (Written, Written)> {
+pub(super) fn share_manifest(
+    mut first: Written,
+    second: Written,
+) -> Result<Written, (Written, Written)> {
     let is_alike = first.0.schema == second.0.schema && first.0.spec == second.0.spec;
     if !is_alike || first.1.len() >= MANIFEST_FILES {
         return Err((first, second));
@@ -231,7 +234,7 @@ pub(super) fn reshape(
 
 /// The table's own numbers for a layout that files were written with. Columns may have been added,
 /// renamed or dropped since, but none may come to read as NULL in place of what was written.
-fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
+pub(super) fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
     let had = written.schema.as_struct();
     for column in table.current_schema().as_struct().fields() {
         let is_needed = column.required && column.initial_default.is_none();

@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod evolve;
+mod statement;
 
 use std::collections::HashMap;
 
@@ -19,6 +20,7 @@ use iceberg::spec::{FormatVersion, Snapshot};
 use self::checkpoint::{Checkpoint, reshape};
 pub(crate) use self::checkpoint::{changed, check_not_lowered};
 use self::evolve::Projected;
+pub use self::statement::RowChange;
 use crate::commit::{apply, dropped};
 use crate::evolution::Projection;
 use crate::pin::Pin;

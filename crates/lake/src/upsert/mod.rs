@@ -75,6 +75,31 @@ impl Upserts {
         .await
     }
 
+    /// Takes out rows by their positions. It gives `None` if one of their files is gone.
+    pub async fn remove(
+        &self,
+        table: Table,
+        rows: Deleted,
+        added: Amount,
+        drafts: &mut Vec<String>,
+    ) -> Result<Option<Edit>> {
+        self.with_cache(drafts, move |Cache { manifests, deleted, .. }, memory, drafts| {
+            table.wait(inventory::refresh(manifests, &table.version))?;
+            let inventory = Inventory::new(manifests)?;
+            let (mut search, mut touched) = (Search::new(&table, &inventory, deleted), Vec::new());
+            for (location, positions) in rows {
+                let Some(&file) = inventory.by_location.get(location.as_str()) else {
+                    return Ok(None);
+                };
+                search.found[file] = positions;
+                touched.push(&inventory.data[file]);
+            }
+            search.read_deletes(touched.into_iter())?;
+            edit::write(search, added, memory / 4, drafts).map(Some)
+        })
+        .await
+    }
+
     /// Applies a mirror's steps to the table, or to nothing if they `replace` its rows. It gives
     /// `None` if a row lacks the one that it takes values from.
     pub async fn replay(

@@ -5,6 +5,7 @@
 //! which rows to skip as deleted. Only the files that the lake calls indirect take another way.
 
 mod filter;
+mod places;
 mod reader;
 
 use std::collections::BTreeMap;
@@ -31,6 +32,7 @@ use datafusion::physical_plan::union::UnionExec;
 use freshet_lake::{IndirectFile, PlainFile, Table};
 use futures::{TryStreamExt, stream};
 
+pub use self::places::provider_with_places;
 use self::reader::Readers;
 
 pub fn provider(table: Table) -> Arc<dyn TableProvider> {

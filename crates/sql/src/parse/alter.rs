@@ -1,17 +1,22 @@
-//! `ALTER` of a connection, a table or a view, which makes a new declaration of the old.
+//! `ALTER`. Of a connection, a declared table or a view, it makes a new declaration of the old.
 
 use freshet_core::{Error, Result, did_you_mean};
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::statement::Grammar;
-use super::{Alteration, Lines, Located, ObjectKind, Statement, literal};
+use super::statement::{Grammar, Syntax};
+use super::{Alteration, LakeAlteration, Lines, Located, ObjectKind, Statement, literal};
 use crate::Planner;
 use crate::error::{self, not_built};
 
 impl Grammar<'_> {
     pub fn alter(&mut self) -> Result<Statement> {
         let (kind, name) = (self.kind("ALTER", "")?, self.name()?);
+        if kind == ObjectKind::Table
+            && let Some(change) = self.in_lake()?
+        {
+            return Ok(Statement::AlterInLake { name, change });
+        }
         let change = if kind == ObjectKind::View {
             self.expect("AS")?;
             let first = error::span(self.0.peek_token_ref().span);
@@ -32,6 +37,43 @@ impl Grammar<'_> {
                 .at(error::span(self.0.peek_token_ref().span)));
         };
         Ok(Statement::Alter { kind, name, change })
+    }
+
+    fn in_lake(&mut self) -> Result<Option<LakeAlteration>> {
+        use LakeAlteration as A;
+        let column = |it: &mut Self| {
+            it.eat("COLUMN");
+            it.word()
+        };
+        Ok(Some(if self.eat_all(&["CREATE", "TAG"]) {
+            let name = self.name()?;
+            let (name, as_of) = name.travel().map_or((name, None), |it| (it.0, Some(it.1)));
+            A::CreateTag(name.to_string(), as_of)
+        } else if self.eat_all(&["DROP", "TAG"]) {
+            A::DropTag(self.name()?.to_string())
+        } else if self.eat_all(&["SET", "PARTITIONED", "BY"]) {
+            A::Partition(self.list(Self::partition)?)
+        } else if self.eat("ADD") {
+            let added = A::AddColumn(column(self)?, self.0.parse_data_type().syntax()?);
+            if self.eat("NOT") || self.eat("DEFAULT") {
+                return Err(not_built("a new column with NOT NULL or DEFAULT").at(self.last_span()));
+            }
+            added
+        } else if self.eat("DROP") {
+            A::DropColumn(column(self)?)
+        } else if !self.is_at(&["RENAME", "TO"]) && self.eat("RENAME") {
+            A::RenameColumn(column(self)?, self.expect("TO").and_then(|()| self.word())?)
+        } else if self.eat("ALTER") {
+            match column(self)? {
+                it if self.eat_all(&["DROP", "NOT", "NULL"]) => A::DropNotNull(it),
+                it if self.eat("TYPE") || self.eat_all(&["SET", "DATA", "TYPE"]) => {
+                    A::SetType(it, self.0.parse_data_type().syntax()?)
+                }
+                _ => return Err(self.expected("TYPE or DROP NOT NULL")),
+            }
+        } else {
+            return Ok(None);
+        }))
     }
 }
 

@@ -23,20 +23,17 @@ pub(super) fn tokens(words: &[&TokenWithSpan]) -> Result<()> {
         let next = |nth: usize, text| words.get(at + nth).is_some_and(|it| is(it, text));
         let opens = |nth: usize| words.get(at + nth).is_some_and(|it| it.token == Token::LParen);
         let is_window = |nth| opens(nth + 1) && WINDOWS.iter().any(|it| next(nth, *it));
-        let error = if next(0, "FOR") && next(2, "AS") && next(3, "OF") {
-            not_built("FOR … AS OF")
-                .with_help("`ASOF JOIN` finds the row that was current at a time")
-        } else if (next(0, "BY") && is_window(1)) || (next(0, "TABLE") && opens(1) && is_window(2))
-        {
-            Error::invalid("a window is written in FROM, as a function of its table").with_help(
-                "write `FROM tumble(clicks, ts, INTERVAL '1 minute') GROUP BY window_start`",
-            )
-        } else if next(0, "CHANGES") && opens(1) && next(2, "SELECT") {
-            Error::invalid("a query needs parentheses of its own here")
-                .with_help("write `changes((SELECT …))`")
-        } else {
-            continue;
-        };
+        let error =
+            if (next(0, "BY") && is_window(1)) || (next(0, "TABLE") && opens(1) && is_window(2)) {
+                Error::invalid("a window is written in FROM, as a function of its table").with_help(
+                    "write `FROM tumble(clicks, ts, INTERVAL '1 minute') GROUP BY window_start`",
+                )
+            } else if next(0, "CHANGES") && opens(1) && next(2, "SELECT") {
+                Error::invalid("a query needs parentheses of its own here")
+                    .with_help("write `changes((SELECT …))`")
+            } else {
+                continue;
+            };
         return Err(error.at(error::span(word.span)));
     }
     Ok(())
@@ -61,6 +58,13 @@ impl Visitor for Check {
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
         if !query.locks.is_empty() || query.for_clause.is_some() || query.settings.is_some() {
             return ControlFlow::Break(not_built("FOR or SETTINGS after a query"));
+        }
+        if matches!(
+            *query.body,
+            SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_)
+        ) {
+            let help = "a statement that writes stands alone; its subqueries may have a WITH";
+            return ControlFlow::Break(not_built("WITH or EXPLAIN before a write").with_help(help));
         }
         let mut pending = vec![(query.body.as_ref(), self.depth)];
         while let Some((set, depth)) = pending.pop() {

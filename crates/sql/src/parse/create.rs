@@ -188,7 +188,7 @@ impl Grammar<'_> {
         let _ = self.0.parse_keywords(&[Keyword::NOT, Keyword::ENFORCED]);
     }
 
-    fn partition(&mut self) -> Result<PartitionDef> {
+    pub(super) fn partition(&mut self) -> Result<PartitionDef> {
         let first = self.word()?;
         if !self.at_list() {
             return Ok(PartitionDef { transform: "identity".into(), column: first, width: None });

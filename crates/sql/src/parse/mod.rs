@@ -9,17 +9,21 @@ mod create;
 mod dialect;
 pub(crate) mod joins;
 mod like;
+pub(crate) mod modify;
 mod statement;
 mod syntax;
 mod text;
+mod travel;
 
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use freshet_core::{Cause, Error, Result, Span};
+pub use modify::{Action, FILE, MODIFIED, Modify, POSITION};
 pub(crate) use statement::Grammar;
 pub use syntax::*;
 pub use text::{Lines, hide_secrets, is_complete, literal, mentions, split};
+pub use travel::AsOf;
 
 use crate::error;
 
@@ -98,7 +102,7 @@ fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Locate
     check::tokens(&words)?;
     let parser = Parser::new(&dialect::Freshet)
         .with_recursion_limit(MAX_NESTING)
-        .with_tokens_with_locations(asof::respell(tokens)?);
+        .with_tokens_with_locations(travel::respell(asof::respell(tokens)?)?);
     let statement =
         Grammar(parser, lines).statement().map_err(|it| it.at(error::span(last.span)))?;
     let text = lines.slice(span).to_owned();

@@ -24,9 +24,9 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 12] = [
+const STATEMENTS: [&str; 16] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
-    "EXPLAIN", "ALTER",
+    "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE",
 ];
 
 impl Grammar<'_> {
@@ -52,6 +52,13 @@ impl Grammar<'_> {
             }
             "CREATE" => self.create()?,
             "INSERT" => self.insert()?,
+            "UPDATE" => self.update()?,
+            "DELETE" => self.delete()?,
+            "MERGE" => self.merge()?,
+            "TRUNCATE" => {
+                self.eat("TABLE");
+                Statement::Overwrite { table: self.name()?, columns: Vec::new(), query: None }
+            }
             "MIRROR" => {
                 let (from, into) = (self.name()?, self.expect("INTO").and_then(|()| self.name())?);
                 let with = if self.eat("WITH") { self.with()? } else { With::default() };
@@ -77,8 +84,8 @@ impl Grammar<'_> {
             }
             "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
             "ALTER" => self.alter()?,
-            word @ ("UPDATE" | "DELETE" | "MERGE" | "TRUNCATE" | "COPY" | "OPTIMIZE" | "VACUUM"
-            | "BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
+            word @ ("COPY" | "OPTIMIZE" | "VACUUM" | "BEGIN" | "COMMIT" | "GRANT" | "USE"
+            | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
             }
             word => {
@@ -90,10 +97,11 @@ impl Grammar<'_> {
     }
 
     fn insert(&mut self) -> Result<Statement> {
-        if self.eat("OVERWRITE") {
-            return Err(not_built("INSERT OVERWRITE").at(self.last_span()));
+        let overwrites = self.eat("OVERWRITE");
+        match overwrites {
+            true => _ = self.eat("TABLE") || self.eat("INTO"),
+            false => self.expect("INTO")?,
         }
-        self.expect("INTO")?;
         let table = self.name()?;
         let starts_query = matches!(
             self.0.peek_nth_token(1).token.to_string().to_uppercase().as_str(),
@@ -101,7 +109,11 @@ impl Grammar<'_> {
         );
         let has_columns = self.0.peek_token_ref().token == Token::LParen && !starts_query;
         let columns = if has_columns { self.list(Self::word)? } else { Vec::new() };
-        Ok(Statement::Insert { table, columns, query: self.query()? })
+        let query = self.query()?;
+        Ok(match overwrites {
+            true => Statement::Overwrite { table, columns, query: Some(query) },
+            false => Statement::Insert { table, columns, query },
+        })
     }
 
     /// Keys hold dots and hyphens, so they are whatever stands before the `=`.
@@ -132,7 +144,10 @@ impl Grammar<'_> {
     }
 
     pub fn query(&mut self) -> Result<Box<Query>> {
-        let mut query = self.0.parse_query().syntax()?;
+        Self::checked(self.0.parse_query().syntax()?)
+    }
+
+    pub(super) fn checked(mut query: Box<Query>) -> Result<Box<Query>> {
         check::tree(&query)?;
         joins::nest(&mut query);
         like::respell_escapes(&mut query);

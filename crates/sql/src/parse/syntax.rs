@@ -6,6 +6,7 @@ pub use datafusion::sql::sqlparser::ast::{DataType as SqlType, Expr as SqlExpr, 
 use freshet_core::Span;
 use freshet_core::options::Options;
 
+use super::{AsOf, Modify};
 use crate::command::Command;
 
 #[derive(Clone, Debug)]
@@ -13,18 +14,50 @@ pub enum Statement {
     CreateConnection(CreateConnection),
     CreateTable(Box<CreateTable>),
     CreateView(CreateView),
-    Insert { table: Name, columns: Vec<Word>, query: Box<Query> },
+    Insert {
+        table: Name,
+        columns: Vec<Word>,
+        query: Box<Query>,
+    },
+    /// `INSERT OVERWRITE` or, without a query, `TRUNCATE`.
+    Overwrite {
+        table: Name,
+        columns: Vec<Word>,
+        query: Option<Box<Query>>,
+    },
+    Modify(Modify),
     Query(Box<Query>),
     Mirror(Mirror),
-    Explain { analyze: bool, query: Box<Query> },
-    Set { key: String, value: String },
-    Drop { kind: ObjectKind, name: Name, if_exists: bool },
+    Explain {
+        analyze: bool,
+        query: Box<Query>,
+    },
+    Set {
+        key: String,
+        value: String,
+    },
+    Drop {
+        kind: ObjectKind,
+        name: Name,
+        if_exists: bool,
+    },
     Show(ObjectKind),
     ShowFunctions,
-    ShowCreate { kind: ObjectKind, name: Name },
+    ShowCreate {
+        kind: ObjectKind,
+        name: Name,
+    },
     Describe(Name),
     DescribeFile(String),
-    Alter { kind: ObjectKind, name: Name, change: Alteration },
+    Alter {
+        kind: ObjectKind,
+        name: Name,
+        change: Alteration,
+    },
+    AlterInLake {
+        name: Name,
+        change: LakeAlteration,
+    },
     Command(Command),
 }
 
@@ -34,6 +67,19 @@ pub enum Alteration {
     Reset(Vec<String>),
     /// A view's new query, as it was written.
     Query(String),
+}
+
+/// What only a lake table can undergo.
+#[derive(Clone, Debug)]
+pub enum LakeAlteration {
+    AddColumn(Word, SqlType),
+    DropColumn(Word),
+    RenameColumn(Word, Word),
+    SetType(Word, SqlType),
+    DropNotNull(Word),
+    Partition(Vec<PartitionDef>),
+    CreateTag(String, Option<AsOf>),
+    DropTag(String),
 }
 
 impl Statement {
@@ -55,6 +101,8 @@ impl Statement {
                 Some(query)
             }
             Self::CreateTable(table) => table.query.as_deref(),
+            Self::Overwrite { query, .. } => query.as_deref(),
+            Self::Modify(it) => Some(&it.query),
             _ => None,
         }
     }
@@ -62,7 +110,9 @@ impl Statement {
     /// Whether it writes rows somewhere.
     pub fn writes(&self) -> bool {
         match self {
-            Self::Insert { .. } | Self::Mirror(_) => true,
+            Self::Insert { .. } | Self::Overwrite { .. } | Self::Modify(_) | Self::Mirror(_) => {
+                true
+            }
             Self::CreateTable(table) => table.query.is_some(),
             _ => false,
         }

@@ -23,7 +23,7 @@ use super::types::{Types, in_micros};
 use super::{Planner, relations, spelling};
 use crate::current::Current;
 use crate::error::{planning, span};
-use crate::parse::{ColumnDef, ColumnValue, CreateTable, SqlExpr, WatermarkDef};
+use crate::parse::{ColumnDef, ColumnValue, CreateTable, SqlExpr, SqlType, WatermarkDef, Word};
 use crate::{ReadOptions, SourceTable, Watermark};
 
 impl Planner {
@@ -41,6 +41,12 @@ impl Planner {
                 .at(name.span));
         }
         self.stored(&table.columns).map(Schema::new)
+    }
+
+    pub fn stored_column(&self, name: &Word, data_type: &SqlType) -> Result<Field> {
+        let (name, data_type) = (name.clone(), Some(data_type.clone()));
+        let column = ColumnDef { name, data_type, nullable: true, value: ColumnValue::Stored };
+        Ok(Schema::new(self.stored(&[column])?).field(0).clone())
     }
 
     /// Opens a declared table for reading. `options` are its own, less its connection.

@@ -11,6 +11,7 @@ mod dependencies;
 mod exact;
 mod lateral;
 mod log;
+mod modify;
 mod multiset;
 mod null_keys;
 mod parameters;

@@ -151,6 +151,7 @@ impl Session {
             Some((verb, written)) => self.wire.put(&CommandComplete::new(match verb.as_str() {
                 "SELECT" => format!("SELECT {sent}"),
                 "INSERT" => format!("INSERT 0 {written}"),
+                "UPDATE" | "DELETE" | "MERGE" => format!("{verb} {written}"),
                 other => other.into(),
             })),
         }

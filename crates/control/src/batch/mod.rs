@@ -1,5 +1,7 @@
 //! Runs a script's statements once, one after the other. Each write is one commit.
 
+mod change;
+
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -105,7 +107,11 @@ pub(crate) fn describe(
                 .because(Cause::Syntax));
         }
     };
-    let (planner, scope) = (&freshet.planner, Scope::load(freshet, freshet.around.clone(), false)?);
+    let (planner, mut scope) =
+        (&freshet.planner, Scope::load(freshet, freshet.around.clone(), false)?);
+    if let Statement::Modify(modify) = &located.statement {
+        scope.modify(&modify.table)?;
+    }
     let mut parameters = known.to_vec();
     parameters.resize(located.parameters, None);
     if let Some(query) = located.statement.query().filter(|_| parameters.contains(&None)) {
@@ -177,6 +183,11 @@ impl Batch<'_> {
             Statement::Insert { table, columns, query } => {
                 self.write(self.scope.insert(table, columns, query, &Planned::new())?, false)
             }
+            Statement::AlterInLake { name, change } => self.scope.alter_in_lake(name, change),
+            Statement::Overwrite { table, columns, query } => {
+                self.overwrite(table, columns, query.as_deref())
+            }
+            Statement::Modify(modify) => self.modify(modify),
             Statement::Query(query) => self
                 .answer(planner.query(query, &self.scope)?, |mut answer| {
                     reply.rows(answer.schema(), &mut answer)
@@ -273,17 +284,15 @@ impl Batch<'_> {
         }
     }
 
-    fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
-        let (freshet, settings) = (self.scope.freshet, self.config.settings());
+    fn request(&self, is_stored: bool, replace: bool) -> WriteRequest {
         // Rows that are printed keep their order.
-        let writers = if target.is_stored() { self.resources().parallelism } else { 1 };
-        let request = WriteRequest {
-            pipeline: None,
-            changes: Changes::Appends,
-            replace,
-            writers,
-            memory: writer_memory(settings.query.max_memory),
-        };
+        let writers = if is_stored { self.resources().parallelism } else { 1 };
+        let memory = writer_memory(self.config.settings().query.max_memory);
+        WriteRequest { pipeline: None, changes: Changes::Appends, replace, writers, memory }
+    }
+
+    fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
+        let (freshet, request) = (self.scope.freshet, self.request(target.is_stored(), replace));
         let (work, written) = self.answer(query, |answer| {
             answer.write(&target.sink.schema(), freshet.wait(target.sink.open(&request))?)
         })?;

@@ -1,0 +1,93 @@
+//! The statements that take rows out of a lake table. One that is overtaken is computed again.
+
+use std::time::Duration;
+
+use arrow::datatypes::SchemaRef;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use datafusion::logical_expr::LogicalPlan;
+use freshet_core::sink::SinkWriter;
+use freshet_core::{Cause, Result};
+use freshet_lake::RowChange;
+use freshet_query::cancelled;
+use freshet_sql::parse::{Action, Modify, Name, Query, Word};
+
+use super::Batch;
+
+const MAX_RERUNS: usize = 20;
+
+impl Batch<'_> {
+    pub(super) fn modify(&mut self, modify: &Modify) -> Result<()> {
+        let may_repeat = matches!(modify.actions.as_slice(), [Action::Delete]) && !modify.is_merge;
+        self.until_landed(|batch| {
+            let (freshet, table) = (batch.freshet, batch.scope.modify(&modify.table)?);
+            let plan = freshet.planner.modify(modify, &table.schema(), &batch.scope)?;
+            let (sink, change) = (freshet.lake.insert_sink(&table), RowChange::modifying(table));
+            let writers = freshet.wait(sink.open(&batch.request(true, false)))?;
+            let writers = writers.into_iter().map(|it| change.writer(it, may_repeat)).collect();
+            batch.land(plan, None, writers, change)
+        })
+    }
+
+    pub(super) fn overwrite(
+        &mut self,
+        name: &Name,
+        columns: &[Word],
+        query: Option<&Query>,
+    ) -> Result<()> {
+        self.until_landed(|batch| {
+            let (freshet, table) = (batch.freshet, batch.scope.modify(name)?);
+            let (sink, change) = (freshet.lake.insert_sink(&table), |has_read_it| {
+                RowChange::replacing(table, has_read_it)
+            });
+            let Some(query) = query else {
+                return freshet.wait(change(false).commit(&freshet.lake, &[]));
+            };
+            let plan = freshet.planner.conform(
+                freshet.planner.query(query, &batch.scope)?,
+                &sink.schema(),
+                columns,
+            )?;
+            let writers = freshet.wait(sink.open(&batch.request(true, false)))?;
+            batch.land(plan, Some(sink.schema()), writers, change(batch.scope.has_read_modified()))
+        })
+    }
+
+    /// Its rejects are kept only if it lands.
+    fn land(
+        &mut self,
+        plan: LogicalPlan,
+        columns: Option<SchemaRef>,
+        writers: Vec<Box<dyn SinkWriter>>,
+        change: RowChange,
+    ) -> Result<u64> {
+        let (freshet, cancel) = (self.freshet, self.call.cancel.clone());
+        self.answer(plan, |answer| {
+            let columns = columns.unwrap_or_else(|| answer.schema());
+            let (work, _) = answer.write(&columns, writers)?;
+            match cancel.is_cancelled() {
+                true => Err(cancelled()),
+                false => freshet.wait(change.commit(&freshet.lake, &work)),
+            }
+        })
+    }
+
+    fn until_landed(&mut self, attempt: impl Fn(&mut Self) -> Result<u64>) -> Result<()> {
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(500));
+        let mut delays = delays.with_max_times(MAX_RERUNS).with_jitter().build();
+        loop {
+            match attempt(self) {
+                Err(error) if error.cause() == Some(Cause::Conflict) => {
+                    let spent = || {
+                        error.with_help(format!(
+                            "it was tried {MAX_RERUNS} more times; stop what else writes the table"
+                        ))
+                    };
+                    std::thread::sleep(delays.next().ok_or_else(spent)?);
+                }
+                changed => return changed.map(|rows| self.totals.written += rows),
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A lake table whose rows tell their file and their position, for a statement that changes them.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use freshet_core::batch::assemble;
+use freshet_lake::{IndirectFile, Table};
+use freshet_sql::parse::{FILE, POSITION};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{external, filter};
+
+pub fn provider_with_places(table: Table) -> Arc<dyn TableProvider> {
+    let places =
+        [Field::new(FILE, DataType::Utf8View, true), Field::new(POSITION, DataType::UInt64, true)];
+    let fields =
+        Vec::from_iter(table.schema().fields().iter().cloned().chain(places.map(Arc::new)));
+    Arc::new(Placed { table, schema: Schema::new(fields).into() })
+}
+
+#[derive(Debug)]
+struct Placed {
+    table: Table,
+    schema: SchemaRef,
+}
+
+#[async_trait]
+impl TableProvider for Placed {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let count = self.schema.fields().len();
+        let wanted = projection.cloned().unwrap_or_else(|| (0..count).collect());
+        let columns = Vec::from_iter(wanted.iter().copied().filter(|it| *it < count - 2));
+        let place = |it: &usize| {
+            columns
+                .iter()
+                .position(|own| own == it)
+                .unwrap_or_else(|| columns.len() + 2 + it - count)
+        };
+        let (order, schema) =
+            (Vec::from_iter(wanted.iter().map(place)), Arc::new(self.schema.project(&wanted)?));
+        let files = self
+            .table
+            .files(&columns, filter::predicate(&self.table, filters))
+            .await
+            .map_err(external)?;
+        let shares = session.config().target_partitions().min(files.len()).max(1);
+        let share = |nth: usize| {
+            let files = files.iter().skip(nth).step_by(shares).cloned().collect();
+            let (table, columns, order, schema) =
+                (self.table.clone(), columns.clone(), order.clone(), schema.clone());
+            Arc::new(Share { table, files, columns, order, schema }) as _
+        };
+        let shares = (0..shares).map(share).collect();
+        Ok(Arc::new(StreamingTableExec::try_new(schema.clone(), shares, None, [], false, limit)?))
+    }
+}
+
+#[derive(Debug)]
+struct Share {
+    table: Table,
+    files: Vec<IndirectFile>,
+    columns: Vec<usize>,
+    /// Where each wanted column is among those and the two places.
+    order: Vec<usize>,
+    schema: SchemaRef,
+}
+
+impl PartitionStream for Share {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let (table, columns, order, schema) =
+            (self.table.clone(), self.columns.clone(), self.order.clone(), self.schema.clone());
+        let rows =
+            stream::iter(self.files.clone()).map(move |file| table.read_placed(file, &columns));
+        let arrange = move |rows: freshet_core::Result<RecordBatch>| {
+            let rows = rows?;
+            assemble(
+                &schema,
+                order.iter().map(|it| rows.column(*it).clone()).collect(),
+                rows.num_rows(),
+            )
+        };
+        let rows = rows.try_flatten().map(arrange).map_err(external);
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows))
+    }
+}
