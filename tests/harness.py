@@ -3,11 +3,12 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,13 @@ class Project:
         uri = f"sqlite:///{self.dir}/.freshet/lake/catalog.db"
         options = self.catalog_options | {"init_catalog_tables": "false"}
         return SqlCatalog("lake", uri=uri, **options).load_table(name)
+
+    @contextmanager
+    def catalog_locked(self) -> Iterator[None]:
+        """Nothing can commit meanwhile."""
+        with closing(sqlite3.connect(self.dir / ".freshet/lake/catalog.db", DEADLINE)) as catalog:
+            catalog.execute("BEGIN IMMEDIATE")
+            yield
 
     def rows(self, table: str) -> list[Row]:
         return self.table(table).scan().to_arrow().to_pylist()

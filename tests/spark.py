@@ -54,6 +54,32 @@ class Spark:
     def sql(self, text: str) -> list[Row]:
         return [row.asDict() for row in self.session.sql(text).collect()]
 
+    def attach(self, url: str) -> str:
+        """Gives the name of a new catalog, which is the REST catalog at `url`."""
+        name = f"rest{uuid.uuid4().hex}"
+        settings = {"": "org.apache.iceberg.spark.SparkCatalog", ".type": "rest", ".uri": url}
+        for key, value in (settings | {".cache-enabled": "false"}).items():
+            self.session.conf.set(f"spark.sql.catalog.{name}{key}", value)
+        return name
+
+    def delete_equal(self, name: str, column: str, values: list[str | None]) -> None:
+        """Commits an equality delete, which Spark's SQL never writes, with its Iceberg library."""
+        java, gateway = self.session._jvm.org.apache.iceberg, self.session.sparkContext._gateway
+        table = java.spark.Spark3Util.loadIcebergTable(self.session._jsparkSession, name)
+        key, ids = table.schema().select([column]), gateway.new_array(gateway.jvm.int, 1)
+        ids[0] = key.findField(column).fieldId()
+        factory = java.data.GenericAppenderFactory(table.schema(), table.spec(), ids, key, None)
+        file = table.io().newOutputFile(f"{table.location()}/data/{uuid.uuid4()}.parquet")
+        output = java.encryption.EncryptedFiles.plainAsEncryptedOutput(file)
+        writer = factory.newEqDeleteWriter(output, java.FileFormat.PARQUET, None)
+        for value in values:
+            record = java.data.GenericRecord.create(key)
+            record.setField(column, value)
+            writer.write(record)
+        writer.close()
+        table.newRowDelta().addDeletes(writer.toDeleteFile()).commit()
+        self.sql(f"REFRESH TABLE {name}")
+
     @contextmanager
     def changing(self, project: Project, table: str) -> Iterator[str]:
         """Gives the table's name in Spark. No pipeline may commit to it meanwhile."""

@@ -83,8 +83,11 @@ def step(rng: random.Random) -> tuple[str, str | None]:
             (f"INSERT OVERWRITE t {rows}", f"TRUNCATE t; INSERT INTO t {rows}"),
             ("TRUNCATE t", None),
             (f"ALTER TABLE t SET PARTITIONED BY ({rng.choice(PARTITIONINGS)})", "SELECT 1"),
+            (f"ALTER TABLE t SET SORTED BY ({rng.choice(['', 's DESC, id', 'k NULLS FIRST'])})", "SELECT 1"),
+            (f"OPTIMIZE t {rng.choice(['', 'FULL'])}", "SELECT 1"),
+            ("VACUUM t WITH (keep_snapshots = 1, keep_orphans_for = '0s', force = true)", "SELECT 1"),
         ],
-        [8, 3, 1, 5, 1, 6, 0.5, 0.3, 1],
+        [8, 3, 1, 5, 1, 6, 0.5, 0.3, 1, 1, 3, 2],
     )[0]
 
 
@@ -103,7 +106,7 @@ def test_sequences_equal_duckdb(
         rng, duck = random.Random(seed * 10 + format_version), duckdb.connect()
         duck.execute(f"CREATE TABLE t ({COLUMNS})").fetchall()
         server.sql(f"""DROP TABLE IF EXISTS t; CREATE TABLE t ({COLUMNS})
-            WITH (format_version = {format_version}, keep_snapshots = 2, keep_snapshots_for = '1ms')""")  # fmt: skip
+            WITH (format_version = {format_version}, keep_snapshots = 2, keep_snapshots_for = '1ms', maintenance = 'off')""")  # fmt: skip
         for _ in range(15):
             ours, theirs = step(rng)
             duck.execute(theirs or ours).fetchall()

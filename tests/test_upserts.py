@@ -149,8 +149,10 @@ def test_older_snapshots_and_tags_read_after_a_middle_one_expires(project: Proje
             del states[middle]
             short = "keep_snapshots = 1, keep_snapshots_for = '0s'"
             feed.script = feed.script.replace("format_version = 2", short)
-    for snapshot, rows in states.items():
-        assert bag(table.scan(snapshot_id=snapshot).to_arrow().to_pylist()) == rows
+    kept = {it.snapshot_id for it in table.snapshots()}
+    assert {first, table.current_snapshot().snapshot_id} < kept
+    for snapshot in kept:
+        assert bag(table.scan(snapshot_id=snapshot).to_arrow().to_pylist()) == states[snapshot]
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -58,3 +58,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The last run of the job {{ $labels.name }} failed"
+
+      - alert: FreshetTableNeedsMaintenance
+        expr: freshet_table_needs_maintenance == 1 or freshet_table_maintenance_failed == 1
+        for: 6h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.table }} is out of shape; system.table_health says why"

@@ -27,7 +27,7 @@ use freshet_control::{
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
-use freshet_files::{FileConnector, S3Connector};
+use freshet_files::{BucketConnector, FileConnector};
 use freshet_postgres::PostgresConnector;
 use freshet_server::Admin;
 use freshet_sql::command::{self, PipelineAction, Reset};
@@ -141,7 +141,9 @@ fn wiring(cli: &Cli) -> Wiring {
     Wiring {
         connectors: vec![
             Arc::new(FileConnector),
-            Arc::new(S3Connector),
+            Arc::new(BucketConnector::S3),
+            Arc::new(BucketConnector::Gcs),
+            Arc::new(BucketConnector::Azure),
             Arc::new(PostgresConnector),
         ],
         outlets: vec![

@@ -9,6 +9,7 @@
 
 mod files;
 mod keys;
+mod lake;
 mod layers;
 mod resolve;
 mod server;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
+pub use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::layers::Assignment;
 pub use crate::layers::Layers;
 pub use crate::server::{
@@ -30,8 +32,7 @@ pub use crate::server::{
     SslMode, TlsSettings,
 };
 pub use crate::settings::{
-    LakeSettings, LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings,
-    Settings,
+    LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings, Settings,
 };
 
 /// The settings in force.

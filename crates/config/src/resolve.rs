@@ -100,7 +100,9 @@ fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
         let fits = text.parse::<Period>().is_ok_and(|it| !it.0.is_zero());
         (fits, "a duration above zero, like 10s".into())
     } else if schema["x-unit"] == "size" {
-        let fits = text.parse::<Size>().is_ok_and(|it| it >= MIN_MEMORY);
+        let fits = text
+            .parse::<Size>()
+            .is_ok_and(|it| it >= MIN_MEMORY || (it.0 == 0 && schema["x-may-be-zero"] == true));
         (fits, format!("a size of at least {MIN_MEMORY}, like 512MiB"))
     } else if is("integer") {
         let least = schema["minimum"].as_i64().unwrap_or_default();

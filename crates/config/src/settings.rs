@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sysinfo::{MemoryRefreshKind, System};
 
+use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::server::{
     AdminSettings, ApiSettings, DatabaseSettings, FilesSettings, JobsSettings, ListenerSettings,
     LogsSettings, SecretsSettings, TlsSettings,
@@ -31,6 +32,8 @@ pub struct Settings {
     /// How often a pipeline takes a checkpoint and commits its output.
     pub default_checkpoint_interval: Period,
     pub lake: LakeSettings,
+    pub maintenance: MaintenanceSettings,
+    pub cache: CacheSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
@@ -51,15 +54,6 @@ pub struct Settings {
     pub tls: TlsSettings,
     /// Connections by name, each with its `type` and that type's options.
     pub connections: BTreeMap<String, Options>,
-}
-
-/// The built-in Iceberg catalog.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case", deny_unknown_fields)]
-pub struct LakeSettings {
-    /// Where new tables keep their files: a folder, or `s3://bucket/prefix`. By default
-    /// `<data-dir>/lake`.
-    pub warehouse: String,
 }
 
 /// Streaming pipelines.
@@ -103,6 +97,8 @@ pub struct QuerySettings {
     pub max_memory: Size,
     /// How long a statement may run. By default, no limit; on a server, 5 minutes, but for jobs.
     pub timeout: Option<Period>,
+    /// Whether a server may answer from its cache of results, which is never stale.
+    pub use_cache: bool,
     /// How many queries a server runs at once.
     #[schemars(range(min = 1, max = 10_000))]
     pub max_concurrent: usize,
@@ -182,9 +178,21 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
     vec![
         ("data-dir", json!(".freshet")),
         ("default-checkpoint-interval", json!("10s")),
+        ("maintenance.enabled", json!(true)),
+        ("maintenance.interval", json!("10s")),
+        ("maintenance.vacuum-interval", json!("6h")),
+        ("maintenance.max-percent", json!(25)),
+        ("maintenance.max-size", json!("2GiB")),
+        ("maintenance.health-interval", json!("1m")),
+        ("maintenance.deep-health-interval", json!("30m")),
+        ("maintenance.history-size", json!(100)),
+        ("cache.metadata-size", json!("64MiB")),
+        ("cache.result-size", json!("64MiB")),
+        ("cache.data-size", json!("0B")),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),
+        ("query.use-cache", json!(true)),
         ("query.max-concurrent", json!(100)),
         ("query.max-concurrent-per-user", json!(32)),
         ("query.queue-timeout", json!("5s")),

@@ -12,7 +12,7 @@ use freshet_sql::{Planner, Relation, Relations};
 use itertools::Itertools;
 
 use crate::rows::{Declaration, Row, rows};
-use crate::scope::{Scope, lake_name, undeclared_error};
+use crate::scope::{Scope, undeclared_error};
 use crate::{Freshet, Reply};
 
 pub(crate) fn send(batch: RecordBatch, reply: &mut dyn Reply) -> Result<()> {
@@ -67,7 +67,14 @@ fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
         ObjectKind::Connection => scope.connections(),
         ObjectKind::View => declared.filter(|it| it.1 == kind.to_string()).collect(),
         ObjectKind::Table => {
-            let in_lake = scope.freshet.wait(scope.freshet.lake.tables())?;
+            let mut in_lake = Vec::new();
+            for (catalog, found) in crate::catalogs::survey(scope) {
+                match found {
+                    Ok((_, tables)) => in_lake.extend(tables),
+                    Err(error) if catalog == freshet_lake::LAKE => return Err(error),
+                    Err(error) => tracing::warn!(catalog, %error, "could not list its tables"),
+                }
+            }
             let in_databases = scope.connections().into_iter().flat_map(|(name, kind)| {
                 let tables = scope.database(&name).ok().map(|it| it.1.tables());
                 let warn =
@@ -88,7 +95,7 @@ fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Result<RecordBat
     let sql = match scope.get(kind, name) {
         Some(declared) => hide_secrets(&declared.located.text),
         None if kind == ObjectKind::Table && scope.in_database(name)?.is_none() => {
-            let (table, full) = (scope.lake_table(name)?, lake_name(name)?);
+            let (table, full) = (scope.lake_table(name)?, scope.lake_name(name)?);
             let column = |it: &Field| {
                 let required = if it.is_nullable() { "" } else { " NOT NULL" };
                 format!(
@@ -98,12 +105,17 @@ fn show_create(scope: &Scope, kind: ObjectKind, name: &Name) -> Result<RecordBat
                 )
             };
             let columns = table.schema().fields().iter().map(|it| column(it)).join(", ");
-            let partitions = match table.describe_partitioning().join(", ") {
-                none if none.is_empty() => none,
-                partitions => format!(" PARTITIONED BY ({partitions})"),
-            };
-            let (namespace, name) = (Planner::quoted(&full.namespace), Planner::quoted(&full.name));
-            format!("CREATE TABLE lake.{namespace}.{name} ({columns}){partitions}")
+            let clauses = [
+                ("PARTITIONED", table.describe_partitioning()),
+                ("SORTED", table.describe_order()),
+            ];
+            let clauses = clauses
+                .iter()
+                .filter(|it| !it.1.is_empty())
+                .map(|it| format!(" {} BY ({})", it.0, it.1.join(", ")));
+            let name =
+                [full.catalog, full.namespace, full.name].map(|it| Planner::quoted(&it)).join(".");
+            format!("CREATE TABLE {name} ({columns}){}", String::from_iter(clauses))
         }
         None => {
             return Err(undeclared_error(kind, name));

@@ -7,12 +7,14 @@
 
 mod backup;
 mod batch;
+mod catalogs;
 mod command;
 mod deploy;
 mod inspect;
 mod jobs;
 mod locks;
 mod logs;
+mod maintenance;
 mod mirror;
 mod moment;
 mod pipeline;
@@ -28,10 +30,12 @@ mod vault;
 
 /// The rows of answers, for those who describe them.
 pub mod answers {
+    pub use crate::catalogs::{CatalogAnswer, CatalogRow};
     pub use crate::deploy::{ChangeRow, SavepointRow, VersionRow};
     pub use crate::inspect::{ConnectionTest, Named};
     pub use crate::jobs::{JobRow, JobRunRow};
     pub use crate::logs::LogLine;
+    pub use crate::maintenance::{HealthRow, MaintenanceRow};
     pub use crate::pipeline::{PipelineRow, PipelineStatus};
     pub use crate::rows::{DESCRIPTION, Declaration, Row};
     pub use crate::service::QueryRow;
@@ -41,18 +45,19 @@ pub mod answers {
 
 use std::sync::Arc;
 
-use freshet_config::Config;
+use freshet_config::{Config, Settings};
 use freshet_core::Result;
 use freshet_core::connector::{Connection, Connector, Surroundings};
-use freshet_core::options;
 use freshet_core::time::Clock;
 pub use freshet_engine::{Ending, Metrics, Monitor, Progress};
-use freshet_lake::{Catalog, Lake, SqliteCatalog};
+pub use freshet_lake::TableName;
+pub use freshet_lake::served::Call as CatalogCall;
+use freshet_lake::{CacheSizes, Catalog, Lake, SqlCatalog};
 use freshet_meta::{Definition, Meta, Record};
 pub use freshet_meta::{Start, State};
 use freshet_sql::Planner;
 pub use freshet_state::Totals;
-use freshet_store::{S3Options, Stores};
+use freshet_store::{Access, Stores};
 use serde_json::{Value, json};
 
 pub use backup::restore;
@@ -85,27 +90,27 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// An `s3` connection in the settings also gives the keys to its bucket for checkpoints and
-    /// the lake.
+    /// A bucket's connection in the settings also gives the keys to it for checkpoints and the lake.
     pub fn new(config: &Config, around: &Surroundings) -> Result<Self> {
         let settings = config.settings();
-        let buckets = settings
-            .connections
-            .iter()
-            .filter(|(_, it)| it.get("type").is_some_and(|it| it == "s3"));
-        let buckets = buckets.map(|(name, options)| {
+        let buckets = settings.connections.iter().filter_map(|(name, options)| {
             let mut options = options.clone();
-            options.remove("type");
-            options::parse::<S3Options>(&options)
-                .map_err(|it| it.context(format!("connections.{name}")))
+            let access = Access::parse(options.remove("type")?.as_str()?, &options)?;
+            Some(access.map_err(|it| it.context(format!("connections.{name}"))))
         });
         Ok(Self {
             stores: Stores::new(around.clone(), buckets.collect::<Result<_>>()?),
-            catalog: Arc::new(SqliteCatalog::new(
-                settings.data_dir.join("lake").join("catalog.db"),
-            )),
+            catalog: Arc::new(SqlCatalog::sqlite(catalog_file(settings))),
         })
     }
+}
+
+fn catalog_file(settings: &Settings) -> std::path::PathBuf {
+    settings.data_dir.join("lake").join("catalog.db")
+}
+
+fn cache_dir(settings: &Settings) -> std::path::PathBuf {
+    settings.cache.data_dir.clone().unwrap_or_else(|| settings.data_dir.join("cache"))
 }
 
 /// One data directory, and all that works on it. Making one touches nothing.
@@ -120,6 +125,8 @@ pub struct Freshet {
     planner: Planner,
     stores: Stores,
     lake: Lake,
+    catalogs: catalogs::Catalogs,
+    health: maintenance::Board,
     meta: Meta,
     vault: vault::Vault,
     stored: scope::Stored,
@@ -147,7 +154,13 @@ impl Freshet {
                 settings.lake.warehouse.clone(),
                 stores.clone(),
                 clock.clone(),
-            ),
+            )
+            .with_caches(&CacheSizes {
+                memory: settings.cache.metadata_size.0,
+                disk: Some((cache_dir(settings), settings.cache.data_size.0)).filter(|it| it.1 > 0),
+            }),
+            catalogs: Default::default(),
+            health: Default::default(),
             meta: Meta::new(&config),
             planner: Planner::with_clock(clock.clone())?,
             stand_ins: None,

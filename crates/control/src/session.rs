@@ -19,7 +19,9 @@ use crate::batch::Call;
 use crate::pipeline::{self, Pipeline, Run};
 use crate::rows::{Row, rows};
 use crate::service::Visit;
-use crate::{Apply, Freshet, Verdict, backup, batch, deploy, inspect, jobs, testing};
+use crate::{
+    Apply, CatalogCall, Freshet, Verdict, backup, batch, catalogs, deploy, inspect, jobs, testing,
+};
 
 /// Who asks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,6 +99,8 @@ pub enum Request<'a> {
         file: &'a Script,
         filter: &'a str,
     },
+    /// Another engine's, to the built-in catalog. Its answer is one row.
+    Catalog(&'a CatalogCall),
     /// Writes the data directory to this file.
     Backup(&'a Path),
     /// The names of tables, columns and functions, to complete with.
@@ -210,7 +214,7 @@ impl Session {
             Request::Apply(apply) => {
                 let visit = self.visit(&apply.to_string(), &CancellationToken::new());
                 visit.record(reply, |reply| {
-                    visit.allow_writes(!apply.is_dry_run)?;
+                    freshet.allow_writes(!apply.is_dry_run)?;
                     deploy::apply(freshet, apply, self.principal.name(), reply)
                 })
             }
@@ -223,6 +227,10 @@ impl Session {
             Request::Test { file, filter } => {
                 testing::run(freshet, &self.config, file, filter, reply)
             }
+            Request::Catalog(call) => {
+                freshet.allow_writes(call.writes())?;
+                inspect::send(catalogs::serve(freshet, call)?, reply)
+            }
             Request::Backup(file) => backup::write(freshet, file, reply),
             Request::Names => inspect::send(inspect::names(freshet)?, reply),
         }
@@ -232,7 +240,10 @@ impl Session {
     fn authorize(&self, request: &Request) -> Result<()> {
         match (&self.principal, request) {
             (Principal::Local, _) => Ok(()),
-            (Principal::User(_), Request::Sql { .. } | Request::Describe { .. }) => Ok(()),
+            (
+                Principal::User(_),
+                Request::Sql { .. } | Request::Describe { .. } | Request::Catalog(_),
+            ) => Ok(()),
             (Principal::User(_), Request::Command(..) | Request::Apply(_) | Request::Names) => {
                 Ok(())
             }

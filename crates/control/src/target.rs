@@ -3,21 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow::compute::SortOptions;
 use arrow::datatypes::Schema;
 use datafusion::logical_expr::LogicalPlan;
 use freshet_core::database::TableId;
 use freshet_core::sink::Sink;
 use freshet_core::{Error, Result};
-use freshet_lake::{PartitionBy, Shape, TableName};
+use freshet_lake::{Lake, PartitionBy, Shape, SortBy, TableName};
 use freshet_sql::Planner;
 use freshet_sql::error::not_built;
 use freshet_sql::parse::{
-    CreateTable, IfExists, Name, ObjectKind, PartitionDef, Query, Statement, Word,
+    CreateTable, IfExists, Name, ObjectKind, PartitionDef, Query, SortDef, Statement, Word,
 };
 use freshet_state::recovery::Role;
 use itertools::Itertools;
 
-use crate::scope::{STDOUT, Scope, connected_name, lake_name};
+use crate::scope::{STDOUT, Scope, connected_name};
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -25,7 +26,7 @@ pub(crate) struct Target {
     pub role: Role,
     pub sink: Arc<dyn Sink>,
     /// If it is a lake table.
-    pub table: Option<TableName>,
+    pub table: Option<(Lake, TableName)>,
     /// If it is one that its statement describes.
     pub shape: Option<Shape>,
 }
@@ -49,7 +50,8 @@ pub(crate) type Planned = BTreeMap<String, Target>;
 pub(crate) fn is_in_lake(table: &CreateTable) -> bool {
     let options = &table.with.options;
     let connection = options.get("connection");
-    connection.map_or(!options.contains_key("path"), |it| it == "lake")
+    connection
+        .map_or(!options.contains_key("path"), |it| it == "lake" && !options.contains_key("table"))
 }
 
 impl Scope<'_> {
@@ -61,8 +63,12 @@ impl Scope<'_> {
             columns = planner.columns(&plan)?;
         }
         let mut target = match self.in_database(&table.name)? {
-            Some(_) if !table.with.keys.is_empty() || !table.partitioned_by.is_empty() => {
-                let message = "a database's table takes no options and no partitions";
+            Some(_)
+                if !table.with.keys.is_empty()
+                    || !table.partitioned_by.is_empty()
+                    || !table.sorted_by.is_empty() =>
+            {
+                let message = "a database's table takes no options, no partitions and no order";
                 return Err(Error::invalid(message).at(table.name.span));
             }
             Some(named) => self.connected_target(table.name.to_string(), &named, columns)?,
@@ -120,16 +126,16 @@ impl Scope<'_> {
                 };
                 planned.get(&name.to_string()).cloned().map_or_else(insert, Ok)?
             }
-            None => match planned.get(&lake_name(name)?.to_string()) {
+            None => match planned.get(&self.lake_name(name)?.to_string()) {
                 Some(target) => target.clone(),
                 None => {
-                    let (table, sink) =
-                        (lake_name(name)?, self.freshet.lake.insert_sink(&self.lake_table(name)?));
+                    let (lake, table) = self.lake_of(name)?;
+                    let sink = lake.insert_sink(&self.lake_table(name)?);
                     Target {
                         name: writable(&table, name)?,
                         role: Role::Insert,
                         sink,
-                        table: Some(table),
+                        table: Some((lake, table)),
                         shape: None,
                     }
                 }
@@ -164,7 +170,10 @@ impl Scope<'_> {
                 Err(not_built("CREATE OR REPLACE of a lake table without a query")
                     .with_help("drop it first"))
             }
-            (_, Some(shape)) => freshet.wait(freshet.lake.create(&lake_name(&table.name)?, &shape)),
+            (_, Some(shape)) => {
+                let (lake, name) = self.lake_of(&table.name)?;
+                freshet.wait(lake.create(&name, &shape))
+            }
             (_, None) => Ok(()),
         }
     }
@@ -187,12 +196,15 @@ impl Scope<'_> {
         }
         let (freshet, columns) = (self.freshet, self.freshet.planner.stored_columns(table)?);
         let (mut target, shape) = self.lake_target(table, &columns, Role::Insert)?;
-        let Some(existing) = freshet.wait(freshet.lake.table(&lake_name(&table.name)?))? else {
+        let (lake, name) = self.lake_of(&table.name)?;
+        let Some(existing) = freshet.wait(lake.table(&name))? else {
             return Ok((target, Some(shape)));
         };
         let is_same = describe_columns(&existing.schema())
             == describe_columns(&target.sink.schema())
-            && existing.describe_partitioning().len() == table.partitioned_by.len();
+            && existing.describe_partitioning().len() == table.partitioned_by.len()
+            && (table.sorted_by.is_empty()
+                || existing.describe_order().len() == table.sorted_by.len());
         if !is_same && table.if_exists != IfExists::Keep {
             let message = format!(
                 "{} exists, and is declared otherwise: ({})",
@@ -203,7 +215,7 @@ impl Scope<'_> {
                 .with_help("drop it first with `DROP TABLE`")
                 .at(table.name.span));
         }
-        target.sink = freshet.lake.insert_sink(&existing);
+        target.sink = lake.insert_sink(&existing);
         Ok((target, None))
     }
 
@@ -221,15 +233,16 @@ impl Scope<'_> {
         let mut options = table.with.options.clone();
         options.shift_remove("connection");
         let shape = Shape::new(columns, &partitions(&table.partitioned_by, columns), &options);
+        let shape = shape.and_then(|it| it.sorted_by(sort_terms(&table.sorted_by, columns)));
         let shape = shape.map_err(|error| table.with.blame(error).at(table.name.span))?;
-        let name = lake_name(&table.name)?;
-        let sink = self.freshet.lake.create_sink(name.clone(), shape.clone());
+        let (lake, name) = self.lake_of(&table.name)?;
+        let sink = lake.create_sink(name.clone(), shape.clone());
         Ok((
             Target {
                 name: writable(&name, &table.name)?,
                 role,
                 sink,
-                table: Some(name),
+                table: Some((lake, name)),
                 shape: Some(shape.clone()),
             },
             shape,
@@ -286,14 +299,27 @@ pub(crate) fn describe_columns(schema: &Schema) -> String {
 }
 
 pub(crate) fn partitions(terms: &[PartitionDef], columns: &Schema) -> Vec<PartitionBy> {
-    let names = || columns.fields().iter().map(|it| it.name());
-    let term = |it: &PartitionDef| {
-        let column = Planner::position(&it.column.text, names()).and_then(|it| names().nth(it));
-        PartitionBy {
-            transform: it.transform.clone(),
-            column: column.unwrap_or(&it.column.text).clone(),
-            width: it.width,
-        }
+    let term = |it: &PartitionDef| PartitionBy {
+        transform: it.transform.clone(),
+        column: spelled(&it.column, columns),
+        width: it.width,
     };
     terms.iter().map(term).collect()
+}
+
+pub(crate) fn sort_terms(terms: &[SortDef], columns: &Schema) -> Vec<SortBy> {
+    let term = |it: &SortDef| SortBy {
+        column: spelled(&it.column, columns),
+        options: SortOptions::new(it.descending, it.nulls_first),
+    };
+    terms.iter().map(term).collect()
+}
+
+/// As the column that it means is, if it means one.
+fn spelled(name: &Word, columns: &Schema) -> String {
+    let names = || columns.fields().iter().map(|it| it.name());
+    Planner::position(&name.text, names())
+        .and_then(|it| names().nth(it))
+        .unwrap_or(&name.text)
+        .clone()
 }

@@ -1,6 +1,7 @@
 //! A connector is a kind of system, a connection is one such system, and a table says what is
 //! wanted from it. All calls here may block, so none is made on an async task.
 
+use std::any::Any;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,9 +10,9 @@ use schemars::Schema;
 
 use crate::database::Database;
 use crate::options::Options;
-use crate::sink::Sink;
+use crate::sink::{Sink, SinkWriter};
 use crate::source::Source;
-use crate::{Confinement, Result, Secrets};
+use crate::{Confinement, Error, Result, Secrets};
 
 /// What a connector may know of the process around it.
 #[derive(Clone, Debug)]
@@ -60,12 +61,22 @@ pub struct TableRequest {
     pub options: Options,
 }
 
-pub trait Connection: Send + Sync {
+pub trait Connection: Any + Send + Sync {
     /// The table as something to read, or an error that says why it can't be read.
     fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>>;
 
     /// The table as something to write, or an error that says why it can't be written.
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
+
+    /// Writes one file, which appears once the writer has been prepared.
+    fn export(
+        &self,
+        _path: &str,
+        _columns: SchemaRef,
+        _options: &Options,
+    ) -> Result<Box<dyn SinkWriter>> {
+        Err(Error::invalid("this connection holds no files"))
+    }
 
     /// Reaches the system, and says in a line what it found there.
     fn test(&self) -> Result<String> {

@@ -11,7 +11,7 @@ use freshet_core::sink::{Changes, Commit, Stamp, WriteRequest};
 use freshet_core::time::Clock;
 use freshet_core::{Result, Secrets};
 use freshet_faults::{Fault, Faults};
-use freshet_lake::{Lake, Shape, SqliteCatalog, TableName};
+use freshet_lake::{Lake, Shape, SqlCatalog, TableName};
 use freshet_store::Stores;
 use futures::{StreamExt, TryStreamExt};
 
@@ -44,7 +44,7 @@ static UPDATES: Script = Script {
 fn lake(folder: &Path, faults: &Faults) -> Lake {
     let (working_dir, runtime) = (folder.into(), tokio::runtime::Handle::current());
     let around = Surroundings::new(working_dir, Secrets::new(|_| None), runtime);
-    let catalog = faults.catalog(Arc::new(SqliteCatalog::new(folder.join("catalog.db"))));
+    let catalog = faults.catalog(Arc::new(SqlCatalog::sqlite(folder.join("catalog.db"))));
     Lake::new(catalog, "lake".into(), faults.stores(Stores::new(around, vec![])), Clock::system())
 }
 

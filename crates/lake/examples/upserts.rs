@@ -13,7 +13,7 @@ use freshet_core::connector::Surroundings;
 use freshet_core::sink::{Changes, Commit, Sink, SinkWriter, Stamp, WriteRequest};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result, Secrets};
-use freshet_lake::{Lake, Shape, SqliteCatalog, TableName};
+use freshet_lake::{Lake, Shape, SqlCatalog, TableName};
 use freshet_store::Stores;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -59,7 +59,7 @@ struct Pipeline {
 impl Pipeline {
     fn new(folder: &str, shape: Shape) -> Result<Self> {
         let (runtime, working_dir) = (Runtime::new()?, std::path::absolute(folder)?);
-        let catalog = Arc::new(SqliteCatalog::new(working_dir.join("catalog.db")));
+        let catalog = Arc::new(SqlCatalog::sqlite(working_dir.join("catalog.db")));
         let (secrets, handle) = (Secrets::new(|_| None), runtime.handle().clone());
         let stores = Stores::new(Surroundings::new(working_dir, secrets, handle), vec![]);
         let now = Arc::new(AtomicI64::new(Clock::system().now()));

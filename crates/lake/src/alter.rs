@@ -1,4 +1,4 @@
-//! Changes of a table that touch no row: its columns, partitioning, options and tags.
+//! Changes of a table that write no file: its columns, partitioning, order, options and references.
 
 use std::sync::Arc;
 
@@ -7,13 +7,13 @@ use async_trait::async_trait;
 use freshet_core::options::{self, Options};
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use iceberg::spec::{
-    NestedField, Schema, SnapshotReference, SnapshotRetention, TableMetadata, TableMetadataBuilder,
-    UnboundPartitionField, UnboundPartitionSpec,
+    MAIN_BRANCH, NestedField, Schema, SnapshotReference, SnapshotRetention, TableMetadata,
+    TableMetadataBuilder, UnboundPartitionField, UnboundPartitionSpec,
 };
 use iceberg::{TableRequirement, TableUpdate};
 use uuid::Uuid;
 
-use crate::commit::{Change, Proposal, set_schema};
+use crate::commit::{Change, Proposal, set_order, set_schema};
 use crate::evolution::promotes;
 use crate::io::explain;
 use crate::pin::{is_pin, untag};
@@ -21,7 +21,7 @@ use crate::shape::Layout;
 use crate::sink::{check_not_lowered, check_writable};
 use crate::table::Version;
 use crate::types::Numbering;
-use crate::{Lake, PartitionBy, Shape, Table, TableOptions};
+use crate::{Lake, PartitionBy, Shape, SortBy, Table, TableOptions};
 
 /// By this property, an attempt sees that an earlier one has landed.
 const LAST: &str = "freshet.last-alter";
@@ -33,7 +33,10 @@ pub enum Alteration {
     /// With its place in the table.
     Column(usize, ColumnChange),
     Partition(Vec<PartitionBy>),
+    Order(Vec<SortBy>),
     Set(Options),
+    /// Makes this snapshot the current one.
+    Rollback(i64),
     /// Without a snapshot, the tag is dropped.
     Tag(String, Option<i64>),
 }
@@ -50,7 +53,7 @@ impl Lake {
     pub async fn alter(&self, table: &Table, alteration: Alteration) -> Result<()> {
         let altering =
             Altering { seen: table.metadata(), alteration, id: Uuid::new_v4().to_string() };
-        self.commit(table.name(), &altering).await.map_err(|it| it.context(table.name()))
+        self.commit(table.name(), &altering).await.map(drop).map_err(|it| it.context(table.name()))
     }
 }
 
@@ -78,8 +81,13 @@ impl Change for Altering<'_> {
         let mut fields = Vec::from_iter(
             metadata.current_schema().as_struct().fields().iter().map(|it| NestedField::clone(it)),
         );
-        let (mut dropped, is_reshaping) =
-            (Vec::new(), !matches!(self.alteration, Alteration::Set(_) | Alteration::Tag(..)));
+        let (mut dropped, is_reshaping) = (
+            Vec::new(),
+            !matches!(
+                self.alteration,
+                Alteration::Set(_) | Alteration::Tag(..) | Alteration::Rollback(_)
+            ),
+        );
         let mut updates = match &self.alteration {
             Alteration::AddColumn(column) => {
                 check_free(&fields, column.name())?;
@@ -93,6 +101,10 @@ impl Change for Altering<'_> {
                 with_fields(metadata, fields)?
             }
             Alteration::Partition(terms) => partition(metadata, terms)?,
+            Alteration::Order(terms) => {
+                set_order(crate::order::bind(terms, metadata.current_schema())?).into()
+            }
+            Alteration::Rollback(snapshot) => vec![rollback(table, *snapshot)?],
             Alteration::Set(options) => set(table, options::parse(options)?)?,
             Alteration::Tag(name, snapshot) => {
                 let own = tag(table, name, *snapshot)?;
@@ -135,6 +147,12 @@ impl ColumnChange {
                 return Err(Error::invalid("a table needs at least one column"));
             }
             Self::Drop => {
+                if table.current_schema().identifier_field_ids().any(|it| it == field.id) {
+                    return Err(Error::invalid(format!(
+                        "`{}` identifies the table's rows",
+                        field.name
+                    )));
+                }
                 let partitioned =
                     table.partition_specs_iter().flat_map(|it| it.fields()).map(|it| it.source_id);
                 let mut used = partitioned
@@ -201,6 +219,21 @@ fn set(table: &Version, options: TableOptions) -> Result<Vec<TableUpdate>> {
         TableUpdate::UpgradeFormatVersion { format_version },
         TableUpdate::SetProperties { updates: options.properties() },
     ])
+}
+
+/// What came after stays within reach, until it expires.
+fn rollback(table: &Version, snapshot: i64) -> Result<TableUpdate> {
+    if table.metadata.snapshot_by_id(snapshot).is_none() {
+        return Err(
+            Error::invalid(format!("the snapshot {snapshot} has expired")).because(Cause::Missing)
+        );
+    }
+    let retention = table.refs()?.remove(MAIN_BRANCH).map(|it| it.retention);
+    let reference = SnapshotReference::new(
+        snapshot,
+        retention.unwrap_or(SnapshotRetention::branch(None, None, None)),
+    );
+    Ok(TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference })
 }
 
 fn tag(table: &Version, name: &str, snapshot: Option<i64>) -> Result<Proposal> {

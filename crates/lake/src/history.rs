@@ -14,7 +14,6 @@ use itertools::Itertools;
 use crate::Table;
 use crate::commit::{apply, set_unsorted};
 use crate::io::explain;
-use crate::table::Version;
 
 /// A branch or a tag.
 pub struct Reference {
@@ -62,7 +61,7 @@ impl Table {
         self.at(entry.snapshot_id, true)
     }
 
-    fn at(&self, snapshot: i64, has_own_columns: bool) -> Result<Self> {
+    pub(crate) fn at(&self, snapshot: i64, has_own_columns: bool) -> Result<Self> {
         let schema =
             self.metadata().snapshot_by_id(snapshot).map(|it| it.schema_id()).ok_or_else(|| {
                 Error::invalid(format!(
@@ -87,7 +86,7 @@ impl Table {
             updates.extend(set_unsorted());
         }
         let metadata = Arc::new(apply(&self.version, &updates)?.metadata);
-        Self::new(Version { metadata, ..self.version.clone() })
+        Self::new(self.version.with(metadata))
     }
 
     /// By name.
@@ -116,17 +115,15 @@ impl Table {
 
     /// Of the current snapshot.
     pub async fn manifests(&self) -> Result<Vec<ManifestFile>> {
-        match self.metadata().current_snapshot() {
-            Some(snapshot) => self.version.manifests(snapshot).await,
-            None => Ok(Vec::new()),
-        }
+        self.version.current_manifests().await
     }
 
     /// Of the current snapshot.
     pub async fn entries(&self) -> Result<Vec<FileEntry>> {
         let mut all = Vec::new();
         for listed in self.manifests().await? {
-            let (entries, layout) = self.version.manifest(&listed).await?.into_parts();
+            let manifest = self.version.manifest(&listed).await?;
+            let (entries, layout) = (manifest.entries(), manifest.metadata());
             let types = layout.partition_spec.partition_type(&layout.schema).map_err(explain)?;
             for entry in entries.iter().filter(|it| it.is_alive()) {
                 let values = layout

@@ -12,14 +12,16 @@ use bytes::Bytes;
 use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
 use freshet_store::{Store, Stores, is_missing};
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt};
 use iceberg::io::{
     FileIO, FileIOBuilder, FileMetadata, FileRead, FileWrite, InputFile, OutputFile, Storage,
     StorageConfig, StorageFactory,
 };
 use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
+
+use crate::cache::Cache;
 
 /// How many small files are read or deleted at once.
 pub(crate) const CONCURRENCY: usize = 16;
@@ -28,12 +30,45 @@ pub(crate) const CONCURRENCY: usize = 16;
 pub(crate) struct Files {
     stores: Stores,
     io: FileIO,
+    pub cache: Cache,
 }
 
 impl Files {
-    pub fn new(stores: Stores) -> Self {
+    pub fn new(stores: Stores, cache: Cache) -> Self {
         let io = FileIOBuilder::new(Arc::new(Bridge { stores: Some(stores.clone()) })).build();
-        Self { stores, io }
+        Self { stores, io, cache }
+    }
+
+    pub fn with_stores(&self, stores: Stores) -> Self {
+        Self::new(stores, self.cache.clone())
+    }
+
+    /// For another catalog, which `scope` tells from all others.
+    pub fn apart(&self, stores: Stores, scope: String) -> Self {
+        let mut files = self.with_stores(stores);
+        files.cache.scope = scope.into();
+        files
+    }
+
+    /// Parts of a data file of so many bytes.
+    pub async fn read(&self, file: &Store, size: u64, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let fetch = async |ranges: Vec<Range<u64>>| {
+            let once = || {
+                file.objects().get_ranges(file.root(), &ranges).map_err(|it| file.explain("", it))
+            };
+            retry("read", once).await
+        };
+        match self.cache.disk.as_ref().filter(|_| file.bucket().is_some()) {
+            Some(disk) => {
+                disk.read(
+                    (&format!("{}{}", self.cache.scope, file.location()), size),
+                    ranges,
+                    fetch,
+                )
+                .await
+            }
+            None => fetch(ranges.to_vec()).await,
+        }
     }
 
     pub fn stores(&self) -> &Stores {
@@ -51,6 +86,7 @@ impl Files {
     /// Deletes files that nothing refers to. One that stays behind only wastes space.
     pub async fn discard(&self, locations: impl IntoIterator<Item = String>) {
         let delete = |location: String| async move {
+            self.cache.forget(&location);
             if let Err(error) = self.io.delete(&location).await {
                 tracing::debug!(%error, location, "could not delete an unused file");
             }

@@ -1,22 +1,28 @@
-//! Iceberg tables: a catalog of them, sinks and mirrors that write exactly once, and scans.
+//! Iceberg tables: catalogs of them, sinks and mirrors that write exactly once, scans, sources and
+//! maintenance.
 //!
-//! A table is a pointer in the [`Catalog`] to a tree of immutable files. Writers add files that
+//! A table is a pointer in a catalog to a tree of immutable files. Writers add files that
 //! nothing points to yet, and a commit swaps the pointer. This crate knows no SQL, no query engine
 //! and no checkpoint format.
 
 #![allow(unexpected_cfgs, reason = "`typetag` expands to a test for a target that rustc lacks")]
 
 mod alter;
+mod cache;
 mod catalog;
 mod commit;
 mod deletes;
 mod evolution;
 mod fingerprint;
 mod history;
+mod inventory;
 mod io;
+mod maintenance;
 mod mirror;
 mod name;
 mod options;
+mod order;
+mod parquet_file;
 mod pin;
 mod read;
 mod rejects;
@@ -25,14 +31,14 @@ mod scratch;
 mod shape;
 mod sink;
 mod sorted;
-mod sqlite;
+mod source;
 mod table;
 mod take;
 mod types;
 mod upsert;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use freshet_core::sink::Sink;
@@ -41,37 +47,65 @@ use freshet_core::{Error, Result};
 use freshet_store::Stores;
 
 pub use crate::alter::{Alteration, ColumnChange};
-pub use crate::catalog::Catalog;
+use crate::cache::Cache;
+pub use crate::cache::CacheSizes;
+use crate::catalog::Backend;
+pub use crate::catalog::{Catalog, CatalogOptions, Found, SqlCatalog, served};
+use crate::commit::Writing;
 pub use crate::evolution::Evolution;
 pub use crate::fingerprint::{Fingerprint, fingerprints};
 pub use crate::history::{FileEntry, Reference};
 use crate::io::Files;
+pub use crate::maintenance::{Extent, Health, Optimizing, Sizes, Sorter, Swept, VacuumOptions};
 pub use crate::mirror::{Claims, HistoryOptions, LakeMirror, Mirrored};
-pub use crate::name::TableName;
-pub use crate::options::TableOptions;
+pub use crate::name::{LAKE, PUBLIC, TableName};
+pub use crate::options::{TableOptions, Upkeep};
+pub use crate::order::SortBy;
+pub use crate::parquet_file::ParquetFile;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};
 pub use crate::shape::{PartitionBy, Shape};
 pub use crate::sink::RowChange;
 use crate::sink::{Role, TableSink};
-pub use crate::sqlite::SqliteCatalog;
+pub use crate::source::SourceOptions;
 pub use crate::table::Table;
 
+/// One catalog, and its tables.
 #[derive(Clone)]
 pub struct Lake {
-    catalog: Arc<dyn Catalog>,
-    warehouse: String,
+    name: Arc<str>,
+    backend: Backend,
     files: Files,
     clock: Clock,
+    writing: Arc<Writing>,
 }
 
 impl Lake {
-    /// New tables go under `warehouse`, a path or a URL. Nothing is touched until it is needed.
+    /// The built-in one. New tables go under `warehouse`, a path or a URL. Nothing is touched until it is needed.
     pub fn new(catalog: Arc<dyn Catalog>, warehouse: String, stores: Stores, clock: Clock) -> Self {
-        Self { catalog, warehouse, files: Files::new(stores), clock }
+        let (backend, files) = (
+            Backend::Pointers { catalog, warehouse },
+            Files::new(stores, Cache::new(&CacheSizes::default())),
+        );
+        Self { name: LAKE.into(), backend, files, clock, writing: Arc::default() }
+    }
+
+    #[must_use]
+    pub fn with_caches(mut self, sizes: &CacheSizes) -> Self {
+        self.files.cache = Cache::new(sizes);
+        self
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The tables that this process has committed to since the last call.
+    pub fn take_written(&self) -> BTreeSet<TableName> {
+        self.writing.take_written()
     }
 
     pub async fn tables(&self) -> Result<Vec<TableName>> {
-        freshet_core::retry::retry("list tables", || self.catalog.list()).await
+        freshet_core::retry::retry("list tables", || self.probe()).await
     }
 
     pub async fn table(&self, name: &TableName) -> Result<Option<Table>> {
@@ -90,7 +124,7 @@ impl Lake {
 
     /// Drops a table, and deletes as many of its files as it can. False if there is none.
     pub async fn drop_table(&self, name: &TableName) -> Result<bool> {
-        self.remove(name).await.map_err(|error| error.context(name))
+        self.remove(name, true).await.map_err(|error| error.context(name))
     }
 
     /// The target of `CREATE TABLE … AS`.

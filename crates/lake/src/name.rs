@@ -5,8 +5,14 @@ use std::fmt;
 use freshet_core::{Error, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+/// The built-in catalog.
+pub const LAKE: &str = "lake";
+/// The namespace of a table whose name gives none.
+pub const PUBLIC: &str = "public";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TableName {
+    pub catalog: String,
     pub namespace: String,
     pub name: String,
 }
@@ -15,8 +21,31 @@ impl TableName {
     /// The width of the catalog's columns.
     const MAX_CHARS: usize = 255;
 
+    /// In the built-in catalog.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self { catalog: LAKE.into(), namespace: namespace.into(), name: name.into() }
+    }
+
+    #[must_use]
+    pub fn within(self, catalog: &str) -> Self {
+        Self { catalog: catalog.into(), ..self }
+    }
+
+    /// From `table` or `namespace.table`, where the table's name may be in double quotes.
+    pub fn parse(text: &str) -> Self {
+        let quoted = text.strip_suffix('"').and_then(|it| it.split_once(".\""));
+        match quoted
+            .map(|it| (it.0, it.1.replace("\"\"", "\"")))
+            .or_else(|| text.rsplit_once('.').map(|it| (it.0, it.1.into())))
+        {
+            Some((namespace, name)) => Self::new(namespace, name),
+            None => Self::new(PUBLIC, text),
+        }
+    }
+
+    /// As the option `table` takes it.
+    pub fn as_option(&self) -> String {
+        format!("{}.\"{}\"", self.namespace, self.name.replace('"', "\"\""))
     }
 
     pub fn rejects() -> Self {
@@ -41,12 +70,11 @@ impl TableName {
 
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "lake.{}.{}", self.namespace, self.name)
+        write!(f, "{}.{}.{}", self.catalog, self.namespace, self.name)
     }
 }
 
-/// Percent-encodes `text`, and cuts it to `max_bytes`. Folders are only there for people: every
-/// file has a unique name, so it does no harm if two texts come to share one.
+/// Percent-encodes `text`, and cuts it to `max_bytes`. Two texts may so come to be the same.
 pub(crate) fn escape(text: &str, max_bytes: usize) -> String {
     const FIRST: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
     const LATER: &AsciiSet = &FIRST.remove(b'.');

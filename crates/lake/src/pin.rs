@@ -236,6 +236,9 @@ impl Lake {
         if self.pointer(name).await?.is_none() {
             return Ok(());
         }
-        self.commit(name, &Unpinning(format!("{TAG}{label}"))).await.map_err(|it| it.context(name))
+        self.commit(name, &Unpinning(format!("{TAG}{label}")))
+            .await
+            .map(drop)
+            .map_err(|it| it.context(name))
     }
 }

@@ -9,16 +9,19 @@ use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 use freshet_core::{Error, Result};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::metadata_columns::RESERVED_FIELD_ID_FILE;
+use iceberg::metadata_columns::{
+    RESERVED_FIELD_ID_FILE, RESERVED_FIELD_ID_LAST_UPDATED_SEQUENCE_NUMBER,
+    RESERVED_FIELD_ID_ROW_ID,
+};
 use iceberg::scan::FileScanTask;
 use iceberg::spec::{DataFileFormat, PartitionSpec, Struct, TableProperties};
-use parquet::arrow::async_reader::{AsyncFileReader, ParquetObjectReader};
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, parquet_to_arrow_schema};
 use parquet::file::metadata::ParquetMetaData;
 
-use crate::Table;
+use crate::inventory::Listed;
 use crate::io::explain;
 use crate::types::{Form, arrow_schema};
+use crate::{ParquetFile, Table};
 
 pub(crate) type Rows = BoxStream<'static, Result<RecordBatch>>;
 
@@ -28,6 +31,8 @@ pub(crate) struct Stored {
     pub location: String,
     pub bytes: u64,
     pub rows: u64,
+    /// What its rows inherit: the first one's id, and the sequence number.
+    pub lineage: (Option<i64>, Option<i64>),
     /// Stands in for columns that the file lacks.
     pub partition: Option<(Struct, Arc<PartitionSpec>)>,
 }
@@ -46,7 +51,11 @@ impl Table {
         let (schema, wanted) = (self.metadata().current_schema(), self.schema().project(columns)?);
         // The crate takes columns by their places if only names differ from the file's, which swaps
         // them after a rename. Asked for one that no file has, it always goes by ids.
-        let ids = columns.iter().map(|it| schema.as_struct().fields()[*it].id);
+        let own = schema.as_struct().fields().iter().map(|it| it.id);
+        let all = Vec::from_iter(
+            own.chain([RESERVED_FIELD_ID_ROW_ID, RESERVED_FIELD_ID_LAST_UPDATED_SEQUENCE_NUMBER]),
+        );
+        let ids = columns.iter().map(|it| all[*it]);
         let ids = ids.chain([RESERVED_FIELD_ID_FILE]).collect();
         let mapping = self.version.property(TableProperties::PROPERTY_DEFAULT_NAME_MAPPING);
         let mapping = mapping.map(serde_json::from_str);
@@ -55,6 +64,8 @@ impl Table {
             .with_data_file_path(file.location.clone())
             .with_data_file_format(DataFileFormat::Parquet)
             .with_file_size_in_bytes(file.bytes)
+            .with_first_row_id(file.lineage.0)
+            .with_data_sequence_number(file.lineage.1)
             .with_start(0)
             .with_length(file.bytes)
             .with_partition(partition)
@@ -89,21 +100,35 @@ impl Table {
             return Ok(true);
         }
         let wanted = arrow_schema(self.metadata().current_schema(), Form::InFile)?;
-        let footer = self.footer(file).await?;
+        let (footer, own) = (
+            self.footer(file).await?,
+            Vec::from_iter(columns.iter().copied().filter(|it| *it < wanted.fields.len())),
+        );
         let found = parquet_to_arrow_schema(footer.file_metadata().schema_descr(), None);
-        has_by_name(&wanted.project(columns)?.fields, &found.map_err(Error::data)?.fields)
+        has_by_name(&wanted.project(&own)?.fields, &found.map_err(Error::data)?.fields)
     }
 
     pub(crate) async fn footer(&self, file: &Stored) -> Result<Arc<ParquetMetaData>> {
-        let store = self.version.files.open(&file.location)?;
-        let mut reader = ParquetObjectReader::new(store.objects().clone(), store.root().clone())
-            .with_file_size(file.bytes)
-            .with_footer_size_hint(64 << 10);
-        reader.get_metadata(None).await.map_err(|error| match error {
-            parquet::errors::ParquetError::External(error) => {
-                error.downcast().map_or_else(Error::data, |error| store.explain("", *error))
-            }
-            error => Error::data(error),
+        self.parquet(&file.location, file.bytes)?.footer(false).await
+    }
+
+    /// One of its data files, of so many bytes.
+    pub fn parquet(&self, location: &str, bytes: u64) -> Result<ParquetFile> {
+        ParquetFile::new(&self.version.files, location, bytes)
+    }
+}
+
+impl Stored {
+    pub fn of(listed: &Listed) -> Result<Self> {
+        let (file, spec) = (listed.file(), Arc::new(listed.layout.partition_spec.clone()));
+        check_readable(file.file_format(), file.key_metadata())
+            .map_err(|it| it.context(file.file_path()))?;
+        Ok(Self {
+            location: file.file_path().into(),
+            bytes: file.file_size_in_bytes(),
+            rows: file.record_count(),
+            lineage: (file.first_row_id(), listed.entry.sequence_number),
+            partition: Some((file.partition().clone(), spec)),
         })
     }
 }

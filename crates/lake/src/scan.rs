@@ -4,14 +4,13 @@
 //! to the same: any reader will do that can skip the deleted rows. An *indirect* file goes through
 //! [`Table::read`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringViewArray, UInt32Array, UInt64Array};
 use arrow::compute::take;
 use freshet_core::batch::assemble;
 use freshet_core::{Error, Result};
-use freshet_store::Store;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::expr::Predicate;
@@ -21,14 +20,17 @@ use itertools::Itertools;
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use roaring::RoaringBitmap;
 
-use crate::Table;
 use crate::deletes::{DeleteFile, equality, live_rows};
 use crate::io::{CONCURRENCY, explain};
 use crate::read::{Stored, check_readable, miscounted};
+use crate::{ParquetFile, Table};
 
 /// A selection takes 32 bytes for each deleted row, for as long as the query runs. Files that would
 /// bring a scan past this many are read indirectly.
 const MAX_SKIPPED: u64 = 1 << 20;
+
+/// A table, its snapshot and its schema.
+type State = (uuid::Uuid, Option<i64>, i32);
 
 /// Both lists are in the order in which the files were written.
 #[derive(Debug, Default)]
@@ -39,9 +41,7 @@ pub struct Scan {
 
 #[derive(Debug)]
 pub struct PlainFile {
-    /// The file itself is this store's root.
-    pub store: Store,
-    pub bytes: u64,
+    pub file: ParquetFile,
     /// Not counting deleted ones.
     pub rows: u64,
     /// The live rows of each row group, if any row of the file is deleted.
@@ -51,15 +51,23 @@ pub struct PlainFile {
 /// To be read with [`Table::read`].
 #[derive(Clone, Debug)]
 pub struct IndirectFile {
-    stored: Stored,
-    deleted: Arc<RoaringBitmap>,
-    is_by_name: bool,
+    pub(crate) stored: Stored,
+    pub(crate) deleted: Arc<RoaringBitmap>,
+    pub(crate) is_by_name: bool,
+}
+
+impl IndirectFile {
+    pub(crate) fn live(&self) -> RoaringBitmap {
+        let mut all = RoaringBitmap::new();
+        all.insert_range(0..u32::try_from(self.stored.rows).unwrap_or(u32::MAX));
+        all - &*self.deleted
+    }
 }
 
 impl Table {
     /// The files that may hold rows for which `filter` is true, to be read for `columns`.
     pub async fn scan(&self, columns: &[usize], filter: Predicate) -> Result<Scan> {
-        let scan = async { self.sort_out(self.plan(columns, filter).await?).await };
+        let scan = async { self.sort_out(self.plan(columns, filter, &|_| true).await?).await };
         scan.await.map_err(|error| error.context(self.name()))
     }
 
@@ -73,11 +81,28 @@ impl Table {
 
     /// As [`Self::scan`], but all to be read indirectly.
     pub async fn files(&self, columns: &[usize], filter: Predicate) -> Result<Vec<IndirectFile>> {
-        self.plan(columns, filter).await.map_err(|error| error.context(self.name()))
+        self.plan(columns, filter, &|_| true).await.map_err(|error| error.context(self.name()))
     }
 
-    async fn plan(&self, columns: &[usize], filter: Predicate) -> Result<Vec<IndirectFile>> {
+    /// Those of the data files at these locations that it has.
+    pub(crate) async fn files_at(
+        &self,
+        columns: &[usize],
+        locations: &HashSet<&str>,
+    ) -> Result<Vec<IndirectFile>> {
+        self.plan(columns, Predicate::AlwaysTrue, &|it| locations.contains(it)).await
+    }
+
+    /// The last plan for each filter is kept, for as long as its snapshot is the one that is read.
+    async fn tasks(&self, filter: Predicate) -> Result<Arc<Vec<FileScanTask>>> {
         let (table, metadata) = (self.version.iceberg()?, self.metadata());
+        let state = (metadata.uuid(), metadata.current_snapshot_id(), metadata.current_schema_id());
+        let (cache, key) = (&self.version.files.cache, format!("{} {filter:?}", self.name()));
+        if let Some(known) =
+            cache.get::<(State, Arc<Vec<FileScanTask>>)>(&key).filter(|it| it.0 == state)
+        {
+            return Ok(known.1.clone());
+        }
         let mut scan = table.scan().select_empty();
         // The crate looks names up in the snapshot's schema, where they may mean other columns.
         let schema_id = metadata.current_snapshot().and_then(|it| it.schema_id());
@@ -92,6 +117,23 @@ impl Table {
                 task.data_file_path().rsplit('/').next().map(String::from),
             )
         });
+        let bytes = tasks.iter().map(|it| 700 + 400 * it.deletes().len()).sum();
+        Ok(cache.put(&key, (state, Arc::new(tasks)), bytes).1.clone())
+    }
+
+    async fn plan(
+        &self,
+        columns: &[usize],
+        filter: Predicate,
+        is_wanted: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<Vec<IndirectFile>> {
+        let tasks = self
+            .tasks(filter)
+            .await?
+            .iter()
+            .filter(|it| is_wanted(it.data_file_path()))
+            .cloned()
+            .collect_vec();
         let mut deleted = self.deleted_positions(&tasks).await?;
         let keys = equality::Keys::read(self, &tasks).await?;
         let files = tasks.iter().map(|task| {
@@ -118,13 +160,13 @@ impl Table {
                 subjects.entry(file.into()).or_default().push(task.data_file_path());
             }
         }
-        let reads = subjects.keys().map(|file| file.read(&self.version.files)).collect_vec();
+        let reads = subjects.keys().map(|file| file.cached(&self.version.files)).collect_vec();
         let (mut reads, mut all) = (stream::iter(reads).buffered(CONCURRENCY), HashMap::new());
         for locations in subjects.values() {
-            let mut deleted = reads.try_next().await?.unwrap_or_default();
+            let deleted = reads.try_next().await?.unwrap_or_default();
             for location in locations {
                 let rows: &mut RoaringBitmap = all.entry(*location).or_default();
-                *rows |= deleted.remove(*location).unwrap_or_default();
+                deleted.get(*location).into_iter().for_each(|more| *rows |= more);
             }
         }
         Ok(all)
@@ -141,6 +183,7 @@ impl Table {
             location: task.data_file_path().into(),
             bytes: task.file_size_in_bytes(),
             rows: task.record_count().ok_or_else(|| Error::internal("a file was split"))?,
+            lineage: (task.first_row_id(), task.data_sequence_number()),
             partition: task.partition().cloned().zip(task.partition_spec().cloned()),
         };
         let is_by_name = async {
@@ -169,9 +212,9 @@ impl Table {
 
     async fn as_plain(&self, file: &IndirectFile) -> Result<PlainFile> {
         let IndirectFile { stored, deleted, .. } = file;
-        let (store, mut live) = (self.version.files.open(&stored.location)?, None);
+        let (file, mut live) = (self.parquet(&stored.location, stored.bytes)?, None);
         if !deleted.is_empty() {
-            let footer = self.footer(stored).await.map_err(|it| it.context(&stored.location))?;
+            let footer = file.footer(false).await?;
             let groups = footer.row_groups().iter().map(|it| it.num_rows() as u64).collect_vec();
             let rows = groups.iter().fold(0u64, |sum, rows| sum.saturating_add(*rows));
             if rows != stored.rows {
@@ -179,7 +222,7 @@ impl Table {
             }
             live = Some(selections(&groups, deleted));
         }
-        Ok(PlainFile { store, bytes: stored.bytes, rows: stored.rows - deleted.len(), live })
+        Ok(PlainFile { file, rows: stored.rows - deleted.len(), live })
     }
 
     /// The live rows of `files`, in the table's types. It must be polled on the runtime.

@@ -1,4 +1,4 @@
-//! What a statement asks a table to be: its columns, partitions and options.
+//! What a statement asks a table to be: its columns, partitions, order and options.
 //!
 //! A [`Shape`] speaks of columns by name. Laid over a table, it becomes a [`Layout`], which has
 //! the field ids that files are written with.
@@ -9,12 +9,12 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use freshet_core::options::{self, Options};
 use freshet_core::{Error, ErrorKind, Result, did_you_mean};
-use iceberg::spec::{PartitionSpec, TableMetadata, Transform, UnboundPartitionField};
+use iceberg::spec::{PartitionSpec, SortOrder, TableMetadata, Transform, UnboundPartitionField};
 use itertools::{EitherOrBoth, Itertools};
 
-use crate::TableOptions;
 use crate::io::explain;
 use crate::types::{Form, Numbering, arrow_field, arrow_schema, check_names};
+use crate::{SortBy, TableOptions};
 
 /// One term of `PARTITIONED BY`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +56,7 @@ impl PartitionBy {
 pub struct Shape {
     columns: SchemaRef,
     partitions: Vec<(String, Transform)>,
+    order: Vec<SortBy>,
     options: TableOptions,
 }
 
@@ -83,9 +84,23 @@ impl Shape {
         let columns: Vec<_> = columns.fields().iter().map(storable).try_collect()?;
         let partitions = partitioned_by.iter().map(|it| Ok((it.column.clone(), it.transform()?)));
         let partitions = partitions.collect::<Result<_>>()?;
-        let shape = Self { columns: Arc::new(Schema::new(columns)), partitions, options };
+        let shape = Self {
+            columns: Arc::new(Schema::new(columns)),
+            partitions,
+            order: Vec::new(),
+            options,
+        };
         shape.layout(None).map_err(|error| error.with_kind(ErrorKind::Invalid))?;
         Ok(shape)
+    }
+
+    pub fn sorted_by(self, order: Vec<SortBy>) -> Result<Self> {
+        let shape = Self { order, ..self };
+        shape.sort_order(&shape.layout(None)?.schema).map(|_| shape)
+    }
+
+    pub(crate) fn sort_order(&self, schema: &iceberg::spec::Schema) -> Result<SortOrder> {
+        crate::order::bind(&self.order, schema)
     }
 
     /// The columns, in the form in which they are stored.
@@ -219,7 +234,7 @@ fn avro_name(column: &str) -> String {
     })
 }
 
-fn describe(column: &str, transform: Transform) -> String {
+pub(crate) fn describe(column: &str, transform: Transform) -> String {
     match transform {
         Transform::Identity => column.to_owned(),
         Transform::Bucket(count) => format!("bucket({count}, {column})"),

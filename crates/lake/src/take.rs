@@ -1,22 +1,18 @@
 //! Reads single rows of a data file, decoding only the pages that have them.
 
-use std::sync::Arc;
-
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use freshet_core::{Error, Result};
+use freshet_core::Result;
 use futures::StreamExt;
-use iceberg::spec::DataFile;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection, RowSelectionPolicy};
-use parquet::arrow::async_reader::ParquetObjectReader;
 use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
-use parquet::errors::ParquetError;
 use parquet::file::metadata::PageIndexPolicy;
 
 use crate::Table;
+use crate::read::Stored;
 
-/// The values that are asked for are large ones.
+/// The values that are asked for may be large ones.
 const BATCH_BYTES: u64 = 4 << 20;
 const MAX_BATCH_ROWS: u64 = 256;
 
@@ -24,21 +20,14 @@ impl Table {
     /// The values at ascending `positions`, of the columns with these ids, in these types. Blocks.
     pub(crate) fn take(
         &self,
-        file: &DataFile,
+        file: &Stored,
         columns: &[(i32, &DataType)],
         positions: &[u32],
-    ) -> Result<impl Iterator<Item = Result<Vec<ArrayRef>>> + use<'_>> {
-        let (location, store) =
-            (Arc::<str>::from(file.file_path()), self.version.files.open(file.file_path())?);
-        let reader = ParquetObjectReader::new(store.objects().clone(), store.root().clone());
-        let explain = move |error| match error {
-            ParquetError::External(error) => {
-                error.downcast().map_or_else(Error::data, |it| store.explain("", *it))
-            }
-            error => Error::data(error).context(&location),
-        };
+    ) -> Result<impl Iterator<Item = Result<Vec<ArrayRef>>> + use<>> {
+        let reader = self.parquet(&file.location, file.bytes)?;
+        let (own, count) = (reader.clone(), file.rows);
+        let explain = move |error| own.explain(error);
         let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
-        let reader = reader.with_file_size(file.file_size_in_bytes());
         let builder = self.wait(ParquetRecordBatchStreamBuilder::new_with_options(reader, options));
         let builder = builder.map_err(explain.clone())?;
 
@@ -54,16 +43,17 @@ impl Table {
             ProjectionMask::roots(builder.parquet_schema(), wanted.iter().filter_map(|it| it.0));
         let bytes: i64 =
             builder.metadata().row_groups().iter().map(|it| it.total_byte_size()).sum();
-        let rows = BATCH_BYTES * file.record_count() / bytes.max(1).unsigned_abs();
+        let rows = BATCH_BYTES * count / bytes.max(1).unsigned_abs();
         let ranges = positions.iter().map(|it| *it as usize..*it as usize + 1);
-        let selection = RowSelection::from_consecutive_ranges(ranges, file.record_count() as usize);
+        let selection = RowSelection::from_consecutive_ranges(ranges, count as usize);
         let builder = builder.with_projection(mask).with_row_selection(selection);
         let builder = builder.with_row_selection_policy(RowSelectionPolicy::Selectors);
         let mut batches = builder
             .with_batch_size(rows.clamp(1, MAX_BATCH_ROWS) as usize)
             .build()
             .map_err(explain.clone())?;
-        Ok(std::iter::from_fn(move || self.wait(batches.next())).map(move |rows| {
+        let table = self.clone();
+        Ok(std::iter::from_fn(move || table.wait(batches.next())).map(move |rows| {
             let rows = rows.map_err(explain.clone())?;
             let column = |(root, data_type): &(Option<usize>, DataType)| match root {
                 // They come in the file's order.

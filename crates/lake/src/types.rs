@@ -6,10 +6,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use freshet_core::{Error, Result};
+use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 use iceberg::spec::{
-    ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, StructType, Type,
+    FormatVersion, ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, StructType,
+    TableMetadata, Type,
 };
 use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 
@@ -132,6 +134,15 @@ pub(crate) fn arrow_schema(schema: &iceberg::spec::Schema, form: Form) -> Result
         arrow_field(column, form).map_err(|it| it.context(format_args!("column `{}`", column.name)))
     });
     Ok(Schema::new(columns.collect::<Result<Fields>>()?))
+}
+
+/// The columns that tell where a row came from, if the table keeps those.
+pub(crate) fn lineage_of(table: &TableMetadata, form: Form) -> Vec<FieldRef> {
+    let fields = [row_id_field(), last_updated_sequence_number_field()];
+    let is_kept = table.format_version() >= FormatVersion::V3
+        && fields.iter().all(|it| table.current_schema().field_by_name(&it.name).is_none());
+    let fields = fields.iter().filter(|_| is_kept).filter_map(|it| arrow_field(it, form).ok());
+    fields.map(|it| Arc::new(it.with_nullable(true))).collect()
 }
 
 pub(crate) fn arrow_field(field: &NestedField, form: Form) -> Result<Field> {

@@ -97,4 +97,17 @@ pub const MIGRATIONS: &[&str] = &[
         result_rows BIGINT,
         PRIMARY KEY (job, run)
     );",
+    "
+    CREATE TABLE maintenance_runs (
+        table_name TEXT NOT NULL,
+        started_at BIGINT NOT NULL,
+        action TEXT NOT NULL,
+        is_automatic BOOLEAN NOT NULL,
+        ended_at BIGINT NOT NULL,
+        error TEXT,
+        state_before TEXT NOT NULL,
+        state_after TEXT NOT NULL,
+        files_deleted BIGINT NOT NULL,
+        PRIMARY KEY (table_name, started_at, action)
+    );",
 ];

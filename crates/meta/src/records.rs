@@ -147,9 +147,9 @@ pub struct Savepoint {
     pub version: u64,
     /// The pipeline's identity then.
     pub life: Uuid,
-    /// The namespace and the name of each lake table that it pins.
+    /// Each lake table that it pins: its catalog, unless that is the built-in one, its namespace and its name.
     #[serde(with = "as_json")]
-    pub tables: Vec<(String, String)>,
+    pub tables: Vec<Vec<String>>,
     /// Until it is, and again once it is being deleted, the record only says what to clean away.
     pub is_complete: bool,
     pub created_at: Micros,
@@ -238,6 +238,36 @@ pub struct JobRun {
 impl Record for JobRun {
     const TABLE: &str = "job_runs";
     const KEY: &[&str] = &["job", "run"];
+}
+
+/// One `OPTIMIZE` or `VACUUM`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MaintenanceRun {
+    pub table_name: String,
+    pub started_at: Micros,
+    pub action: String,
+    pub is_automatic: bool,
+    pub ended_at: Micros,
+    pub error: Option<String>,
+    #[serde(with = "as_json")]
+    pub state_before: TableState,
+    #[serde(with = "as_json")]
+    pub state_after: TableState,
+    pub files_deleted: u64,
+}
+
+impl Record for MaintenanceRun {
+    const TABLE: &str = "maintenance_runs";
+    const KEY: &[&str] = &["table_name", "started_at", "action"];
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableState {
+    pub data_files: u64,
+    pub delete_files: u64,
+    pub bytes: Option<u64>,
+    pub manifests: u64,
+    pub snapshots: u64,
 }
 
 /// A field with parts, in one column.

@@ -9,7 +9,9 @@ mod lake;
 mod memory;
 mod narrow;
 mod quarantine;
+mod results;
 mod scan;
+mod sort;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -31,6 +33,8 @@ pub use lake::{provider, provider_with_places};
 pub use memory::Budget;
 use parking_lot::Mutex;
 pub use quarantine::{Counts, Quarantine};
+pub use results::Results;
+pub use sort::Sorting;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 

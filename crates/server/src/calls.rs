@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use freshet_control::{
-    Apply, Ending, Freshet, Principal, Reply, Request, Script, Session, Shape, Totals,
+    Apply, CatalogCall, Ending, Freshet, Principal, Reply, Request, Script, Session, Shape, Totals,
 };
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use freshet_sql::Parameter;
@@ -26,6 +26,7 @@ pub enum Ask {
     Describe(Script, Vec<Option<DataType>>),
     Command(Command),
     Apply(Apply),
+    Catalog(CatalogCall),
 }
 
 impl Ask {
@@ -81,6 +82,7 @@ impl Caller {
                 Ask::Sql(script, parameters) => Request::Sql { script, parameters, cancel },
                 Ask::Describe(script, types) => Request::Describe { script, types },
                 Ask::Command(command) => Request::Command(command.clone(), cancel),
+                Ask::Catalog(call) => Request::Catalog(call),
                 Ask::Apply(apply) => Request::Apply(apply),
             };
             let outcome = session.execute(request, &mut reply);

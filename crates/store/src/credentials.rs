@@ -23,7 +23,8 @@ use reqsign_core::{
 use reqsign_file_read_tokio::TokioFileRead;
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::s3::{S3Options, summarize, variable};
+use crate::access::{fit_for_header, variable};
+use crate::s3::{S3Options, summarize};
 
 type Provider = Box<dyn ProvideCredentialDyn<Credential = Credential>>;
 
@@ -67,14 +68,8 @@ impl Credentials {
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give an s3 connection keys",
             )
         })?;
-        // `object_store` panics on what a header can't hold.
         let headers = [Some(&found.access_key_id), found.session_token.as_ref()];
-        if headers.into_iter().flatten().any(|it| it.contains(char::is_control)) {
-            return Err(Error::invalid(
-                "the AWS key id or session token holds a control character",
-            )
-            .with_help("look for a line break at its end"));
-        }
+        headers.into_iter().flatten().try_for_each(|it| fit_for_header(it.clone()).map(drop))?;
         Ok(found)
     }
 }

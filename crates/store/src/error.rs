@@ -14,10 +14,10 @@ pub fn classify(error: object_store::Error) -> Error {
     }
     if causes().any(|it| it.is::<HttpError>()) {
         let cause = causes().last().map(ToString::to_string).unwrap_or_default();
-        return Error::unavailable(format!("{error}: {cause}"));
+        return Error::unavailable(without_signatures(&format!("{error}: {cause}")));
     }
     // The type that holds the status is private to `object_store`; only its text tells.
-    let text = error.to_string();
+    let text = without_signatures(&error.to_string());
     let reply = text.split_once("non-2xx status code: ").map(|(_, reply)| reply);
     let status = reply.and_then(|reply| reply.get(..3)?.parse::<u16>().ok());
     let shown = reply.map_or(text.clone(), |reply| format!("the store answered {reply}"));
@@ -36,13 +36,23 @@ pub fn classify(error: object_store::Error) -> Error {
     }
 }
 
+/// The query of a URL may be one of Azure's signatures.
+fn without_signatures(text: &str) -> String {
+    let words = text.split(' ').map(|word| match word.split_once('?') {
+        Some((url, query)) if query.contains("sig=") => url,
+        _ => word,
+    });
+    Vec::from_iter(words).join(" ")
+}
+
 /// Whether the object is missing, and not the whole bucket.
 pub fn is_missing(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::NotFound { .. }) && !is_missing_bucket(error)
 }
 
 fn is_missing_bucket(error: &object_store::Error) -> bool {
-    error.to_string().contains("NoSuchBucket:")
+    let text = error.to_string();
+    ["NoSuchBucket:", ">NoSuchBucket<", ">ContainerNotFound<"].iter().any(|it| text.contains(it))
 }
 
 fn ours<'a>(cause: &'a (dyn StdError + 'static)) -> Option<&'a Error> {

@@ -3,9 +3,13 @@
 //! [`Stores`] turns a location into a [`Store`]. This crate knows nothing of what is stored: no
 //! format, no checkpoint and no table.
 
+mod access;
+mod azure;
 mod credentials;
 mod disk;
 mod error;
+mod gcs;
+mod loan;
 mod local;
 mod location;
 mod s3;
@@ -15,16 +19,20 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use freshet_core::Result;
 use freshet_core::connector::Surroundings;
+use freshet_core::{Confinement, Result, Secrets};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
 
+pub use crate::access::{Access, endpoint};
+pub use crate::azure::AzureOptions;
 pub use crate::disk::{Disk, SystemDisk, create_dir_all};
 pub use crate::error::{classify, is_missing};
+pub use crate::gcs::GcsOptions;
+pub use crate::loan::{Lender, Lent, Loan};
 use crate::local::Local;
 use crate::location::{Location, Place};
-pub use crate::s3::S3Options;
+pub use crate::s3::{S3Options, Signer};
 pub use crate::store::Store;
 
 type Layer = dyn Fn(Arc<dyn ObjectStore>) -> Arc<dyn ObjectStore> + Send + Sync;
@@ -33,17 +41,39 @@ type Layer = dyn Fn(Arc<dyn ObjectStore>) -> Arc<dyn ObjectStore> + Send + Sync;
 #[derive(Clone)]
 pub struct Stores {
     around: Surroundings,
-    buckets: Arc<[S3Options]>,
+    buckets: Arc<[Access]>,
+    every_bucket: Option<Arc<(S3Options, Secrets)>>,
+    lent: Option<Lent>,
+    confinement: Confinement,
     disk: Arc<dyn Disk>,
     layers: Vec<Arc<Layer>>,
     clients: Arc<Mutex<HashMap<Place, Arc<dyn ObjectStore>>>>,
 }
 
 impl Stores {
-    /// A bucket that isn't listed is configured from the AWS environment variables.
-    pub fn new(around: Surroundings, buckets: Vec<S3Options>) -> Self {
-        let disk = Arc::new(SystemDisk);
-        Self { around, buckets: buckets.into(), disk, layers: Vec::new(), clients: Arc::default() }
+    /// A bucket that isn't listed is configured from its cloud's environment variables.
+    pub fn new(around: Surroundings, buckets: Vec<Access>) -> Self {
+        let (disk, buckets) = (Arc::new(SystemDisk), buckets.into());
+        let (every_bucket, lent, confinement, layers, clients) = Default::default();
+        Self { around, buckets, every_bucket, lent, confinement, disk, layers, clients }
+    }
+
+    /// Reaches all of S3 with these options, whatever bucket they name.
+    #[must_use]
+    pub fn with_s3(self, options: S3Options, secrets: Secrets) -> Self {
+        Self { every_bucket: Some(Arc::new((options, secrets))), clients: Arc::default(), ..self }
+    }
+
+    /// Uses no other credentials than these.
+    #[must_use]
+    pub fn with_lent(self, lent: Lent) -> Self {
+        Self { lent: Some(lent), clients: Arc::default(), ..self }
+    }
+
+    /// Refuses to open other local files.
+    #[must_use]
+    pub fn confined(self, confinement: Confinement) -> Self {
+        Self { confinement, ..self }
     }
 
     /// Makes every local change through `disk`.
@@ -67,9 +97,12 @@ impl Stores {
         &self.around.runtime
     }
 
-    /// Opens a path, a `file://` URL or `s3://bucket/prefix`. It sends and creates nothing.
+    /// Opens a path, a `file://` URL or a bucket's. It sends and creates nothing.
     pub fn open(&self, location: &str) -> Result<Store> {
         let Location { place, path } = Location::parse(location, &self.around.working_dir)?;
+        if place == Place::Disk {
+            self.confinement.check(format!("/{path}").as_ref())?;
+        }
         let objects = self.client(&place)?;
         Ok(Store::new(place, objects, path))
     }
@@ -81,12 +114,41 @@ impl Stores {
         }
         let client: Arc<dyn ObjectStore> = match place {
             Place::Disk => Arc::new(Local::new(self.disk.clone())),
-            Place::Bucket(name) => s3::connect(name, &self.buckets, &self.around.secrets)
-                .map_err(|error| error.context(format_args!("s3://{name}")))?,
+            Place::Bucket(scheme, name) => self
+                .connect(scheme, name)
+                .map_err(|error| error.context(format_args!("{scheme}://{name}")))?,
         };
         let client = self.layers.iter().fold(client, |client, layer| layer(client));
         clients.insert(place.clone(), client.clone());
         Ok(client)
+    }
+
+    fn connect(&self, scheme: &str, name: &str) -> Result<Arc<dyn ObjectStore>> {
+        let (secrets, lent) = (&self.around.secrets, self.lent.as_ref());
+        match (scheme, &self.every_bucket) {
+            ("s3", Some(own)) => s3::connect(name, Some(&own.0), &own.1, lent),
+            _ => match self.listed(&format!("{scheme}://{name}"))? {
+                Some(Access::S3(it)) => s3::connect(name, Some(it), secrets, lent),
+                Some(Access::Gcs(it)) => it.connect(name, secrets, lent),
+                Some(Access::Azure(it)) => it.connect(name, secrets, lent),
+                None if scheme == "s3" => s3::connect(name, None, secrets, lent),
+                None if scheme == "gs" => GcsOptions::default().connect(name, secrets, lent),
+                None => AzureOptions::default().connect(name, secrets, lent),
+            },
+        }
+    }
+
+    /// A name that can't be expanded is an error only if it might be the one looked for.
+    fn listed(&self, url: &str) -> Result<Option<&Access>> {
+        let mut otherwise = Ok(None);
+        for access in self.buckets.iter() {
+            match access.url(&self.around.secrets) {
+                Ok(own) if own == url => return Ok(Some(access)),
+                Ok(_) => {}
+                Err(error) => otherwise = Err(error),
+            }
+        }
+        otherwise
     }
 }
 

@@ -24,6 +24,8 @@ use object_store::{
 
 use crate::disk::{Disk, Folders};
 
+/// How the name of an unfinished file begins. `object_store` neither lists nor opens such a one.
+const STAGED: &str = ".staged#";
 const WRITTEN: PutResult = PutResult { e_tag: None, version: None };
 
 #[derive(Clone, Debug)]
@@ -40,12 +42,15 @@ impl Local {
 
     fn stage(&self, location: &Path) -> Result<Staged> {
         let target = self.reader.path_to_filesystem(location)?;
-        let path = target.with_file_name(format!(".staged#{}", rand::random::<u64>()));
+        let path = target.with_file_name(format!("{STAGED}{}", rand::random::<u64>()));
         Ok(Staged { local: self.clone(), path, target })
     }
 
     async fn remove(self, location: Path) -> Result<Path> {
-        let path = self.reader.path_to_filesystem(&location)?;
+        let path = match location.filename().is_some_and(|it| it.starts_with(STAGED)) {
+            true => PathBuf::from(format!("/{location}")),
+            false => self.reader.path_to_filesystem(&location)?,
+        };
         blocking(path.clone(), move || self.disk.remove(&path)).await?;
         Ok(location)
     }
@@ -53,6 +58,18 @@ impl Local {
     fn refuse(&self, operation: &str) -> Error {
         Error::NotImplemented { operation: operation.into(), implementer: self.to_string() }
     }
+}
+
+/// The files below `folder` that are being written, or whose writer was killed.
+pub(crate) fn unfinished(folder: &str) -> Vec<ObjectMeta> {
+    let describe = |entry: walkdir::DirEntry| {
+        let file =
+            entry.file_name().to_str()?.starts_with(STAGED).then(|| entry.metadata())?.ok()?;
+        let (location, time) = (Path::parse(entry.path().to_str()?).ok()?, file.modified().ok()?);
+        let (last_modified, size) = (time.into(), file.len());
+        Some(ObjectMeta { location, last_modified, size, e_tag: None, version: None })
+    };
+    walkdir::WalkDir::new(folder).into_iter().flatten().filter_map(describe).collect()
 }
 
 /// A file that readers can't see yet. Dropped, it is removed.

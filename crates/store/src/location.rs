@@ -1,5 +1,5 @@
 //! Reads what a user writes as a location. Only a `file:` URL is percent-encoded: in a path and
-//! in an S3 key, every character stands for itself.
+//! in an object's key, every character stands for itself.
 
 use std::path::{Component, PathBuf};
 use std::sync::Arc;
@@ -8,11 +8,14 @@ use freshet_core::{Error, Result};
 use object_store::path::Path;
 use url::Url;
 
+const CONTAINER: &str = "container@account.dfs.core.windows.net";
+
 /// What one client reaches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Disk,
-    Bucket(Arc<str>),
+    /// Its scheme, in the usual spelling, and its name.
+    Bucket(&'static str, Arc<str>),
 }
 
 #[derive(Debug)]
@@ -31,22 +34,32 @@ impl Location {
         };
         match scheme.to_ascii_lowercase().as_str() {
             "file" => Self::on_disk(path_of_url(text)?),
-            "s3" | "s3a" => Self::in_bucket(rest),
+            "s3" | "s3a" => Self::in_bucket("s3", rest),
+            "gs" | "gcs" => Self::in_bucket("gs", rest),
+            "abfs" | "abfss" | "wasb" | "wasbs" => Self::in_bucket("abfss", rest),
             other => Err(Error::invalid(format!("{other}:// locations are not supported"))
-                .with_help("use a path, file:///path or s3://bucket/prefix")),
+                .with_help(format!(
+                    "use a path, or file:///…, s3://…, gs://… or abfss://{CONTAINER}/…"
+                ))),
         }
     }
 
-    fn in_bucket(text: &str) -> Result<Self> {
+    fn in_bucket(scheme: &'static str, text: &str) -> Result<Self> {
         let (bucket, prefix) = text.split_once('/').unwrap_or((text, ""));
         let is_legal = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        if !bucket.starts_with(char::is_alphanumeric) || !bucket.chars().all(is_legal) {
+        let is_name = |it: &str| it.starts_with(char::is_alphanumeric) && it.chars().all(is_legal);
+        let (fits, wanted) = match (scheme, bucket.split_once('@')) {
+            ("abfss", parts) => (parts.is_some_and(|it| is_name(it.0) && is_name(it.1)), CONTAINER),
+            _ => (is_name(bucket), "the name of a bucket"),
+        };
+        if !fits {
             // The text isn't shown, since it may be `key:secret@bucket`.
-            return Err(Error::invalid("s3:// must be followed by the name of a bucket")
+            return Err(Error::invalid(format!("{scheme}:// must be followed by {wanted}"))
                 .with_help("a bucket's name has only letters, digits, `-`, `.` and `_`"));
         }
+        let bucket = bucket.replace(".blob.core.windows.net", ".dfs.core.windows.net");
         let path = Path::parse(prefix).map_err(Error::invalid)?;
-        Ok(Self { place: Place::Bucket(bucket.into()), path })
+        Ok(Self { place: Place::Bucket(scheme, bucket.into()), path })
     }
 
     fn on_disk(path: PathBuf) -> Result<Self> {
@@ -94,6 +107,7 @@ mod tests {
             ("file:///a%20b/c#d?e", "a b/c#d?e"),
             ("s3://bucket/a%20b/c#d/", "a%20b/c#d"),
             ("s3://bucket", ""),
+            ("wasbs://c@a.blob.core.windows.net/x", "x"),
         ] {
             assert_eq!(parse(text).unwrap().path.as_ref(), path);
         }
@@ -102,7 +116,7 @@ mod tests {
     #[test]
     fn what_cannot_be_opened_is_refused_without_an_echo_of_secrets() {
         let refusal = |text| parse(text).unwrap_err().to_string();
-        assert_eq!(refusal("gs://bucket"), "gs:// locations are not supported");
+        assert_eq!(refusal("hdfs://host"), "hdfs:// locations are not supported");
         assert!(refusal("file://host/x").contains("not a file on this machine"));
         assert!(refusal("s3://bucket/a/../b").contains(".."));
         assert!(!refusal("s3://key:hunter2@bucket/x").contains("hunter2"));

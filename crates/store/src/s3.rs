@@ -1,20 +1,20 @@
 //! The client for one S3 bucket.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_core::{Error, Result, Secret, Secrets};
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, AwsAuthorizer};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
-use object_store::{BackoffConfig, ClientOptions, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, CredentialProvider, ObjectStore};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use url::{Host, Url};
 
+use crate::access::{check_literal, client_options, endpoint, fit_for_header, retries, variable};
 use crate::credentials::Credentials;
+use crate::loan::Lent;
 
 /// A bucket, and how to reach it. Each text may refer to secrets as `${NAME}`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -55,102 +55,78 @@ impl S3Options {
         if self.session_token.is_some() && self.access_key_id.is_none() {
             return Err(Error::invalid("`session_token` needs `access_key_id`"));
         }
-        let literal = self.endpoint.as_deref().filter(|it| !it.contains("${"));
-        literal.map_or(Ok(()), |endpoint| check_endpoint(endpoint, self.allow_http))
+        check_literal(self.endpoint.as_deref(), self.allow_http)
+    }
+
+    fn region(&self, secrets: &Secrets) -> Result<String> {
+        let region = (self.region.as_deref().map(|it| secrets.expand(it)).transpose()?)
+            .or_else(|| variable(secrets, &["AWS_REGION", "AWS_DEFAULT_REGION"]))
+            .unwrap_or_else(|| "us-east-1".into());
+        let is_legal = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        match !region.is_empty() && region.chars().all(is_legal) {
+            true => Ok(region),
+            false => Err(Error::invalid("the region must be a name like `eu-west-1`")),
+        }
     }
 }
 
-/// The first of these environment variables that holds something.
-pub(crate) fn variable(secrets: &Secrets, names: &[&str]) -> Option<String> {
-    names.iter().find_map(|name| secrets.get(name).filter(|value| !value.is_empty()))
-}
-
+/// Without `options`, the bucket is configured from the environment.
 pub(crate) fn connect(
     bucket: &str,
-    listed: &[S3Options],
+    options: Option<&S3Options>,
     secrets: &Secrets,
+    lent: Option<&Lent>,
 ) -> Result<Arc<dyn ObjectStore>> {
-    let expand = |text: &Option<String>| text.as_deref().map(|it| secrets.expand(it)).transpose();
-    let options = find(bucket, listed, secrets)?;
-    let (endpoint, allow_http) = match options {
-        Some(options) => (expand(&options.endpoint)?, options.allow_http),
+    let (url, allow_http) = match options {
+        Some(it) => {
+            (it.endpoint.as_deref().map(|it| secrets.expand(it)).transpose()?, it.allow_http)
+        }
         None => (
             variable(secrets, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
             variable(secrets, &["AWS_ALLOW_HTTP"])
                 .is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true")),
         ),
     };
-    let options = options.cloned().unwrap_or_default();
+    let (url, mut options) =
+        (url.or_else(|| lent?.endpoint.clone()), options.cloned().unwrap_or_default());
     options.check()?;
-    let region = expand(&options.region)?
-        .or_else(|| variable(secrets, &["AWS_REGION", "AWS_DEFAULT_REGION"]))
-        .unwrap_or_else(|| "us-east-1".into());
-    if region.is_empty() || !region.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
-        return Err(Error::invalid("the region must be a name like `eu-west-1`"));
-    }
-    let client = ClientOptions::new()
-        .with_allow_http(endpoint.is_some())
-        .with_connect_timeout(Duration::from_secs(2))
-        .with_timeout(Duration::from_secs(60));
-    // Callers have their own retries; these only smooth over a hiccup.
-    let retry = RetryConfig {
-        backoff: BackoffConfig { max_backoff: Duration::from_secs(1), ..Default::default() },
-        max_retries: 2,
-        retry_timeout: Duration::from_secs(2),
+    options.region = options.region.or_else(|| lent?.region.clone().filter(|it| !it.contains('$')));
+    let region = options.region(secrets)?;
+    let credentials = match lent {
+        Some(lent) => lent.aws(),
+        None => Arc::new(Credentials::new(&options, &region, secrets)?),
     };
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
-        .with_credentials(Arc::new(Credentials::new(&options, &region, secrets)?))
+        .with_credentials(credentials)
         .with_region(region)
-        .with_client_options(client)
-        .with_retry(retry)
+        .with_client_options(client_options(url.is_some()))
+        .with_retry(retries())
         .with_http_connector(Discreet(ReqwestConnector::default()));
-    if let Some(endpoint) = endpoint {
-        check_endpoint(&endpoint, allow_http)?;
-        let endpoint = Url::parse(&endpoint).map_err(Error::invalid)?;
-        builder = builder.with_endpoint(endpoint.as_str().trim_end_matches('/'));
+    if let Some(url) = url {
+        builder = builder.with_endpoint(endpoint(&url, allow_http)?);
     }
     Ok(Arc::new(builder.build().map_err(Error::invalid)?))
 }
 
-/// A name that can't be expanded is an error only if it might be the one looked for.
-fn find<'a>(
-    bucket: &str,
-    listed: &'a [S3Options],
-    secrets: &Secrets,
-) -> Result<Option<&'a S3Options>> {
-    let mut otherwise = Ok(None);
-    for options in listed {
-        match secrets.expand(&options.bucket) {
-            Ok(name) if name == bucket => return Ok(Some(options)),
-            Ok(_) => {}
-            Err(error) => otherwise = Err(error),
-        }
-    }
-    otherwise
+/// Signs requests to another service of AWS, with a bucket's kind of credentials.
+pub struct Signer {
+    credentials: Credentials,
+    region: String,
+    service: String,
 }
 
-fn check_endpoint(endpoint: &str, allow_http: bool) -> Result<()> {
-    let url = Url::parse(endpoint)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https"))
-        .filter(|url| url.query().is_none() && url.fragment().is_none())
-        .filter(|url| url.as_str().parse::<http::Uri>().is_ok())
-        .ok_or_else(|| Error::invalid("the endpoint must be a URL like `https://host:9000`"))?;
-    if !url.username().is_empty() || url.password().is_some() {
-        return Err(Error::invalid("the endpoint must not hold credentials")
-            .with_help("give them as `access_key_id` and `secret_access_key`"));
+impl Signer {
+    pub fn new(options: &S3Options, service: &str, secrets: &Secrets) -> Result<Self> {
+        let (region, service) = (options.region(secrets)?, fit_for_header(service.into())?);
+        Ok(Self { credentials: Credentials::new(options, &region, secrets)?, region, service })
     }
-    let is_loopback = match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    };
-    if url.scheme() == "http" && !is_loopback && !allow_http {
-        return Err(Error::invalid("the endpoint is plain http, and on another machine")
-            .with_help("use https, or set `allow_http = true` (or AWS_ALLOW_HTTP=true)"));
+
+    pub async fn sign(&self, request: &mut HttpRequest) -> Result<()> {
+        let credential = self.credentials.get_credential().await.map_err(crate::classify)?;
+        AwsAuthorizer::new(&credential, &self.service, &self.region).authorize(request, None);
+        Ok(())
     }
-    Ok(())
 }
 
 /// AWS's error replies repeat the key id and the signed request, token included. They are cut down

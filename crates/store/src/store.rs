@@ -8,9 +8,10 @@ use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
 use futures::TryStreamExt;
 use object_store::path::{Path, PathPart};
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
 
+use crate::local;
 use crate::location::Place;
 use crate::{classify, is_missing};
 
@@ -37,17 +38,14 @@ impl Store {
     pub fn location(&self) -> String {
         match &self.place {
             Place::Disk => format!("/{}", self.root),
-            Place::Bucket(name) if self.root.is_root() => format!("s3://{name}"),
-            Place::Bucket(name) => format!("s3://{name}/{}", self.root),
+            Place::Bucket(scheme, name) if self.root.is_root() => format!("{scheme}://{name}"),
+            Place::Bucket(scheme, name) => format!("{scheme}://{name}/{}", self.root),
         }
     }
 
-    /// The bucket's name; `None` on the local disk.
-    pub fn bucket(&self) -> Option<&str> {
-        match &self.place {
-            Place::Disk => None,
-            Place::Bucket(name) => Some(name),
-        }
+    /// The bucket's location; `None` on the local disk.
+    pub fn bucket(&self) -> Option<String> {
+        (self.place != Place::Disk).then(|| self.at(Path::default()).location())
     }
 
     #[must_use]
@@ -142,6 +140,20 @@ impl Store {
         let mut names: Vec<String> = found.iter().filter_map(relative).collect();
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// All objects below the folder, in no order. On a disk, these include files that were never finished.
+    pub async fn survey(&self) -> Result<Vec<ObjectMeta>> {
+        let mut found: Vec<_> = retry("list", || async {
+            let listing = self.objects.list(Some(&self.root));
+            listing.try_collect().await.map_err(|error| self.explain("", error))
+        })
+        .await?;
+        if self.place == Place::Disk {
+            let folder = self.location();
+            found.extend(tokio::task::spawn_blocking(move || local::unfinished(&folder)).await?);
+        }
+        Ok(found)
     }
 
     /// It is no error if the object is missing.

@@ -51,7 +51,8 @@ fn open(options: Option<Value>, variables: &[(&str, &str)]) -> Result<Store> {
         Secrets::new(move |name| Some(variables.iter().find(|it| it.0 == name)?.1.clone()));
     let around = Surroundings::new("/".into(), secrets, tokio::runtime::Handle::current());
     let buckets = options.map(|it| serde_json::from_value::<S3Options>(it).unwrap());
-    Stores::new(around, Vec::from_iter(buckets)).open("s3://bucket/prefix")
+    Stores::new(around, Vec::from_iter(buckets.into_iter().map(freshet_store::Access::S3)))
+        .open("s3://bucket/prefix")
 }
 
 fn with_keys(endpoint: &str) -> Value {

@@ -1,4 +1,4 @@
-//! The `file` and `s3` connections, and the options of their tables.
+//! The connections to a folder or a bucket, and the options of their tables.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,14 +6,16 @@ use std::time::Duration;
 use arrow::datatypes::SchemaRef;
 use freshet_core::connector::{Connection, Connector, Surroundings, TableRequest};
 use freshet_core::options::{self, Options, Period, schema_of};
-use freshet_core::sink::Sink;
+use freshet_core::sink::{Sink, SinkWriter};
 use freshet_core::source::Source;
 use freshet_core::{Error, Result};
 use freshet_formats::{Format, TextOptions};
-use freshet_store::S3Options;
+use freshet_store::{Access, AzureOptions, GcsOptions, S3Options, Store, Stores};
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
+use tokio::runtime::Handle;
 
+use crate::export::Export;
 use crate::local::Local;
 use crate::s3::Bucket;
 use crate::source::Files;
@@ -93,26 +95,51 @@ impl Connector for FileConnector {
 
     fn connect(&self, options: &Options, around: &Surroundings) -> Result<Arc<dyn Connection>> {
         let FileOptions { root } = options::parse(options)?;
-        let around = around.clone();
+        let (runtime, around, own) =
+            (around.runtime.clone(), around.clone(), (around.clone(), root.clone()));
+        let place = move |path: &str| {
+            let (around, root) = &own;
+            let file = around.working_dir.join(around.secrets.expand(root)?).join(path);
+            let stores =
+                Stores::new(around.clone(), Vec::new()).confined(around.confinement.clone());
+            stores.open(&file.to_string_lossy())
+        };
         let open = move || {
             let root = around.working_dir.join(around.secrets.expand(&root)?);
             around.confinement.check(&root)?;
             Ok(Arc::new(Local::new(&root, around.confinement.clone())) as _)
         };
-        Ok(Arc::new(FileConnection { kind: self.kind(), open: Arc::new(open) }))
+        Ok(Arc::new(FileConnection {
+            kind: self.kind(),
+            open: Arc::new(open),
+            place: Box::new(place),
+            runtime,
+        }))
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct S3Connector;
+#[derive(Clone, Copy, Debug)]
+pub enum BucketConnector {
+    S3,
+    Gcs,
+    Azure,
+}
 
-impl Connector for S3Connector {
+impl Connector for BucketConnector {
     fn kind(&self) -> &'static str {
-        "s3"
+        match self {
+            Self::S3 => "s3",
+            Self::Gcs => "gcs",
+            Self::Azure => "azure",
+        }
     }
 
     fn connection_options(&self) -> Schema {
-        schema_of::<S3Options>()
+        match self {
+            Self::S3 => schema_of::<S3Options>(),
+            Self::Gcs => schema_of::<GcsOptions>(),
+            Self::Azure => schema_of::<AzureOptions>(),
+        }
     }
 
     fn table_options(&self) -> Schema {
@@ -120,11 +147,25 @@ impl Connector for S3Connector {
     }
 
     fn connect(&self, options: &Options, around: &Surroundings) -> Result<Arc<dyn Connection>> {
-        let options: S3Options = options::parse(options)?;
-        options.check()?;
-        let around = around.clone();
-        let open = move || Ok(Arc::new(Bucket::open(&options, &around)?) as _);
-        Ok(Arc::new(FileConnection { kind: self.kind(), open: Arc::new(open) }))
+        let access = Access::parse(self.kind(), options)
+            .unwrap_or_else(|| Err(Error::internal("a bucket is of no cloud")))?;
+        access.check()?;
+        let (around, own) = (around.clone(), (access.clone(), around.clone()));
+        let root = move || {
+            Stores::new(own.1.clone(), vec![own.0.clone()]).open(&own.0.url(&own.1.secrets)?)
+        };
+        let (root, runtime) = (Arc::new(root), around.runtime.clone());
+        let open = {
+            let root = root.clone();
+            move || Ok(Arc::new(Bucket::open(&root()?, &runtime)) as _)
+        };
+        let place = move |path: &str| Ok(root()?.child(path));
+        Ok(Arc::new(FileConnection {
+            kind: self.kind(),
+            open: Arc::new(open),
+            place: Box::new(place),
+            runtime: around.runtime,
+        }))
     }
 }
 
@@ -134,7 +175,12 @@ pub(crate) type OpenStorage = Arc<dyn Fn() -> Result<Arc<dyn Storage>> + Send + 
 struct FileConnection {
     kind: &'static str,
     open: OpenStorage,
+    place: Box<Place>,
+    runtime: Handle,
 }
+
+/// Where the file of some path is written.
+type Place = dyn Fn(&str) -> Result<Store> + Send + Sync;
 
 impl Connection for FileConnection {
     fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>> {
@@ -146,11 +192,32 @@ impl Connection for FileConnection {
         (self.open)()?.test()
     }
 
+    fn export(
+        &self,
+        path: &str,
+        columns: SchemaRef,
+        options: &Options,
+    ) -> Result<Box<dyn SinkWriter>> {
+        if path.contains("://") {
+            return Err(Error::invalid(
+                "the path starts from the connection's root or bucket, and is no URL",
+            )
+            .with_help("name a bucket's connection: `WITH (connection = 'name')`"));
+        }
+        Ok(Box::new(Export::begin(
+            path,
+            (self.place)(path)?,
+            columns,
+            options,
+            self.runtime.clone(),
+        )?))
+    }
+
     fn sink(&self, _: SchemaRef, _: &Options) -> Result<Arc<dyn Sink>> {
         let kind = self.kind;
         Err(Error::invalid(format!(
             "this version can read `{kind}` connections, but not write them"
         ))
-        .with_help("write to a `lake` table, or print with `--format` and redirect the output"))
+        .with_help("write to a `lake` table, or write one file with `COPY … TO`"))
     }
 }

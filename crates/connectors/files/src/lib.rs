@@ -1,4 +1,4 @@
-//! Files as a source, in a folder or on S3. Each file is a partition.
+//! Files as a source, in a folder or a bucket. Each file is a partition.
 //!
 //! A table's `path` becomes a `Selection`, which a `Storage` scans and, under `follow`, watches.
 //! Reading goes through `freshet-formats`; what this crate adds is the proof, kept in each
@@ -9,6 +9,7 @@
 
 mod columns;
 mod connector;
+mod export;
 mod follow;
 mod listing;
 mod local;
@@ -25,4 +26,5 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-pub use connector::{FileConnector, FileOptions, FileTableOptions, S3Connector};
+pub use connector::{BucketConnector, FileConnector, FileOptions, FileTableOptions};
+pub use export::ExportOptions;

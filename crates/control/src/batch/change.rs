@@ -21,10 +21,9 @@ impl Batch<'_> {
         self.until_landed(|batch| {
             let (freshet, table) = (batch.freshet, batch.scope.modify(&modify.table)?);
             let plan = freshet.planner.modify(modify, &table.schema(), &batch.scope)?;
-            let (sink, change) = (freshet.lake.insert_sink(&table), RowChange::modifying(table));
-            let writers = freshet.wait(sink.open(&batch.request(true, false)))?;
-            let writers = writers.into_iter().map(|it| change.writer(it, may_repeat)).collect();
-            batch.land(plan, None, writers, change)
+            let change = RowChange::modifying(table);
+            let writers = change.writers(&batch.request(true, false), may_repeat)?;
+            batch.land(&modify.table, plan, None, writers, change)
         })
     }
 
@@ -36,37 +35,39 @@ impl Batch<'_> {
     ) -> Result<()> {
         self.until_landed(|batch| {
             let (freshet, table) = (batch.freshet, batch.scope.modify(name)?);
-            let (sink, change) = (freshet.lake.insert_sink(&table), |has_read_it| {
-                RowChange::replacing(table, has_read_it)
-            });
+            let (schema, change) =
+                (table.schema(), |has_read_it| RowChange::replacing(table, has_read_it));
             let Some(query) = query else {
-                return freshet.wait(change(false).commit(&freshet.lake, &[]));
+                return freshet.wait(change(false).commit(&batch.scope.lake_of(name)?.0, &[]));
             };
             let plan = freshet.planner.conform(
                 freshet.planner.query(query, &batch.scope)?,
-                &sink.schema(),
+                &schema,
                 columns,
             )?;
-            let writers = freshet.wait(sink.open(&batch.request(true, false)))?;
-            batch.land(plan, Some(sink.schema()), writers, change(batch.scope.has_read_modified()))
+            let change = change(batch.scope.has_read_modified());
+            let writers = change.writers(&batch.request(true, false), false)?;
+            batch.land(name, plan, Some(schema), writers, change)
         })
     }
 
     /// Its rejects are kept only if it lands.
     fn land(
         &mut self,
+        table: &Name,
         plan: LogicalPlan,
         columns: Option<SchemaRef>,
         writers: Vec<Box<dyn SinkWriter>>,
         change: RowChange,
     ) -> Result<u64> {
-        let (freshet, cancel) = (self.freshet, self.call.cancel.clone());
+        let (freshet, cancel, (lake, _)) =
+            (self.freshet, self.call.cancel.clone(), self.scope.lake_of(table)?);
         self.answer(plan, |answer| {
             let columns = columns.unwrap_or_else(|| answer.schema());
             let (work, _) = answer.write(&columns, writers)?;
             match cancel.is_cancelled() {
                 true => Err(cancelled()),
-                false => freshet.wait(change.commit(&freshet.lake, &work)),
+                false => freshet.wait(change.commit(&lake, &work)),
             }
         })
     }

@@ -1,6 +1,7 @@
 //! Runs a script's statements once, one after the other. Each write is one commit.
 
 mod change;
+mod upkeep;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,7 +15,7 @@ use freshet_eval::RejectPolicy;
 use freshet_query::{Answer, Checked, Quarantine, Resources, cancelled};
 use freshet_sql::Parameter;
 use freshet_sql::error::planning;
-use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement};
+use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement, With};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -22,7 +23,7 @@ use uuid::Uuid;
 
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::rows::Row;
-use crate::scope::Scope;
+use crate::scope::{LOCAL, Scope};
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
 use crate::{Freshet, Reply, Script, Shape, command, inspect, usage};
@@ -122,10 +123,29 @@ pub(crate) fn describe(
             Some(Arc::new(planner.columns_with(query, &scope, &parameters)?))
         }
         Statement::Explain { .. } => Some(PlanLine::schema()),
+        Statement::Upkeep(it) => Some(upkeep::columns(it)),
         Statement::Command(command) => command::columns(freshet, config, command)?,
         other => inspect::answer(&scope, other)?.map(|it| it.schema()),
     };
     Ok(Shape { parameters, columns })
+}
+
+pub(crate) fn resources(
+    freshet: &Freshet,
+    config: &Config,
+    cancel: &CancellationToken,
+) -> Resources {
+    let (settings, service) = (config.settings(), freshet.service.as_ref());
+    // A server's pipelines have one worker by default, but its queries have all cores.
+    let cores = service.filter(|_| !config.is_set("pipeline.parallelism"));
+    Resources {
+        parallelism: cores
+            .map_or(settings.pipeline.parallelism, |it| it.runtime.metrics().num_workers()),
+        memory: settings.query.max_memory.bytes(),
+        budget: service.map(|it| it.budget.clone()),
+        runtime: service.map_or(&freshet.around.runtime, |it| &it.runtime).clone(),
+        cancel: cancel.clone(),
+    }
 }
 
 /// Points at the statement, if the SQL is what is wrong.
@@ -188,10 +208,11 @@ impl Batch<'_> {
                 self.overwrite(table, columns, query.as_deref())
             }
             Statement::Modify(modify) => self.modify(modify),
-            Statement::Query(query) => self
-                .answer(planner.query(query, &self.scope)?, |mut answer| {
-                    reply.rows(answer.schema(), &mut answer)
-                }),
+            Statement::Query(query) => self.select(planner.query(query, &self.scope)?, reply),
+            Statement::Copy { query, path, with } => {
+                self.copy(planner.query(query, &self.scope)?, path, with)
+            }
+            Statement::Upkeep(upkeep) => self.upkeep(upkeep, reply),
             Statement::Mirror(_) => Err(Error::invalid(
                 "MIRROR is a pipeline, which goes on from where it was",
             )
@@ -220,6 +241,37 @@ impl Batch<'_> {
         }
     }
 
+    fn select(&mut self, plan: LogicalPlan, reply: &mut dyn Reply) -> Result<()> {
+        let results = self.freshet.service.as_ref().map(|it| &it.results);
+        let Some((results, key)) = results
+            .filter(|_| self.config.settings().query.use_cache)
+            .and_then(|it| Some((it, it.key(&plan)?)))
+        else {
+            return self.answer(plan, |mut answer| reply.rows(answer.schema(), &mut answer));
+        };
+        match results.get(&key) {
+            Some(kept) => reply.rows(kept.columns.clone(), &mut kept.rows.iter().cloned().map(Ok)),
+            None => self.answer(plan, |answer| {
+                reply.rows(answer.schema(), &mut results.keeping(key, answer))
+            }),
+        }
+    }
+
+    fn copy(&mut self, plan: LogicalPlan, path: &str, with: &With) -> Result<()> {
+        let (columns, mut options) =
+            (Arc::new(self.freshet.planner.columns(&plan)?), with.options.clone());
+        let connection = options.shift_remove("connection");
+        let connection = self
+            .scope
+            .connection(connection.as_ref().map_or(LOCAL, |it| it.as_str().unwrap_or_default()));
+        let writer = connection
+            .and_then(|it| it.export(path, columns.clone(), &options))
+            .map_err(|it| with.blame(it))?;
+        let plan = self.freshet.planner.conform(plan, &columns, &[])?;
+        self.totals.written += self.answer(plan, |answer| answer.write(&columns, vec![writer]))?.1;
+        Ok(())
+    }
+
     /// Runs a query that leaves no trace: its bad records are passed over.
     pub fn glance<T>(
         &self,
@@ -238,17 +290,7 @@ impl Batch<'_> {
     }
 
     fn resources(&self) -> Resources {
-        let (settings, service) = (self.config.settings(), self.freshet.service.as_ref());
-        // A server's pipelines have one worker by default, but its queries have all cores.
-        let cores = service.filter(|_| !self.config.is_set("pipeline.parallelism"));
-        Resources {
-            parallelism: cores
-                .map_or(settings.pipeline.parallelism, |it| it.runtime.metrics().num_workers()),
-            memory: settings.query.max_memory.bytes(),
-            budget: service.map(|it| it.budget.clone()),
-            runtime: service.map_or(&self.freshet.around.runtime, |it| &it.runtime).clone(),
-            cancel: self.call.cancel.clone(),
-        }
+        resources(self.freshet, self.config, &self.call.cancel)
     }
 
     fn create_as(&mut self, table: &CreateTable, query: &Query) -> Result<()> {
@@ -266,17 +308,14 @@ impl Batch<'_> {
                     .at(table.name.span))
             }
             (false, _, None) => self.write(write, false),
-            (false, _, Some(name)) => self.write(write, false).inspect_err(|_| {
+            (false, _, Some((lake, name))) => self.write(write, false).inspect_err(|_| {
                 // A failed statement leaves no table behind, unless rows have reached it.
                 let is_empty = |it: &freshet_lake::Table| {
-                    let found =
-                        freshet.wait(freshet.lake.insert_sink(it).inspect(&self.policy.pipeline));
+                    let found = freshet.wait(lake.insert_sink(it).inspect(&self.policy.pipeline));
                     found.is_ok_and(|it| it.is_some_and(|it| !it.has_rows))
                 };
-                if freshet
-                    .wait(freshet.lake.table(&name))
-                    .is_ok_and(|it| it.as_ref().is_some_and(is_empty))
-                    && let Err(error) = freshet.wait(freshet.lake.drop_table(&name))
+                if freshet.wait(lake.table(&name)).is_ok_and(|it| it.as_ref().is_some_and(is_empty))
+                    && let Err(error) = freshet.wait(lake.drop_table(&name))
                 {
                     tracing::warn!(%error, "could not drop the empty table {name}");
                 }

@@ -74,11 +74,10 @@ impl Scope<'_> {
                     .at(from.span));
             }
         };
+        let catalog = into.parts.first().and_then(|it| self.catalog_named(it));
         let (namespace, renamed) = match into.parts.as_slice() {
-            [catalog, namespace] if catalog == LAKE => (namespace, None),
-            [catalog, namespace, name] if catalog == LAKE && table.is_some() => {
-                (namespace, Some(name))
-            }
+            [_, namespace] if catalog.is_some() => (namespace, None),
+            [_, namespace, name] if catalog.is_some() && table.is_some() => (namespace, Some(name)),
             _ => {
                 let help =
                     "write `lake.namespace`; a single table may also go to `lake.namespace.table`";
@@ -104,7 +103,7 @@ impl Scope<'_> {
                 (format!("mirror of {from} in {into}"), schema.clone(), table.cloned());
             let claims = (name.as_str().into(), self.claims.clone());
             let lake = LakeMirror::new(
-                &self.freshet.lake,
+                &self.catalog(catalog.as_deref().unwrap_or(LAKE))?,
                 namespace.clone(),
                 renamed.cloned(),
                 own,

@@ -21,7 +21,7 @@ use freshet_core::options::{Period, Size};
 use freshet_core::time::micros;
 use freshet_core::{Error, Result};
 use freshet_engine::{JournalPlan, Plan, PlanOptions};
-use freshet_lake::{Shape, TableName};
+use freshet_lake::{Lake, Shape, TableName};
 use freshet_meta::{Start, Uses};
 use freshet_sql::parse::{self, IfExists, Located, Statement};
 use freshet_state::Manifest;
@@ -40,7 +40,7 @@ pub(crate) use status::{all as statuses, one as status};
 
 use crate::batch::point_at;
 use crate::mirror::Bound;
-use crate::scope::{Pinned, Scope, lake_name};
+use crate::scope::{Pinned, Scope, reads_own};
 use crate::target::{Planned, REJECTS, Target, Write, is_in_lake};
 use crate::{Freshet, Script};
 
@@ -61,7 +61,7 @@ pub(crate) struct Pipeline<'a> {
     targets: Vec<Target>,
     queries: Vec<LogicalPlan>,
     /// Declared without a query, and missing.
-    to_create: Vec<(TableName, Shape)>,
+    to_create: Vec<((Lake, TableName), Shape)>,
     on_error: OnError,
 }
 
@@ -83,7 +83,7 @@ struct Binder<'a> {
     config: Config,
     planned: Planned,
     mirrors: Vec<Bound>,
-    to_create: Vec<(TableName, Shape)>,
+    to_create: Vec<((Lake, TableName), Shape)>,
 }
 
 impl<'a> Pipeline<'a> {
@@ -131,7 +131,7 @@ impl<'a> Pipeline<'a> {
             .unwrap_or(ON_SERVER.into());
         let statements = parse::script(&script.text)?;
         let mut scope = Scope::load(freshet, around, false)?;
-        scope.pinned = pinned;
+        (scope.pinned, scope.followed) = (pinned, Some(Default::default()));
         let (in_lake, stored): (Vec<_>, Vec<_>) =
             script.assumes.iter().cloned().partition(|it| it.kind == LAKE_TABLE);
         scope.assume(&stored)?;
@@ -177,7 +177,13 @@ impl<'a> Pipeline<'a> {
             state_ttl: length(settings.state_ttl),
             emit_interval: length(settings.emit_interval),
         };
-        let mut tables = targets.iter().filter_map(|it| it.table.clone());
+        let mut tables = targets.iter().filter_map(|it| Some(it.table.as_ref()?.1.clone()));
+        if let Some(own) = tables
+            .clone()
+            .find(|it| scope.followed.as_ref().is_some_and(|all| all.borrow().contains(it)))
+        {
+            return Err(reads_own(&own));
+        }
         tables.try_for_each(|it| scope.claims.claim(it, &"script's query".into()))?;
         let mut plan = Plan::new(&freshet.planner, &writes, options)?;
         mirrors.iter().for_each(|it| plan.add_mirror(it.mirroring.clone()));
@@ -291,7 +297,7 @@ impl Binder<'_> {
             }
             Statement::CreateTable(table) if is_in_lake(table) => {
                 let (target, missing) = self.scope.declared_in_lake(table)?;
-                self.to_create.extend(std::iter::zip([lake_name(&table.name)?], missing));
+                self.to_create.extend(std::iter::zip([self.scope.lake_of(&table.name)?], missing));
                 self.plan(target).map(|()| None)
             }
             Statement::CreateTable(_) | Statement::CreateConnection(_) | Statement::CreateView(_) => {

@@ -21,7 +21,7 @@ use super::{Pipeline, Restarts, writer_memory};
 use crate::locks::Lock;
 use crate::mirror::Schedule;
 use crate::target::{REJECTS, Target};
-use crate::{Reply, Script};
+use crate::{Reply, Script, maintenance};
 
 const MIN_SHARE: Size = Size::mib(32);
 
@@ -45,7 +45,7 @@ pub(crate) fn run_here(pipeline: Pipeline, run: &Run, reply: &mut dyn Reply) -> 
     let _span = tracing::error_span!("run", pipeline = name).entered();
     let live = freshet.live.add(name, run.monitor.clone());
     live.set(State::Starting, None, pipeline.uses().follows);
-    pipeline.run(run, reply)
+    maintenance::beside(freshet, &pipeline.config, &run.monitor, || pipeline.run(run, reply))
 }
 
 impl Pipeline<'_> {
@@ -151,9 +151,9 @@ impl Pipeline<'_> {
 
     fn attempt(&self, run: &Run, claim: &Claim, manifest: Manifest) -> Result<Ending> {
         let (freshet, settings) = (self.freshet, self.config.settings());
-        for (name, shape) in &self.to_create {
-            if freshet.wait(freshet.lake.table(name))?.is_none() {
-                freshet.wait(freshet.lake.create(name, shape))?;
+        for ((lake, name), shape) in &self.to_create {
+            if freshet.wait(lake.table(name))?.is_none() {
+                freshet.wait(lake.create(name, shape))?;
             }
         }
         let mut targets = self.targets.clone();

@@ -3,8 +3,9 @@
 
 use freshet_core::sink::{Commit, Stamp};
 use freshet_core::{Error, ErrorKind, Result};
-use freshet_lake::TableName;
+use freshet_lake::{LAKE, Lake, TableName};
 use freshet_meta::{Replay, Savepoint, Start};
+use freshet_sql::parse::{self, Statement};
 use freshet_state::recovery::{self, Outline};
 use freshet_state::{Checkpoints, Manifest};
 use itertools::Itertools;
@@ -14,6 +15,7 @@ use uuid::Uuid;
 use super::Pipeline;
 use super::start::Claim;
 use crate::Freshet;
+use crate::scope::Scope;
 use crate::target::REJECTS;
 
 fn place(freshet: &Freshet, pipeline: &str, id: Uuid) -> Result<Checkpoints> {
@@ -28,7 +30,8 @@ impl Pipeline<'_> {
         let mut manifest = self.take_over(&claim, Start::Resume, false)?;
         // The table of rejects is everyone's, so it is spared the tags of those who have none.
         let has_rejects = manifest.sinks.get(REJECTS).is_some_and(|it| it.stamp.is_some());
-        let tables = self.targets.iter().filter_map(|it| it.table.clone()).unique();
+        let tables =
+            self.targets.iter().filter_map(|it| Some(it.table.as_ref()?.1.clone())).unique();
         let tables = tables.chain(has_rejects.then(TableName::rejects));
         let mut record = Savepoint {
             pipeline: pipeline.into(),
@@ -36,7 +39,15 @@ impl Pipeline<'_> {
             name: name.map(String::from),
             version,
             life: manifest.uuid,
-            tables: tables.map(|it| (it.namespace, it.name)).collect(),
+            tables: tables
+                .map(|it| {
+                    (it.catalog != LAKE)
+                        .then_some(it.catalog)
+                        .into_iter()
+                        .chain([it.namespace, it.name])
+                        .collect()
+                })
+                .collect(),
             is_complete: false,
             created_at: freshet.clock.now(),
         };
@@ -162,11 +173,35 @@ impl Pipeline<'_> {
     }
 }
 
+/// As a version's script has it.
+fn catalog_of(freshet: &Freshet, pipeline: &str, version: u64, name: &str) -> Result<Lake> {
+    let mut scope = Scope::load(freshet, freshet.around.clone(), false)?;
+    let script = freshet
+        .version(pipeline, version)
+        .and_then(|it| parse::script(&it.sql))
+        .unwrap_or_default();
+    let mut connections =
+        script.iter().filter(|it| matches!(it.statement, Statement::CreateConnection(_)));
+    connections.try_for_each(|it| scope.declare(it))?;
+    scope.catalog(name)
+}
+
 pub(crate) fn delete(freshet: &Freshet, savepoint: Savepoint) -> Result<()> {
-    let Savepoint { pipeline, id, tables, .. } = savepoint.clone();
+    let Savepoint { pipeline, id, tables, version, .. } = savepoint.clone();
     freshet.put(&Savepoint { is_complete: false, ..savepoint })?;
-    for (namespace, name) in tables {
-        freshet.wait(freshet.lake.unpin(&TableName { namespace, name }, &id.to_string()))?;
+    for parts in tables {
+        let [catalog @ .., namespace, name] = &parts[..] else { continue };
+        let lake = catalog
+            .first()
+            .map_or(Ok(freshet.lake.clone()), |it| catalog_of(freshet, &pipeline, version, it));
+        match lake {
+            Ok(lake) => freshet.wait(
+                lake.unpin(&TableName::new(namespace, name).within(lake.name()), &id.to_string()),
+            )?,
+            Err(error) => {
+                tracing::warn!(%error, table = parts.join("."), "a savepoint's tag is left on it")
+            }
+        }
     }
     freshet.wait(place(freshet, &pipeline, id)?.erase())?;
     freshet.wait(freshet.meta.delete::<Savepoint>(&[json!(pipeline), json!(id)]))

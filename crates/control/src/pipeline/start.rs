@@ -121,8 +121,8 @@ impl Pipeline<'_> {
             |it: &SavedSink| it.replace || it.pending.as_ref().is_some_and(|it| it.replace);
         let own = self.targets.iter().filter(|it| it.role == Role::Create);
         for target in own.filter(|it| !manifest.sinks.get(&it.name).is_some_and(is_replaced)) {
-            let Some(name) = &target.table else { continue };
-            let Some(table) = self.freshet.wait(self.freshet.lake.table(name))? else { continue };
+            let Some((lake, name)) = &target.table else { continue };
+            let Some(table) = self.freshet.wait(lake.table(name))? else { continue };
             target
                 .shape
                 .iter()

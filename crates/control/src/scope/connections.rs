@@ -1,17 +1,20 @@
 //! Finds a connection by name: declared, in the settings, or built in.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use freshet_core::connector::{Connection, Surroundings};
 use freshet_core::database::{Database, TableId};
 use freshet_core::options::Options;
 use freshet_core::{Cause, Error, Result, did_you_mean};
+use freshet_lake::Lake;
 use freshet_sql::parse::{CreateTable, Name, ObjectKind, Statement};
 use itertools::Itertools;
 
 use super::Scope;
+use crate::catalogs::ICEBERG;
 
-const LOCAL: &str = "local";
+pub(crate) const LOCAL: &str = "local";
 pub(crate) const STDOUT: &str = "stdout";
 
 impl Scope<'_> {
@@ -42,6 +45,19 @@ impl Scope<'_> {
         database.ok_or_else(is_none).map(|it| (name.clone(), it))
     }
 
+    /// The built-in catalog, or the one that a connection leads to.
+    pub fn catalog(&self, name: &str) -> Result<Lake> {
+        let connection: Arc<dyn Any + Send + Sync> = self.connection(name)?;
+        let lake = connection.downcast().map(Arc::unwrap_or_clone);
+        lake.map_err(|_| Error::invalid(format!("the connection {name} is no Iceberg catalog")))
+    }
+
+    /// The name of a catalog as it was declared, if `name` means one.
+    pub fn catalog_named(&self, name: &str) -> Option<String> {
+        let own = (name == super::LAKE).then(|| name.into());
+        own.or_else(|| self.named(name).filter(|it| it.1 == ICEBERG).map(|it| it.0))
+    }
+
     /// Its name as it was declared, and its type.
     pub fn known_connection(&self, name: &str) -> Result<(String, String)> {
         self.named(name).ok_or_else(|| {
@@ -55,7 +71,7 @@ impl Scope<'_> {
     /// What `connection.schema.table` stands for, if the name is one.
     pub fn in_database(&self, name: &Name) -> Result<Option<CreateTable>> {
         let [connection, schema, table] = name.parts.as_slice() else { return Ok(None) };
-        if connection == super::LAKE || self.named(connection).is_none() {
+        if connection == super::LAKE || self.named(connection).is_none_or(|it| it.1 == ICEBERG) {
             return Ok(None);
         }
         let (connection, _) = self.database(connection).map_err(|it| it.at(name.span))?;
@@ -82,6 +98,9 @@ impl Scope<'_> {
     }
 
     pub fn connection(&self, name: &str) -> Result<Arc<dyn Connection>> {
+        if name == super::LAKE {
+            return Ok(Arc::new(self.freshet.lake.clone()));
+        }
         let Some((name, kind)) = &self.named(name) else {
             let all = self.connections();
             let names = || all.iter().map(|it| &it.0);
@@ -96,7 +115,7 @@ impl Scope<'_> {
         {
             self.freshet.refresh_secrets()?;
             return self
-                .connect(kind, &it.with.options, &self.around)
+                .connect(name, kind, &it.with.options, &self.around)
                 .map_err(|error| declared.locate(name, error));
         }
         if let Some((_, outlet)) = self.freshet.wiring.outlets.iter().find(|it| it.0 == name) {
@@ -111,20 +130,27 @@ impl Scope<'_> {
             }
         }
         options.shift_remove("type");
-        self.connect(kind, &options, &around)
+        self.connect(name, kind, &options, &around)
             .map_err(|it| it.context(format!("the setting connections.{name}")))
     }
 
     pub(super) fn connect(
         &self,
+        name: &str,
         kind: &str,
         options: &Options,
         around: &Surroundings,
     ) -> Result<Arc<dyn Connection>> {
+        if kind == ICEBERG {
+            return self.freshet.catalogs.connect(&self.freshet.lake, name, options, around);
+        }
         let connectors = &self.freshet.wiring.connectors;
         let connector = connectors.iter().find(|it| it.kind() == kind).ok_or_else(|| {
             Error::invalid(format!("connections of type `{kind}` are not supported")).with_help(
-                format!("the types are {}", connectors.iter().map(|it| it.kind()).join(", ")),
+                format!(
+                    "the types are {}",
+                    connectors.iter().map(|it| it.kind()).chain([ICEBERG]).join(", ")
+                ),
             )
         })?;
         connector.connect(options, around)

@@ -10,7 +10,7 @@ use freshet_sql::parse::{
     self, Alteration, CreateTable, IfExists, Located, Name, ObjectKind, Statement,
 };
 
-use super::{CONNECTION, Declared, RELATION, Scope, lake_name, space};
+use super::{CONNECTION, Declared, RELATION, Scope, space};
 use crate::target::is_in_lake;
 use crate::{Freshet, Reply, usage};
 
@@ -118,7 +118,7 @@ impl Scope<'_> {
         let (name, declared) = (&key.1, &self.declared[key]);
         let checked = match &declared.located.statement {
             Statement::CreateConnection(it) => {
-                self.connect(&it.kind.text, &it.with.options, &self.around).map(drop)
+                self.connect(name, &it.kind.text, &it.with.options, &self.around).map(drop)
             }
             Statement::CreateTable(it) if self.is_outlet(it) => {
                 let (connection, options) = self.connection_of(it)?;
@@ -158,9 +158,9 @@ impl Scope<'_> {
                 return Err(not_built("dropping a database's table").at(name.span));
             }
             None if kind == ObjectKind::Table => {
-                let table = lake_name(name)?;
+                let (lake, table) = self.lake_of(name)?;
                 usage::refuse_if_written(freshet, &table.to_string())?;
-                freshet.wait(freshet.lake.drop_table(&table))?
+                freshet.wait(lake.drop_table(&table))?
             }
             None => false,
         };
@@ -234,6 +234,9 @@ pub(crate) fn undeclared_error(kind: ObjectKind, name: &Name) -> Error {
 pub(crate) fn connected_name(table: &CreateTable) -> Result<&str> {
     if let Some(partition) = table.partitioned_by.first() {
         return Err(Error::invalid("only a lake table is partitioned").at(partition.column.span));
+    }
+    if let Some(term) = table.sorted_by.first() {
+        return Err(Error::invalid("only a lake table is sorted").at(term.column.span));
     }
     table.name.bare().ok_or_else(|| {
         Error::invalid("a table with a connection or a path has a name of one word")

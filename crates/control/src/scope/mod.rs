@@ -16,22 +16,21 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
-use freshet_core::{Cause, Error, Result, did_you_mean};
-use freshet_lake::{Claims, Table, TableName};
+use freshet_core::{Cause, Error, Result};
+use freshet_lake::{Claims, TableName};
+pub(crate) use freshet_lake::{LAKE, PUBLIC};
 use freshet_meta::{Definition, Uses};
 use freshet_sql::parse::{
     CreateTable, CreateView, IfExists, Located, MODIFIED, Name, ObjectKind, Statement, With,
 };
 use freshet_sql::{Parameter, Relation, Relations};
 
-pub(crate) use self::connections::STDOUT;
+pub(crate) use self::connections::{LOCAL, STDOUT};
 pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
+pub(crate) use self::lake::reads_own;
 pub(crate) use self::stored::Stored;
 use crate::{Freshet, system};
 
-pub(crate) const LAKE: &str = "lake";
-/// The namespace of a lake table whose name gives none.
-pub(crate) const PUBLIC: &str = "public";
 pub(crate) const CONNECTION: &str = "connection";
 pub(crate) const RELATION: &str = "relation";
 const MAX_VIEW_DEPTH: usize = 100;
@@ -84,6 +83,8 @@ pub(crate) struct Scope<'a> {
     views: RefCell<Vec<String>>,
     /// The tables that a pipeline will write, which needn't exist yet.
     pub to_write: Vec<String>,
+    /// Set in a pipeline, to which lake tables are sources: those that it has named so.
+    pub followed: Option<RefCell<BTreeSet<TableName>>>,
     /// For some sources, the only columns that they have.
     pub pinned: Pinned,
     pub claims: Claims,
@@ -105,6 +106,7 @@ impl<'a> Scope<'a> {
             sources: RefCell::default(),
             views: RefCell::default(),
             to_write: Vec::new(),
+            followed: None,
             pinned: Pinned::new(),
             claims: Claims::default(),
             parameters: Vec::new(),
@@ -156,49 +158,20 @@ impl<'a> Scope<'a> {
         self.declared.iter().map(|((_, name), declared)| (name.as_str(), declared))
     }
 
-    /// The lake table of this name, or an error that suggests what was meant.
-    pub fn lake_table(&self, name: &Name) -> Result<Table> {
-        let (freshet, lake_name) = (self.freshet, lake_name(name)?);
-        if let Some(table) = freshet.wait(freshet.lake.table(&lake_name))? {
-            return Ok(table);
-        }
-        if self.to_write.contains(&lake_name.to_string()) {
-            let error =
-                Error::invalid(format!("a pipeline can't read {lake_name}, which it writes"));
-            return Err(error.with_help("make its query a view, and read that").at(name.span));
-        }
-        let typed = name.to_string();
-        let in_lake = freshet.wait(freshet.lake.tables())?;
-        let same = in_lake
-            .iter()
-            .find(|it| it.name == lake_name.name)
-            .map(|it| format!("did you mean `{it}`?"));
-        let declared = self
-            .all()
-            .filter(|(_, it)| it.kind() != ObjectKind::Connection)
-            .map(|(name, _)| name.to_owned());
-        let file = self.around.working_dir.join(&typed);
-        let help = match self.around.confinement.check(&file).is_ok() && file.is_file() {
-            true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),
-            false => same.or_else(|| {
-                let in_public =
-                    in_lake.iter().filter(|it| it.namespace == PUBLIC).map(|it| it.name.clone());
-                did_you_mean(
-                    &typed,
-                    declared.chain(in_public).chain(in_lake.iter().map(TableName::to_string)),
-                )
-            }),
-        };
-        let error = Error::invalid(format!("there is no table `{typed}`")).because(Cause::Missing);
-        Err(error.or_help(help).at(name.span))
-    }
-
     fn source(&self, key: String, table: &CreateTable, is_stored: bool) -> Result<Relation> {
         if let Some(bound) = self.sources.borrow().get(&key) {
             return Ok(Relation::Table(bound.clone()));
         }
         let (connection, options) = self.connection_of(table)?;
         let name = self.connection_name(table)?;
+        if let (Some(followed), Some(catalog), Some(table)) = (
+            &self.followed,
+            self.catalog_named(&name),
+            options.get("table").and_then(|it| it.as_str()),
+        ) && !options.contains_key("version")
+        {
+            followed.borrow_mut().insert(TableName::parse(table).within(&catalog));
+        }
         let (table, options, connection) = match &self.freshet.stand_ins {
             Some(stand_ins) => {
                 stand_ins.sources.replace(table, options, connection.database().is_some())?
@@ -239,7 +212,10 @@ impl<'a> Scope<'a> {
 impl Scope<'_> {
     /// What catalogs list beside the lake's tables: Freshet's own, and in `public` the declared ones.
     fn listed(&self, name: &Name) -> Result<Option<Relation>> {
-        let TableName { namespace, name: table } = lake_name(name)?;
+        let TableName { catalog, namespace, name: table } = self.lake_name(name)?;
+        if catalog != LAKE {
+            return Ok(None);
+        }
         let bare = Name { parts: vec![table.clone()], span: name.span };
         if namespace == PUBLIC && self.get(ObjectKind::Table, &bare).is_some() {
             return self.find(&bare).map(Some);
@@ -326,28 +302,8 @@ fn undeclared(name: Name, options: Options) -> CreateTable {
         key: Vec::new(),
         watermark: None,
         partitioned_by: Vec::new(),
+        sorted_by: Vec::new(),
         with: With { options, ..With::default() },
         query: None,
     }
-}
-
-pub(crate) fn lake_name(name: &Name) -> Result<TableName> {
-    let (namespace, table) = match name.parts.as_slice() {
-        [table] => (PUBLIC, table),
-        [catalog, _] if catalog == LAKE => {
-            let error = Error::invalid(format!("`{name}` lacks a namespace"));
-            return Err(error.with_help("write `lake.namespace.table`").at(name.span));
-        }
-        [namespace, table] => (namespace.as_str(), table),
-        [catalog, namespace, table] if catalog == LAKE => (namespace.as_str(), table),
-        _ => {
-            let error = Error::invalid(format!("`{name}` is in no catalog"));
-            return Err(error
-                .with_help(
-                    "write `lake.namespace.table`, or `connection.schema.table` for a database's",
-                )
-                .at(name.span));
-        }
-    };
-    Ok(TableName { namespace: namespace.to_owned(), name: table.clone() })
 }

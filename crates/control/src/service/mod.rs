@@ -14,7 +14,7 @@ use freshet_core::options::Options;
 use freshet_core::{Cause, Confinement, Error, Result, Secrets};
 use freshet_engine::MemoryPool;
 use freshet_meta::{Claim, Flag};
-use freshet_query::Budget;
+use freshet_query::{Budget, Results};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -24,7 +24,7 @@ pub use self::history::QueryRow;
 pub(crate) use self::visit::Visit;
 use crate::jobs::Scheduler;
 use crate::locks::Lock;
-use crate::{Freshet, deploy, jobs, server_of};
+use crate::{Freshet, deploy, jobs, maintenance, server_of};
 
 const MAINTENANCE: &str = "maintenance";
 
@@ -39,6 +39,7 @@ pub(crate) struct Service {
     /// Queries compute here, so that they can't hold up pipelines' I/O.
     pub runtime: Handle,
     pub budget: Budget,
+    pub results: Results,
     pub pool: Arc<MemoryPool>,
     is_in_maintenance: AtomicBool,
     is_draining: AtomicBool,
@@ -102,6 +103,7 @@ impl Freshet {
             applying: Mutex::default(),
             runtime,
             budget: Budget::new(settings.query.max_memory.bytes()),
+            results: Results::new(settings.cache.result_size.bytes()),
             // The rest is for sinks' buffers, and for batches on their way.
             pool: MemoryPool::new(settings.pipeline.max_memory.bytes() / 2),
             is_in_maintenance: is_in_maintenance.into(),
@@ -116,6 +118,7 @@ impl Freshet {
         self.service()?.lock.announce(url)?;
         jobs::resume(self)?;
         deploy::resume(self)?;
+        maintenance::start(self)?;
         self.watch()
     }
 
@@ -208,6 +211,18 @@ impl Freshet {
             secrets,
             confinement: confinement.unwrap_or_default(),
             ..self.process.clone()
+        }
+    }
+
+    /// Refuses a request that `writes` while the server takes none, and any while it drains.
+    pub(crate) fn allow_writes(&self, writes: bool) -> Result<()> {
+        match &self.service {
+            Some(service) if service.is_draining() => Err(paused("the server is shutting down")),
+            Some(service) if writes && service.is_in_maintenance() => {
+                Err(paused("the server is in maintenance mode, and takes no writes")
+                    .with_help("try again later; `ALTER SYSTEM MAINTENANCE OFF` ends it"))
+            }
+            _ => Ok(()),
         }
     }
 

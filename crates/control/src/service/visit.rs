@@ -15,8 +15,8 @@ use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use super::QueryRow;
 use super::admission::Turn;
-use super::{QueryRow, paused};
 use crate::rows::At;
 use crate::{Freshet, Reply, jobs};
 
@@ -72,7 +72,7 @@ impl Visit {
         &self,
         statements: impl IntoIterator<Item = &'a Statement> + Clone,
     ) -> Result<()> {
-        self.allow_writes(statements.clone().into_iter().any(is_write))?;
+        self.freshet.allow_writes(statements.clone().into_iter().any(is_write))?;
         let service = self.freshet.service.as_ref();
         let Some(service) = service.filter(|_| statements.into_iter().any(computes)) else {
             return Ok(());
@@ -84,18 +84,6 @@ impl Visit {
         self.turn.get_or_init(|| turn);
         service.history.update(&self.id, |it| it.state = "running");
         Ok(())
-    }
-
-    /// Refuses a request that `writes` while the server takes none, and any while it drains.
-    pub fn allow_writes(&self, writes: bool) -> Result<()> {
-        match &self.freshet.service {
-            Some(service) if service.is_draining() => Err(paused("the server is shutting down")),
-            Some(service) if writes && service.is_in_maintenance() => {
-                Err(paused("the server is in maintenance mode, and takes no writes")
-                    .with_help("try again later; `ALTER SYSTEM MAINTENANCE OFF` ends it"))
-            }
-            _ => Ok(()),
-        }
     }
 
     /// Does the work, and notes how it went.
@@ -134,6 +122,7 @@ fn computes(statement: &Statement) -> bool {
         Statement::Command(Command::Pipeline(_, action)) => {
             matches!(action, PipelineAction::Verify(_) | PipelineAction::Replay(_))
         }
+        Statement::Upkeep(_) => true,
         other => other.query().is_some(),
     }
 }

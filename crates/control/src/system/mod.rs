@@ -21,7 +21,7 @@ pub use self::postgres::PgType;
 use crate::answers::*;
 use crate::rows::{At, rows};
 use crate::scope::{PUBLIC, Scope};
-use crate::{Freshet, Observed, deploy, inspect, jobs, pipeline};
+use crate::{Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline};
 
 const SYSTEM: &str = "system";
 const INFORMATION_SCHEMA: &str = "information_schema";
@@ -61,6 +61,9 @@ const TABLES: &[Table] = tables! {
     "jobs": JobRow = |it| jobs::list(it.freshet),
     "job_runs": JobRunRow = |it| jobs::runs(it.freshet, None),
     "connections": Named = |it| Ok(it.connections().into_iter().map(|(name, r#type)| Named { name, r#type }).collect()),
+    "catalogs": CatalogRow = |it| Ok(catalogs::rows(it)),
+    "table_health": HealthRow = |it| Ok(maintenance::health(it)),
+    "maintenance_runs": MaintenanceRow = |it| maintenance::runs(it.freshet),
     "secrets": SecretRow = |it| it.freshet.secrets(),
 };
 
@@ -82,7 +85,7 @@ pub(crate) fn find(
     namespace: &str,
     name: &str,
 ) -> Result<Option<Arc<dyn TableProvider>>> {
-    if namespace == SYSTEM && ["table_health", "audit", "lineage"].contains(&name) {
+    if namespace == SYSTEM && ["audit", "lineage"].contains(&name) {
         return Err(not_built(format!("system.{name}")));
     }
     let mut tables = NAMESPACES.iter().filter(|it| it.0 == namespace).flat_map(|it| it.1);

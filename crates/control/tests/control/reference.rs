@@ -6,7 +6,7 @@ use freshet_config::Config;
 use freshet_console::StdoutOptions;
 use freshet_core::connector::Connector;
 use freshet_core::options::schema_of;
-use freshet_files::{FileConnector, S3Connector};
+use freshet_files::{BucketConnector, ExportOptions, FileConnector};
 use freshet_lake::{HistoryOptions, TableOptions};
 use freshet_postgres::PostgresConnector;
 use freshet_sql::ReadOptions;
@@ -49,12 +49,18 @@ fn the_reference_is_current() {
     let sections = [
         ("Settings", Config::schema()),
         ("Connections of type `file`", FileConnector.connection_options()),
-        ("Connections of type `s3`", S3Connector.connection_options()),
+        ("Connections of type `s3`", BucketConnector::S3.connection_options()),
+        ("Connections of type `gcs`", BucketConnector::Gcs.connection_options()),
+        ("Connections of type `azure`", BucketConnector::Azure.connection_options()),
+        ("Connections of type `iceberg`", schema_of::<freshet_lake::CatalogOptions>()),
         ("Connections of type `postgres`", PostgresConnector.connection_options()),
         ("Every source table", schema_of::<ReadOptions>()),
         ("Tables of files", FileConnector.table_options()),
         ("Tables of Postgres", PostgresConnector.table_options()),
         ("Lake tables, and mirrors", schema_of::<TableOptions>()),
+        ("Lake tables as sources", schema_of::<freshet_lake::SourceOptions>()),
+        ("`VACUUM`", schema_of::<freshet_lake::VacuumOptions>()),
+        ("`COPY … TO`", schema_of::<ExportOptions>()),
         ("Mirrors: what is read", schema_of::<freshet_postgres::MirrorOptions>()),
         ("Mirrors: history", schema_of::<HistoryOptions>()),
         ("Mirrors: rejects and comparisons", schema_of::<freshet_control::MirrorOptions>()),

@@ -139,7 +139,7 @@ impl Lowering<'_> {
                 }
             }
             LogicalPlan::TableScan(scan) if !scan.table_name.table().ends_with("()") => {
-                Err(batch_only(&format!("reading the lake table {}", scan.table_name)))
+                Err(batch_only(&format!("reading {}", scan.table_name)))
             }
             LogicalPlan::TableScan(_) | LogicalPlan::Values(_) | LogicalPlan::EmptyRelation(_) => {
                 let table = constant::table(self.name("constant"), plan, self.planner)?;

@@ -1,11 +1,12 @@
 //! Keeps a table's history bounded, and deletes the files that only its past refers to.
 //!
 //! Snapshots expire from the oldest on, and only while the history is a single line. A file that
-//! the oldest remaining snapshot doesn't need is then needed by none, but for pinned ones: those stay
+//! the oldest remaining snapshot doesn't need is then needed by none, but for tagged ones: those stay
 //! behind while the line moves on. Nothing is deleted before the commit that drops it has landed, nor
 //! outside the table's own folder.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use freshet_core::Result;
 use freshet_core::time::{Micros, micros};
@@ -13,28 +14,32 @@ use futures::future::try_join;
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    ManifestEntry, ManifestFile, ManifestStatus, SnapshotRef, TableMetadataBuildResult,
+    ManifestEntry, ManifestFile, ManifestStatus, SnapshotRef, TableMetadata,
+    TableMetadataBuildResult,
 };
 use itertools::{Either, Itertools};
 
-use crate::TableOptions;
 use crate::deletes::vector;
 use crate::io::CONCURRENCY;
 use crate::options::DELETE_OLD_METADATA;
-use crate::pin::is_pin;
 use crate::sink::is_stamped;
 use crate::table::Version;
+use crate::{Lake, TableOptions};
 
 /// Bounds the time that one commit spends on cleaning.
 const MAX_EXPIRED: usize = 200;
+/// How long the rows of a snapshot stay readable, if it expires early because there are too many.
+const GRACE: Duration = Duration::from_secs(600);
 
 /// What a commit makes unreachable.
 #[derive(Default)]
-pub(super) struct Garbage {
+pub(crate) struct Garbage {
     /// Oldest first.
     expired: Vec<SnapshotRef>,
     oldest_kept: Option<SnapshotRef>,
-    /// Those that are pinned, and outside the line from now on.
+    /// Until then, the files that the expired ones read are left to the queries that began on them.
+    readable_until: Micros,
+    /// Those that are tagged, and outside the line from now on.
     pinned: Vec<SnapshotRef>,
     /// Those that go out of turn.
     dropped: Vec<SnapshotRef>,
@@ -50,16 +55,11 @@ impl Garbage {
         let metadata = &table.metadata;
         let Ok(refs) = table.refs() else { return Self::default() };
         let mut line: Vec<_> = table.ancestry(metadata.current_snapshot_id()).cloned().collect();
-        // A tag that a rollback has left outside the line is kept as a pin is.
-        let (pins, named): (HashSet<_>, HashSet<_>) = refs.iter().partition_map(|(name, it)| {
-            let is_aside =
-                || !it.is_branch() && !line.iter().any(|own| own.snapshot_id() == it.snapshot_id);
-            if is_pin(name) || is_aside() {
-                Either::Left(it.snapshot_id)
-            } else {
-                Either::Right(it.snapshot_id)
-            }
-        });
+        let (pins, named): (HashSet<_>, HashSet<_>) =
+            refs.values().partition_map(|it| match it.is_branch() {
+                true => Either::Right(it.snapshot_id),
+                false => Either::Left(it.snapshot_id),
+            });
         let known: HashSet<_> =
             line.iter().map(|it| it.snapshot_id()).chain(pins.clone()).collect();
         if known.len() < metadata.snapshots().len() {
@@ -68,15 +68,25 @@ impl Garbage {
         line.reverse();
         let cutoff_ms = now.saturating_sub(micros(age.0)) / 1000;
         // A snapshot's age counts from when it stopped being the one that readers start from.
-        let has_expired = |pair: &&[SnapshotRef]| {
-            pair[1].timestamp_ms() <= cutoff_ms && !named.contains(&pair[0].snapshot_id())
+        let excess = options.max_snapshots.map_or(0, |it| line.len().saturating_sub(it as usize));
+        let has_expired = |(nth, pair): &(usize, &[SnapshotRef])| {
+            (*nth < excess || pair[1].timestamp_ms() <= cutoff_ms)
+                && !named.contains(&pair[0].snapshot_id())
         };
         let spare = line.len().saturating_sub(count as usize).min(MAX_EXPIRED);
-        let due = line.windows(2).take(spare).take_while(has_expired).count();
+        let due = line.windows(2).enumerate().take(spare).take_while(has_expired).count();
+        let replaced = line.get(due).map_or(0, |it| it.timestamp_ms().saturating_mul(1000));
+        let readable_until = replaced.saturating_add(micros(age.0.min(GRACE)));
         let oldest_kept = line.get(due).filter(|_| due > 0).cloned();
         let kept: HashSet<_> = line.drain(due..).map(|it| it.snapshot_id()).collect();
         let pinned = pins.difference(&kept).filter_map(|it| metadata.snapshot_by_id(*it));
-        Self { expired: line, oldest_kept, pinned: pinned.cloned().collect(), ..Self::default() }
+        Self {
+            expired: line,
+            oldest_kept,
+            readable_until,
+            pinned: pinned.cloned().collect(),
+            ..Self::default()
+        }
     }
 
     pub fn dropping(dropped: Vec<SnapshotRef>) -> Self {
@@ -87,9 +97,21 @@ impl Garbage {
         self.expired.iter().filter(|it| !self.pinned.contains(it)).chain(&self.dropped)
     }
 
-    pub fn updates(&self) -> Option<TableUpdate> {
-        let snapshot_ids: Vec<_> = self.gone().map(|it| it.snapshot_id()).collect();
-        (!snapshot_ids.is_empty()).then_some(TableUpdate::RemoveSnapshots { snapshot_ids })
+    pub fn updates(&self, table: &TableMetadata) -> Vec<TableUpdate> {
+        let (snapshot_ids, mut updates) =
+            (Vec::from_iter(self.gone().map(|it| it.snapshot_id())), Vec::new());
+        for &snapshot_id in &snapshot_ids {
+            let (whole, parts) = (
+                table.statistics_for_snapshot(snapshot_id),
+                table.partition_statistics_for_snapshot(snapshot_id),
+            );
+            updates.extend(whole.map(|_| TableUpdate::RemoveStatistics { snapshot_id }));
+            updates.extend(parts.map(|_| TableUpdate::RemovePartitionStatistics { snapshot_id }));
+        }
+        updates.extend(
+            (!snapshot_ids.is_empty()).then_some(TableUpdate::RemoveSnapshots { snapshot_ids }),
+        );
+        updates
     }
 
     /// Adds the metadata files that have dropped out of the log.
@@ -100,10 +122,20 @@ impl Garbage {
         }
     }
 
-    pub async fn delete(mut self, table: &Version) {
+    pub async fn delete(mut self, lake: &Lake, table: &Version) {
+        // A catalog may have kept what it was asked to remove.
+        if self.gone().any(|it| table.metadata.snapshot_by_id(it.snapshot_id()).is_some()) {
+            return;
+        }
         let mut files = std::mem::take(&mut self.metadata_files);
-        match try_join(self.snapshot_files(table), self.dropped_files(table)).await {
-            Ok((expired, dropped)) => files.extend(expired.into_iter().chain(dropped)),
+        match try_join(self.snapshot_files(table), only_of(table, &self.dropped)).await {
+            Ok((expired, dropped)) => {
+                let (lists, rows): (Vec<_>, _) =
+                    expired.into_iter().partition(|it| it.ends_with(".avro"));
+                let rows =
+                    lake.writing.condemn(&table.name, rows, self.readable_until, lake.clock.now());
+                files.extend([lists, rows, dropped].concat());
+            }
             Err(error) => tracing::debug!(%error, "some files of expired snapshots are left"),
         }
         discard(table, files).await;
@@ -142,32 +174,41 @@ impl Garbage {
         files.extend(self.gone().map(|it| it.manifest_list().to_owned()));
         Ok(files)
     }
+}
 
-    /// `table` no longer has the dropped snapshots.
-    async fn dropped_files(&self, table: &Version) -> Result<Vec<String>> {
-        if self.dropped.is_empty() {
-            return Ok(Vec::new());
-        }
-        let kept =
-            manifests_of(table, &Vec::from_iter(table.metadata.snapshots().cloned())).await?;
-        let mut unused = manifests_of(table, &self.dropped).await?;
-        unused.retain(|it, _| !kept.contains_key(it));
-        let held = files_in(table, kept.values(), |it| it.is_alive()).await?;
-        let own = files_in(table, unused.values(), |it| !may_share_its_file(it)).await?;
-        let lists = self.dropped.iter().map(|it| it.manifest_list().to_owned());
-        Ok(own.difference(&held).cloned().chain(unused.into_keys()).chain(lists).collect())
+/// The files that these snapshots have, and none of the table's others.
+pub(crate) async fn only_of(table: &Version, dropped: &[SnapshotRef]) -> Result<Vec<String>> {
+    if dropped.is_empty() {
+        return Ok(Vec::new());
     }
+    let gone = HashSet::<_>::from_iter(dropped.iter().map(|it| it.snapshot_id()));
+    let kept = table.metadata.snapshots().filter(|it| !gone.contains(&it.snapshot_id()));
+    let kept = manifests_of(table, &kept.cloned().collect_vec()).await?;
+    let mut unused = manifests_of(table, dropped).await?;
+    unused.retain(|it, _| !kept.contains_key(it));
+    let held = files_in(table, kept.values(), |it| it.is_alive()).await?;
+    let held = HashSet::<_>::from_iter(held.iter().map(|it| file_name(it)));
+    let mut files = Vec::from_iter(files_in(table, unused.values(), |it| it.is_alive()).await?);
+    files.retain(|it| !held.contains(file_name(it)));
+    files.extend(unused.into_keys().chain(dropped.iter().map(|it| it.manifest_list().to_owned())));
+    Ok(files)
+}
+
+/// Files that must stay are known by this alone, since one location has many spellings.
+pub(crate) fn file_name(location: &str) -> &str {
+    location.rsplit('/').next().unwrap_or(location)
 }
 
 /// The paths of the chosen entries.
-async fn files_in<'a>(
+pub(crate) async fn files_in<'a>(
     table: &Version,
     manifests: impl Iterator<Item = &'a ManifestFile>,
     is_chosen: fn(&ManifestEntry) -> bool,
 ) -> Result<HashSet<String>> {
     let mut files = HashSet::new();
-    for manifest in Vec::from_iter(manifests) {
-        let manifest = table.manifest(manifest).await?;
+    let mut manifests = stream::iter(manifests.map(|it| table.manifest(it)).collect_vec())
+        .buffer_unordered(CONCURRENCY);
+    while let Some(manifest) = manifests.try_next().await? {
         let chosen = manifest.entries().iter().filter(|it| is_chosen(it));
         files.extend(chosen.map(|it| it.file_path().to_owned()));
     }
@@ -194,7 +235,7 @@ pub(crate) async fn delete_table(table: &Version) -> Result<()> {
     Ok(())
 }
 
-async fn manifests_of(
+pub(crate) async fn manifests_of(
     table: &Version,
     snapshots: &[SnapshotRef],
 ) -> Result<HashMap<String, ManifestFile>> {
@@ -208,11 +249,16 @@ async fn manifests_of(
 }
 
 async fn discard(table: &Version, mut files: Vec<String>) {
-    // Iceberg's mark for a table that shares its files with another.
-    if table.property("gc.enabled").is_some_and(|it| it.eq_ignore_ascii_case("false")) {
-        return;
-    }
-    let folder = format!("{}/", table.metadata.location());
-    files.retain(|file| file.starts_with(&folder) && !file[folder.len() - 1..].contains("/../"));
+    files.retain(|it| may_delete(table, it));
     table.files.discard(files).await;
+}
+
+/// By Iceberg's mark for a table that shares its files with another.
+pub(crate) fn shares_files(table: &Version) -> bool {
+    table.property("gc.enabled").is_some_and(|it| it.eq_ignore_ascii_case("false"))
+}
+
+pub(crate) fn may_delete(table: &Version, file: &str) -> bool {
+    let rest = file.strip_prefix(table.metadata.location());
+    !shares_files(table) && rest.is_some_and(|it| it.starts_with('/') && !it.contains("/../"))
 }

@@ -1,16 +1,16 @@
 //! The one way in which a table changes.
 //!
-//! Each attempt loads the table, asks the [`Change`] what it wants of that version, writes the next
-//! metadata file, and swaps the catalog's pointer if nobody else has. A swap that fails may still
-//! have happened. So a change must be able to see that it has landed, and files are deleted only
+//! Each attempt loads the table, asks the [`Change`] what it wants of that version, and has the
+//! catalog take that if nobody else has changed the table. An attempt that fails may still have
+//! landed. So a change must be able to see that it has landed, and files are deleted only
 //! when the catalog has clearly refused them.
 
 pub(crate) mod cleanup;
 mod snapshot;
 mod summary;
+mod writing;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -20,10 +20,11 @@ use freshet_core::{Error, Result};
 use iceberg::spec::{
     Schema, SnapshotRef, SortOrder, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder,
 };
-use iceberg::{MetadataLocation, TableRequirement, TableUpdate};
+use iceberg::{TableRequirement, TableUpdate};
 
-pub(crate) use self::snapshot::{Everything, NewSnapshot, Removal};
-use crate::catalog::{MAX_RACES, too_busy};
+pub(crate) use self::snapshot::{Everything, NewSnapshot, Removal, packed};
+pub(crate) use self::writing::Writing;
+use crate::catalog::{Backend, MAX_RACES, too_busy};
 use crate::io::explain;
 use crate::table::Version;
 use crate::{Lake, TableName, TableOptions};
@@ -50,8 +51,12 @@ pub(crate) fn set_schema(schema: Schema) -> [TableUpdate; 2] {
 }
 
 pub(crate) fn set_unsorted() -> [TableUpdate; 2] {
+    set_order(SortOrder::unsorted_order())
+}
+
+pub(crate) fn set_order(sort_order: SortOrder) -> [TableUpdate; 2] {
     [
-        TableUpdate::AddSortOrder { sort_order: SortOrder::unsorted_order() },
+        TableUpdate::AddSortOrder { sort_order },
         TableUpdate::SetDefaultSortOrder { sort_order_id: TableMetadataBuilder::LAST_ADDED.into() },
     ]
 }
@@ -63,51 +68,67 @@ pub(crate) fn apply(table: &Version, updates: &[TableUpdate]) -> Result<TableMet
     builder.and_then(|builder| builder.build()).map_err(explain)
 }
 
-enum Outcome {
-    Landed,
-    Overtaken,
-}
-
-/// A version that is written, but not yet the table's.
-struct Candidate {
-    version: Version,
+/// What a change makes of one version.
+struct Draft {
+    requirements: Vec<TableRequirement>,
+    updates: Vec<TableUpdate>,
+    next: TableMetadata,
     garbage: cleanup::Garbage,
 }
 
 impl Lake {
-    pub(crate) async fn commit(&self, name: &TableName, change: &dyn Change) -> Result<()> {
+    /// Gives a version that has the change.
+    pub(crate) async fn commit(&self, name: &TableName, change: &dyn Change) -> Result<Version> {
         let mut delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(5))
             .with_max_delay(Duration::from_millis(500))
             .with_max_times(MAX_RACES)
             .with_jitter()
             .build();
-        while let Outcome::Overtaken = retry("commit", || self.attempt(name, change)).await? {
+        loop {
+            if let Some(landed) = retry("commit", || self.attempt(name, change)).await? {
+                self.writing.note(name);
+                return Ok(landed);
+            }
             tokio::time::sleep(delays.next().ok_or_else(too_busy)?).await;
         }
-        Ok(())
     }
 
-    async fn attempt(&self, name: &TableName, change: &dyn Change) -> Result<Outcome> {
+    /// `None` if another writer came first.
+    async fn attempt(&self, name: &TableName, change: &dyn Change) -> Result<Option<Version>> {
+        let turn = self.writing.turn(name).await;
         let table = self.load(name).await?.ok_or_else(dropped)?;
         let mut drafts = Vec::new();
         match self.draft(&table, change, &mut drafts).await {
-            Ok(None) => return Ok(Outcome::Landed),
-            Ok(Some(Candidate { version, garbage })) => {
-                if self.catalog.swap(name, &table.location, &version.location).await? {
-                    garbage.delete(&version).await;
-                    return Ok(Outcome::Landed);
+            Ok(None) => return Ok(Some(table)),
+            Ok(Some(Draft { requirements, updates, next, garbage })) => {
+                let landed = match &self.backend {
+                    Backend::Rest(rest) => {
+                        rest.commit(&table, &next, requirements, updates).await?
+                    }
+                    Backend::Pointers { catalog, .. } => {
+                        let next = table.write_next(next, &mut drafts).await?;
+                        next.inherit_refs(&table, &updates);
+                        let has_landed =
+                            catalog.swap(name, &table.location, &next.location).await?;
+                        has_landed.then_some(next).inspect(Version::remember)
+                    }
+                };
+                if let Some(landed) = landed {
+                    drop(turn);
+                    garbage.delete(self, &landed).await;
+                    return Ok(Some(landed));
                 }
             }
             // A writer that overtook us may have cleaned away a file that we were about to read.
             Err(_) if self.pointer(name).await?.as_ref() != Some(&table.location) => {}
             Err(error) => {
-                self.files.discard(drafts).await;
+                table.files.discard(drafts).await;
                 return Err(error);
             }
         }
-        self.files.discard(drafts).await;
-        Ok(Outcome::Overtaken)
+        table.files.discard(drafts).await;
+        Ok(None)
     }
 
     async fn draft(
@@ -115,7 +136,7 @@ impl Lake {
         table: &Version,
         change: &dyn Change,
         drafts: &mut Vec<String>,
-    ) -> Result<Option<Candidate>> {
+    ) -> Result<Option<Draft>> {
         let Some(Proposal { requirements, mut updates, dropped }) =
             change.propose(table, drafts).await?
         else {
@@ -127,14 +148,12 @@ impl Lake {
             true => cleanup::Garbage::expiring(table, &options, self.clock.now()),
             false => cleanup::Garbage::dropping(dropped),
         };
-        updates.extend(garbage.updates());
+        updates.extend(garbage.updates(&table.metadata));
         let next = apply(table, &updates)?;
-        garbage.add_metadata(&next);
-        let file = next_file(&table.location, &next.metadata).map_err(explain)?;
-        drafts.push(file.to_string());
-        next.metadata.write_to(self.files.io(), &file).await.map_err(explain)?;
-        let (location, metadata) = (file.to_string(), Arc::new(next.metadata));
-        Ok(Some(Candidate { version: Version { location, metadata, ..table.clone() }, garbage }))
+        if let Backend::Pointers { .. } = self.backend {
+            garbage.add_metadata(&next);
+        }
+        Ok(Some(Draft { requirements, updates, next: next.metadata, garbage }))
     }
 }
 
@@ -153,14 +172,6 @@ fn properties_after(table: &Version, updates: &[TableUpdate]) -> HashMap<String,
         }
     }
     properties
-}
-
-fn next_file(current: &str, next: &TableMetadata) -> iceberg::Result<MetadataLocation> {
-    match current.parse::<MetadataLocation>() {
-        Ok(current) => current.with_next_version().try_with_new_metadata(next),
-        // A table that was registered from elsewhere may name its files in another way.
-        Err(_) => MetadataLocation::try_new_with_metadata(next),
-    }
 }
 
 pub(crate) fn dropped() -> Error {

@@ -4,7 +4,7 @@
 //! Small manifests are merged like the digits of a counter: ten of about the same size become one.
 //! The list thus stays short, and a file's entry is rewritten three times at most.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use freshet_core::time::Micros;
@@ -13,7 +13,7 @@ use futures::future::try_join_all;
 use iceberg::spec::{
     DataContentType, DataFile, FormatVersion, MAIN_BRANCH, Manifest, ManifestContentType,
     ManifestEntry, ManifestFile, ManifestListWriter, ManifestWriter, ManifestWriterBuilder,
-    Snapshot, SnapshotReference, SnapshotRetention, TableMetadata,
+    Operation, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata,
 };
 use iceberg::{TableRequirement, TableUpdate};
 use itertools::Itertools;
@@ -60,6 +60,8 @@ pub(crate) struct NewSnapshot<'a> {
     inherited: Vec<ManifestFile>,
     added: Counts,
     removed: Counts,
+    /// It has the same rows as its parent.
+    is_rewrite: bool,
 }
 
 impl<'a> NewSnapshot<'a> {
@@ -68,14 +70,11 @@ impl<'a> NewSnapshot<'a> {
         target: &'a TableMetadata,
         drafts: &'a mut Vec<String>,
     ) -> Result<Self> {
-        let mut inherited = match table.metadata.current_snapshot() {
-            Some(parent) => table.manifests(parent).await?,
-            None => Vec::new(),
-        };
+        let mut inherited = table.current_manifests().await?;
         inherited.retain(|it| it.has_added_files() || it.has_existing_files());
         let id = rand::random_range(1..=i64::MAX);
-        let (written, added, removed) = Default::default();
-        Ok(Self { table, target, drafts, id, written, inherited, added, removed })
+        let (written, added, removed, is_rewrite) = Default::default();
+        Ok(Self { table, target, drafts, id, written, inherited, added, removed, is_rewrite })
     }
 
     /// Adds data files, or delete files, that were written with one of the table's layouts.
@@ -107,25 +106,43 @@ impl<'a> NewSnapshot<'a> {
         Ok(())
     }
 
-    async fn merge(&mut self) -> Result<()> {
+    /// Makes it one that changes no row. It leaves out some files, and merges all manifests that aren't full.
+    pub async fn rewrite_all(&mut self, removal: &dyn Removal) -> Result<()> {
+        self.is_rewrite = true;
+        let groups = packed(&self.inherited);
+        let merged = HashSet::<_>::from_iter(groups.iter().flatten().map(|it| &it.manifest_path));
+        self.inherited.retain(|it| !merged.contains(&it.manifest_path));
+        self.remove(removal).await?;
+        self.merge(groups, Some(removal)).await
+    }
+
+    async fn merge(
+        &mut self,
+        groups: Vec<Vec<ManifestFile>>,
+        removal: Option<&dyn Removal>,
+    ) -> Result<()> {
         let table = self.table;
-        for group in take_mergeable(&mut self.inherited) {
+        for group in groups {
             let manifests = try_join_all(group.iter().map(|file| table.manifest(file))).await?;
             // The types of partition values may differ from one schema to the next.
             let by_schema = manifests.into_iter().into_group_map_by(|it| it.metadata().schema_id);
             for manifests in by_schema.values() {
-                self.rewrite(manifests, None).await?;
+                self.rewrite(manifests, removal).await?;
             }
         }
         Ok(())
     }
 
     /// Writes the live entries of manifests that share a layout as one.
-    async fn rewrite(&mut self, old: &[Manifest], removal: Option<&dyn Removal>) -> Result<()> {
-        let Some(first) = old.first().map(Manifest::metadata) else { return Ok(()) };
+    async fn rewrite(
+        &mut self,
+        old: &[Arc<Manifest>],
+        removal: Option<&dyn Removal>,
+    ) -> Result<()> {
+        let Some(first) = old.first().map(|it| it.metadata()) else { return Ok(()) };
         let layout = Layout { schema: first.schema.clone(), spec: first.partition_spec.clone() };
         let mut manifest = self.manifest(&layout, first.content)?;
-        for entry in old.iter().flat_map(alive) {
+        for entry in old.iter().flat_map(|it| alive(it)) {
             let (Some(snapshot), Some(sequence)) = (entry.snapshot_id, entry.sequence_number)
             else {
                 return Err(
@@ -178,7 +195,8 @@ impl<'a> NewSnapshot<'a> {
         properties: HashMap<String, String>,
         now: Micros,
     ) -> Result<Proposal> {
-        self.merge().await?;
+        let due = take_mergeable(&mut self.inherited);
+        self.merge(due, None).await?;
         let (id, target) = (self.id, self.target);
         let (parent, sequence) = (target.current_snapshot_id(), target.next_sequence_number());
         let output = self.draft(&format!("snap-{id}-{}.avro", Uuid::new_v4()))?;
@@ -194,6 +212,10 @@ impl<'a> NewSnapshot<'a> {
         list.close().await.map_err(explain)?;
 
         let before = target.current_snapshot().map(|parent| parent.summary());
+        let mut summary = summarize(before, &self.added, &self.removed, properties);
+        if self.is_rewrite {
+            summary.operation = Operation::Replace;
+        }
         let snapshot = Snapshot::builder()
             .with_snapshot_id(id)
             .with_parent_snapshot_id(parent)
@@ -201,7 +223,7 @@ impl<'a> NewSnapshot<'a> {
             // A table's history can't run backwards, even if the clock does.
             .with_timestamp_ms((now / 1000).max(self.table.metadata.last_updated_ms()))
             .with_manifest_list(output.location())
-            .with_summary(summarize(before, &self.added, &self.removed, properties))
+            .with_summary(summary)
             .with_schema_id(target.current_schema_id());
         let snapshot = match next_row {
             Some(next_row) => snapshot.with_row_range(first_row, next_row - first_row).build(),
@@ -229,6 +251,28 @@ impl<'a> NewSnapshot<'a> {
 
 fn alive(manifest: &Manifest) -> impl Iterator<Item = &Arc<ManifestEntry>> {
     manifest.entries().iter().filter(|entry| entry.is_alive())
+}
+
+/// The manifests that can be merged into full ones, in groups.
+pub(crate) fn packed(manifests: &[ManifestFile]) -> Vec<Vec<ManifestFile>> {
+    let files = |it: &ManifestFile| {
+        it.added_files_count.unwrap_or(FULL).saturating_add(it.existing_files_count.unwrap_or(FULL))
+    };
+    let small = manifests.iter().filter(|it| (1..FULL / 2).contains(&files(it))).cloned();
+    let mut groups = Vec::new();
+    for alike in small.into_group_map_by(|it| (it.partition_spec_id, it.content)).into_values() {
+        let mut listed = FULL;
+        for manifest in alike {
+            if listed >= FULL {
+                listed = 0;
+                groups.push(Vec::new());
+            }
+            listed += files(&manifest);
+            groups.last_mut().into_iter().for_each(|it| it.push(manifest.clone()));
+        }
+    }
+    groups.retain(|it| it.len() > 1);
+    groups
 }
 
 /// Takes out the groups of manifests that are due to be merged.

@@ -44,6 +44,7 @@ impl Keys {
                 location: file.file_path.clone(),
                 bytes: file.file_size_in_bytes,
                 rows: file.record_count.unwrap_or_default(),
+                lineage: (None, None),
                 partition: None,
             };
             let columns = columns(table, file).map_err(|it| it.context(&file.file_path))?;

@@ -8,6 +8,7 @@ mod positions;
 pub(crate) mod vector;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -68,6 +69,18 @@ impl From<&FileScanTaskDeleteFile> for DeleteFile {
 impl DeleteFile {
     pub fn is_vector(&self) -> bool {
         self.part.is_some()
+    }
+
+    /// For queries, which ask for it again and again.
+    pub async fn cached(&self, files: &Files) -> Result<Arc<Deleted>> {
+        let key =
+            self.part.map_or(self.location.clone(), |it| format!("{}\0{}", self.location, it.0));
+        if let Some(known) = files.cache.get(&key) {
+            return Ok(known);
+        }
+        let deleted = self.read(files).await?;
+        let bytes = deleted.iter().map(|it| it.0.len() + it.1.serialized_size()).sum();
+        Ok(files.cache.put(&key, deleted, bytes))
     }
 
     pub async fn read(&self, files: &Files) -> Result<Deleted> {

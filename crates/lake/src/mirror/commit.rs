@@ -55,10 +55,10 @@ pub(super) async fn land(
         upserts,
         outcome: Mutex::new(Outcome::WasThere),
     };
-    match lake.commit(&name, &landing).await {
+    let files = match lake.commit(&name, &landing).await {
         Err(_) if lake.pointer(&name).await?.is_none() => return Ok(Some("was dropped")),
-        other => other?,
-    }
+        other => other?.files,
+    };
     let mut garbage = match landing.outcome.into_inner().unwrap_or_else(PoisonError::into_inner) {
         Outcome::OutOfStep(cause) => return Ok(Some(cause)),
         Outcome::WasThere => Vec::new(),
@@ -68,14 +68,14 @@ pub(super) async fn land(
         owed.steps.iter().map(|it| (it, false)).chain(owed.discarded.iter().map(|it| (it, true)));
     for (step, is_discarded) in steps {
         let Step::Rows { work, patches } = step else { continue };
-        if is_discarded && let Ok((_, files)) = work.read(&lake.files).await {
-            garbage.extend(files.iter().map(|it| it.file_path().to_owned()));
+        if is_discarded && let Ok((_, unused)) = work.read(&files).await {
+            garbage.extend(unused.iter().map(|it| it.file_path().to_owned()));
         }
         garbage.extend(
             work.clone().into_own_files().chain(patches.iter().map(|it| it.location.clone())),
         );
     }
-    lake.files.discard(garbage).await;
+    files.discard(garbage).await;
     Ok(None)
 }
 
@@ -173,7 +173,7 @@ impl Change for Landing<'_> {
                 }
             });
         }
-        let next = Table::new(Version { metadata: target.clone(), ..table.clone() })?;
+        let next = Table::new(table.with(target.clone()))?;
         let Some(Replayed { added, edit, unused }) =
             self.upserts.replay(next, read, *replace, drafts).await?
         else {

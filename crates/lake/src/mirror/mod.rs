@@ -106,7 +106,7 @@ impl LakeMirror {
         claims: (Arc<str>, Claims),
     ) -> Result<Self> {
         options.check()?;
-        if namespace == TableName::rejects().namespace {
+        if *lake.name == *crate::LAKE && namespace == TableName::rejects().namespace {
             return Err(Error::invalid(format!("only Freshet writes to lake.{namespace}")));
         }
         let memory = Arc::new(AtomicUsize::new(32 << 20));
@@ -129,6 +129,7 @@ impl LakeMirror {
     /// Where one of the database's tables goes.
     pub fn target(&self, table: &str) -> TableName {
         TableName::new(&self.namespace, self.renamed.as_deref().unwrap_or(table))
+            .within(&self.lake.name)
     }
 
     /// Refuses tables that `pipeline` may not write. Changes nothing.

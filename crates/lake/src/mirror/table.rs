@@ -69,7 +69,7 @@ impl Open {
         let columns = Columns::of(&table)?;
         Ok(Self {
             found: stamp_of(&table, pipeline)?,
-            version: Version { metadata, ..table },
+            version: table.with(metadata),
             handed_over: columns.clone(),
             columns,
             owed: Owed::default(),

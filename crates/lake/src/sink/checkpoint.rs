@@ -18,7 +18,7 @@ use super::{
     CREATOR, Role, TableSink, check_rejects, check_writable, stamp_of, stamp_on, stamp_property,
     summary,
 };
-use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_schema, set_unsorted};
+use crate::commit::{Change, Everything, NewSnapshot, Proposal, apply, set_order, set_schema};
 use crate::io::explain;
 use crate::pin::{Pin, note_alone};
 use crate::rejects::{self, Outdated};
@@ -26,7 +26,7 @@ use crate::shape::Layout;
 use crate::table::Version;
 use crate::upsert::{Amount, Edit};
 use crate::write::Work;
-use crate::{Table, TableOptions};
+use crate::{Shape, Table, TableOptions};
 
 /// The work of several writers goes into one manifest, until that lists this many files.
 const MANIFEST_FILES: usize = 4000;
@@ -112,12 +112,20 @@ impl Checkpoint<'_> {
                     Some(work) => work.read(&table.files).await?.0,
                     None => shape.layout(Some(&table.metadata))?,
                 };
-                updates = reshape(table, &layout, shape.options())?;
+                updates = reshape(table, &layout, shape)?;
                 updates.push(TableUpdate::RemoveProperties { removals: vec![CREATOR.into()] });
                 properties = shape.options().initial_properties();
                 properties.extend(pipeline.clone().map(|name| (CREATOR.into(), name)));
             }
-            Role::Create(shape) => properties = shape.options().properties(),
+            Role::Create(shape) => {
+                properties = shape.options().properties();
+                let order = shape.sort_order(table.metadata.current_schema())?;
+                if !order.is_unsorted()
+                    && order.fields != table.metadata.default_sort_order().fields
+                {
+                    updates.extend(set_order(order));
+                }
+            }
             Role::Insert(_) | Role::Rejects(_) => {}
         }
         if let Some(pipeline) = pipeline {
@@ -205,12 +213,8 @@ pub(crate) fn check_not_lowered(table: &Version, options: &TableOptions) -> Resu
 }
 
 /// The updates that give `table` another layout.
-pub(super) fn reshape(
-    table: &Version,
-    layout: &Layout,
-    options: &TableOptions,
-) -> Result<Vec<TableUpdate>> {
-    let metadata = &table.metadata;
+pub(super) fn reshape(table: &Version, layout: &Layout, shape: &Shape) -> Result<Vec<TableUpdate>> {
+    let (metadata, options) = (&table.metadata, shape.options());
     let old = metadata.current_schema().as_struct().fields();
     let new = layout.schema.as_struct().fields();
     if let Some(column) =
@@ -228,13 +232,13 @@ pub(super) fn reshape(
     updates.extend(set_schema(layout.schema.as_ref().clone()));
     updates.push(TableUpdate::AddSpec { spec: spec.build() });
     updates.push(TableUpdate::SetDefaultSpec { spec_id: TableMetadataBuilder::LAST_ADDED });
-    updates.extend(set_unsorted());
+    updates.extend(set_order(shape.sort_order(&layout.schema)?));
     Ok(updates)
 }
 
 /// The table's own numbers for a layout that files were written with. Columns may have been added,
 /// renamed or dropped since, but none may come to read as NULL in place of what was written.
-pub(super) fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
+pub(crate) fn find_layout(table: &TableMetadata, written: &Layout) -> Result<Layout> {
     let had = written.schema.as_struct();
     for column in table.current_schema().as_struct().fields() {
         let is_needed = column.required && column.initial_default.is_none();

@@ -18,7 +18,7 @@ use freshet_core::{Error, Result};
 use iceberg::spec::{FormatVersion, Snapshot};
 
 use self::checkpoint::{Checkpoint, reshape};
-pub(crate) use self::checkpoint::{changed, check_not_lowered};
+pub(crate) use self::checkpoint::{changed, check_not_lowered, find_layout};
 use self::evolve::Projected;
 pub use self::statement::RowChange;
 use crate::commit::{apply, dropped};
@@ -27,7 +27,7 @@ use crate::pin::Pin;
 use crate::shape::{Layout, column_difference};
 use crate::table::Version;
 use crate::upsert::Upserts;
-use crate::write::{ChangeWriter, Destination, Work, Writer};
+use crate::write::{ChangeWriter, Destination, Owner, Work, Writer};
 use crate::{Lake, Shape, Table, TableName, TableOptions};
 
 pub(crate) const CREATOR: &str = "freshet.created-by";
@@ -45,7 +45,7 @@ pub(crate) fn stamp_of(table: &Version, pipeline: &str) -> Result<Option<Stamp>>
     stamp.map_err(|error| Error::data(format!("the table property `{key}` is damaged: {error}")))
 }
 
-fn stamp_on(snapshot: &Snapshot) -> Option<Stamp> {
+pub(crate) fn stamp_on(snapshot: &Snapshot) -> Option<Stamp> {
     let summary = &snapshot.summary().additional_properties;
     let uuid = summary.get(PIPELINE_UUID)?.parse().ok()?;
     Some(Stamp { uuid, checkpoint: summary.get(CHECKPOINT)?.parse().ok()? })
@@ -111,7 +111,7 @@ impl TableSink {
             Role::Create(shape) if request.replace => {
                 layout = shape.layout(Some(&table.metadata))?;
                 // What the commit would refuse is better refused before any row is written.
-                apply(&table, &reshape(&table, &layout, shape.options())?)?;
+                apply(&table, &reshape(&table, &layout, shape)?)?;
                 properties.extend(shape.options().initial_properties());
             }
             Role::Create(shape) => {
@@ -125,18 +125,21 @@ impl TableSink {
             }
             Role::Rejects(shape) => check_rejects(&table, shape)?,
         }
-        Destination::new(&table, layout, TableOptions::from_properties(&properties))
+        let owner = Owner::of(request.pipeline.as_deref());
+        Ok(Destination::new(&table, layout, TableOptions::from_properties(&properties))?
+            .owned_by(owner))
     }
 
     async fn publish(&self, commit: &Commit) -> Result<()> {
         let back_to = commit.work.first().map(Pin::decode).transpose()?.flatten();
         let work = commit.work.iter().filter(|_| back_to.is_none()).map(Work::decode);
         let work = work.collect::<Result<Vec<_>>>()?;
-        self.lake
+        let table = self
+            .lake
             .commit(&self.name, &Checkpoint { sink: self, commit, work: &work, back_to })
             .await?;
         // From now on the stamp answers for this commit, and its lists of files are never read.
-        self.lake.files.discard(work.into_iter().flat_map(Work::into_own_files)).await;
+        table.files.discard(work.into_iter().flat_map(Work::into_own_files)).await;
         Ok(())
     }
 }

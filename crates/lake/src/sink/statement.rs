@@ -5,12 +5,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::{AsArray, RecordBatch, new_null_array};
 use arrow::compute::filter;
-use arrow::datatypes::{SchemaRef, UInt64Type};
+use arrow::datatypes::{DataType, UInt64Type};
 use async_trait::async_trait;
 use freshet_core::batch::assemble;
-use freshet_core::sink::{Prepared, SinkWriter, Stamp};
+use freshet_core::sink::{Prepared, SinkWriter, Stamp, WriteRequest};
 use freshet_core::{Cause, Error, Result};
 use futures::future::BoxFuture;
 use iceberg::spec::{Operation, SnapshotRef};
@@ -24,7 +24,7 @@ use crate::deletes::{Deleted, position};
 use crate::shape::Layout;
 use crate::table::Version;
 use crate::upsert::{Amount, Edit, Upserts};
-use crate::write::Work;
+use crate::write::{Destination, Owner, Work, Writer};
 use crate::{Lake, Table};
 
 /// In the summary of each such snapshot, which may look like an append and yet depend on what was there.
@@ -53,14 +53,32 @@ impl RowChange {
     }
 
     /// Its writers take an old row's file and position, whether there is a new row, and that one's columns.
+    /// If the table keeps lineage, the old row's id follows those.
     pub fn modifying(table: Table) -> Self {
         Self { table, removed: Some(Arc::default()), needs_all: false }
     }
 
-    /// `inner` is one of the table's [`Lake::insert_sink`]. With `may_repeat`, a row may go more than once.
-    pub fn writer(&self, inner: Box<dyn SinkWriter>, may_repeat: bool) -> Box<dyn SinkWriter> {
-        let Some(removed) = self.removed.clone() else { return inner };
-        Box::new(Splitter { inner, schema: self.table.schema(), removed, may_repeat })
+    /// With `may_repeat`, a row may go more than once.
+    pub fn writers(
+        &self,
+        request: &WriteRequest,
+        may_repeat: bool,
+    ) -> Result<Vec<Box<dyn SinkWriter>>> {
+        let Table { version, .. } = &self.table;
+        check_writable(version).map_err(|it| it.context(&version.name))?;
+        let destination = match self.removed {
+            Some(_) => Destination::for_moved_rows(version)?,
+            None => Destination::new(version, Layout::of(&version.metadata), self.table.options())?,
+        };
+        let destination = Arc::new(destination.owned_by(Owner::Statement));
+        let writer = |_| {
+            let inner = Writer::new(destination.clone(), request.memory / request.writers)?;
+            Ok(match self.removed.clone() {
+                Some(removed) => Box::new(Splitter { inner, removed, may_repeat }) as _,
+                None => Box::new(inner) as _,
+            })
+        };
+        (0..request.writers).map(writer).collect()
     }
 
     /// Gives the rows that were changed, deleted or added. An error of [`Cause::Conflict`] has changed
@@ -69,7 +87,7 @@ impl RowChange {
         let (mut new, mut lists) = (Vec::new(), Vec::new());
         for work in prepared.iter().map(Work::decode) {
             let work = work?;
-            new.push(work.read(&lake.files).await?);
+            new.push(work.read(&self.table.version.files).await?);
             lists.extend(work.into_own_files());
         }
         let take = |it: Arc<Mutex<Removed>>| {
@@ -97,19 +115,18 @@ impl RowChange {
         };
         let landed = match count == 0 && landing.removed.is_some() {
             true => Ok(()),
-            false => lake.commit(self.table.name(), &landing).await,
+            false => lake.commit(self.table.name(), &landing).await.map(drop),
         };
         if landed.as_ref().is_err_and(|it| it.cause() == Some(Cause::Conflict)) {
             lists.extend(files().map(|it| it.file_path().into()));
         }
-        lake.files.discard(lists).await;
+        self.table.version.files.discard(lists).await;
         landed.map(|()| count).map_err(|it| it.context(self.table.name()))
     }
 }
 
 struct Splitter {
-    inner: Box<dyn SinkWriter>,
-    schema: SchemaRef,
+    inner: Writer,
     removed: Arc<Mutex<Removed>>,
     may_repeat: bool,
 }
@@ -147,9 +164,14 @@ impl SinkWriter for Splitter {
         if kept.true_count() == 0 {
             return Ok(());
         }
-        let columns =
-            rows.columns()[3..].iter().map(|it| filter(it, kept)).collect::<Result<_, _>>()?;
-        self.inner.write(&assemble(&self.schema, columns, kept.true_count())?)
+        let mut columns: Vec<_> =
+            rows.columns()[3..].iter().map(|it| filter(it, kept)).try_collect()?;
+        // A changed row inherits the sequence number of its commit.
+        columns.resize(
+            self.inner.columns().fields().len(),
+            new_null_array(&DataType::Int64, kept.true_count()),
+        );
+        self.inner.write(&assemble(self.inner.columns(), columns, kept.true_count())?)
     }
 
     fn end_tick(&mut self) -> Result<()> {

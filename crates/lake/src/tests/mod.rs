@@ -28,7 +28,7 @@ use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use crate::table::Version;
-use crate::{Lake, PartitionBy, Shape, SqliteCatalog, TableName};
+use crate::{Lake, PartitionBy, Shape, SqlCatalog, TableName};
 
 struct World {
     runtime: Runtime,
@@ -66,7 +66,7 @@ impl World {
     /// As a new process would open it.
     fn lake(&self) -> Lake {
         let (working_dir, runtime) = (self.folder.path().to_owned(), self.runtime.handle().clone());
-        let catalog = Arc::new(SqliteCatalog::new(working_dir.join("lake/catalog.db")));
+        let catalog = Arc::new(SqlCatalog::sqlite(working_dir.join("lake/catalog.db")));
         let around = Surroundings::new(working_dir, Secrets::new(|_| None), runtime);
         let now = self.now.clone();
         let clock = Clock::new(move || now.load(Ordering::Relaxed));
@@ -139,7 +139,7 @@ impl World {
         let table = self.version();
         let list = self.wait(table.manifests(table.metadata.current_snapshot().unwrap())).unwrap();
         let entries =
-            list.iter().flat_map(|it| self.wait(table.manifest(it)).unwrap().into_parts().0);
+            list.iter().flat_map(|it| self.wait(table.manifest(it)).unwrap().entries().to_vec());
         entries.filter(|it| it.is_alive()).map(|it| it.data_file().clone()).collect()
     }
 

@@ -83,14 +83,23 @@ impl World {
 /// Lets a rival commit just before the first swap.
 struct Overtaking(Lake, Mutex<Option<Rival>>);
 
+impl Overtaking {
+    fn inner(&self) -> &dyn Catalog {
+        let crate::catalog::Backend::Pointers { catalog, .. } = &self.0.backend else {
+            unreachable!()
+        };
+        &**catalog
+    }
+}
+
 #[async_trait]
 impl Catalog for Overtaking {
     async fn load(&self, name: &TableName) -> Result<Option<String>> {
-        self.0.catalog.load(name).await
+        self.inner().load(name).await
     }
 
     async fn create(&self, name: &TableName, metadata: &str) -> Result<bool> {
-        self.0.catalog.create(name, metadata).await
+        self.inner().create(name, metadata).await
     }
 
     async fn swap(&self, name: &TableName, expected: &str, new: &str) -> Result<bool> {
@@ -98,15 +107,15 @@ impl Catalog for Overtaking {
         if let Some(rival) = rival {
             self.0.commit(name, &rival).await?;
         }
-        self.0.catalog.swap(name, expected, new).await
+        self.inner().swap(name, expected, new).await
     }
 
     async fn list(&self) -> Result<Vec<TableName>> {
-        self.0.catalog.list().await
+        self.inner().list().await
     }
 
     async fn remove(&self, name: &TableName, expected: &str) -> Result<bool> {
-        self.0.catalog.remove(name, expected).await
+        self.inner().remove(name, expected).await
     }
 }
 
@@ -129,7 +138,8 @@ fn a_row_stays_deleted_when_its_file_is_compacted_during_the_commit() {
         let rival = world.compaction(&pairs([(3, 0), (2, 0), (1, 0), (0, 1)]));
         let catalog = Arc::new(Overtaking(world.lake(), Mutex::new(Some(rival))));
         let shape = shape(&pairs([]), &[], json!({})).unwrap();
-        let sink = Lake { catalog, ..world.lake() }.create_sink(name(), shape);
+        let backend = crate::catalog::Backend::Pointers { catalog, warehouse: "lake".into() };
+let sink = Lake { backend, ..world.lake() }.create_sink(name(), shape);
         world.wait(sink.commit(&commit)).unwrap();
         table.check();
         assert_eq!(world.file_rows(), (vec![4], vec![1]), "the dangling delete file is gone");

@@ -9,12 +9,12 @@ use iceberg::spec::{DataFile, FormatVersion, ManifestEntry, ManifestFile};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
-use super::inventory::{Data, Listed};
 use super::merging::{self, Amount, Candidate};
 use super::search::{Search, read_each};
 use crate::TableOptions;
 use crate::commit::Removal;
 use crate::deletes::{self, DeleteFile, Deleted, live_rows};
+use crate::inventory::{Data, Listed};
 use crate::io::CONCURRENCY;
 use crate::shape::Layout;
 use crate::write::{Destination, Writer};
@@ -51,12 +51,16 @@ impl Edit {
         self.removed.contains(&(file.file_path().into(), file.content_offset()))
     }
 
-    fn remove(&mut self, listed: &Listed) {
+    pub fn is_empty(&self) -> bool {
+        self.removed.is_empty()
+    }
+
+    pub fn remove(&mut self, listed: &Listed) {
         self.removed.insert((listed.file().file_path().into(), listed.file().content_offset()));
         self.manifests.insert(listed.manifest.into());
     }
 
-    fn remove_data(&mut self, data: &Data) {
+    pub fn remove_data(&mut self, data: &Data) {
         self.remove(&data.listed);
         data.own_deletes.iter().for_each(|(_, listed)| self.remove(listed));
     }
@@ -105,6 +109,9 @@ fn all_deleted(search: &Search, file: usize) -> RoaringBitmap {
 
 /// Only files that we wrote, in the table's current layout, are rewritten.
 fn groups_to_rewrite(search: &Search, files: &[usize], added: Amount) -> Vec<Vec<usize>> {
+    if search.inventory.has_equality_deletes() {
+        return Vec::new();
+    }
     let metadata = search.table.metadata();
     let (suffix, spec_id) = (&search.table.own_suffix, metadata.default_partition_spec_id());
     let candidate = |index: &usize| {
@@ -133,9 +140,8 @@ fn rewrite(
     memory: usize,
     drafts: &mut Vec<String>,
 ) -> Result<Vec<DataFile>> {
-    let (table, metadata) = (search.table, search.table.metadata());
-    let options = TableOptions::from_properties(metadata.properties());
-    let destination = Destination::new(&table.version, Layout::of(metadata), options)?;
+    let table = &search.table.with_lineage();
+    let destination = Destination::for_moved_rows(&table.version)?;
     // Rows come a partition at a time, so the half of a writer's memory for its backlog is unused.
     let mut writer = Writer::new(Arc::new(destination), 2 * memory)?;
     let columns = Vec::from_iter(0..table.schema().fields().len());
@@ -176,9 +182,8 @@ fn mark(
         drafts.push(file.file_path().into());
         let deleted = Deleted::from([(listed.file().file_path().into(), rows)]);
         written.push((DeleteFile::from(&file), deleted));
-        let (schema, spec) = (listed.layout.schema.clone(), listed.layout.partition_spec.clone());
-        let layout = edit.deletes.entry((schema.schema_id(), spec.spec_id()));
-        layout.or_insert((Layout { schema, spec }, Vec::new())).1.push(file);
+        let layout = edit.deletes.entry((listed.layout.schema.schema_id(), listed.spec_id()));
+        layout.or_insert_with(|| (listed.layout(), Vec::new())).1.push(file);
         Ok(async move { store.put("", bytes).await })
     });
     table.wait(stream::iter(encoded).try_buffer_unordered(CONCURRENCY).try_collect::<()>())?;

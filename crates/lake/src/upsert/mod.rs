@@ -10,7 +10,6 @@
 mod bounds;
 mod edit;
 mod index;
-mod inventory;
 mod merging;
 mod patch;
 mod run;
@@ -26,12 +25,12 @@ use tokio::sync::Mutex;
 
 pub(crate) use self::edit::Edit;
 use self::index::Index;
-use self::inventory::{Inventory, Manifests};
 pub(crate) use self::merging::Amount;
 use self::search::Search;
 pub(crate) use self::steps::{Replayed, Step};
 use crate::Table;
 use crate::deletes::{DeleteFile, Deleted};
+use crate::inventory::{self, Inventory, Manifests};
 use crate::write::Removed;
 
 /// For a commit that is repeated after a crash, before any writer has been opened.
@@ -85,7 +84,7 @@ impl Upserts {
     ) -> Result<Option<Edit>> {
         self.with_cache(drafts, move |Cache { manifests, deleted, .. }, memory, drafts| {
             table.wait(inventory::refresh(manifests, &table.version))?;
-            let inventory = Inventory::new(manifests)?;
+            let inventory = Inventory::new(manifests);
             let (mut search, mut touched) = (Search::new(&table, &inventory, deleted), Vec::new());
             for (location, positions) in rows {
                 let Some(&file) = inventory.by_location.get(location.as_str()) else {
@@ -151,7 +150,7 @@ impl Cache {
     ) -> Result<Edit> {
         let Self { manifests, deleted, index } = self;
         table.wait(inventory::refresh(manifests, &table.version))?;
-        let inventory = Inventory::new(manifests)?;
+        let inventory = Inventory::without_equality_deletes(manifests)?;
         index.memory = memory / 4 * 3;
         index.retain(|location| inventory.by_location.contains_key(location));
         let mut search = Search::new(table, &inventory, deleted);

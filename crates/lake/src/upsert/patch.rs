@@ -15,6 +15,7 @@ use itertools::Itertools;
 use super::index::Index;
 use super::search::Search;
 use crate::TableOptions;
+use crate::read::Stored;
 use crate::shape::Layout;
 use crate::write::{Destination, KeyFile, Writer};
 
@@ -51,8 +52,8 @@ pub(super) fn resolve(
             let wanted = kept
                 .iter()
                 .map(|it| (fields[*it].id, destination.columns().field(*it).data_type()));
-            let (data, mut done) = (search.inventory.data[file].listed.file(), 0);
-            for old in table.take(data, &wanted.collect_vec(), &positions)? {
+            let (data, mut done) = (Stored::of(&search.inventory.data[file].listed)?, 0);
+            for old in table.take(&data, &wanted.collect_vec(), &positions)? {
                 let old = old?;
                 let rows = rows.slice(done, old[0].len());
                 let mut columns = rows.columns()[..fields.len()].to_vec();

@@ -13,12 +13,12 @@ use roaring::RoaringBitmap;
 
 use super::bounds::Sought;
 use super::index::Index;
-use super::inventory::{Data, Inventory, Listed};
 use crate::Table;
 use crate::deletes::{DeleteFile, Deleted, position};
 use crate::fingerprint::{Fingerprint, fingerprints};
+use crate::inventory::{Data, Inventory, Listed};
 use crate::io::CONCURRENCY;
-use crate::read::{Rows, Stored, check_readable, conform};
+use crate::read::{Rows, Stored, conform};
 use crate::sink::changed;
 use crate::write::Removed;
 
@@ -199,16 +199,7 @@ pub(super) fn read_each(
 }
 
 async fn open(table: &Table, listed: Listed<'_>, columns: &[usize]) -> Result<Rows> {
-    let (file, spec) = (listed.file(), Arc::new(listed.layout.partition_spec.clone()));
-    check_readable(file.file_format(), file.key_metadata())
-        .map_err(|error| error.context(file.file_path()))?;
-    let stored = Stored {
-        location: file.file_path().into(),
-        bytes: file.file_size_in_bytes(),
-        rows: file.record_count(),
-        partition: Some((file.partition().clone(), spec)),
-    };
-    let mut rows = table.open(stored, columns).await?.fuse();
+    let (file, mut rows) = (listed.file(), table.open(Stored::of(&listed)?, columns).await?.fuse());
     let first = if file.file_size_in_bytes() <= SMALL_BYTES { rows.next().await } else { None };
     Ok(stream::iter(first).chain(rows).boxed())
 }

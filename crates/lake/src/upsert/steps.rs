@@ -12,11 +12,11 @@ use iceberg::spec::{
 use roaring::RoaringBitmap;
 
 use super::index::Index;
-use super::inventory::{self, Inventory, Manifests};
 use super::search::{Search, key_columns, read_each};
 use super::{Amount, Cache, Edit, edit, patch};
 use crate::Table;
 use crate::deletes::live_rows;
+use crate::inventory::{self, Inventory, Manifests};
 use crate::shape::Layout;
 use crate::write::{KeyFile, Removed};
 
@@ -65,7 +65,7 @@ impl Cache {
             format_version: metadata.format_version(),
             content: ManifestContentType::Data,
         };
-        let old = Inventory::new(manifests)?;
+        let old = Inventory::without_equality_deletes(manifests)?;
         index.memory = memory / 4 * 3;
         index.retain(|location| old.by_location.contains_key(location));
         let (mut new, mut found, mut floor) = (Vec::new(), Vec::new(), 0);
@@ -129,7 +129,7 @@ fn with_new<'a>(
     new: &'a [ManifestEntry],
     layout: &'a ManifestMetadata,
 ) -> Result<Inventory<'a>> {
-    let mut inventory = Inventory::new(manifests)?;
+    let mut inventory = Inventory::without_equality_deletes(manifests)?;
     new.iter().for_each(|entry| inventory.push(entry, layout));
     Ok(inventory)
 }

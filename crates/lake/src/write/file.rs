@@ -98,6 +98,9 @@ impl OpenFile {
             .partition(self.partition)
             .record_count(footer.file_metadata().num_rows() as u64)
             .split_offsets(Some(starts.map(|column| column.byte_range().0 as i64).collect()));
+        if let Some(order) = self.destination.sort_order {
+            file.sort_order_id(order);
+        }
         self.metrics.describe(&self.destination.layout.schema, &footer, &mut file);
         file.build().map_err(Error::internal)
     }

@@ -58,7 +58,7 @@ impl KeyFile {
 
 /// Gathers keys into files.
 pub(crate) struct KeyFiles {
-    folder: String,
+    prefix: String,
     file_bytes: usize,
     keys: Vec<RecordBatch>,
     counts: Vec<u64>,
@@ -68,9 +68,9 @@ pub(crate) struct KeyFiles {
 
 impl KeyFiles {
     pub fn new(destination: &Destination, file_bytes: usize) -> Self {
-        let folder = format!("{}/prepared", destination.table.metadata.location());
+        let prefix = destination.owner.prefix(&destination.table);
         let (keys, counts, bytes, written) = Default::default();
-        Self { folder, file_bytes, keys, counts, bytes, written }
+        Self { prefix, file_bytes, keys, counts, bytes, written }
     }
 
     pub fn push(&mut self, keys: RecordBatch, counts: Vec<u64>, to: &mut Uploads) -> Result<()> {
@@ -102,7 +102,7 @@ impl KeyFiles {
             StreamWriter::try_new_with_options(Vec::new(), keys.schema_ref(), options?)?;
         writer.write(&keys)?;
         let bytes = writer.into_inner()?;
-        let mut upload = to.begin(format!("{}/{}.arrow", self.folder, Uuid::new_v4()));
+        let mut upload = to.begin(format!("{}{}.arrow", self.prefix, Uuid::new_v4()));
         upload.write_all(&bytes)?;
         self.written.push(KeyFile { location: upload.finish()?.0, crc32: crc32fast::hash(&bytes) });
         self.bytes = 0;

@@ -15,6 +15,7 @@ mod keys;
 mod metrics;
 mod net;
 mod partition;
+mod trail;
 mod transform;
 mod upload;
 mod work;
@@ -22,7 +23,7 @@ mod work;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use freshet_core::sink::{Prepared, SinkWriter};
 use freshet_core::{Error, Result};
 use futures::FutureExt;
@@ -37,13 +38,14 @@ pub(crate) use self::changes::{ChangeWriter, write_copies};
 use self::file::OpenFile;
 pub(crate) use self::keys::{KeyFile, KeyFiles, Removed};
 use self::partition::{PartitionId, Partitions, Split};
+pub(crate) use self::trail::Trail;
 pub(crate) use self::transform::MICROS_PER_DAY;
 pub(crate) use self::upload::Uploads;
-pub(crate) use self::work::Work;
+pub(crate) use self::work::{Owner, Work};
 use crate::TableOptions;
 use crate::shape::Layout;
 use crate::table::Version;
-use crate::types::{Form, arrow_schema};
+use crate::types::{Form, arrow_schema, lineage_of};
 
 /// What the writers of one sink share.
 pub(crate) struct Destination {
@@ -54,20 +56,55 @@ pub(crate) struct Destination {
     /// The same columns, with their field ids.
     parquet: SchemaDescriptor,
     file_suffix: String,
+    /// Of the work that is prepared.
+    owner: Owner,
+    /// Set if the rows come in this order.
+    sort_order: Option<i32>,
 }
 
 impl Destination {
     pub fn new(table: &Version, layout: Layout, options: TableOptions) -> Result<Self> {
-        let in_file = arrow_schema(&layout.schema, Form::InFile)?;
+        Self::with(table, layout, options, |_| Vec::new())
+    }
+
+    /// For rows that the table had before, as [`crate::Table::with_lineage`] reads them.
+    pub fn for_moved_rows(table: &Version) -> Result<Self> {
+        let metadata = &*table.metadata;
+        let options = TableOptions::from_properties(metadata.properties());
+        Self::with(table, Layout::of(metadata), options, |form| lineage_of(metadata, form))
+    }
+
+    fn with(
+        table: &Version,
+        layout: Layout,
+        options: TableOptions,
+        more: impl Fn(Form) -> Vec<FieldRef>,
+    ) -> Result<Self> {
+        let columns = |form| {
+            let own = arrow_schema(&layout.schema, form)?;
+            Ok::<_, Error>(Schema::new([own.fields().to_vec(), more(form)].concat()))
+        };
+        let in_file = columns(Form::InFile)?;
         let parquet = ArrowSchemaConverter::new().schema_root("table").convert(&in_file);
         Ok(Self {
             table: table.clone(),
             options,
-            columns: Arc::new(layout.columns()?),
+            columns: Arc::new(columns(Form::Plain)?),
             parquet: parquet.map_err(Error::failed)?,
             file_suffix: layout.file_suffix(),
             layout,
+            owner: Owner::Unknown,
+            sort_order: None,
         })
+    }
+
+    pub fn owned_by(self, owner: Owner) -> Self {
+        Self { owner, ..self }
+    }
+
+    pub fn sorted(self, is_sorted: bool) -> Self {
+        let order = self.table.metadata.default_sort_order_id() as i32;
+        Self { sort_order: is_sorted.then_some(order), ..self }
     }
 
     pub fn columns(&self) -> &SchemaRef {
@@ -76,6 +113,8 @@ impl Destination {
 }
 
 pub(crate) struct Writer {
+    /// Of the rows that it takes.
+    columns: SchemaRef,
     partitions: Partitions,
     backlog: Backlog,
     output: Output,
@@ -86,6 +125,7 @@ impl Writer {
         let memory = memory.clamp(2 << 20, 384 << 20);
         let uploads = Uploads::new(destination.table.files.clone(), memory / 6);
         Ok(Self {
+            columns: destination.columns.clone(),
             partitions: Partitions::new(&destination.layout)?,
             backlog: Backlog::new(memory / 2),
             output: Output {
@@ -94,8 +134,25 @@ impl Writer {
                 memory: memory / 3,
                 open: None,
                 closed: Vec::new(),
+                trail: None,
             },
         })
+    }
+
+    /// It takes one more column, which says where each row came from. That goes into a [`Trail`].
+    pub fn tracing(mut self) -> Result<Self> {
+        let origin = Arc::new(Field::new("\0origin", DataType::UInt64, true));
+        self.columns = Schema::new([self.columns.fields().to_vec(), vec![origin]].concat()).into();
+        self.output.trail = Some(Trail::new()?);
+        Ok(self)
+    }
+
+    pub fn columns(&self) -> &SchemaRef {
+        &self.columns
+    }
+
+    pub fn take_trail(&mut self) -> Option<Trail> {
+        self.output.trail.take()
     }
 
     pub fn take(&mut self, rows: &RecordBatch) -> Result<()> {
@@ -103,8 +160,7 @@ impl Writer {
         if rows.num_rows() == 0 {
             return Ok(());
         }
-        let rows =
-            RecordBatch::try_new(self.output.destination.columns.clone(), rows.columns().to_vec())?;
+        let rows = RecordBatch::try_new(self.columns.clone(), rows.columns().to_vec())?;
         let split = self.partitions.split(&rows)?;
         if let Split::Whole(id) = split
             && self.output.partition().is_none_or(|open| open == id)
@@ -192,6 +248,7 @@ struct Output {
     memory: usize,
     open: Option<(PartitionId, OpenFile)>,
     closed: Vec<DataFile>,
+    trail: Option<Trail>,
 }
 
 impl Output {
@@ -210,6 +267,10 @@ impl Output {
     ) -> Result<()> {
         if self.partition() != Some(id) {
             self.close()?;
+        }
+        let mut rows = rows.clone();
+        if let Some(trail) = &mut self.trail {
+            trail.add(&rows.remove_column(rows.num_columns() - 1))?;
         }
         for start in (0..rows.num_rows()).step_by(Self::STEP) {
             let (_, file) = self.open.get_or_insert_with(|| {

@@ -15,7 +15,43 @@ use uuid::Uuid;
 use super::{Destination, Removed};
 use crate::io::{Files, explain};
 use crate::shape::Layout;
-use crate::table::damaged;
+use crate::table::{Version, damaged};
+
+/// Whose work it is, which the names of its files tell whoever sweeps orphans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// It is committed at once, or never.
+    Statement,
+    /// By the hash of its name. Its work is committed in order, however late.
+    Pipeline(u64),
+    /// Such as a mirror, whose copy may wait while later work is committed.
+    Unknown,
+}
+
+impl Owner {
+    pub fn of(pipeline: Option<&str>) -> Self {
+        pipeline
+            .map_or(Self::Statement, |it| Self::Pipeline(xxhash_rust::xxh3::xxh3_64(it.as_bytes())))
+    }
+
+    /// How the locations of its files begin.
+    pub(super) fn prefix(self, table: &Version) -> String {
+        let folder = format!("{}/prepared", table.metadata.location());
+        match self {
+            Self::Statement => format!("{folder}/once_"),
+            Self::Pipeline(hash) => format!("{folder}/{hash:016x}_"),
+            Self::Unknown => format!("{folder}/"),
+        }
+    }
+
+    pub fn of_file(name: &str) -> Self {
+        match name.split_once('_') {
+            Some(("once", _)) => Self::Statement,
+            Some((hash, _)) => u64::from_str_radix(hash, 16).map_or(Self::Unknown, Self::Pipeline),
+            None => Self::Unknown,
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Work {
@@ -37,7 +73,7 @@ impl Work {
         removed: Option<Removed>,
     ) -> Result<Self> {
         let (table, Layout { schema, spec }) = (&destination.table, destination.layout.clone());
-        let list = format!("{}/prepared/{}.avro", table.metadata.location(), Uuid::new_v4());
+        let list = format!("{}{}.avro", destination.owner.prefix(table), Uuid::new_v4());
         let written = async {
             let output = table.files.io().new_output(&list)?;
             let mut manifest =

@@ -8,7 +8,6 @@ mod filter;
 mod places;
 mod reader;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
@@ -20,9 +19,10 @@ use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
+use datafusion::datasource::source_as_provider;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
@@ -44,7 +44,14 @@ fn external(error: freshet_core::Error) -> DataFusionError {
 }
 
 #[derive(Debug)]
-struct LakeTable(Table);
+pub(crate) struct LakeTable(pub Table);
+
+impl LakeTable {
+    pub fn of(scan: &TableScan) -> Option<Table> {
+        let provider = source_as_provider(&scan.source).ok()?;
+        provider.downcast_ref::<Self>().map(|it| it.0.clone())
+    }
+}
 
 #[async_trait]
 impl TableProvider for LakeTable {
@@ -76,12 +83,10 @@ impl TableProvider for LakeTable {
         let filter = filter::predicate(&self.0, filters);
         let scan = self.0.scan(&columns, filter).await.map_err(external)?;
 
-        let mut by_bucket = BTreeMap::<_, Vec<_>>::new();
-        for file in scan.plain {
-            by_bucket.entry(file.store.bucket().map(String::from)).or_default().push(file);
+        let mut plans = Vec::new();
+        if !scan.plain.is_empty() {
+            plans.push(self.parquet(session, &scan.plain, &columns, limit)?);
         }
-        let plans = by_bucket.values().map(|files| self.parquet(session, files, &columns, limit));
-        let mut plans = plans.collect::<Result<Vec<_>>>()?;
         if !scan.indirect.is_empty() {
             let share = scan.indirect.len().div_ceil(session.config().target_partitions());
             let parts = scan.indirect.chunks(share).map(|files| {
@@ -107,7 +112,7 @@ impl TableProvider for LakeTable {
 }
 
 impl LakeTable {
-    /// Reads some files, at least one, of one bucket.
+    /// Reads some files, at least one.
     fn parquet(
         &self,
         session: &dyn Session,
@@ -115,22 +120,19 @@ impl LakeTable {
         columns: &[usize],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let store = &files[0].store;
-        let url = ObjectStoreUrl::parse(match store.bucket() {
-            Some(bucket) => format!("lake+s3://{bucket}"),
-            None => "lake+file://local".into(),
-        })?;
-        session.runtime_env().register_object_store(url.as_ref(), store.objects().clone());
+        // It asks for a store, but reads through `Readers` alone.
+        let url = ObjectStoreUrl::local_filesystem();
         // Filters must stay above the scan. Given both a filter and a limit, it would pick whole row
         // groups, and forget their deleted rows.
         let source = ParquetSource::new(self.schema())
             .with_table_parquet_options(session.table_options().parquet.clone())
             .with_pushdown_filters(false)
-            .with_parquet_file_reader_factory(Arc::new(Readers(store.clone())));
+            .with_parquet_file_reader_factory(Arc::new(Readers));
         let listed = files.iter().map(|file| {
-            let mut listed = PartitionedFile::new("", file.bytes);
+            let mut listed =
+                PartitionedFile::new("", file.file.bytes()).with_extension(file.file.clone());
             // `new` would encode the name once more.
-            listed.object_meta.location = file.store.root().clone();
+            listed.object_meta.location = file.file.store().root().clone();
             match &file.live {
                 Some(live) => listed.with_extension(access_plan(live)),
                 None => listed,
@@ -143,7 +145,7 @@ impl LakeTable {
         let sum = |of: fn(&PlainFile) -> u64| files.iter().map(of).sum::<u64>() as usize;
         let statistics = Statistics::new_unknown(&self.schema())
             .with_num_rows(Precision::Exact(sum(|file| file.rows)))
-            .with_total_byte_size(Precision::Inexact(sum(|file| file.bytes)));
+            .with_total_byte_size(Precision::Inexact(sum(|file| file.file.bytes())));
         let config = FileScanConfigBuilder::new(url, Arc::new(source))
             .with_file_groups(groups.collect())
             .with_statistics(statistics)

@@ -14,7 +14,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use freshet_core::batch::assemble;
 use freshet_lake::{IndirectFile, Table};
-use freshet_sql::parse::{FILE, POSITION};
+use freshet_sql::parse::{FILE, POSITION, ROW_ID};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{external, filter};
@@ -22,8 +22,15 @@ use super::{external, filter};
 pub fn provider_with_places(table: Table) -> Arc<dyn TableProvider> {
     let places =
         [Field::new(FILE, DataType::Utf8View, true), Field::new(POSITION, DataType::UInt64, true)];
-    let fields =
-        Vec::from_iter(table.schema().fields().iter().cloned().chain(places.map(Arc::new)));
+    let (own, table) = (table.schema(), table.with_lineage());
+    let id = table
+        .schema()
+        .fields()
+        .get(own.fields().len())
+        .map(|it| Field::clone(it).with_name(ROW_ID));
+    let fields = Vec::from_iter(
+        own.fields().iter().cloned().chain(id.into_iter().chain(places).map(Arc::new)),
+    );
     Arc::new(Placed { table, schema: Schema::new(fields).into() })
 }
 

@@ -12,7 +12,7 @@ use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
 use freshet_core::sink::{Changes, Commit, Stamp, WriteRequest};
 use freshet_core::time::Clock;
-use freshet_lake::{Lake, PartitionBy, Shape, SqliteCatalog, TableName};
+use freshet_lake::{Lake, PartitionBy, Shape, SqlCatalog, TableName};
 use freshet_store::Stores;
 use tempfile::TempDir;
 
@@ -83,7 +83,7 @@ impl Fixture {
             Secrets::new(|_| None),
             tokio::runtime::Handle::current(),
         );
-        let catalog = Arc::new(SqliteCatalog::new(folder.path().join("catalog.db")));
+        let catalog = Arc::new(SqlCatalog::sqlite(folder.path().join("catalog.db")));
         let lake = Lake::new(catalog, "lake".into(), Stores::new(around, vec![]), Clock::system());
         let session =
             SessionContext::new_with_config(SessionConfig::new().with_target_partitions(2));
@@ -193,8 +193,8 @@ async fn files_that_cannot_match_are_not_opened_and_a_count_opens_none() {
     let fixture = Fixture::new(&[("identity", "small", None)]).await;
     let table = fixture.lake.table(&TableName::new("test", "t")).await.unwrap().unwrap();
     let files = table.scan(&[], iceberg::expr::Predicate::AlwaysTrue).await.unwrap().plain;
-    for file in files.iter().filter(|file| !file.store.location().contains("/small=2/")) {
-        std::fs::remove_file(file.store.location()).unwrap();
+    for file in files.iter().filter(|file| !file.file.store().location().contains("/small=2/")) {
+        std::fs::remove_file(file.file.store().location()).unwrap();
     }
     assert!(fixture.show("SELECT sum(id) FROM stored WHERE NOT small < 2").await.contains(" 40 "));
     assert!(fixture.show("SELECT count(*) FROM stored").await.contains(" 24 "));

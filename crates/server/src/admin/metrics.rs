@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use freshet_control::answers::HealthRow;
 use freshet_control::{Freshet, Load, Observed, State};
 use freshet_core::time::{Clock, Micros};
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
@@ -66,7 +67,43 @@ pub fn render(freshet: &Freshet) -> Result<String> {
     );
     freshet.observe().iter().for_each(|it| pipeline(&mut all, it));
     freshet.load().iter().for_each(|it| server(&mut all, it));
+    freshet.table_health().iter().for_each(|it| table(&mut all, it));
     TextEncoder::new().encode_to_string(&Vec::from_iter(all.0.into_values()))
+}
+
+fn table(all: &mut Families, it: &HealthRow) {
+    let own = &[("table", it.table_name.as_str())];
+    let is_available = it.status != "unavailable";
+    all.add("table_available", "1 if the lake table could be read.", own, f64::from(is_available));
+    let counts = [
+        (
+            "table_needs_maintenance",
+            "1 if `system.table_health` advises it.",
+            Some((it.status != "healthy").into()),
+        ),
+        (
+            "table_maintenance_failed",
+            "1 if its last OPTIMIZE or VACUUM failed.",
+            Some(it.maintenance_error.is_some().into()),
+        ),
+        ("table_rows", "Rows in its data files, deleted ones included.", Some(it.rows)),
+        ("table_deleted_rows", "Rows in its delete files.", Some(it.deleted_rows)),
+        ("table_size_bytes", "The size of its current files.", it.bytes),
+        ("table_data_files", "Its data files.", Some(it.data_files)),
+        ("table_small_files", "Those under a quarter of its target size.", Some(it.small_files)),
+        ("table_delete_files", "Its delete files.", Some(it.delete_files)),
+        ("table_manifests", "Its current manifests.", Some(it.manifests)),
+        ("table_snapshots", "Its snapshots.", Some(it.snapshots)),
+    ];
+    for (name, help, count) in counts.into_iter().filter(|_| is_available) {
+        all.add(name, help, own, count.map(|it| it as f64));
+    }
+    all.add(
+        "table_last_commit_timestamp_seconds",
+        "When it last changed.",
+        own,
+        it.last_commit_at.map(|it| seconds(it.0)),
+    );
 }
 
 fn pipeline(all: &mut Families, it: &Observed) {

@@ -1,6 +1,7 @@
 //! REST, under `/api/v1`. One table of routes gives both what is served and its OpenAPI document.
 
 mod bodies;
+mod iceberg;
 mod json;
 mod openapi;
 mod problem;
@@ -63,7 +64,7 @@ fn router(shared: &Shared, url: Option<String>) -> Router {
             Error::invalid(what).with_help(format!("{PREFIX}/openapi.json lists the routes"));
         async move || Problem::with_status(&error, status).respond()
     };
-    router
+    iceberg::add_routes(router, shared)
         .fallback(lacking("there is no such route", StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(lacking(
             "the route has no such method",
@@ -93,6 +94,7 @@ async fn guarded(
             request.extensions_mut().insert(principal);
             router.call(request).await.unwrap_or_else(|never| match never {})
         }
+        Err(error) if request.uri().path().starts_with(iceberg::PREFIX) => iceberg::refusal(&error),
         Err(error) => Problem::new(&error).respond(),
     };
     let text = HeaderValue::from_static;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::statement::{Grammar, Syntax};
-use super::{Alteration, LakeAlteration, Lines, Located, ObjectKind, Statement, literal};
+use super::{Alteration, AsOf, LakeAlteration, Lines, Located, ObjectKind, Statement, literal};
 use crate::Planner;
 use crate::error::{self, not_built};
 
@@ -39,6 +39,26 @@ impl Grammar<'_> {
         Ok(Statement::Alter { kind, name, change })
     }
 
+    /// `ROLLBACK TO VERSION 7`, or `TO TIMESTAMP '…'`.
+    fn rollback(&mut self) -> Result<Option<AsOf>> {
+        if !self.eat_all(&["ROLLBACK", "TO"]) {
+            return Ok(None);
+        }
+        let kind = match () {
+            () if self.eat("VERSION") => AsOf::Version,
+            () if self.eat("TIMESTAMP") => AsOf::Time,
+            () => {
+                return Err(self
+                    .expected("VERSION or TIMESTAMP")
+                    .with_help("write `ROLLBACK TO VERSION 'tag'`, with no `AS OF`"));
+            }
+        };
+        Ok(Some(kind(match self.value()? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        })))
+    }
+
     fn in_lake(&mut self) -> Result<Option<LakeAlteration>> {
         use LakeAlteration as A;
         let column = |it: &mut Self| {
@@ -53,6 +73,12 @@ impl Grammar<'_> {
             A::DropTag(self.name()?.to_string())
         } else if self.eat_all(&["SET", "PARTITIONED", "BY"]) {
             A::Partition(self.list(Self::partition)?)
+        } else if self.eat_all(&["SET", "SORTED", "BY"]) {
+            A::Order(self.list(Self::sort_term)?)
+        } else if self.eat_all(&["RENAME", "TO"]) {
+            return Err(not_built("renaming a table").at(self.last_span()));
+        } else if let Some(as_of) = self.rollback()? {
+            A::Rollback(as_of)
         } else if self.eat("ADD") {
             let added = A::AddColumn(column(self)?, self.0.parse_data_type().syntax()?);
             if self.eat("NOT") || self.eat("DEFAULT") {
@@ -61,7 +87,7 @@ impl Grammar<'_> {
             added
         } else if self.eat("DROP") {
             A::DropColumn(column(self)?)
-        } else if !self.is_at(&["RENAME", "TO"]) && self.eat("RENAME") {
+        } else if self.eat("RENAME") {
             A::RenameColumn(column(self)?, self.expect("TO").and_then(|()| self.word())?)
         } else if self.eat("ALTER") {
             match column(self)? {

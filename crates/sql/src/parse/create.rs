@@ -80,6 +80,7 @@ impl Grammar<'_> {
             key: Vec::new(),
             watermark: None,
             partitioned_by: Vec::new(),
+            sorted_by: Vec::new(),
             with: With::default(),
             query: None,
         };
@@ -90,6 +91,8 @@ impl Grammar<'_> {
             if table.partitioned_by.is_empty() && self.eat("PARTITIONED") {
                 self.expect("BY")?;
                 table.partitioned_by = self.list(Self::partition)?;
+            } else if table.sorted_by.is_empty() && self.eat_all(&["SORTED", "BY"]) {
+                table.sorted_by = self.list(Self::sort_term)?;
             } else if table.with.keys.is_empty() && self.eat("WITH") {
                 table.with = self.with()?;
             } else {

@@ -17,6 +17,8 @@ use crate::error::{self, not_built};
 pub const MODIFIED: &str = "\0modified";
 pub const FILE: &str = "freshet.file";
 pub const POSITION: &str = "freshet.position";
+/// Comes before those two, in a table that keeps its rows' ids.
+pub const ROW_ID: &str = "freshet.row-id";
 /// True in each row of a `MERGE`'s source.
 pub(crate) const IN_SOURCE: &str = "freshet.in-source";
 

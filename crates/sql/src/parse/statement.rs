@@ -24,9 +24,10 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 16] = [
+const STATEMENTS: [&str; 20] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
-    "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE",
+    "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "OPTIMIZE", "VACUUM", "COPY",
+    "REGISTER",
 ];
 
 impl Grammar<'_> {
@@ -84,8 +85,11 @@ impl Grammar<'_> {
             }
             "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
             "ALTER" => self.alter()?,
-            word @ ("COPY" | "OPTIMIZE" | "VACUUM" | "BEGIN" | "COMMIT" | "GRANT" | "USE"
-            | "PREPARE") => {
+            "OPTIMIZE" => self.optimize()?,
+            "VACUUM" => self.vacuum()?,
+            "REGISTER" => self.register()?,
+            "COPY" => self.copy()?,
+            word @ ("BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
             }
             word => {

@@ -58,7 +58,22 @@ pub enum Statement {
         name: Name,
         change: LakeAlteration,
     },
+    Upkeep(Upkeep),
+    Copy {
+        query: Box<Query>,
+        path: String,
+        with: With,
+    },
     Command(Command),
+}
+
+/// What looks after lake tables, and changes none of their rows.
+#[derive(Clone, Debug)]
+pub enum Upkeep {
+    Optimize { table: Name, is_full: bool },
+    Vacuum { table: Name, with: With, is_dry_run: bool },
+    Register { table: Name, location: String },
+    RegisterAll { warehouse: Option<String>, catalog: Option<Word> },
 }
 
 #[derive(Clone, Debug)]
@@ -78,6 +93,8 @@ pub enum LakeAlteration {
     SetType(Word, SqlType),
     DropNotNull(Word),
     Partition(Vec<PartitionDef>),
+    Order(Vec<SortDef>),
+    Rollback(AsOf),
     CreateTag(String, Option<AsOf>),
     DropTag(String),
 }
@@ -87,6 +104,7 @@ impl Statement {
     pub fn only_reads(&self) -> bool {
         match self {
             Self::Command(command) => command.only_reads(),
+            Self::Upkeep(Upkeep::Vacuum { is_dry_run, .. }) => *is_dry_run,
             Self::Query(_) | Self::Explain { .. } | Self::Set { .. } => true,
             Self::Show(_) | Self::ShowFunctions | Self::ShowCreate { .. } => true,
             Self::Describe(_) | Self::DescribeFile(_) => true,
@@ -100,6 +118,7 @@ impl Statement {
             Self::Query(query) | Self::Explain { query, .. } | Self::Insert { query, .. } => {
                 Some(query)
             }
+            Self::Copy { query, .. } => Some(query),
             Self::CreateTable(table) => table.query.as_deref(),
             Self::Overwrite { query, .. } => query.as_deref(),
             Self::Modify(it) => Some(&it.query),
@@ -113,6 +132,7 @@ impl Statement {
             Self::Insert { .. } | Self::Overwrite { .. } | Self::Modify(_) | Self::Mirror(_) => {
                 true
             }
+            Self::Copy { .. } => true,
             Self::CreateTable(table) => table.query.is_some(),
             _ => false,
         }
@@ -224,6 +244,7 @@ pub struct CreateTable {
     pub key: Vec<Word>,
     pub watermark: Option<WatermarkDef>,
     pub partitioned_by: Vec<PartitionDef>,
+    pub sorted_by: Vec<SortDef>,
     pub with: With,
     pub query: Option<Box<Query>>,
 }
@@ -255,4 +276,11 @@ pub struct PartitionDef {
     pub transform: String,
     pub column: Word,
     pub width: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SortDef {
+    pub column: Word,
+    pub descending: bool,
+    pub nulls_first: bool,
 }

@@ -15,13 +15,14 @@ use super::{Planner, Relations, spelling};
 use crate::error::planning;
 use crate::functions::checked;
 use crate::parse::modify::Values;
-use crate::parse::{Action, FILE, Modify, POSITION};
+use crate::parse::{Action, FILE, Modify, POSITION, ROW_ID};
 
 const ACTION: &str = "\0action";
 
 impl Planner {
     /// For each row that is changed or added: the file and the position of the old row, if there is one;
-    /// whether there is a new one; and, unless the statement only deletes, that one's `columns`.
+    /// whether there is a new one; and, unless the statement only deletes, that one's `columns`, and
+    /// the old one's id if it has any.
     pub fn modify(
         &self,
         modify: &Modify,
@@ -64,6 +65,8 @@ impl Planner {
                     .alias(format!("\0new {at}")),
             );
         }
+        let has_id = rows.schema.has_column(&Column::new(rows.file.relation.clone(), ROW_ID));
+        outputs.extend((has_id && !cases.is_empty()).then(|| rows.old(ROW_ID)));
         let plan = LogicalPlanBuilder::from(input).project(all.chain([action]));
         let plan = plan.and_then(|it| it.filter(chosen().is_not_null())?.project(outputs)?.build());
         self.mend(plan.map_err(planning)?)

@@ -5,12 +5,11 @@ mod download;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_core::connector::Surroundings;
 use freshet_core::retry::retry;
 use freshet_core::source::Partition;
 use freshet_core::{Error, Result};
 use freshet_formats::Format;
-use freshet_store::{S3Options, Stores, classify};
+use freshet_store::{Store, classify};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ListResult, ObjectMeta, ObjectStore, ObjectStoreExt};
@@ -40,10 +39,8 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    pub fn open(options: &S3Options, around: &Surroundings) -> Result<Self> {
-        let url = format!("s3://{}/", around.secrets.expand(&options.bucket)?);
-        let store = Stores::new(around.clone(), vec![options.clone()]).open(&url)?;
-        Ok(Self::new(url, store.objects().clone(), around.runtime.clone()))
+    pub fn open(root: &Store, runtime: &Handle) -> Self {
+        Self::new(format!("{}/", root.location()), root.objects().clone(), runtime.clone())
     }
 
     pub fn new(url: String, objects: Arc<dyn ObjectStore>, runtime: Handle) -> Self {

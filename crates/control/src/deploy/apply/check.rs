@@ -14,7 +14,7 @@ use super::{Apply, ChangeRow, Step};
 use crate::batch::point_at;
 use crate::deploy::{Effect, Planned, is_same_sql};
 use crate::pipeline::LAKE_TABLE;
-use crate::scope::{CONNECTION, Scope, definition_of, lake_name};
+use crate::scope::{CONNECTION, Scope, definition_of};
 use crate::{Freshet, jobs, usage};
 
 pub(super) struct Checker<'a> {
@@ -95,7 +95,8 @@ impl<'a> Checker<'a> {
                     return Err(Error::internal("it is no table"));
                 };
                 let exists = self.scope()?.declared_in_lake(table)?.1.is_none();
-                let (name, old) = (lake_name(&table.name)?.to_string(), exists.then_some(""));
+                let (name, old) =
+                    (self.scope()?.lake_name(&table.name)?.to_string(), exists.then_some(""));
                 (change(LAKE_TABLE, &name, old, &located.text, exists), Step::Create(table))
             }
             Wish::Secret(name, value) => {

@@ -5,28 +5,35 @@ use std::sync::Arc;
 
 use freshet_core::{Error, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::spec::{DataContentType, DataFile, Manifest, ManifestEntry, ManifestMetadata};
+use iceberg::spec::{DataContentType, DataFile, Manifest, ManifestEntry, ManifestMetadata, Struct};
+use itertools::Itertools;
 
 use crate::deletes::DeleteFile;
 use crate::io::CONCURRENCY;
+use crate::shape::Layout;
 use crate::table::Version;
 
 /// By their locations.
-pub(super) type Manifests = HashMap<String, Arc<Manifest>>;
+pub(crate) type Manifests = HashMap<String, Arc<Manifest>>;
 
 /// Makes `manifests` those of the current snapshot, reading only the ones that it lacks.
-pub(super) async fn refresh(manifests: &mut Manifests, table: &Version) -> Result<()> {
-    let mut list = match table.metadata.current_snapshot() {
-        Some(snapshot) => table.manifests(snapshot).await?,
-        None => Vec::new(),
-    };
+pub(crate) async fn refresh(manifests: &mut Manifests, table: &Version) -> Result<()> {
+    let mut list = table.current_manifests().await?;
     list.retain(|it| it.has_added_files() || it.has_existing_files());
     let current = stream::iter(list).map(|file| {
-        let known = manifests.get(&file.manifest_path).cloned();
+        // One from before the table became version 3 gets its row ids later.
+        let has_ids = |it: &&Arc<Manifest>| {
+            file.first_row_id.is_none()
+                || it
+                    .entries()
+                    .iter()
+                    .all(|it| !it.is_alive() || it.data_file.first_row_id().is_some())
+        };
+        let known = manifests.get(&file.manifest_path).filter(has_ids).cloned();
         async move {
             let manifest = match known {
                 Some(known) => known,
-                None => Arc::new(table.manifest(&file).await?),
+                None => table.manifest(&file).await?,
             };
             Ok::<_, Error>((file.manifest_path, manifest))
         }
@@ -35,9 +42,14 @@ pub(super) async fn refresh(manifests: &mut Manifests, table: &Version) -> Resul
     Ok(())
 }
 
+pub(crate) async fn read(table: &Version) -> Result<Manifests> {
+    let mut manifests = Manifests::new();
+    refresh(&mut manifests, table).await.map(|()| manifests)
+}
+
 /// A live entry, and the manifest that it is in.
 #[derive(Clone, Copy)]
-pub(super) struct Listed<'a> {
+pub(crate) struct Listed<'a> {
     pub entry: &'a ManifestEntry,
     pub manifest: &'a str,
     pub layout: &'a ManifestMetadata,
@@ -51,9 +63,48 @@ impl<'a> Listed<'a> {
     pub fn spec_id(&self) -> i32 {
         self.layout.partition_spec.spec_id()
     }
+
+    pub fn layout(&self) -> Layout {
+        Layout { schema: self.layout.schema.clone(), spec: self.layout.partition_spec.clone() }
+    }
+
+    /// The partition that a shared delete file is for, unless it is for all.
+    pub fn reach(&self) -> Option<Partition<'a>> {
+        let is_equality = self.entry.content_type() == DataContentType::EqualityDeletes;
+        Some(self.partition())
+            .filter(|_| !is_equality || !self.layout.partition_spec.is_unpartitioned())
+    }
+
+    /// The last sequence number of the data that a shared delete file applies to.
+    pub fn applies_until(&self) -> i64 {
+        self.sequence() - i64::from(self.entry.content_type() == DataContentType::EqualityDeletes)
+    }
+
+    pub fn partition(&self) -> Partition<'a> {
+        (self.spec_id(), self.file().partition())
+    }
+
+    pub fn sequence(&self) -> i64 {
+        self.entry.sequence_number.unwrap_or_default()
+    }
 }
 
-pub(super) struct Data<'a> {
+/// The id of a partitioning, and its values.
+pub(crate) type Partition<'a> = (i32, &'a Struct);
+
+/// Tells which data files some shared delete files apply to.
+pub(crate) fn reached_by<'a>(
+    shared: impl Iterator<Item = Listed<'a>>,
+) -> impl Fn(&Listed<'a>) -> bool {
+    let until = shared.map(|it| (it.reach(), it.applies_until())).into_grouping_map().max();
+    move |data| {
+        [None, Some(data.partition())]
+            .iter()
+            .any(|it| until.get(it).is_some_and(|it| *it >= data.sequence()))
+    }
+}
+
+pub(crate) struct Data<'a> {
     pub listed: Listed<'a>,
     /// Those that apply to this file alone.
     pub own_deletes: Vec<(DeleteFile, Listed<'a>)>,
@@ -69,12 +120,14 @@ impl Data<'_> {
     }
 }
 
-pub(super) struct Inventory<'a> {
+pub(crate) struct Inventory<'a> {
     /// Oldest first.
     pub data: Vec<Data<'a>>,
     pub by_location: HashMap<&'a str, usize>,
     /// Delete files whose data file is gone, as a compaction may leave them.
     pub dangling: Vec<Listed<'a>>,
+    /// Another engine's, which are not for one data file: equality deletes, and positions in many.
+    pub shared: Vec<Listed<'a>>,
 }
 
 impl<'a> Inventory<'a> {
@@ -85,7 +138,19 @@ impl<'a> Inventory<'a> {
         self.data.push(Data { listed, own_deletes: vec![], shared_deletes: vec![] });
     }
 
-    pub fn new(manifests: &'a Manifests) -> Result<Self> {
+    pub fn has_equality_deletes(&self) -> bool {
+        self.shared.iter().any(|it| it.entry.content_type() == DataContentType::EqualityDeletes)
+    }
+
+    /// For finding rows by their keys.
+    pub fn without_equality_deletes(manifests: &'a Manifests) -> Result<Self> {
+        Some(Self::new(manifests)).filter(|it| !it.has_equality_deletes()).ok_or_else(|| {
+            Error::failed("updating a table with equality deletes is not supported")
+                .with_help("`OPTIMIZE` folds them in")
+        })
+    }
+
+    pub fn new(manifests: &'a Manifests) -> Self {
         let listed = manifests.iter().flat_map(|(location, manifest)| {
             let alive = manifest.entries().iter().filter(|entry| entry.is_alive());
             alive.map(|entry| Listed { entry, manifest: location, layout: manifest.metadata() })
@@ -99,18 +164,15 @@ impl<'a> Inventory<'a> {
         let mut data: Vec<_> = data.into_iter().map(unmarked).collect();
 
         let (mut dangling, mut shared) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let is_equality = |it: &Listed| it.entry.content_type() == DataContentType::EqualityDeletes;
+        let (mut others, deletes): (Vec<_>, Vec<_>) = deletes.into_iter().partition(is_equality);
         for listed in deletes {
-            if listed.entry.content_type() == DataContentType::EqualityDeletes {
-                return Err(Error::failed(
-                    "updating a table with equality deletes is not supported",
-                )
-                .with_help("rewrite its data and delete files with the engine that wrote them"));
-            }
             let file = DeleteFile::from(listed.file());
             match file.data_file.as_deref().map(|it| by_location.get(it)) {
                 Some(Some(index)) => data[*index].own_deletes.push((file, listed)),
                 Some(None) => dangling.push(listed),
                 None => {
+                    others.push(listed);
                     let partition = (listed.spec_id(), listed.file().partition());
                     shared.entry(partition).or_default().push((file, listed.entry.sequence_number));
                 }
@@ -121,6 +183,6 @@ impl<'a> Inventory<'a> {
             let later = files.flatten().filter(|it| it.1 >= listed.entry.sequence_number);
             shared_deletes.extend(later.map(|(file, _)| file.clone()));
         }
-        Ok(Self { data, by_location, dangling })
+        Self { data, by_location, dangling, shared: others }
     }
 }

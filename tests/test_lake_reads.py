@@ -1,0 +1,76 @@
+"""What makes reading lake tables fast and must not make it wrong, and `COPY`."""
+
+import re
+
+import duckdb
+import pyarrow as pa
+import pytest
+
+from conftest import Bucket
+from harness import Project
+from served import Served
+
+
+def test_a_filter_skips_pages(project: Project) -> None:
+    project.sql("CREATE TABLE t SORTED BY (id) AS SELECT value AS id, md5(value::text) AS s FROM range(300000); OPTIMIZE t")  # fmt: skip
+
+    def scanned(condition: str) -> float:
+        plan = project.freshet("sql", "-e", f"EXPLAIN ANALYZE SELECT max(s) FROM t WHERE {condition}").out
+        amount, unit = re.findall(r"bytes_scanned=([\d.]+) ?([KM]?)", plan)[0]
+        return float(amount) * {"": 1, "K": 1e3, "M": 1e6}[unit]
+
+    assert scanned("id = 150000") < scanned("id % 2 = 0") / 5
+    project.sql("DELETE FROM t WHERE id IN (5, 149999, 150001)")
+    rows = project.sql("SELECT id FROM t WHERE id BETWEEN 149998 AND 150002 ORDER BY id").rows
+    assert [it["id"] for it in rows] == [149998, 150000, 150002]
+
+
+def test_a_kept_result_is_never_stale(server: Served) -> None:
+    server.sql("CREATE TABLE t AS SELECT 1 AS n; CREATE VIEW v AS SELECT n FROM t")
+    query = "SELECT (SELECT sum(n) FROM v) + $1 AS total"
+    assert [server.value(query, it) for it in [0, 0, 10]] == [1, 1, 11]
+    server.project.table("public.t").append(pa.table({"n": [2]}))
+    assert server.value(query, 0) == 3
+    server.sql("CREATE OR REPLACE VIEW v AS SELECT -n AS n FROM t")
+    assert server.value(query, 0) == -3
+    for varying in ["now()", "random()", "(SELECT max(started_at) FROM system.queries)"]:
+        assert len({server.value(f"SELECT {varying} FROM t LIMIT 1") for _ in range(2)}) == 2
+
+    for file in (server.project.dir / ".freshet/lake/public/t/data").iterdir():
+        file.unlink()
+    assert server.value(query, 0) == -3
+    assert ".parquet" in server.refusal("SET query.use-cache = false; SELECT (SELECT sum(n) FROM v)", 422)
+
+
+def test_the_disk_cache_outlasts_a_process_and_survives_damage(project: Project, bucket: Bucket) -> None:
+    bucket.hold(project)
+    project.env["FRESHET__CACHE__DATA_SIZE"] = "8MiB"
+    for name in "ab":
+        project.sql(f"CREATE TABLE {name} AS SELECT md5(value::text) AS s FROM range(300000)")
+    query, cache = "SELECT count(DISTINCT s) AS n FROM ", project.dir / ".freshet/cache"
+    for name in "abb":
+        assert project.sql(query + name).rows == [{"n": 300000}]
+        assert 0 < sum(it.stat().st_size for it in cache.iterdir()) <= 8 << 20
+    for block in cache.iterdir():
+        block.write_bytes(block.read_bytes()[:-9])
+    assert project.sql(query + "b").rows == [{"n": 300000}]
+    for key in bucket.keys("lake/public/b/data"):
+        bucket.client.delete_object(Bucket=bucket.name, Key=key)
+    assert project.sql(query + "b").rows == [{"n": 300000}]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "sub/a.csv.gz", "a.jsonl.zst"])
+def test_copy_writes_a_file_that_duckdb_reads(project: Project, name: str) -> None:
+    query = """SELECT value AS id, 'a,"' || value AS s FROM range(20000) ORDER BY id DESC"""
+    project.sql(f"COPY ({query}) TO '{name}'")
+    wanted = [(it, f'a,"{it}') for it in reversed(range(20000))]
+    assert duckdb.sql(f"FROM '{project.dir / name}'").fetchall() == wanted
+    assert "overwrite" in project.sql(f"COPY (SELECT 1) TO '{name}'", code=2).err
+    project.sql(f"COPY (SELECT 1 / (19999 - value) FROM range(20000)) TO '{name}' WITH (overwrite = true)", code=1)  # fmt: skip
+    assert duckdb.sql(f"FROM '{project.dir / name}'").fetchall() == wanted
+
+
+def test_copy_reaches_buckets_but_not_beyond_a_servers_files(server: Served, bucket: Bucket) -> None:
+    server.project.sql(f"CREATE TABLE t (id INT); {bucket.connection()} COPY t TO 'x/t.csv' WITH (connection = 'bucket')")  # fmt: skip
+    assert bucket.client.get_object(Bucket=bucket.name, Key="x/t.csv")["Body"].read() == b"id\n"
+    assert "outside the server's files" in server.refusal("COPY t TO '../t.csv'", 403)
