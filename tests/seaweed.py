@@ -1,5 +1,6 @@
 """SeaweedFS, for its Iceberg REST catalog and the S3 behind that."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from pyiceberg.catalog.rest import RestCatalog
 from harness import until
 from postgres import free_port
 
+KEYS = {"AWS_ACCESS_KEY_ID": "any", "AWS_SECRET_ACCESS_KEY": "any", "AWS_EC2_METADATA_DISABLED": "true"}
 PORTS = ["master.port", "volume.port", "filer.port", "s3.port"]
 
 
@@ -38,7 +40,7 @@ def started(folder: Path) -> Iterator[Seaweed]:
     options += [f"-{name}={port}" for name, port in ports.items()]
     weed = Seaweed(*(f"http://127.0.0.1:{ports[it]}" for it in ["s3.port.iceberg", "s3.port"]))
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(["weed", "server", *options], cwd=folder, stdout=log, stderr=log)
+        server = subprocess.Popen(["weed", "server", *options], cwd=folder, env=os.environ | KEYS, stdout=log, stderr=log)
 
     def is_ready() -> bool:
         assert server.poll() is None, (folder / "log").read_text()

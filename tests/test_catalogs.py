@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import boto3
 import pyarrow as pa
@@ -24,7 +25,8 @@ from spark import Spark
 UPSERTS = """SET checkpoint_interval = '15ms';
 CREATE TABLE s (id BIGINT PRIMARY KEY, n BIGINT) WITH (path = 'in.json', follow = true);
 CREATE TABLE ice.n.latest PARTITIONED BY (bucket(2, id)) AS SELECT * FROM s;
-CREATE TABLE ice.n.log AS SELECT n FROM changes(s) WHERE _op = 'insert';"""
+CREATE TABLE events (n BIGINT) WITH (path = 'in.json', follow = true);
+CREATE TABLE ice.n.log AS SELECT n FROM events;"""
 WORK = """CREATE TABLE {0} PARTITIONED BY (k) SORTED BY (id) AS SELECT value AS id, 'a/b#c' AS k FROM range(3);
     INSERT INTO {0} VALUES (3, 'x'); ALTER TABLE {0} ADD COLUMN n INT; ALTER TABLE {0} SET PARTITIONED BY (bucket(2, id));
     UPDATE {0} SET n = 1 WHERE id = 2; DELETE FROM {0} WHERE id = 0"""
@@ -153,7 +155,7 @@ def test_a_catalog_in_postgres_is_shared_with_pyiceberg(db: Database) -> None:
         user = '{db.name}', password = '${{SHOP_PASSWORD}}', warehouse = 'house')""")  # fmt: skip
     assert "0 tables" in project.sql("TEST CONNECTION ice").rows[0]["result"]
     wanted = run_with_kills(project, 5)
-    catalog = SqlCatalog("ice", uri=f"postgresql+psycopg://{db.name}:{PASSWORD}@{place}", warehouse=f"file://{project.dir}/house")  # fmt: skip
+    catalog = SqlCatalog("ice", uri=f"postgresql+psycopg://{db.name}:{quote(PASSWORD, safe='')}@{place}", warehouse=f"file://{project.dir}/house")  # fmt: skip
     check(catalog, *wanted)
     catalog.create_table("n.theirs", pa.schema({"id": pa.int64()})).append(pa.table({"id": [7]}))
     assert project.sql("SELECT * FROM ice.n.theirs").rows == [{"id": 7}]
@@ -208,7 +210,7 @@ def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served
         own, other = server.sql("CREATE TABLE mine AS SELECT 1; SELECT * FROM system.catalogs")
         assert (own["is_available"], other["is_available"]) == (True, False) and "repairs" in other["reason"]
         assert "the catalog is unavailable" in server.refusal("SELECT * FROM ice.n.t", 503)
-        assert [it["name"] for it in server.sql("SHOW TABLES")] == ["lake.public.mine"]
+        assert "lake.public.mine" in [it["name"] for it in server.sql("SHOW TABLES")]
         gateway.is_down = False
         until(lambda: behind.project.count("n.t") >= 7)
         assert behind.project.column("n.t", "id") == list(range(7))

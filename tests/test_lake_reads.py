@@ -1,6 +1,12 @@
 """What makes reading lake tables fast and must not make it wrong, and `COPY`."""
 
+import json
+import random
 import re
+import subprocess
+import sys
+from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -9,6 +15,7 @@ import pytest
 from conftest import Bucket
 from harness import Project
 from served import Served
+from test_tpch import KEYS, QUERIES
 
 
 def test_a_filter_skips_pages(project: Project) -> None:
@@ -74,3 +81,57 @@ def test_copy_reaches_buckets_but_not_beyond_a_servers_files(server: Served, buc
     server.project.sql(f"CREATE TABLE t (id INT); {bucket.connection()} COPY t TO 'x/t.csv' WITH (connection = 'bucket')")  # fmt: skip
     assert bucket.client.get_object(Bucket=bucket.name, Key="x/t.csv")["Body"].read() == b"id\n"
     assert "outside the server's files" in server.refusal("COPY t TO '../t.csv'", 403)
+
+
+def test_tpch_on_lake_tables_equals_duckdb(project: Project) -> None:
+    generator, duck = Path(sys.executable).parent / "tpchgen-cli", duckdb.connect()
+    subprocess.run([generator, "parquet", "-s", "0.01", "-o", project.dir], check=True)
+    for table in KEYS:
+        duck.sql(f"CREATE TABLE {table} AS FROM '{project.dir}/{table}.parquet'")
+    project.sql(";".join(f"CREATE TABLE {it} AS SELECT * FROM '{it}.parquet'" for it in KEYS))
+    for number, query in enumerate(QUERIES, 1):
+        theirs = json.loads(json.dumps(duck.sql(query).fetchall(), default=lambda it: float(it) if isinstance(it, Decimal) else str(it)))  # fmt: skip
+        ours = [list(it.values()) for it in project.sql(query).rows]
+        assert ours == [pytest.approx(it, abs=1e-5) for it in theirs], number
+
+
+def joins(rng: random.Random) -> str:
+    """Tables of different sizes, joined in any order and way."""
+
+    def source() -> str:
+        table = rng.choice("abcd")
+        return rng.choice([
+            table, table, f"(SELECT * FROM {table} WHERE id < {rng.randrange(9)})",
+            f"(SELECT k AS id, min(id) AS k, count(*) AS v FROM {table} GROUP BY k)",
+            f"(SELECT k AS id, k, max(v) AS v FROM {table} GROUP BY k HAVING count(*) > 1)",
+        ])  # fmt: skip
+
+    count, text = rng.randint(2, 5), f"{source()} t0"
+    for nth in range(1, count):
+        one, other = (f"t{rng.randrange(nth)}" for _ in range(2))
+        key = f"t{nth}.id {rng.choice(['=', '=', '=', 'IS NOT DISTINCT FROM'])} {one}.{rng.choice(['id', 'k'])}"
+        more = rng.choice(["", "", f" AND t{nth}.v <= {other}.v", f" AND t{nth}.k = {other}.k", f" AND t{nth}.v = {one}.v + {other}.v"])  # fmt: skip
+        text += f" {rng.choice(['', '', '', '', 'LEFT', 'RIGHT', 'FULL'])} JOIN {source()} t{nth} ON {key}{more}"
+    own = f"t{rng.randrange(count)}"
+    condition = rng.choice([
+        "true", f"{own}.k {rng.choice(['', '', 'NOT'])} IN (SELECT id FROM {source()} s)",
+        f"{rng.choice(['', 'NOT'])} EXISTS (SELECT 1 FROM {source()} s WHERE s.k = {own}.id AND s.v <> t0.v)",
+        f"{own}.v >= (SELECT min(v) FROM d WHERE d.k = t0.id)",
+    ])  # fmt: skip
+    return f"SELECT count(*) AS n, sum({own}.v) AS total, count(t1.k) AS ks FROM {text} WHERE {condition}"
+
+
+def test_joins_in_any_order_equal_duckdb(server: Served, pytestconfig: pytest.Config) -> None:
+    rng, duck = random.Random(pytestconfig.getoption("seed")), duckdb.connect()
+    for name, rows in zip("abcd", [3, 12, 70, 500], strict=True):
+        create = f"CREATE TABLE {name} AS SELECT i AS id, nullif(i * 7 % {rows // 4 + 2}, 1) AS k, i % 3 AS v FROM range({rows}) r (i)"  # fmt: skip
+        server.sql(create)
+        duck.sql(create)
+    for query in (joins(rng) for _ in range(30 * pytestconfig.getoption("sequences"))):
+        assert [tuple(it.values()) for it in server.sql(query)] == duck.sql(query).fetchall(), query
+
+
+def test_a_join_too_large_for_memory_sorts_instead(project: Project) -> None:
+    project.sql("CREATE TABLE t AS SELECT value AS id, md5(value::text) AS s FROM range(500000)")
+    query = "SELECT count(a.s || b.s) AS n FROM t a JOIN t b ON a.s = b.s"
+    assert project.sql(query, "--set=query.max-memory=24MiB").rows == [{"n": 500000}]

@@ -154,10 +154,8 @@ def test_vacuum_keeps_the_files_of_a_commit_that_is_owed(project: Project) -> No
             running.until(lambda: set(folder.glob("*.json")) - checkpoints)
             running.process.kill()
             running.wait()
-    owed = {it for it in on_disk(project) if it.parent.name in ["prepared", "data"]}
-    assert any(it.parent.name == "prepared" for it in owed)
-    age(owed - {it for it in owed if "-deletes" in it.name}, days=400)
-    age({it for it in owed if it.parent.name == "prepared"}, days=0)
+    assert any(it.parent.name == "_prepared" for it in on_disk(project))
+    age({it for it in on_disk(project) if it.parent.name == "data"}, days=400)
     project.sql(f"VACUUM t WITH ({AT_ONCE})")
     project.run(script, "--until-caught-up")
     assert project.rows("public.t") == [{"id": 1, "n": 2}]

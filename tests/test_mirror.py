@@ -205,4 +205,4 @@ def test_a_transaction_larger_than_memory_is_one_commit(db: Database, project: P
     log = db.catch_up(None, "--set", "pipeline.max-memory=16MiB")
     assert db.is_mirrored("t") and len(project.table("shop.t").snapshots()) == 2
     assert "again" not in log and "restarting" not in log
-    assert not list((project.dir / ".freshet/lake/shop/t/prepared").iterdir())
+    assert not list((project.dir / ".freshet/lake/shop/t/data/_prepared").iterdir())

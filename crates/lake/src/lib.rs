@@ -32,6 +32,7 @@ mod shape;
 mod sink;
 mod sorted;
 mod source;
+mod statistics;
 mod table;
 mod take;
 mod types;
@@ -67,6 +68,7 @@ pub use crate::shape::{PartitionBy, Shape};
 pub use crate::sink::RowChange;
 use crate::sink::{Role, TableSink};
 pub use crate::source::SourceOptions;
+pub use crate::statistics::Statistics;
 pub use crate::table::Table;
 
 /// One catalog, and its tables.

@@ -25,6 +25,7 @@ const VERSION: u64 = 3;
 const TAG: &str = "freshet-savepoint-";
 /// In a snapshot's summary: all after this sequence number are its pipeline's, or only rewrite files.
 const ALONE_SINCE: &str = "freshet.alone-since";
+const REWRITES_FOR: &str = "freshet.rewrites-for";
 
 /// The prepared work whose commit goes back.
 #[derive(Default, Serialize, Deserialize)]
@@ -152,7 +153,7 @@ fn alone_since(table: &Version, pipeline: &str) -> i64 {
     let mut since = 0;
     for snapshot in table.ancestry(table.metadata.current_snapshot_id()) {
         since = snapshot.sequence_number();
-        if summary(snapshot, PIPELINE).is_some_and(|it| it == pipeline) {
+        if writer(snapshot) == Some(pipeline) {
             return summary(snapshot, ALONE_SINCE)
                 .and_then(|it| it.parse().ok())
                 .unwrap_or(since - 1);
@@ -161,6 +162,20 @@ fn alone_since(table: &Version, pipeline: &str) -> i64 {
         }
     }
     since
+}
+
+/// The pipeline that made a snapshot, or whose rows it has only rewritten.
+fn writer(snapshot: &SnapshotRef) -> Option<&str> {
+    let summary = &snapshot.summary().additional_properties;
+    summary.get(PIPELINE).or(summary.get(REWRITES_FOR)).map(String::as_str)
+}
+
+/// As [`note_alone`], for a snapshot that changes no row.
+pub(crate) fn note_rewrite(table: &Version, summary: &mut HashMap<String, String>) {
+    if let Some(pipeline) = table.metadata.current_snapshot().and_then(writer) {
+        summary.insert(REWRITES_FOR.into(), pipeline.into());
+        note_alone(table, pipeline, summary);
+    }
 }
 
 /// Carries that number on, in the summary of the pipeline's next snapshot, since older ones expire.

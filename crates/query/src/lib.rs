@@ -5,6 +5,7 @@
 //! watermark.
 
 mod fuse;
+mod joins;
 mod lake;
 mod memory;
 mod narrow;
@@ -15,14 +16,16 @@ mod sort;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::common::DataFusionError;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_plan::{EmptyRecordBatchStream, ExecutionPlan, execute_stream};
 use freshet_core::batch::relabel;
 use freshet_core::sink::{Prepared, SinkWriter};
 use freshet_core::{Cause, Error, Result};
@@ -57,7 +60,16 @@ pub type Checked = HashMap<String, Vec<usize>>;
 pub struct Answer {
     stream: SendableRecordBatchStream,
     resources: Resources,
+    /// Until the first rows have come.
+    by_sorting: Option<BySorting>,
 }
+
+/// What it takes to start a query again with joins that sort, and so can spill, if its hash tables don't fit.
+type BySorting = Arc<(LogicalPlan, SessionState)>;
+
+/// Up to this many rows, times the cores, one core builds a join's hash table for all. That spares
+/// shuffling the other side.
+const SHARED_JOIN_ROWS: f64 = 16e6;
 
 pub fn cancelled() -> Error {
     Error::failed("the query was cancelled").because(Cause::Cancelled)
@@ -87,6 +99,7 @@ pub struct Compiled {
     plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
     resources: Resources,
+    by_sorting: Option<BySorting>,
 }
 
 impl Compiled {
@@ -115,12 +128,27 @@ impl Compiled {
         resources: &Resources,
         quarantine: &Arc<Quarantine>,
     ) -> Result<Self> {
-        let plan = planner.optimize_batch(plan, state)?;
+        let (mut plan, mut state) = (planner.optimize_batch(plan, state)?, state.clone());
+        let mut sorting = None;
+        if let Some(ordered) = joins::order(&plan, &resources.runtime) {
+            let options = &mut state.config_mut().options_mut().optimizer;
+            (plan, options.join_reordering) = (ordered.plan, false);
+            options.repartition_joins =
+                ordered.largest_side * resources.parallelism as f64 > SHARED_JOIN_ROWS;
+            sorting = Some(state.clone()).filter(|_| ordered.can_sort);
+        }
+        let state = &state;
         let plan =
             fuse::scans(narrow::sources(plan)?, state.execution_props(), checked, quarantine)?;
-        let plan = state.query_planner().create_physical_plan(&plan, state);
-        let plan = resources.runtime.block_on(plan).map_err(planning)?;
-        Ok(Self { plan, context: state.task_ctx(), resources: resources.clone() })
+        let physical =
+            resources.runtime.block_on(state.query_planner().create_physical_plan(&plan, state));
+        let by_sorting = sorting.map(|state| Arc::new((plan, state)));
+        Ok(Self {
+            plan: physical.map_err(planning)?,
+            context: state.task_ctx(),
+            resources: resources.clone(),
+            by_sorting,
+        })
     }
 
     /// Starts it on what its sources hold now. The answer before must have been dropped.
@@ -131,11 +159,34 @@ impl Compiled {
     fn run(&self, plan: Arc<dyn ExecutionPlan>) -> Result<Answer> {
         let _entered = self.resources.runtime.enter();
         let stream = execute_stream(plan, self.context.clone()).map_err(running)?;
-        Ok(Answer { stream, resources: self.resources.clone() })
+        Ok(Answer {
+            stream,
+            resources: self.resources.clone(),
+            by_sorting: self.by_sorting.clone(),
+        })
     }
 }
 
 impl Answer {
+    fn start_by_sorting(&mut self, (plan, state): &(LogicalPlan, SessionState)) -> Result<()> {
+        let (runtime, mut state) = (&self.resources.runtime, state.clone());
+        self.stream = Box::pin(EmptyRecordBatchStream::new(self.stream.schema()));
+        // The first attempt gives its memory back as its tasks end.
+        let (pool, began) = (&state.runtime_env().memory_pool, Instant::now());
+        while pool.reserved() > 0 && began.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let options = state.config_mut().options_mut();
+        (options.optimizer.prefer_hash_join, options.optimizer.repartition_joins) = (false, true);
+        options.execution.target_partitions = options.execution.target_partitions.max(2);
+        let plan = runtime
+            .block_on(state.query_planner().create_physical_plan(plan, &state))
+            .map_err(planning)?;
+        let _entered = runtime.enter();
+        self.stream = execute_stream(plan, state.task_ctx()).map_err(running)?;
+        Ok(())
+    }
+
     pub fn schema(&self) -> SchemaRef {
         self.stream.schema()
     }
@@ -179,9 +230,17 @@ impl Iterator for Answer {
 
     fn next(&mut self) -> Option<Self::Item> {
         let Resources { runtime, cancel, .. } = &self.resources;
-        match runtime.block_on(cancel.run_until_cancelled(self.stream.next())) {
-            Some(batch) => Some(batch?.map_err(running)),
-            None => Some(Err(cancelled())),
+        match (
+            runtime.block_on(cancel.run_until_cancelled(self.stream.next())),
+            self.by_sorting.take(),
+        ) {
+            (Some(Some(Err(error))), Some(again))
+                if matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) =>
+            {
+                self.start_by_sorting(&again).map_or_else(|it| Some(Err(it)), |()| self.next())
+            }
+            (Some(batch), _) => Some(batch?.map_err(running)),
+            (None, _) => Some(Err(cancelled())),
         }
     }
 }

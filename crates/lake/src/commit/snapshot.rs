@@ -199,7 +199,7 @@ impl<'a> NewSnapshot<'a> {
         self.merge(due, None).await?;
         let (id, target) = (self.id, self.target);
         let (parent, sequence) = (target.current_snapshot_id(), target.next_sequence_number());
-        let output = self.draft(&format!("snap-{id}-{}.avro", Uuid::new_v4()))?;
+        let output = self.draft(&format!("snap-{id}-1-{}.avro", Uuid::new_v4()))?;
         let (file, first_row) = (output.writer().await.map_err(explain)?, target.next_row_id());
         let mut list = match target.format_version() {
             FormatVersion::V3 => {

@@ -18,6 +18,7 @@ use uuid::Uuid;
 
 use crate::commit::{Change, NewSnapshot, Proposal, packed};
 use crate::inventory::{self, Inventory, Listed};
+use crate::pin::note_rewrite;
 use crate::shape::Layout;
 use crate::sink::{check_writable, find_layout, stamp_on, summary};
 use crate::table::Version;
@@ -163,7 +164,9 @@ impl Change for Landing<'_> {
         snapshot.rewrite_all(&edit).await?;
         snapshot.add(&layout, added).await?;
         snapshot.add(&layout, marks).await?;
-        snapshot.finish(summary(None, self.stamp), self.lake.clock.now()).await.map(Some)
+        let mut summary = summary(None, self.stamp);
+        note_rewrite(table, &mut summary);
+        snapshot.finish(summary, self.lake.clock.now()).await.map(Some)
     }
 }
 

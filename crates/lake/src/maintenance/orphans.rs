@@ -18,7 +18,7 @@ use crate::commit::cleanup::{file_name, files_in, manifests_of};
 use crate::commit::dropped;
 use crate::sink::PIPELINE;
 use crate::table::{Version, damaged, is_metadata_file};
-use crate::write::Owner;
+use crate::write::{Owner, PREPARED};
 
 pub(super) struct File {
     pub store: Store,
@@ -55,6 +55,7 @@ impl Lake {
         let (root, age) = (table.files.open(table.metadata.location())?, micros(age.0));
         let cutoff = self.clock.now().saturating_sub(age);
         let mut files = list(root.child("data")).await?;
+        files.retain(|it| !it.store.root().prefix_matches(root.child(PREPARED).root()));
         files.extend(list(root.child("metadata")).await?);
         if let Some(why) = stranger(table, &files).await? {
             return Ok(Err(why));
@@ -74,8 +75,10 @@ impl Lake {
                 Owner::of(Some(it.0)) == own && *it.1 - file.modified > age.max(2_000_000)
             }),
         };
-        let (abandoned, prepared): (Vec<_>, Vec<_>) =
-            list(root.child("prepared")).await?.into_iter().partition(is_abandoned);
+        // An earlier release kept them beside `data`.
+        let mut prepared = list(root.child("prepared")).await?;
+        prepared.extend(list(root.child(PREPARED)).await?);
+        let (abandoned, prepared): (Vec<_>, Vec<_>) = prepared.into_iter().partition(is_abandoned);
         files.extend(abandoned);
         files.retain(|it| it.modified < cutoff && it.name != "version-hint.text");
         if files.is_empty() {

@@ -29,7 +29,7 @@ fn a_commit_lands_once_also_from_a_process_that_never_opened_the_sink() {
     let stamp = Some(commit.stamp);
     assert_eq!(found, Target { exists: true, created_here: true, has_rows: true, stamp });
     assert!(!world.wait(world.plain_sink().inspect("q")).unwrap().unwrap().created_here);
-    assert_eq!(world.files_in("prepared").len(), 0);
+    assert_eq!(world.files_in(crate::write::PREPARED).len(), 0);
 }
 
 #[test]

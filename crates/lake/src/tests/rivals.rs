@@ -139,7 +139,7 @@ fn a_row_stays_deleted_when_its_file_is_compacted_during_the_commit() {
         let catalog = Arc::new(Overtaking(world.lake(), Mutex::new(Some(rival))));
         let shape = shape(&pairs([]), &[], json!({})).unwrap();
         let backend = crate::catalog::Backend::Pointers { catalog, warehouse: "lake".into() };
-let sink = Lake { backend, ..world.lake() }.create_sink(name(), shape);
+        let sink = Lake { backend, ..world.lake() }.create_sink(name(), shape);
         world.wait(sink.commit(&commit)).unwrap();
         table.check();
         assert_eq!(world.file_rows(), (vec![4], vec![1]), "the dangling delete file is gone");

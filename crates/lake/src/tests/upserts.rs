@@ -39,7 +39,7 @@ fn a_data_file_has_one_delete_file_and_is_dropped_with_its_last_row() {
             [world.summary("total-records"), world.summary("total-delete-files")],
             ["3", "0"]
         );
-        assert_eq!(world.files_in("prepared").len(), 0);
+        assert_eq!(world.files_in(crate::write::PREPARED).len(), 0);
     }
 }
 
@@ -73,7 +73,10 @@ fn changes_beyond_memory_cancel_on_disk_and_keep_their_order() {
     slices().skip(1).for_each(|keys| table.update(keys, 1, 2));
     slices().skip(2).for_each(|keys| table.change(&pairs(keys.map(|key| (key, 2))), -1));
     let commit = table.prepare();
-    assert!(world.files_in("prepared").len() > 5, "the keys are in files of a bounded size");
+    assert!(
+        world.files_in(crate::write::PREPARED).len() > 5,
+        "the keys are in files of a bounded size"
+    );
     assert!(serde_json::to_string(&commit).unwrap().len() < 5000);
     world.wait(table.sink.commit(&commit)).unwrap();
     table.check();
@@ -282,12 +285,12 @@ fn damaged_keys_are_refused_and_a_commit_is_repeated_without_them() {
     table.commit();
     table.update([1], 0, 1);
     let commit = table.prepare();
-    let mut files = world.files_in("prepared").into_iter();
-    let keys = files.find(|it| it.extension().unwrap() == "arrow").unwrap();
+    let mut files = world.files_in(crate::write::PREPARED).into_iter();
+    let keys = files.find(|it| it.extension().unwrap() == "parquet").unwrap();
     let bytes = std::fs::read(&keys).unwrap();
     std::fs::write(&keys, &bytes[1..]).unwrap();
     let refusal = world.wait(table.sink.commit(&commit)).unwrap_err().to_string();
-    assert!(refusal.contains(".arrow") && refusal.contains("damaged"), "{refusal}");
+    assert!(refusal.contains(".parquet") && refusal.contains("damaged"), "{refusal}");
     std::fs::write(&keys, bytes).unwrap();
     for _ in 0..2 {
         table.restart();

@@ -1,7 +1,7 @@
 //! The rows that prepared work removes, as files of their keys.
 //!
-//! Each file is one batch of Arrow IPC, with LZ4, and small enough to be looked up at once. Its
-//! last column says how many copies go. The checkpoint holds its checksum.
+//! Each file is Parquet, and small enough to be looked up at once. Its last column says how many copies
+//! go. The checkpoint holds its checksum. Work of version 2 has one batch of Arrow IPC instead.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -9,10 +9,12 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch, UInt64Array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, Field, Schema, UInt64Type};
-use arrow::ipc::CompressionType;
 use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use freshet_core::{Error, Result};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+use parquet::basic::Compression;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -50,7 +52,13 @@ impl KeyFile {
         if crc32fast::hash(&bytes) != *crc32 {
             return Err(damaged());
         }
-        let mut keys = StreamReader::try_new(&*bytes, None)?.next().ok_or_else(damaged)??;
+        let keys = match location.ends_with(".arrow") {
+            true => StreamReader::try_new(&*bytes, None)?.next(),
+            false => {
+                ParquetRecordBatchReader::try_new(bytes, usize::MAX).map_err(|_| damaged())?.next()
+            }
+        };
+        let mut keys = keys.ok_or_else(damaged)??;
         let counts = keys.remove_column(keys.num_columns().checked_sub(1).ok_or_else(damaged)?);
         Ok((keys, counts.as_primitive_opt::<UInt64Type>().ok_or_else(damaged)?.values().to_vec()))
     }
@@ -96,13 +104,15 @@ impl KeyFiles {
         fields.push(Arc::new(Field::new("copies", DataType::UInt64, false)));
         let keys = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
 
-        let options =
-            IpcWriteOptions::default().try_with_compression(Some(CompressionType::LZ4_FRAME));
-        let mut writer =
-            StreamWriter::try_new_with_options(Vec::new(), keys.schema_ref(), options?)?;
-        writer.write(&keys)?;
-        let bytes = writer.into_inner()?;
-        let mut upload = to.begin(format!("{}{}.arrow", self.prefix, Uuid::new_v4()));
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::LZ4_RAW)
+            .set_dictionary_enabled(false)
+            .set_statistics_enabled(EnabledStatistics::None);
+        let writer = ArrowWriter::try_new(Vec::new(), keys.schema(), Some(properties.build()));
+        let bytes = writer
+            .and_then(|mut it| it.write(&keys).and_then(|()| it.into_inner()))
+            .map_err(Error::internal)?;
+        let mut upload = to.begin(format!("{}{}.parquet", self.prefix, Uuid::new_v4()));
         upload.write_all(&bytes)?;
         self.written.push(KeyFile { location: upload.finish()?.0, crc32: crc32fast::hash(&bytes) });
         self.bytes = 0;

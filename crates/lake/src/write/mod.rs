@@ -41,7 +41,7 @@ use self::partition::{PartitionId, Partitions, Split};
 pub(crate) use self::trail::Trail;
 pub(crate) use self::transform::MICROS_PER_DAY;
 pub(crate) use self::upload::Uploads;
-pub(crate) use self::work::{Owner, Work};
+pub(crate) use self::work::{Owner, PREPARED, Work};
 use crate::TableOptions;
 use crate::shape::Layout;
 use crate::table::Version;

@@ -17,6 +17,9 @@ use crate::io::{Files, explain};
 use crate::shape::Layout;
 use crate::table::{Version, damaged};
 
+/// Within a table's folder. Some stores take nothing but Avro and Parquet, under `data` and `metadata`.
+pub(crate) const PREPARED: &str = "data/_prepared";
+
 /// Whose work it is, which the names of its files tell whoever sweeps orphans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {
@@ -36,7 +39,7 @@ impl Owner {
 
     /// How the locations of its files begin.
     pub(super) fn prefix(self, table: &Version) -> String {
-        let folder = format!("{}/prepared", table.metadata.location());
+        let folder = format!("{}/{PREPARED}", table.metadata.location());
         match self {
             Self::Statement => format!("{folder}/once_"),
             Self::Pipeline(hash) => format!("{folder}/{hash:016x}_"),
@@ -65,7 +68,8 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    const VERSION: u64 = 2;
+    /// 3 is that of a pin.
+    const VERSION: u64 = 4;
 
     pub(super) async fn write(
         destination: &Destination,
@@ -84,7 +88,7 @@ impl Work {
             manifest.write_manifest_file().await
         };
         written.await.map_err(explain)?;
-        let version = if removed.is_some() { 2 } else { 1 };
+        let version = if removed.is_some() { Self::VERSION } else { 1 };
         Ok(Self { version, table: table.metadata.uuid(), list, removed })
     }
 
@@ -137,7 +141,7 @@ mod tests {
             let work = Work::decode(&Prepared(stored.clone())).unwrap();
             assert_eq!(work.encode().unwrap().0, stored);
         }
-        let newer = Work::decode(&Prepared(json!({"version": 3})));
+        let newer = Work::decode(&Prepared(json!({"version": 5})));
         assert!(newer.unwrap_err().to_string().contains("newer version"));
     }
 }
