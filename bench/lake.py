@@ -24,7 +24,9 @@ import prepare
 from workload import BENCH
 
 TABLES = ["region", "nation", "supplier", "customer", "part", "partsupp", "orders", "lineitem"]
-QUERIES = re.findall(r"-- \d+\n(.*?);", (BENCH.parent / "tests/tpch/queries.sql").read_text(), re.DOTALL)
+QUERIES = re.findall(
+    r"-- \d+\n(.*?);", (BENCH.parent / "tests/tpch/queries.sql").read_text(), re.DOTALL
+)
 UPSERTS = """SET checkpoint_interval = '1ms';
 CREATE TABLE s (id BIGINT PRIMARY KEY, updates BIGINT, amount DOUBLE, city VARCHAR)
 WITH (path = 'in.csv', follow = true);
@@ -38,7 +40,14 @@ class Lake:
     folder: Path
 
     def sql(self, text: str, *settings: str) -> list[dict[str, Any]]:
-        command = [str(self.binary), "sql", "--format=json", "-e", text, *(f"--set={it}" for it in settings)]
+        command = [
+            str(self.binary),
+            "sql",
+            "--format=json",
+            "-e",
+            text,
+            *(f"--set={it}" for it in settings),
+        ]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(done.stderr)
@@ -65,8 +74,17 @@ def generated(binary: Path, scale: float) -> Lake:
         shutil.rmtree(lake.folder, ignore_errors=True)
         raw = lake.folder / "raw"
         raw.mkdir(parents=True)
-        prepare.output(Path(sys.executable).with_name("tpchgen-cli"), "parquet", "-s", scale, "--output-dir", raw)
-        lake.sql(";".join(f"CREATE TABLE {it} AS SELECT * FROM 'raw/{it}.parquet'" for it in TABLES))
+        prepare.output(
+            Path(sys.executable).with_name("tpchgen-cli"),
+            "parquet",
+            "-s",
+            scale,
+            "--output-dir",
+            raw,
+        )
+        lake.sql(
+            ";".join(f"CREATE TABLE {it} AS SELECT * FROM 'raw/{it}.parquet'" for it in TABLES)
+        )
         shutil.rmtree(raw)
         (lake.folder / "done").touch()
     return lake
@@ -91,21 +109,27 @@ def tpch(binary: Path, options: argparse.Namespace) -> None:
     for number, query in enumerate(QUERIES, 1):
         began, ours = time.perf_counter(), lake.sql(query, "query.max-memory=1GB")
         limited, theirs = time.perf_counter() - began, answer(query)
-        cells = (it for a, b in zip(ours, theirs, strict=True) for it in zip(a.values(), b, strict=True))
+        cells = (
+            it for a, b in zip(ours, theirs, strict=True) for it in zip(a.values(), b, strict=True)
+        )
         if not all(is_near(*it) for it in cells):
             sys.exit(f"query {number} gives another answer than DuckDB's")
         free = best(partial(lake.sql, query), options.runs)
         times = [free, limited, best(partial(answer, query), options.runs)]
         totals = [sum(it) for it in zip(totals, times, strict=True)]
         print(f"| {number} | {' | '.join(f'{it:.2f} s' for it in times)} |", flush=True)
-    print(f"| All | {' | '.join(f'{it:.1f} s' for it in totals)} |\n\n{totals[0] / totals[2]:.2f} times DuckDB's time\n")
+    print(
+        f"| All | {' | '.join(f'{it:.1f} s' for it in totals)} |\n\n{totals[0] / totals[2]:.2f} times DuckDB's time\n"
+    )
 
 
 def compaction(binary: Path, options: argparse.Namespace) -> None:
     source = generated(binary, options.scale).files("lineitem")
     with prepare.scratch() as folder:
         lake, duck = Lake(binary, folder), duckdb.connect()
-        duck.execute(f"COPY (FROM read_parquet({source}) LIMIT 20000000) TO '{folder}/rows.parquet'")
+        duck.execute(
+            f"COPY (FROM read_parquet({source}) LIMIT 20000000) TO '{folder}/rows.parquet'"
+        )
         lake.sql("""CREATE TABLE t WITH (target_file_size = '2MiB') AS SELECT * FROM 'rows.parquet';
             ALTER TABLE t SET (target_file_size = '256MiB'); ALTER TABLE t CREATE TAG small""")
         files, ours = lake.files("t"), []
@@ -117,7 +141,9 @@ def compaction(binary: Path, options: argparse.Namespace) -> None:
         duck.execute("SET preserve_insertion_order = false")
         rewrite = f"COPY (FROM read_parquet({files})) TO '{folder}/duck' (FORMAT parquet, {how})"
         theirs = best(partial(duck.execute, rewrite), options.runs)
-    print(f"{len(files)} files into {after}: {min(ours):.1f} s, and DuckDB {theirs:.1f} s: {theirs / min(ours):.2f} times its speed\n")
+    print(
+        f"{len(files)} files into {after}: {min(ours):.1f} s, and DuckDB {theirs:.1f} s: {theirs / min(ours):.2f} times its speed\n"
+    )
 
 
 def age(lake: Lake, version: int, options: argparse.Namespace) -> str:
@@ -126,10 +152,14 @@ def age(lake: Lake, version: int, options: argparse.Namespace) -> str:
         return f"{key * 0x9E3779B97F % 2**39},{updates},{(mixed >> 44) / 100},city {mixed >> 54}\n"
 
     def scan_ratio() -> float:
-        lake.sql("CREATE OR REPLACE TABLE fresh WITH (keep_snapshots = 1, keep_snapshots_for = '0s') AS SELECT * FROM aged")
+        lake.sql(
+            "CREATE OR REPLACE TABLE fresh WITH (keep_snapshots = 1, keep_snapshots_for = '0s') AS SELECT * FROM aged"
+        )
         if lake.sql("SELECT count(*) AS n FROM fresh") != [{"n": options.rows}]:
             sys.exit("the table has gained or lost rows")
-        return best(partial(lake.sql, SCAN.format("aged")), 5) / best(partial(lake.sql, SCAN.format("fresh")), 5)
+        return best(partial(lake.sql, SCAN.format("aged")), 5) / best(
+            partial(lake.sql, SCAN.format("fresh")), 5
+        )
 
     (lake.folder / "p.sql").write_text(UPSERTS.format(version=version))
     rng, times, ratios, catalog = random.Random(1), [], [], lake.folder / ".freshet/lake/catalog.db"
@@ -138,7 +168,11 @@ def age(lake: Lake, version: int, options: argparse.Namespace) -> str:
         file.writelines(row(it, 0) for it in range(options.rows))
         file.flush()
         run = [str(lake.binary), "run", "p.sql", "--set=logging.level=warn"]
-        subprocess.run([*run, "--until-caught-up", "--set=maintenance.enabled=false"], cwd=lake.folder, check=True)
+        subprocess.run(
+            [*run, "--until-caught-up", "--set=maintenance.enabled=false"],
+            cwd=lake.folder,
+            check=True,
+        )
         lake.sql("OPTIMIZE aged")
         with subprocess.Popen(run, cwd=lake.folder) as pipeline:
             # The first commit of a run also reads the table's keys, and is not counted.
@@ -152,7 +186,9 @@ def age(lake: Lake, version: int, options: argparse.Namespace) -> str:
                 times.append(time.perf_counter() - began)
                 if commit > 0 and (commit + 1) % (options.commits // 20) == 0:
                     ratios.append(scan_ratio())
-                    prepare.say(f"{commit + 1}: {statistics.median(times[-100:]) * 1000:.1f} ms, scan {ratios[-1]:.2f}")
+                    prepare.say(
+                        f"{commit + 1}: {statistics.median(times[-100:]) * 1000:.1f} ms, scan {ratios[-1]:.2f}"
+                    )
             pipeline.terminate()
     medians = [statistics.median(times[it : it + 100]) for it in range(1, len(times), 100)]
     commits = [medians[0], medians[-1], max(medians), statistics.mean(times[1:]), max(times[1:])]
@@ -160,7 +196,9 @@ def age(lake: Lake, version: int, options: argparse.Namespace) -> str:
 
 
 def aging(binary: Path, options: argparse.Namespace) -> None:
-    print("| Table | First 100 commits | Last 100 | Slowest 100 | Mean of all | Slowest one | Scan at the end | At worst |")
+    print(
+        "| Table | First 100 commits | Last 100 | Slowest 100 | Mean of all | Slowest one | Scan at the end | At worst |"
+    )
     print("|---" * 8 + "|")
     for version in options.versions:
         with prepare.scratch() as folder:

@@ -95,15 +95,21 @@ class Gateway:
         if self.is_down:
             return refusal(503, "closed for repairs")
         if request.path == "/v1/oauth/tokens":
-            if dict(parse_qsl(request.body.decode())) != CLIENT | {"grant_type": "client_credentials"}:
-                return as_json(401, {"error": "invalid_client", "error_description": "no such client"})
+            if dict(parse_qsl(request.body.decode())) != CLIENT | {
+                "grant_type": "client_credentials"
+            }:
+                return as_json(
+                    401, {"error": "invalid_client", "error_description": "no such client"}
+                )
             self.tokens.add(token := uuid.uuid4().hex)
             return as_json(200, {"access_token": token, "token_type": "bearer", "expires_in": 3600})
         if not self.admits(request):
             return refusal(401, f"not with {request.headers['authorization']}")
         if request.path == "/v1/config":
             assert request.query == {"warehouse": "arn:one"}
-            return as_json(200, {"defaults": {}, "overrides": {"prefix": PREFIX.removeprefix("/v1/")}})
+            return as_json(
+                200, {"defaults": {}, "overrides": {"prefix": PREFIX.removeprefix("/v1/")}}
+            )
         assert request.path.startswith(PREFIX)
         return self.forward(request)
 
@@ -113,7 +119,9 @@ class Gateway:
             return given.removeprefix("Bearer ") in self.tokens
         names = given.partition("SignedHeaders=")[2].partition(",")[0].split(";")
         url = f"http://{request.headers['host']}{request.target}"
-        own = AWSRequest(request.method, url, {it: request.headers[it] for it in names}, request.body)
+        own = AWSRequest(
+            request.method, url, {it: request.headers[it] for it in names}, request.body
+        )
         own.context["timestamp"] = request.headers["x-amz-date"]
         signer = SigV4Auth(KEYS, "glue", "eu-west-1")
         text = signer.string_to_sign(own, signer.canonical_request(own))
@@ -138,8 +146,14 @@ class Gateway:
             more = f"page/{at + 1}" if at < len(body[key]) else None
             body = {key: body[key][max(at - 1, 0) : at], "next-page-token": more}
         if self.vend and "metadata" in body and request.headers["x-iceberg-access-delegation"]:
-            wrong = {"prefix": "s3://", "config": {"s3.access-key-id": "a", "s3.secret-access-key": "b"}}
-            body["storage-credentials"] = [wrong, {"prefix": body["metadata"]["location"], "config": self.vend()}]
+            wrong = {
+                "prefix": "s3://",
+                "config": {"s3.access-key-id": "a", "s3.secret-access-key": "b"},
+            }
+            body["storage-credentials"] = [
+                wrong,
+                {"prefix": body["metadata"]["location"], "config": self.vend()},
+            ]
         return as_json(reply.status_code, body)
 
 
@@ -151,7 +165,10 @@ class Blobs:
 
     def __call__(self, request: Request) -> Reply:
         key, query = unquote(request.path).removeprefix("/b").lstrip("/"), request.query
-        if request.headers["authorization"] != "Bearer open-sesame" and query.get("sig") != "open-sesame":
+        if (
+            request.headers["authorization"] != "Bearer open-sesame"
+            and query.get("sig") != "open-sesame"
+        ):
             return 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
         if "prefix" in query:
             return 200, {}, self.listing(query["prefix"], is_azure="comp" in query).encode()
@@ -176,13 +193,19 @@ class Blobs:
     def delete_all(self, batch: str) -> Reply:
         parts = ""
         for nth, line in enumerate(it for it in batch.splitlines() if it.startswith("DELETE ")):
-            found = self.objects.pop(unquote(urlsplit(line.split()[1]).path).removeprefix("/b/"), None)
+            found = self.objects.pop(
+                unquote(urlsplit(line.split()[1]).path).removeprefix("/b/"), None
+            )
             status = "202 Accepted" if found else "404 The specified blob does not exist."
             parts += f"--end\r\nContent-Type: application/http\r\nContent-ID: {nth}\r\n\r\nHTTP/1.1 {status}\r\nx-ms-version: 2023-11-03\r\n\r\n\r\n"
         return 202, {"content-type": "multipart/mixed; boundary=end"}, f"{parts}--end--".encode()
 
     def listing(self, prefix: str, is_azure: bool) -> str:
-        found = [(escape(k), len(v[0]), v[1]) for k, v in list(self.objects.items()) if k.startswith(prefix)]
+        found = [
+            (escape(k), len(v[0]), v[1])
+            for k, v in list(self.objects.items())
+            if k.startswith(prefix)
+        ]
         if is_azure:
             blobs = "".join(
                 f"""<Blob><Name>{key}</Name><Properties><Last-Modified>{formatdate(at, usegmt=True)}</Last-Modified>

@@ -40,7 +40,9 @@ def work_on(project: Project, table: str) -> None:
 
 
 def test_pyiceberg_needs_only_the_url(project: Project) -> None:
-    with serving(project, {"api.auth-mode": "static-api-key", "api.api-key": (key := "k" * 32)}) as server:
+    with serving(
+        project, {"api.auth-mode": "static-api-key", "api.api-key": (key := "k" * 32)}
+    ) as server:
         server.http.headers["authorization"] = f"Bearer {key}"
         with pytest.raises(exceptions.UnauthorizedError):
             RestCatalog("c", uri=server.url() + "/iceberg")
@@ -76,7 +78,9 @@ def test_pyiceberg_needs_only_the_url(project: Project) -> None:
         kept = catalog.load_table("a.b.u").metadata_location
         catalog.drop_table("a.b.u")
         catalog.purge_table("a.b.staged")
-        assert not catalog.table_exists("a.b.u") and not any((project.dir / ".freshet/lake/a.b/staged").rglob("*.*"))
+        assert not catalog.table_exists("a.b.u") and not any(
+            (project.dir / ".freshet/lake/a.b/staged").rglob("*.*")
+        )
         assert len(catalog.register_table("a.v", kept).scan().to_arrow()) == 3
         server.sql("ALTER SYSTEM MAINTENANCE ON")
         with pytest.raises(exceptions.ServiceUnavailableError):
@@ -143,9 +147,15 @@ def test_a_pipeline_writes_once_through_seaweedfs(project: Project, tmp_path_fac
         project.sql(weed.connection())
         check(weed.catalog(), *run_with_kills(project, pytestconfig.getoption("kills") // 2))
         work_on(project, "ice.m.t")
-        assert sorted(weed.catalog().load_table("m.t").scan().to_arrow().to_pylist(), key=str) == WORKED
+        assert (
+            sorted(weed.catalog().load_table("m.t").scan().to_arrow().to_pylist(), key=str)
+            == WORKED
+        )
         project.sql("DROP TABLE ice.m.t")
-        assert [it["name"] for it in project.sql("SHOW TABLES").rows] == ["ice.n.latest", "ice.n.log"]
+        assert [it["name"] for it in project.sql("SHOW TABLES").rows] == [
+            "ice.n.latest",
+            "ice.n.log",
+        ]
 
 
 @pytest.mark.parametrize("version", [18])
@@ -162,7 +172,11 @@ def test_a_catalog_in_postgres_is_shared_with_pyiceberg(db: Database) -> None:
     work_on(project, "ice.m.t")
 
     db.sql("CREATE TABLE orders (id INT PRIMARY KEY); INSERT INTO orders VALUES (1)")
-    project.run(db.connection() + "MIRROR shop.public.orders INTO ice.shop", "--until-caught-up", file="m.sql")
+    project.run(
+        db.connection() + "MIRROR shop.public.orders INTO ice.shop",
+        "--until-caught-up",
+        file="m.sql",
+    )
     assert catalog.load_table("shop.orders").scan().to_arrow().to_pylist() == [{"id": 1}]
 
 
@@ -180,12 +194,16 @@ OAUTH = ", ".join(f"{key} = '{value}'" for key, value in CLIENT.items())
 SIGNED = f"signing_name = 'glue', region = 'eu-west-1', access_key_id = '{KEYS.access_key}', secret_access_key = '{KEYS.secret_key}'"  # fmt: skip
 
 
-@pytest.mark.parametrize("options", ["token = 'fixed-token'", OAUTH, SIGNED], ids=["token", "oauth2", "sigv4"])
+@pytest.mark.parametrize(
+    "options", ["token = 'fixed-token'", OAUTH, SIGNED], ids=["token", "oauth2", "sigv4"]
+)
 def test_a_hosted_catalog_lets_in_only_the_right_credentials(project: Project, behind: Served, options: str) -> None:  # fmt: skip
     with listening(Gateway(behind.url() + "/iceberg", is_signed=options == SIGNED)) as url:
         project.sql(declared(url, options))
         work_on(project, 'ice."a.b"."t 1/é"')
-        behind.sql("CREATE TABLE a.t (id INT); CREATE TABLE a.u (id INT); CREATE TABLE z.t (id INT)")
+        behind.sql(
+            "CREATE TABLE a.t (id INT); CREATE TABLE a.u (id INT); CREATE TABLE z.t (id INT)"
+        )
         names = [it["name"] for it in project.sql("SHOW TABLES").rows]
         assert names == ["ice.a.b.t 1/é", "ice.a.t", "ice.a.u", "ice.z.t"]
         project.sql(declared(url, options.removesuffix("'") + "-wrong'"))
@@ -197,7 +215,9 @@ def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served
     gateway = Gateway(behind.url() + "/iceberg", mishaps=["lost", "twice", "twice", "lost"])
     with listening(gateway) as url, serving(project, {"files.roots": behind.project.dir}) as server:
         server.feed(range(1))
-        server.deploy(f"{declared(url, OAUTH)}; {EVENTS} CREATE TABLE ice.n.t AS SELECT * FROM events")
+        server.deploy(
+            f"{declared(url, OAUTH)}; {EVENTS} CREATE TABLE ice.n.t AS SELECT * FROM events"
+        )
         for count in range(1, 6):
             until(lambda count=count: behind.project.count("n.t") >= count)
             gateway.tokens.clear()
@@ -208,7 +228,9 @@ def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served
         gateway.is_down = True
         server.feed(range(6, 7))
         own, other = server.sql("CREATE TABLE mine AS SELECT 1; SELECT * FROM system.catalogs")
-        assert (own["is_available"], other["is_available"]) == (True, False) and "repairs" in other["reason"]
+        assert (own["is_available"], other["is_available"]) == (True, False) and "repairs" in other[
+            "reason"
+        ]
         assert "the catalog is unavailable" in server.refusal("SELECT * FROM ice.n.t", 503)
         assert "lake.public.mine" in [it["name"] for it in server.sql("SHOW TABLES")]
         gateway.is_down = False
@@ -225,12 +247,16 @@ def test_a_servers_catalogs_reach_only_its_files(server: Served, behind: Served)
         assert "outside the server's files" in server.refusal(sql, 403)
 
 
-def test_vended_credentials_are_renewed(bucket: Bucket, tmp_path_factory: pytest.TempPathFactory) -> None:
+def test_vended_credentials_are_renewed(
+    bucket: Bucket, tmp_path_factory: pytest.TempPathFactory
+) -> None:
     sts = boto3.client("sts", "us-east-1", endpoint_url=bucket.endpoint, aws_access_key_id=KEY_ID, aws_secret_access_key=SECRET)  # fmt: skip
     vended = []
 
     def vend() -> dict[str, str]:
-        keys = sts.assume_role(RoleArn="arn:xxx:xxx:xxx:xxxx", RoleSessionName="test")["Credentials"]
+        keys = sts.assume_role(RoleArn="arn:xxx:xxx:xxx:xxxx", RoleSessionName="test")[
+            "Credentials"
+        ]
         vended.append(keys)
         return {
             "s3.access-key-id": keys["AccessKeyId"],
@@ -259,15 +285,26 @@ def test_vended_credentials_are_renewed(bucket: Bucket, tmp_path_factory: pytest
     ],
     ids=["gcs", "azure"],
 )  # fmt: skip
-def test_a_warehouse_in_another_cloud(project: Project, warehouse: str, options: dict[str, str]) -> None:
+def test_a_warehouse_in_another_cloud(
+    project: Project, warehouse: str, options: dict[str, str]
+) -> None:
     with listening(blobs := Blobs()) as url:
-        project.env = {f"FRESHET__CONNECTIONS__B__{k.upper()}": v for k, v in (options | {"endpoint": url}).items()}
+        project.env = {
+            f"FRESHET__CONNECTIONS__B__{k.upper()}": v
+            for k, v in (options | {"endpoint": url}).items()
+        }
         project.env["FRESHET__LAKE__WAREHOUSE"] = warehouse
         blobs.objects["lake/public/t/data/orphan"] = (b"", 0)
         work_on(project, "t")
-        assert all(it["file_path"].startswith(warehouse) for it in project.sql('SELECT * FROM "t$files"').rows)
-        project.sql("DROP TABLE t")
-        assert not blobs.objects
+        assert all(
+            it["file_path"].startswith(warehouse)
+            for it in project.sql('SELECT * FROM "t$files"').rows
+        )
+        copied = "COPY t TO 'x/t.json' WITH (connection = 'b'); CREATE TABLE f WITH (connection = 'b', path = 'x/t.json')"
+        assert project.sql(f"{copied}; SELECT count(*) AS n FROM f; DROP TABLE t").rows == [
+            {"n": 3}
+        ]
+        assert list(blobs.objects) == ["x/t.json"]
     assert "sesame" not in project.sql("CREATE TABLE t AS SELECT 1", code=1).err
 
 
@@ -300,4 +337,6 @@ def test_a_connections_options_are_checked(project: Project) -> None:
         ("uri = 'postgres://h/db', user = 'u'", "`warehouse`"),
         ("uri = 'postgres://u:p@h/db', user = 'u', warehouse = 'w'", "options of their own"),
     ]:
-        assert cause in project.sql(f"CREATE CONNECTION c TYPE iceberg WITH ({options})", code=2).err
+        assert (
+            cause in project.sql(f"CREATE CONNECTION c TYPE iceberg WITH ({options})", code=2).err
+        )

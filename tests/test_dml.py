@@ -83,9 +83,15 @@ def step(rng: random.Random) -> tuple[str, str | None]:
             (f"INSERT OVERWRITE t {rows}", f"TRUNCATE t; INSERT INTO t {rows}"),
             ("TRUNCATE t", None),
             (f"ALTER TABLE t SET PARTITIONED BY ({rng.choice(PARTITIONINGS)})", "SELECT 1"),
-            (f"ALTER TABLE t SET SORTED BY ({rng.choice(['', 's DESC, id', 'k NULLS FIRST'])})", "SELECT 1"),
+            (
+                f"ALTER TABLE t SET SORTED BY ({rng.choice(['', 's DESC, id', 'k NULLS FIRST'])})",
+                "SELECT 1",
+            ),
             (f"OPTIMIZE t {rng.choice(['', 'FULL'])}", "SELECT 1"),
-            ("VACUUM t WITH (keep_snapshots = 1, keep_orphans_for = '0s', force = true)", "SELECT 1"),
+            (
+                "VACUUM t WITH (keep_snapshots = 1, keep_orphans_for = '0s', force = true)",
+                "SELECT 1",
+            ),
         ],
         [8, 3, 1, 5, 1, 6, 0.5, 0.3, 1, 1, 3, 2],
     )[0]
@@ -222,8 +228,14 @@ def test_columns_change_and_old_rows_follow(project: Project, spark: Spark) -> N
         ("t SET (format_version = 2)", "lowered"),
         ("t SET (keep_snapshot = 2)", "keep_snapshots"),
         ("own ADD COLUMN c INT", "the pipeline p"),
+        ("t ADD COLUMN v VARIANT", "VARIANT"),
+        ("own SET TBLPROPERTIES ('freshet.stamp.p' = '')", "can't be changed"),
     ]:
         assert cause in project.sql(f"ALTER TABLE {sql}", code=2).err, sql
+    project.sql(
+        "ALTER TABLE t SET TBLPROPERTIES ('a.b' = 1, c = 'd'); ALTER TABLE t UNSET TBLPROPERTIES ('c')"
+    )
+    assert [project.table("public.t").properties.get(it) for it in ["a.b", "c"]] == ["1", None]
 
 
 def test_a_table_is_read_as_it_was(three: Served) -> None:

@@ -83,7 +83,9 @@ class World:
 
     def tidy(self) -> None:
         table = self.rng.choice(["upserted", "edited"])
-        chore = self.rng.choice([f"OPTIMIZE {table}", f"OPTIMIZE {table} FULL", f"VACUUM {table} {VACUUM}"])
+        chore = self.rng.choice(
+            [f"OPTIMIZE {table}", f"OPTIMIZE {table} FULL", f"VACUUM {table} {VACUUM}"]
+        )
         self.chores += self.attempt(chore) is not None
 
     def repeat(self, step: Callable[[], None], pause: float) -> None:

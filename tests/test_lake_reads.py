@@ -22,7 +22,9 @@ def test_a_filter_skips_pages(project: Project) -> None:
     project.sql("CREATE TABLE t SORTED BY (id) AS SELECT value AS id, md5(value::text) AS s FROM range(300000); OPTIMIZE t")  # fmt: skip
 
     def scanned(condition: str) -> float:
-        plan = project.freshet("sql", "-e", f"EXPLAIN ANALYZE SELECT max(s) FROM t WHERE {condition}").out
+        plan = project.freshet(
+            "sql", "-e", f"EXPLAIN ANALYZE SELECT max(s) FROM t WHERE {condition}"
+        ).out
         amount, unit = re.findall(r"bytes_scanned=([\d.]+) ?([KM]?)", plan)[0]
         return float(amount) * {"": 1, "K": 1e3, "M": 1e6}[unit]
 
@@ -46,10 +48,14 @@ def test_a_kept_result_is_never_stale(server: Served) -> None:
     for file in (server.project.dir / ".freshet/lake/public/t/data").iterdir():
         file.unlink()
     assert server.value(query, 0) == -3
-    assert ".parquet" in server.refusal("SET query.use-cache = false; SELECT (SELECT sum(n) FROM v)", 422)
+    assert ".parquet" in server.refusal(
+        "SET query.use-cache = false; SELECT (SELECT sum(n) FROM v)", 422
+    )
 
 
-def test_the_disk_cache_outlasts_a_process_and_survives_damage(project: Project, bucket: Bucket) -> None:
+def test_the_disk_cache_outlasts_a_process_and_survives_damage(
+    project: Project, bucket: Bucket
+) -> None:
     bucket.hold(project)
     project.env["FRESHET__CACHE__DATA_SIZE"] = "8MiB"
     for name in "ab":
@@ -77,7 +83,9 @@ def test_copy_writes_a_file_that_duckdb_reads(project: Project, name: str) -> No
     assert duckdb.sql(f"FROM '{project.dir / name}'").fetchall() == wanted
 
 
-def test_copy_reaches_buckets_but_not_beyond_a_servers_files(server: Served, bucket: Bucket) -> None:
+def test_copy_reaches_buckets_but_not_beyond_a_servers_files(
+    server: Served, bucket: Bucket
+) -> None:
     server.project.sql(f"CREATE TABLE t (id INT); {bucket.connection()} COPY t TO 'x/t.csv' WITH (connection = 'bucket')")  # fmt: skip
     assert bucket.client.get_object(Bucket=bucket.name, Key="x/t.csv")["Body"].read() == b"id\n"
     assert "outside the server's files" in server.refusal("COPY t TO '../t.csv'", 403)

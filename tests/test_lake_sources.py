@@ -41,11 +41,23 @@ def test_rewritten_rows_are_no_changes(project: Project, spark: Spark) -> None:
     assert caught_up(project) == [(4, 1, "delete")] * 2 + [(4, 0, "insert")] * 2
 
 
+def test_a_query_outlasts_changes_to_the_columns_that_it_leaves_alone(project: Project) -> None:
+    script = "SELECT k, count(*) AS n FROM t WHERE id > 0 GROUP BY k"
+    project.sql("CREATE TABLE t AS SELECT value AS id, 'a' AS k, 1 AS old FROM range(3)")
+    assert caught_up(project, script) == [("a", 2, "insert")]
+    project.sql(
+        "ALTER TABLE t DROP COLUMN old; ALTER TABLE t ADD COLUMN new INT; DELETE FROM t WHERE id = 1"
+    )
+    assert caught_up(project, script) == [("a", 2, "delete"), ("a", 1, "insert")]
+
+
 def test_a_start_that_has_expired_is_an_error(project: Project) -> None:
     project.sql("CREATE TABLE t AS SELECT 1 AS id")
     start = project.table("public.t").current_snapshot().snapshot_id
     caught_up(project)
-    project.sql("UPDATE t SET id = 2; VACUUM t WITH (keep_snapshots = 1, keep_snapshots_for = '0s')")
+    project.sql(
+        "UPDATE t SET id = 2; VACUUM t WITH (keep_snapshots = 1, keep_snapshots_for = '0s')"
+    )
     error = project.run(CHANGES, "--until-caught-up", code=1).err
     assert f"snapshot {start}" in error and "expired" in error
     assert project.run(CHANGES, "--until-caught-up", "--reset").rows == [{"id": 2, "_op": "insert"}]

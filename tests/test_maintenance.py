@@ -45,7 +45,10 @@ def test_optimize_leaves_few_files_and_the_same_rows(project: Project, format_ve
 
     project.sql("OPTIMIZE t")
     assert project.table("public.t").current_snapshot() == snapshot
-    assert project.sql("SELECT action FROM system.maintenance_runs").rows == [{"action": "optimize"}] * 2
+    assert (
+        project.sql("SELECT action FROM system.maintenance_runs").rows
+        == [{"action": "optimize"}] * 2
+    )
 
 
 def test_optimize_sorts_past_its_memory(project: Project) -> None:
@@ -96,6 +99,27 @@ def test_sparks_equality_deletes_and_changed_columns(project: Project, spark: Sp
         assert sorted(tuple(it.values()) for it in rows) == wanted
 
 
+def test_sparks_changes_inside_columns(project: Project, spark: Spark) -> None:
+    project.sql("""CREATE TABLE t AS SELECT id, s, [s, NULL] AS l, map(['k'], [s]) AS m FROM (
+        SELECT value AS id, CASE WHEN value > 0 THEN named_struct('a', value::INT, 'b', 'b', 'c', 1.5) END AS s
+        FROM range(3))""")  # fmt: skip
+    with spark.changing(project, "public.t") as name:
+        for struct in ["s", "l.element", "m.value"]:
+            for change in ["DROP COLUMN {}.b", "RENAME COLUMN {}.c TO b", "ADD COLUMN {}.c INT", "ALTER COLUMN {}.a TYPE BIGINT"]:  # fmt: skip
+                spark.sql(f"ALTER TABLE {name} {change.format(struct)}")
+    one = {"a": 1, "b": 1.5, "c": None}
+    for before in [
+        "",
+        "DELETE FROM t WHERE s.a = 2; ALTER TABLE t SET SORTED BY (id); OPTIMIZE t;",
+    ]:
+        rows = project.sql(f"{before} SELECT * FROM t WHERE id < 2 ORDER BY id").rows[-2:]
+        assert rows == [
+            {"id": id, "s": it, "l": [it, None], "m": {"k": it}}
+            for id, it in enumerate([None, one])
+        ]
+    assert [it["s"] for it in spark.rows(project, "public.t")] == [None, one]
+
+
 def test_vacuum_keeps_what_tags_and_branches_need(project: Project) -> None:
     fill(project)
     table = project.table("public.t")
@@ -109,7 +133,11 @@ def test_vacuum_keeps_what_tags_and_branches_need(project: Project) -> None:
     [run] = project.sql(f"VACUUM t WITH ({AT_ONCE})").rows
     files = {Path(it["name"].removeprefix("file://")) for it in doomed if it["kind"] != "snapshot"}
     assert before - on_disk(project) == files
-    assert (run["snapshots_before"], run["snapshots_after"], run["files_deleted"]) == (7, 3, len(files))
+    assert (run["snapshots_before"], run["snapshots_after"], run["files_deleted"]) == (
+        7,
+        3,
+        len(files),
+    )
     assert sum(it.suffix == ".parquet" for it in on_disk(project)) == 3
     table = project.table("public.t")
     for ref, count in [("first", 100), ("side", 200), ("main", 100)]:
@@ -176,7 +204,10 @@ def test_a_short_run_tidies_up_before_it_ends(project: Project) -> None:
 
 
 def test_a_server_looks_after_its_tables(project: Project) -> None:
-    often = {f"maintenance.{it}": "100ms" for it in ["interval", "health-interval", "deep-health-interval"]}
+    often = {
+        f"maintenance.{it}": "100ms"
+        for it in ["interval", "health-interval", "deep-health-interval"]
+    }
     with serving(project, often | {"maintenance.vacuum-interval": "1s"}) as server:
 
         def health(table: str) -> dict[str, object]:
@@ -192,7 +223,11 @@ def test_a_server_looks_after_its_tables(project: Project) -> None:
         idle = health("idle")
         assert (idle["status"], idle["small_files"], idle["files_gained_last_hour"]) == ("needs maintenance", 16, 16)  # fmt: skip
         assert str(idle["advice"]).startswith("OPTIMIZE lake.public.idle")
-        until(lambda: server.metrics().get('freshet_table_small_files{table="lake.public.idle"}') == 16)
+        until(
+            lambda: (
+                server.metrics().get('freshet_table_small_files{table="lake.public.idle"}') == 16
+            )
+        )
         server.sql("DROP TABLE idle")
         until(lambda: not any("public.idle" in it for it in server.metrics()))
 

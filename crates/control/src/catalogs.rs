@@ -78,8 +78,10 @@ rows! {
     }
 }
 
+type Listed = Result<(Lake, Vec<TableName>)>;
+
 /// Each catalog's name, and the catalog with its tables. One that is down holds up no other.
-pub(crate) fn survey(scope: &Scope) -> Vec<(String, Result<(Lake, Vec<TableName>)>)> {
+pub(crate) fn survey(scope: &Scope) -> Vec<(String, Listed)> {
     let others = scope.connections().into_iter().filter(|it| it.1 == ICEBERG).map(|it| it.0);
     let list = |name: String| {
         let lake = scope.catalog(&name);
@@ -96,7 +98,7 @@ pub(crate) fn survey(scope: &Scope) -> Vec<(String, Result<(Lake, Vec<TableName>
 }
 
 pub(crate) fn rows(scope: &Scope) -> Vec<CatalogRow> {
-    let row = |(name, found): (String, Result<(Lake, Vec<_>)>)| CatalogRow {
+    let row = |(name, found): (String, Listed)| CatalogRow {
         name,
         is_available: found.is_ok(),
         tables: found.as_ref().ok().map(|it| it.1.len() as u64),

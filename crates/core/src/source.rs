@@ -24,6 +24,11 @@ pub trait Source: Send + Sync {
         LogColumns::default()
     }
 
+    /// Whether the image of a row that goes always follows that of its coming, and is equal to it.
+    fn is_log_exact(&self) -> bool {
+        false
+    }
+
     /// Set if the partitions are only what a database's table holds now, which is what a batch
     /// reads. A pipeline then follows the database's journal instead.
     fn followed(&self) -> Option<Result<Followed>> {

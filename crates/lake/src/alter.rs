@@ -8,7 +8,7 @@ use freshet_core::options::{self, Options};
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use iceberg::spec::{
     MAIN_BRANCH, NestedField, Schema, SnapshotReference, SnapshotRetention, TableMetadata,
-    TableMetadataBuilder, UnboundPartitionField, UnboundPartitionSpec,
+    TableMetadataBuilder, TableProperties, UnboundPartitionField, UnboundPartitionSpec,
 };
 use iceberg::{TableRequirement, TableUpdate};
 use uuid::Uuid;
@@ -35,6 +35,8 @@ pub enum Alteration {
     Partition(Vec<PartitionBy>),
     Order(Vec<SortBy>),
     Set(Options),
+    /// One without a value is removed.
+    Properties(Vec<(String, Option<String>)>),
     /// Makes this snapshot the current one.
     Rollback(i64),
     /// Without a snapshot, the tag is dropped.
@@ -85,7 +87,10 @@ impl Change for Altering<'_> {
             Vec::new(),
             !matches!(
                 self.alteration,
-                Alteration::Set(_) | Alteration::Tag(..) | Alteration::Rollback(_)
+                Alteration::Set(_)
+                    | Alteration::Properties(_)
+                    | Alteration::Tag(..)
+                    | Alteration::Rollback(_)
             ),
         );
         let mut updates = match &self.alteration {
@@ -104,6 +109,7 @@ impl Change for Altering<'_> {
             Alteration::Order(terms) => {
                 set_order(crate::order::bind(terms, metadata.current_schema())?).into()
             }
+            Alteration::Properties(all) => properties(all)?,
             Alteration::Rollback(snapshot) => vec![rollback(table, *snapshot)?],
             Alteration::Set(options) => set(table, options::parse(options)?)?,
             Alteration::Tag(name, snapshot) => {
@@ -219,6 +225,22 @@ fn set(table: &Version, options: TableOptions) -> Result<Vec<TableUpdate>> {
         TableUpdate::UpgradeFormatVersion { format_version },
         TableUpdate::SetProperties { updates: options.properties() },
     ])
+}
+
+fn properties(all: &[(String, Option<String>)]) -> Result<Vec<TableUpdate>> {
+    // The second would have files written to any place.
+    let is_kept = |key: &str| {
+        key.starts_with("freshet.")
+            || key == "write.metadata.path"
+            || TableProperties::RESERVED_PROPERTIES.contains(&key)
+    };
+    if let Some((key, _)) = all.iter().find(|it| is_kept(&it.0)) {
+        return Err(Error::invalid(format!("the property `{key}` can't be changed"))
+            .with_help("Freshet's own options are changed by `SET (option = value)`"));
+    }
+    let updates = all.iter().cloned().filter_map(|(key, value)| Some((key, value?))).collect();
+    let removals = all.iter().filter(|it| it.1.is_none()).map(|it| it.0.clone()).collect();
+    Ok(vec![TableUpdate::RemoveProperties { removals }, TableUpdate::SetProperties { updates }])
 }
 
 /// What came after stays within reach, until it expires.

@@ -20,6 +20,7 @@ mod io;
 mod maintenance;
 mod mirror;
 mod name;
+mod nested;
 mod options;
 mod order;
 mod parquet_file;

@@ -56,7 +56,7 @@ pub struct TableOptions {
     pub maintenance: Option<String>,
     /// By need, a partition's small files are merged once it has so many. By default 16.
     pub optimize_small_files: Option<u32>,
-    /// By need, a file is rewritten once this share of its rows is deleted. By default 0.1.
+    /// By need, a file is rewritten once this share of its rows is deleted. By default 0.05.
     pub optimize_deleted_ratio: Option<f64>,
     /// What to do when the columns that come are no longer the table's. By default `add`.
     pub schema_evolution: Option<Evolution>,

@@ -3,23 +3,31 @@
 
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 use freshet_core::{Error, Result};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use iceberg::arrow::arrow_type_to_type;
 use iceberg::metadata_columns::{
     RESERVED_FIELD_ID_FILE, RESERVED_FIELD_ID_LAST_UPDATED_SEQUENCE_NUMBER,
     RESERVED_FIELD_ID_ROW_ID,
 };
 use iceberg::scan::FileScanTask;
-use iceberg::spec::{DataFileFormat, PartitionSpec, Struct, TableProperties};
-use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, parquet_to_arrow_schema};
+use iceberg::spec::{
+    DataFileFormat, NestedField, PartitionSpec, Schema, Struct, TableProperties, Type,
+};
+use parquet::arrow::{
+    PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask,
+    parquet_to_arrow_schema,
+};
 use parquet::file::metadata::ParquetMetaData;
 
 use crate::inventory::Listed;
 use crate::io::explain;
+use crate::nested::reshape;
+use crate::table::naming;
 use crate::types::{Form, arrow_schema};
 use crate::{ParquetFile, Table};
 
@@ -35,14 +43,14 @@ pub(crate) struct Stored {
     pub lineage: (Option<i64>, Option<i64>),
     /// Stands in for columns that the file lacks.
     pub partition: Option<(Struct, Arc<PartitionSpec>)>,
+    /// The ids of the columns that have changed inside, with the types that they have here.
+    pub nested: Vec<(i32, Type)>,
 }
 
 impl Table {
     /// All the rows of a file, deleted ones included.
     pub(crate) async fn open(&self, mut file: Stored, columns: &[usize]) -> Result<Rows> {
-        if self.reads_by_name(&file, columns).await.map_err(|it| it.context(&file.location))? {
-            file.partition = None;
-        }
+        self.examine(&mut file, columns).await?;
         self.rows_of(&file, columns)
     }
 
@@ -72,7 +80,7 @@ impl Table {
             .with_partition_spec(spec)
             .with_name_mapping(mapping.transpose().map_err(Error::data)?)
             .with_case_sensitive(true)
-            .with_schema(schema.clone())
+            .with_schema(file.schema(schema)?)
             .with_project_field_ids(ids)
             .build();
         let reader = self.version.iceberg()?.reader_builder().with_batch_size(8192);
@@ -80,10 +88,24 @@ impl Table {
             reader.with_data_file_concurrency_limit(1).build().read(stream::iter([task]).boxed());
         let (rows, wanted) = (rows.map_err(explain)?.stream(), Arc::new(wanted));
         let (location, listed, mut count) = (file.location.clone(), file.rows, 0);
+        let changed = columns.iter().enumerate().filter_map(|(nth, at)| {
+            let new = schema.as_struct().fields().get(*at)?;
+            Some((nth, file.nested.iter().find(|it| it.0 == new.id)?.1.clone(), new.clone()))
+        });
+        let changed = Vec::from_iter(changed);
         // Files are dropped, and rows counted, by what the manifest says.
         let rows = rows.map(Some).chain(stream::iter([None])).map(move |rows| match rows {
             Some(rows) => {
-                let rows = conform(&rows.map_err(explain)?, &wanted)?;
+                let (_, mut columns, length) = rows.map_err(explain)?.into_parts();
+                for (nth, old, new) in &changed {
+                    columns[*nth] = reshape(
+                        &columns[*nth],
+                        old,
+                        &new.field_type,
+                        wanted.field(*nth).data_type(),
+                    )?;
+                }
+                let rows = cast_all(&columns, length, &wanted)?;
                 count += rows.num_rows() as u64;
                 Ok(Some(rows))
             }
@@ -94,8 +116,46 @@ impl Table {
         Ok(rows.map_err(move |error| error.context(&location)).boxed())
     }
 
-    /// Whether each of `columns` is in the file, under the same name and id.
-    pub(crate) async fn reads_by_name(&self, file: &Stored, columns: &[usize]) -> Result<bool> {
+    /// One row group of a file that has the `wanted` columns under their names.
+    pub(crate) fn rows_of_group(
+        &self,
+        file: &Stored,
+        nth: usize,
+        wanted: SchemaRef,
+    ) -> Result<Rows> {
+        let (file, location) = (self.parquet(&file.location, file.bytes)?, file.location.clone());
+        let rows = async move {
+            let builder = ParquetRecordBatchStreamBuilder::new(file.clone())
+                .await
+                .map_err(|it| file.explain(it))?;
+            let roots = wanted.fields().iter().map(|it| builder.schema().index_of(it.name()));
+            let roots = roots.collect::<Result<Vec<_>, _>>()?;
+            // They come in the file's order.
+            let order =
+                Vec::from_iter(roots.iter().map(|own| roots.iter().filter(|it| *it < own).count()));
+            let mask = ProjectionMask::roots(builder.parquet_schema(), roots);
+            let rows = builder
+                .with_projection(mask)
+                .with_row_groups(vec![nth])
+                .with_batch_size(8192)
+                .build();
+            Ok::<_, Error>(rows.map_err(|it| file.explain(it))?.map(move |rows| {
+                let rows = rows.map_err(|it| file.explain(it))?;
+                conform(&rows.project(&order)?, &wanted).map_err(|it| it.context(&location))
+            }))
+        };
+        Ok(stream::once(rows).try_flatten().boxed())
+    }
+
+    /// Makes `file` ready to be read for `columns`. True if each is in it, under the same name and id.
+    pub(crate) async fn examine(&self, file: &mut Stored, columns: &[usize]) -> Result<bool> {
+        let is_by_name =
+            self.reads_by_name(file, columns).await.map_err(|it| naming(&file.location, it))?;
+        file.partition.take_if(|_| is_by_name);
+        Ok(is_by_name)
+    }
+
+    async fn reads_by_name(&self, file: &mut Stored, columns: &[usize]) -> Result<bool> {
         if columns.is_empty() || file.location.ends_with(&self.own_suffix) {
             return Ok(true);
         }
@@ -105,7 +165,11 @@ impl Table {
             Vec::from_iter(columns.iter().copied().filter(|it| *it < wanted.fields.len())),
         );
         let found = parquet_to_arrow_schema(footer.file_metadata().schema_descr(), None);
-        has_by_name(&wanted.project(&own)?.fields, &found.map_err(Error::data)?.fields)
+        has_by_name(
+            &wanted.project(&own)?.fields,
+            &found.map_err(Error::data)?.fields,
+            &mut file.nested,
+        )
     }
 
     pub(crate) async fn footer(&self, file: &Stored) -> Result<Arc<ParquetMetaData>> {
@@ -119,6 +183,20 @@ impl Table {
 }
 
 impl Stored {
+    /// The table's, but for the columns that have changed inside.
+    fn schema(&self, table: &Arc<Schema>) -> Result<Arc<Schema>> {
+        if self.nested.is_empty() {
+            return Ok(table.clone());
+        }
+        let fields = table.as_struct().fields().iter().map(|it| {
+            match self.nested.iter().find(|own| own.0 == it.id) {
+                Some((_, old)) => NestedField::optional(it.id, &it.name, old.clone()).into(),
+                None => it.clone(),
+            }
+        });
+        Schema::builder().with_fields(fields).build().map(Arc::new).map_err(explain)
+    }
+
     pub fn of(listed: &Listed) -> Result<Self> {
         let (file, spec) = (listed.file(), Arc::new(listed.layout.partition_spec.clone()));
         check_readable(file.file_format(), file.key_metadata())
@@ -128,6 +206,7 @@ impl Stored {
             bytes: file.file_size_in_bytes(),
             rows: file.record_count(),
             lineage: (file.first_row_id(), listed.entry.sequence_number),
+            nested: Vec::new(),
             partition: Some((file.partition().clone(), spec)),
         })
     }
@@ -154,22 +233,31 @@ fn id(field: &Field) -> Option<&String> {
     field.metadata().get(PARQUET_FIELD_ID_META_KEY)
 }
 
-fn has_by_name(wanted: &Fields, found: &Fields) -> Result<bool> {
+/// Notes the columns that have changed inside.
+fn has_by_name(wanted: &Fields, found: &Fields, nested: &mut Vec<(i32, Type)>) -> Result<bool> {
     let mut by_name = true;
     for column in wanted {
         let same_id = found.iter().find(|it| id(it) == id(column));
         let unnumbered = || found.iter().find(|it| id(it).is_none() && it.name() == column.name());
-        let counterpart = same_id.or_else(unnumbered);
-        if counterpart.is_some_and(|it| !nests_alike(column.data_type(), it.data_type())) {
-            let name = column.name();
-            return Err(unsupported(&format!("a file from before the fields in `{name}` changed")));
+        if let Some(old) = same_id
+            .or_else(unnumbered)
+            .filter(|it| !nests_alike(column.data_type(), it.data_type()))
+        {
+            let own = id(old)
+                .and_then(|it| it.parse().ok())
+                .zip(arrow_type_to_type(old.data_type()).ok());
+            nested.push(own.ok_or_else(|| {
+                unsupported(&format!(
+                    "a file without field ids, from before the fields in `{}` changed",
+                    column.name()
+                ))
+            })?);
         }
         by_name &= same_id.is_some_and(|it| it.name() == column.name());
     }
-    Ok(by_name)
+    Ok(by_name && nested.is_empty())
 }
 
-/// Neither reader follows a change inside a column.
 fn nests_alike(wanted: &DataType, found: &DataType) -> bool {
     let alike = |wanted: &Field, found: &Field| {
         id(found).is_none_or(|found| id(wanted) == Some(found))
@@ -190,11 +278,15 @@ fn nests_alike(wanted: &DataType, found: &DataType) -> bool {
 
 /// The same values, in the types of `wanted`. Any further columns are left out.
 pub(crate) fn conform(rows: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
+    cast_all(rows.columns(), rows.num_rows(), wanted)
+}
+
+fn cast_all(columns: &[ArrayRef], rows: usize, wanted: &SchemaRef) -> Result<RecordBatch> {
     let strictly = CastOptions { safe: false, ..CastOptions::default() };
-    let columns = rows.columns().iter().zip(wanted.fields());
+    let columns = columns.iter().zip(wanted.fields());
     let columns =
         columns.map(|(column, field)| cast_with_options(column, field.data_type(), &strictly));
-    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
     Ok(RecordBatch::try_new_with_options(
         wanted.clone(),
         columns.collect::<Result<_, _>>()?,

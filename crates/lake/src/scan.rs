@@ -29,6 +29,10 @@ use crate::{ParquetFile, Table};
 /// bring a scan past this many are read indirectly.
 const MAX_SKIPPED: u64 = 1 << 20;
 
+/// Where more than one row in so many is deleted, and there is nothing to prune, dropping those rows once
+/// they are read is quicker than skipping them.
+const DENSE: u64 = 100;
+
 /// A table, its snapshot and its schema.
 type State = (uuid::Uuid, Option<i64>, i32);
 
@@ -54,6 +58,8 @@ pub struct IndirectFile {
     pub(crate) stored: Stored,
     pub(crate) deleted: Arc<RoaringBitmap>,
     pub(crate) is_by_name: bool,
+    /// If only one row group is meant: its number, and the position of its first row.
+    pub(crate) group: Option<(usize, u64)>,
 }
 
 impl IndirectFile {
@@ -67,7 +73,10 @@ impl IndirectFile {
 impl Table {
     /// The files that may hold rows for which `filter` is true, to be read for `columns`.
     pub async fn scan(&self, columns: &[usize], filter: Predicate) -> Result<Scan> {
-        let scan = async { self.sort_out(self.plan(columns, filter, &|_| true).await?).await };
+        let is_whole = filter == Predicate::AlwaysTrue;
+        let scan = async {
+            self.sort_out(self.plan(columns, filter, &|_| true).await?, columns, is_whole).await
+        };
         scan.await.map_err(|error| error.context(self.name()))
     }
 
@@ -183,44 +192,78 @@ impl Table {
             location: task.data_file_path().into(),
             bytes: task.file_size_in_bytes(),
             rows: task.record_count().ok_or_else(|| Error::internal("a file was split"))?,
+            nested: Vec::new(),
             lineage: (task.first_row_id(), task.data_sequence_number()),
             partition: task.partition().cloned().zip(task.partition_spec().cloned()),
         };
-        let is_by_name = async {
-            check_readable(task.data_file_format(), task.key_metadata())?;
-            self.reads_by_name(&stored, columns).await
-        };
-        let is_by_name = is_by_name.await.map_err(|error| error.context(task.data_file_path()))?;
+        check_readable(task.data_file_format(), task.key_metadata())
+            .map_err(|it| it.context(&stored.location))?;
         deleted |= keys.matches(self, task, &stored).await?;
         if let Ok(end) = u32::try_from(stored.rows) {
             deleted.remove_range(end..);
         }
-        stored.partition.take_if(|_| is_by_name);
-        Ok(IndirectFile { stored, deleted: Arc::new(deleted), is_by_name })
+        let is_by_name = self.examine(&mut stored, columns).await?;
+        Ok(IndirectFile { stored, deleted: Arc::new(deleted), is_by_name, group: None })
     }
 
-    async fn sort_out(&self, files: Vec<IndirectFile>) -> Result<Scan> {
+    async fn sort_out(
+        &self,
+        files: Vec<IndirectFile>,
+        columns: &[usize],
+        is_whole: bool,
+    ) -> Result<Scan> {
         let mut skipped = 0;
         let (plain, indirect): (Vec<_>, _) = files.into_iter().partition(|file| {
-            let is_plain = file.is_by_name && skipped + file.deleted.len() <= MAX_SKIPPED;
+            let is_dense =
+                is_whole && !columns.is_empty() && file.deleted.len() > file.stored.rows / DENSE;
+            let is_plain =
+                file.is_by_name && !is_dense && skipped + file.deleted.len() <= MAX_SKIPPED;
             skipped += if is_plain { file.deleted.len() } else { 0 };
             is_plain
         });
         let plain = plain.iter().map(|file| self.as_plain(file)).collect_vec();
-        Ok(Scan { plain: stream::iter(plain).buffered(CONCURRENCY).try_collect().await?, indirect })
+        let groups = indirect.iter().map(|file| self.in_groups(file, columns)).collect_vec();
+        Ok(Scan {
+            plain: stream::iter(plain).buffered(CONCURRENCY).try_collect().await?,
+            indirect: stream::iter(groups).buffered(CONCURRENCY).try_concat().await?,
+        })
+    }
+
+    /// Its row groups, if they can be read apart, and so side by side.
+    async fn in_groups(&self, file: &IndirectFile, columns: &[usize]) -> Result<Vec<IndirectFile>> {
+        if !file.is_by_name || columns.is_empty() {
+            return Ok(vec![file.clone()]);
+        }
+        let firsts = self
+            .group_sizes(&file.stored)
+            .await?
+            .into_iter()
+            .scan(0, |next, rows| Some(std::mem::replace(next, *next + rows)));
+        Ok(firsts
+            .enumerate()
+            .map(|group| IndirectFile { group: Some(group), ..file.clone() })
+            .collect())
+    }
+
+    async fn group_sizes(&self, file: &Stored) -> Result<Vec<u64>> {
+        let groups = self
+            .footer(file)
+            .await?
+            .row_groups()
+            .iter()
+            .map(|it| it.num_rows() as u64)
+            .collect_vec();
+        match groups.iter().fold(0u64, |sum, rows| sum.saturating_add(*rows)) {
+            rows if rows == file.rows => Ok(groups),
+            rows => Err(miscounted(rows, file.rows).context(&file.location)),
+        }
     }
 
     async fn as_plain(&self, file: &IndirectFile) -> Result<PlainFile> {
         let IndirectFile { stored, deleted, .. } = file;
         let (file, mut live) = (self.parquet(&stored.location, stored.bytes)?, None);
         if !deleted.is_empty() {
-            let footer = file.footer(false).await?;
-            let groups = footer.row_groups().iter().map(|it| it.num_rows() as u64).collect_vec();
-            let rows = groups.iter().fold(0u64, |sum, rows| sum.saturating_add(*rows));
-            if rows != stored.rows {
-                return Err(miscounted(rows, stored.rows).context(&stored.location));
-            }
-            live = Some(selections(&groups, deleted));
+            live = Some(selections(&self.group_sizes(stored).await?, deleted));
         }
         Ok(PlainFile { file, rows: stored.rows - deleted.len(), live })
     }
@@ -233,14 +276,17 @@ impl Table {
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
         let (table, columns, name) = (self.clone(), columns.to_vec(), self.name().clone());
         let schema = Arc::new(self.schema().project(&columns)?);
-        let open = move |IndirectFile { stored, deleted, .. }| {
+        let open = move |IndirectFile { stored, deleted, group, .. }| {
             if columns.is_empty() {
                 let (rows, schema) = ((stored.rows - deleted.len()) as usize, schema.clone());
                 let batch = move |start| assemble(&schema, vec![], usize::min(rows - start, 8192));
                 return Ok(stream::iter((0..rows).step_by(8192).map(batch)).boxed());
             }
-            let mut end = 0;
-            let live = table.rows_of(&stored, &columns)?.map(move |rows| {
+            let (rows, mut end) = match group {
+                Some((nth, first)) => (table.rows_of_group(&stored, nth, schema.clone())?, first),
+                None => (table.rows_of(&stored, &columns)?, 0),
+            };
+            let live = rows.map(move |rows| {
                 let (rows, start) = (rows?, end);
                 end += rows.num_rows() as u64;
                 live_rows(rows, start, &deleted)

@@ -210,9 +210,12 @@ impl Version {
     }
 }
 
-/// Names the file in an error that doesn't.
 pub(crate) fn damaged(location: &str, error: iceberg::Error) -> Error {
-    let error = explain(error);
+    naming(location, explain(error))
+}
+
+/// Names the file in an error that doesn't.
+pub(crate) fn naming(location: &str, error: Error) -> Error {
     let file = location.rsplit('/').next().unwrap_or(location);
     if error.to_string().contains(file) { error } else { error.context(location) }
 }

@@ -185,13 +185,14 @@ impl Scope<'_> {
             A::DropNotNull(word) => of(word, ColumnChange::AllowNull)?,
             A::Partition(terms) => Alteration::Partition(partitions(terms, &columns)),
             A::Order(terms) => Alteration::Order(sort_terms(terms, &columns)),
+            A::Properties(all) => Alteration::Properties(all.clone()),
             A::Rollback(as_of) => Alteration::Rollback(snapshot(Some(as_of))?),
             A::CreateTag(tag, as_of) => {
                 Alteration::Tag(tag.clone(), Some(snapshot(as_of.as_ref())?))
             }
             A::DropTag(tag) => Alteration::Tag(tag.clone(), None),
         };
-        if !matches!(alteration, Alteration::Tag(..)) {
+        if !matches!(alteration, Alteration::Tag(..) | Alteration::Properties(_)) {
             usage::refuse_if_written(freshet, &table.name().to_string())?;
             if let Some(creator) = table.creator().filter(|it| pipeline::find(freshet, it).is_ok())
             {

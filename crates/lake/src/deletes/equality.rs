@@ -45,6 +45,7 @@ impl Keys {
                 bytes: file.file_size_in_bytes,
                 rows: file.record_count.unwrap_or_default(),
                 lineage: (None, None),
+                nested: Vec::new(),
                 partition: None,
             };
             let columns = columns(table, file).map_err(|it| it.context(&file.file_path))?;

@@ -69,11 +69,16 @@ pub(super) fn decode(bytes: Bytes, only: Option<&str>) -> Result<Deleted> {
         let path = |row| only.or_else(|| Some(paths?.value(row)));
         let mut start = 0;
         while start < positions.len() {
-            let end = (start..positions.len()).find(|row| path(*row) != path(start));
+            let mut rows = (start..positions.len()).take_while(|_| only.is_none());
+            let end = rows.find(|row| path(*row) != path(start));
             let end = end.unwrap_or(positions.len());
             let bitmap = deleted.entry(path(start).ok_or_else(damaged)?.into()).or_default();
             let more = positions[start..end].iter().map(|it| position(*it));
-            bitmap.extend(more.collect::<Result<Vec<_>>>()?);
+            let more = more.collect::<Result<Vec<_>>>()?;
+            // They ought to be in order, which is far quicker to take.
+            if bitmap.append(more.iter().copied()).is_err() {
+                bitmap.extend(more);
+            }
             start = end;
         }
     }

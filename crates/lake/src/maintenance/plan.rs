@@ -53,7 +53,7 @@ impl Policy {
         Self {
             target_bytes: options.target_file_size().0,
             small_files: options.optimize_small_files.unwrap_or(16) as usize,
-            deleted_ratio: options.optimize_deleted_ratio.unwrap_or(0.1),
+            deleted_ratio: options.optimize_deleted_ratio.unwrap_or(0.05),
         }
     }
 
@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn by_need_only_worn_files_are_rewritten_with_the_small_ones() {
-        let files = [file(256, 9), file(256, 11), file(256, 0), file(1, 0)];
+        let files = [file(256, 4), file(256, 6), file(256, 0), file(1, 0)];
         assert_eq!(groups(&files, Extent::Due), [[1, 3]]);
         assert_eq!(groups(&files, Extent::Untidy), [[0, 1, 3]]);
     }

@@ -22,6 +22,8 @@ const MAX_MATCHED: u64 = 10_000_000;
 /// A file is read whole unless fewer than one row in so many is wanted.
 const SPARSE: u64 = 64;
 
+pub(super) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
 /// Some rows of a file.
 pub(super) struct Part {
     file: IndirectFile,
@@ -31,11 +33,7 @@ pub(super) struct Part {
 
 impl Part {
     /// Blocks.
-    pub fn read(
-        &self,
-        table: &Table,
-        columns: &[usize],
-    ) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
+    pub fn read(&self, table: &Table, columns: &[usize]) -> Result<Batches> {
         let (IndirectFile { stored, .. }, schema) =
             (&self.file, Arc::new(table.schema().project(columns)?));
         if self.file.is_by_name && !columns.is_empty() && self.rows.len() < stored.rows / SPARSE {
@@ -144,12 +142,9 @@ async fn appended(table: &Table, snapshot: &SnapshotRef, columns: &[usize]) -> R
             {
                 let mut stored =
                     Stored::of(&Listed { entry, manifest: "", layout: manifest.metadata() })?;
-                let is_by_name = table
-                    .reads_by_name(&stored, columns)
-                    .await
-                    .map_err(|it| it.context(&stored.location))?;
-                stored.partition.take_if(|_| is_by_name);
-                let file = IndirectFile { stored, deleted: Arc::default(), is_by_name };
+                let is_by_name = table.examine(&mut stored, columns).await?;
+                let file =
+                    IndirectFile { stored, deleted: Arc::default(), is_by_name, group: None };
                 parts.push(Part { rows: file.live(), file, is_deleted: false });
             }
         }

@@ -184,6 +184,10 @@ impl Source for TableSource {
         self.log
     }
 
+    fn is_log_exact(&self) -> bool {
+        self.options.start.is_none()
+    }
+
     fn describe(&self) -> String {
         let what = match &self.options {
             it if it.version.is_some() => "one snapshot",

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::TableSource;
-use super::difference::{self, Part};
+use super::difference::{self, Batches, Part};
 use crate::Table;
 use crate::read::conform;
 
@@ -64,7 +64,7 @@ struct Walk {
     /// What is left of the step, if that has been worked out.
     parts: Option<VecDeque<Part>>,
     /// With whether its rows go.
-    open: Option<(Box<dyn Iterator<Item = Result<RecordBatch>> + Send>, bool)>,
+    open: Option<(Batches, bool)>,
 }
 
 fn again(error: Error) -> Error {

@@ -88,9 +88,10 @@ impl TableProvider for LakeTable {
             plans.push(self.parquet(session, &scan.plain, &columns, limit)?);
         }
         if !scan.indirect.is_empty() {
-            let share = scan.indirect.len().div_ceil(session.config().target_partitions());
-            let parts = scan.indirect.chunks(share).map(|files| {
-                let (table, files, columns) = (self.0.clone(), files.to_vec(), columns.clone());
+            let shares = session.config().target_partitions().min(scan.indirect.len());
+            let parts = (0..shares).map(|nth| {
+                let files = scan.indirect.iter().skip(nth).step_by(shares).cloned().collect();
+                let (table, columns) = (self.0.clone(), columns.clone());
                 Arc::new(Indirect { table, files, columns, schema: schema.clone() }) as _
             });
             let plan = StreamingTableExec::try_new(

@@ -11,13 +11,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, Result, TableReference, UnnestOptions};
 use datafusion::functions_aggregate::expr_fn::sum;
 use datafusion::functions_nested::range::range_udf;
 use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::{
-    Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, TableSource, ident,
-    lit, when,
+    Aggregate, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs,
+    TableSource, ident, lit, when,
 };
 
 use self::fence::Fence;
@@ -115,6 +116,35 @@ fn net(scan: LogicalPlanBuilder, names: &[&str]) -> Result<LogicalPlan> {
         .unnest_column_with_options(Column::from_name(PLACE), options)?
         .project(columns())?
         .build()
+}
+
+/// For an optimised plan: the rows of an exact log are counted by only those columns that are read.
+pub(crate) fn narrow(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let LogicalPlan::Projection(above) = &plan else { return Ok(Transformed::no(plan)) };
+    let (filter, below) = match &*above.input {
+        LogicalPlan::Filter(it) => (Some(&it.predicate), &*it.input),
+        other => (None, other),
+    };
+    let LogicalPlan::Aggregate(net) = below else { return Ok(Transformed::no(plan)) };
+    let mut scan = &*net.input;
+    while let LogicalPlan::Projection(it) = scan {
+        scan = &it.input;
+    }
+    let is_exact = matches!(scan, LogicalPlan::TableScan(it) if SourceTable::of(it).is_some_and(|it| it.source.is_log_exact() && it.schema.column_with_name(IS_DELETED).is_some()));
+    if !is_exact || !net.schema.has_column_with_unqualified_name(COUNT) {
+        return Ok(Transformed::no(plan));
+    }
+    let read = Vec::from_iter(above.expr.iter().chain(filter).flat_map(Expr::column_refs));
+    let keys =
+        net.group_expr.iter().filter(|it| it.try_as_col().is_none_or(|it| read.contains(&it)));
+    let net =
+        Aggregate::try_new(net.input.clone(), keys.cloned().collect(), net.aggr_expr.clone())?;
+    let rows = filter
+        .into_iter()
+        .try_fold(LogicalPlanBuilder::new(LogicalPlan::Aggregate(net)), |rows, it| {
+            rows.filter(it.clone())
+        })?;
+    rows.project(above.expr.clone())?.build().map(Transformed::yes)
 }
 
 /// Every image in the log with its `_op`, if `plan` is just a table whose log has deletes.

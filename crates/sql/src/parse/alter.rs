@@ -1,5 +1,6 @@
 //! `ALTER`. Of a connection, a declared table or a view, it makes a new declaration of the old.
 
+use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use itertools::Itertools;
 use serde_json::Value;
@@ -53,10 +54,7 @@ impl Grammar<'_> {
                     .with_help("write `ROLLBACK TO VERSION 'tag'`, with no `AS OF`"));
             }
         };
-        Ok(Some(kind(match self.value()? {
-            Value::String(text) => text,
-            other => other.to_string(),
-        })))
+        Ok(Some(kind(self.plain_value()?)))
     }
 
     fn in_lake(&mut self) -> Result<Option<LakeAlteration>> {
@@ -75,6 +73,14 @@ impl Grammar<'_> {
             A::Partition(self.list(Self::partition)?)
         } else if self.eat_all(&["SET", "SORTED", "BY"]) {
             A::Order(self.list(Self::sort_term)?)
+        } else if self.eat_all(&["SET", "TBLPROPERTIES"]) {
+            A::Properties(self.list(|it| {
+                let key = it.plain_value()?;
+                it.0.expect_token(&Token::Eq).syntax()?;
+                Ok((key, Some(it.plain_value()?)))
+            })?)
+        } else if self.eat_all(&["UNSET", "TBLPROPERTIES"]) {
+            A::Properties(self.list(|it| Ok((it.plain_value()?, None)))?)
         } else if self.eat_all(&["RENAME", "TO"]) {
             return Err(not_built("renaming a table").at(self.last_span()));
         } else if let Some(as_of) = self.rollback()? {

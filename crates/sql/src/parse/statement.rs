@@ -131,11 +131,14 @@ impl Grammar<'_> {
                 _ => return Err(Error::invalid("expected `SET key = value`").at(self.last_span())),
             }
         }
-        let value = match self.value()? {
+        Ok(Statement::Set { key, value: self.plain_value()? })
+    }
+
+    pub(super) fn plain_value(&mut self) -> Result<String> {
+        Ok(match self.value()? {
             Value::String(text) => text,
             other => other.to_string(),
-        };
-        Ok(Statement::Set { key, value })
+        })
     }
 
     pub fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {

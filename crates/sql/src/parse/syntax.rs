@@ -94,6 +94,8 @@ pub enum LakeAlteration {
     DropNotNull(Word),
     Partition(Vec<PartitionDef>),
     Order(Vec<SortDef>),
+    /// One without a value is removed.
+    Properties(Vec<(String, Option<String>)>),
     Rollback(AsOf),
     CreateTag(String, Option<AsOf>),
     DropTag(String),

@@ -2,11 +2,12 @@
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerContext};
 
 use super::{Mode, aggregates, dependencies};
-use crate::current::remove_fences;
+use crate::current::{narrow, remove_fences};
 
 /// The others fold the clock, or make plans that only a batch engine gains by.
 pub(super) const RULES: [&str; 16] = [
@@ -36,7 +37,13 @@ pub(super) fn optimize(
     let optimizer = Optimizer::with_rules(dependencies::rules(|it| rules.contains(&it)));
     let config = OptimizerContext::new_with_config_options(options.clone().into())
         .without_query_execution_start_time();
-    remove_fences(aggregates::mend(optimizer.optimize(plan, &config, |_, _| {})?, Mode::Stream)?)
+    let narrowed = optimizer.optimize(plan, &config, |_, _| {})?.transform_up(narrow)?;
+    let pruning = Optimizer::with_rules(dependencies::rules(|it| it == "optimize_projections"));
+    let plan = match narrowed.transformed {
+        true => pruning.optimize(narrowed.data, &config, |_, _| {})?,
+        false => narrowed.data,
+    };
+    remove_fences(aggregates::mend(plan, Mode::Stream)?)
 }
 
 #[cfg(test)]
