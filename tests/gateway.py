@@ -87,7 +87,7 @@ class Gateway:
     is_signed: bool = False
     is_down: bool = False
     tokens: set[str] = field(default_factory=lambda: {"fixed-token"})
-    # What becomes of the replies to the next commits: `lost`, or the commit is sent `twice`.
+    # What becomes of the next commits: the reply is `lost`, or they are sent `twice`, `swallowed` or `redirected`.
     mishaps: list[str] = field(default_factory=list)
     vend: Callable[[], dict[str, str]] | None = None
 
@@ -131,6 +131,9 @@ class Gateway:
         url = f"{self.upstream}/v1{request.target.removeprefix(PREFIX)}"
         is_commit = request.method == "POST" and "/tables/" in request.path
         mishap = self.mishaps.pop(0) if is_commit and self.mishaps else None
+        if mishap in ["redirected", "swallowed"]:
+            return (302, {"location": "/sign-in"}, b"") if mishap == "redirected" else (200, {}, b"<html>")
+        assert all(len(it.get("snapshot-ids", [])) <= 1 for it in json.loads(request.body or "{}").get("updates", []))
         with requests.Session() as http:
             http.trust_env = False
             for _ in range(2 if mishap == "twice" else 1):

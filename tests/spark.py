@@ -62,7 +62,7 @@ class Spark:
             self.session.conf.set(f"spark.sql.catalog.{name}{key}", value)
         return name
 
-    def delete_equal(self, name: str, column: str, values: list[str | None]) -> None:
+    def delete_equal(self, name: str, column: str, values: list[object], in_first_partition: bool = False) -> None:
         """Commits an equality delete, which Spark's SQL never writes, with its Iceberg library."""
         java, gateway = self.session._jvm.org.apache.iceberg, self.session.sparkContext._gateway
         table = java.spark.Spark3Util.loadIcebergTable(self.session._jsparkSession, name)
@@ -71,7 +71,9 @@ class Spark:
         factory = java.data.GenericAppenderFactory(table.schema(), table.spec(), ids, key, None)
         file = table.io().newOutputFile(f"{table.location()}/data/{uuid.uuid4()}.parquet")
         output = java.encryption.EncryptedFiles.plainAsEncryptedOutput(file)
-        writer = factory.newEqDeleteWriter(output, java.FileFormat.PARQUET, None)
+        first = table.newScan().planFiles().iterator().next().file()
+        partition = first.partition() if in_first_partition else None
+        writer = factory.newEqDeleteWriter(output, java.FileFormat.PARQUET, partition)
         for value in values:
             record = java.data.GenericRecord.create(key)
             record.setField(column, value)

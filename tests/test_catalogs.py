@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import boto3
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyiceberg import exceptions
 from pyiceberg.catalog.rest import RestCatalog
@@ -212,7 +213,7 @@ def test_a_hosted_catalog_lets_in_only_the_right_credentials(project: Project, b
 
 
 def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served) -> None:
-    gateway = Gateway(behind.url() + "/iceberg", mishaps=["lost", "twice", "twice", "lost"])
+    gateway = Gateway(behind.url() + "/iceberg", mishaps=["lost", "twice", "swallowed", "twice", "lost"])
     with listening(gateway) as url, serving(project, {"files.roots": behind.project.dir}) as server:
         server.feed(range(1))
         server.deploy(
@@ -238,6 +239,8 @@ def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served
         assert behind.project.column("n.t", "id") == list(range(7))
         server.sql("ALTER PIPELINE p DROP SAVEPOINT s")
         assert len(behind.project.table("n.t").refs()) == 1
+        gateway.mishaps.append("redirected")
+        assert "302" in server.refusal("INSERT INTO ice.n.t VALUES (9, 9)", 409)
 
 
 def test_a_servers_catalogs_reach_only_its_files(server: Served, behind: Served) -> None:
@@ -245,6 +248,16 @@ def test_a_servers_catalogs_reach_only_its_files(server: Served, behind: Served)
     server.sql(f"CREATE CONNECTION ice TYPE iceberg WITH (uri = '{behind.url()}/iceberg')")
     for sql in ["SELECT * FROM ice.public.t", f"REGISTER TABLES FROM '{behind.project.dir}'"]:
         assert "outside the server's files" in server.refusal(sql, 403)
+
+    server.sql("CREATE TABLE t (n BIGINT)")
+    pq.write_table(pa.table({"n": [1]}), outside := behind.project.dir / "a.parquet")
+    server.project.table("public.t").add_files([str(outside)])
+    assert "outside the server's files" in server.refusal("SELECT * FROM t", 403)
+    metadata = server.project.table("public.t").metadata
+    moved = metadata.model_copy(update={"location": str(server.project.dir / ".freshet/files")})
+    server.write("a/metadata/1-a.metadata.json", moved.model_dump_json())
+    assert "elsewhere" in server.refusal("REGISTER TABLE u FROM 'a'")
+    assert "lake.public.t's" in server.refusal(f"REGISTER TABLE u FROM '{metadata.location}'", 409)
 
 
 def test_vended_credentials_are_renewed(

@@ -49,6 +49,8 @@ def test_a_query_outlasts_changes_to_the_columns_that_it_leaves_alone(project: P
         "ALTER TABLE t DROP COLUMN old; ALTER TABLE t ADD COLUMN new INT; DELETE FROM t WHERE id = 1"
     )
     assert caught_up(project, script) == [("a", 2, "delete"), ("a", 1, "insert")]
+    project.sql("ALTER TABLE t DROP COLUMN k; ALTER TABLE t ADD COLUMN k VARCHAR; DELETE FROM t")
+    assert "`k` is another column" in project.run(script, "--until-caught-up", code=1).err
 
 
 def test_a_start_that_has_expired_is_an_error(project: Project) -> None:

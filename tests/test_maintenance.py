@@ -99,6 +99,24 @@ def test_sparks_equality_deletes_and_changed_columns(project: Project, spark: Sp
         assert sorted(tuple(it.values()) for it in rows) == wanted
 
 
+def test_deletes_reach_a_partition_whose_column_was_promoted(project: Project, spark: Spark) -> None:
+    project.sql("""CREATE TABLE t (k INT, s VARCHAR) PARTITIONED BY (k);
+        INSERT INTO t VALUES (1, 'a'), (1, 'b'); ALTER TABLE t ALTER k TYPE BIGINT""")  # fmt: skip
+    with spark.changing(project, "public.t") as name:
+        spark.delete_equal(name, "s", ["a"], in_first_partition=True)
+    assert "equality deletes" in project.sql("ALTER TABLE t DROP COLUMN s", code=2).err
+    for _ in range(2):
+        assert project.sql("SELECT s FROM t; SELECT s FROM t WHERE s >= 'a'").rows == [{"s": "b"}] * 2
+        project.sql("OPTIMIZE t")
+
+
+def test_files_of_rows_that_compress_well_reach_their_size(project: Project) -> None:
+    project.sql("""CREATE TABLE t WITH (target_file_size = '256KiB') AS
+        SELECT repeat('x', 60) || value AS s FROM range(400000); OPTIMIZE t""")  # fmt: skip
+    [health] = project.sql("SELECT * FROM system.table_health").rows
+    assert health["data_files"] > 1 and health["small_files"] <= 2
+
+
 def test_sparks_changes_inside_columns(project: Project, spark: Spark) -> None:
     project.sql("""CREATE TABLE t AS SELECT id, s, [s, NULL] AS l, map(['k'], [s]) AS m FROM (
         SELECT value AS id, CASE WHEN value > 0 THEN named_struct('a', value::INT, 'b', 'b', 'c', 1.5) END AS s

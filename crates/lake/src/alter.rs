@@ -7,8 +7,9 @@ use async_trait::async_trait;
 use freshet_core::options::{self, Options};
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use iceberg::spec::{
-    MAIN_BRANCH, NestedField, Schema, SnapshotReference, SnapshotRetention, TableMetadata,
-    TableMetadataBuilder, TableProperties, UnboundPartitionField, UnboundPartitionSpec,
+    MAIN_BRANCH, ManifestContentType, ManifestEntry, NestedField, Schema, SnapshotReference,
+    SnapshotRetention, TableMetadata, TableMetadataBuilder, TableProperties, UnboundPartitionField,
+    UnboundPartitionSpec,
 };
 use iceberg::{TableRequirement, TableUpdate};
 use uuid::Uuid;
@@ -102,6 +103,9 @@ impl Change for Altering<'_> {
                 with_fields(metadata, fields)?
             }
             Alteration::Column(at, change) => {
+                if let ColumnChange::Drop = change {
+                    check_not_compared(table, &fields[*at]).await?;
+                }
                 change.make(&mut fields, *at, metadata)?;
                 with_fields(metadata, fields)?
             }
@@ -127,6 +131,25 @@ impl Change for Altering<'_> {
         }];
         Ok(Some(Proposal { requirements, updates, dropped }))
     }
+}
+
+/// Equality deletes can't be read without their columns.
+async fn check_not_compared(table: &Version, column: &NestedField) -> Result<()> {
+    for file in table
+        .current_manifests()
+        .await?
+        .iter()
+        .filter(|it| it.content == ManifestContentType::Deletes)
+    {
+        let compares = |it: &Arc<ManifestEntry>| {
+            it.is_alive() && it.data_file.equality_ids().is_some_and(|ids| ids.contains(&column.id))
+        };
+        if table.manifest(file).await?.entries().iter().any(compares) {
+            return Err(Error::invalid(format!("it has equality deletes by `{}`", column.name))
+                .with_help("`OPTIMIZE` folds them in"));
+        }
+    }
+    Ok(())
 }
 
 /// Some engines know no difference of case.

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use freshet_core::{Error, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use iceberg::spec::{DataContentType, DataFile, Manifest, ManifestEntry, ManifestMetadata, Struct};
+use iceberg::spec::{
+    DataContentType, DataFile, Literal, Manifest, ManifestEntry, ManifestMetadata,
+    PrimitiveLiteral, Struct,
+};
 use itertools::Itertools;
 
 use crate::deletes::DeleteFile;
@@ -69,19 +72,28 @@ impl<'a> Listed<'a> {
     }
 
     /// The partition that a shared delete file is for, unless it is for all.
-    pub fn reach(&self) -> Option<Partition<'a>> {
-        let is_equality = self.entry.content_type() == DataContentType::EqualityDeletes;
+    pub fn reach(&self) -> Option<Partition> {
         Some(self.partition())
-            .filter(|_| !is_equality || !self.layout.partition_spec.is_unpartitioned())
+            .filter(|_| !self.is_equality() || !self.layout.partition_spec.is_unpartitioned())
     }
 
     /// The last sequence number of the data that a shared delete file applies to.
     pub fn applies_until(&self) -> i64 {
-        self.sequence() - i64::from(self.entry.content_type() == DataContentType::EqualityDeletes)
+        self.sequence() - i64::from(self.is_equality())
     }
 
-    pub fn partition(&self) -> Partition<'a> {
-        (self.spec_id(), self.file().partition())
+    pub fn is_equality(&self) -> bool {
+        self.entry.content_type() == DataContentType::EqualityDeletes
+    }
+
+    /// Its values are in the widest types that their columns can be promoted to.
+    pub fn partition(&self) -> Partition {
+        let widened = self.file().partition().iter().map(|value| match value? {
+            Literal::Primitive(PrimitiveLiteral::Int(it)) => Some(Literal::long(*it)),
+            Literal::Primitive(PrimitiveLiteral::Float(it)) => Some(Literal::double(it.0)),
+            other => Some(other.clone()),
+        });
+        (self.spec_id(), widened.collect())
     }
 
     pub fn sequence(&self) -> i64 {
@@ -90,7 +102,7 @@ impl<'a> Listed<'a> {
 }
 
 /// The id of a partitioning, and its values.
-pub(crate) type Partition<'a> = (i32, &'a Struct);
+pub(crate) type Partition = (i32, Struct);
 
 /// Tells which data files some shared delete files apply to.
 pub(crate) fn reached_by<'a>(
@@ -139,7 +151,7 @@ impl<'a> Inventory<'a> {
     }
 
     pub fn has_equality_deletes(&self) -> bool {
-        self.shared.iter().any(|it| it.entry.content_type() == DataContentType::EqualityDeletes)
+        self.shared.iter().any(Listed::is_equality)
     }
 
     /// For finding rows by their keys.
@@ -164,8 +176,8 @@ impl<'a> Inventory<'a> {
         let mut data: Vec<_> = data.into_iter().map(unmarked).collect();
 
         let (mut dangling, mut shared) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-        let is_equality = |it: &Listed| it.entry.content_type() == DataContentType::EqualityDeletes;
-        let (mut others, deletes): (Vec<_>, Vec<_>) = deletes.into_iter().partition(is_equality);
+        let (mut others, deletes): (Vec<_>, Vec<_>) =
+            deletes.into_iter().partition(Listed::is_equality);
         for listed in deletes {
             let file = DeleteFile::from(listed.file());
             match file.data_file.as_deref().map(|it| by_location.get(it)) {
@@ -173,13 +185,13 @@ impl<'a> Inventory<'a> {
                 Some(None) => dangling.push(listed),
                 None => {
                     others.push(listed);
-                    let partition = (listed.spec_id(), listed.file().partition());
+                    let partition = listed.partition();
                     shared.entry(partition).or_default().push((file, listed.entry.sequence_number));
                 }
             }
         }
         for Data { listed, shared_deletes, .. } in &mut data {
-            let files = shared.get(&(listed.spec_id(), listed.file().partition())).into_iter();
+            let files = shared.get(&listed.partition()).into_iter();
             let later = files.flatten().filter(|it| it.1 >= listed.entry.sequence_number);
             shared_deletes.extend(later.map(|(file, _)| file.clone()));
         }

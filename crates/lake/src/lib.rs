@@ -36,6 +36,7 @@ mod source;
 mod statistics;
 mod table;
 mod take;
+mod tasks;
 mod types;
 mod upsert;
 mod write;
@@ -45,7 +46,7 @@ use std::sync::Arc;
 
 use freshet_core::sink::Sink;
 use freshet_core::time::Clock;
-use freshet_core::{Error, Result};
+use freshet_core::{Confinement, Error, Result};
 use freshet_store::Stores;
 
 pub use crate::alter::{Alteration, ColumnChange};
@@ -64,6 +65,7 @@ pub use crate::name::{LAKE, PUBLIC, TableName};
 pub use crate::options::{TableOptions, Upkeep};
 pub use crate::order::SortBy;
 pub use crate::parquet_file::ParquetFile;
+pub use crate::read::Rows;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};
 pub use crate::shape::{PartitionBy, Shape};
 pub use crate::sink::RowChange;
@@ -96,6 +98,15 @@ impl Lake {
     pub fn with_caches(mut self, sizes: &CacheSizes) -> Self {
         self.files.cache = Cache::new(sizes);
         self
+    }
+
+    /// Its tables may have no other local files than these.
+    #[must_use]
+    pub fn confined(self, confinement: Confinement) -> Self {
+        Self {
+            files: self.files.with_stores(self.files.stores().clone().confined(confinement)),
+            ..self
+        }
     }
 
     pub fn name(&self) -> &str {

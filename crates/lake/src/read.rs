@@ -31,10 +31,10 @@ use crate::table::naming;
 use crate::types::{Form, arrow_schema};
 use crate::{ParquetFile, Table};
 
-pub(crate) type Rows = BoxStream<'static, Result<RecordBatch>>;
+pub type Rows = BoxStream<'static, Result<RecordBatch>>;
 
 /// What reading a file takes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Stored {
     pub location: String,
     pub bytes: u64,

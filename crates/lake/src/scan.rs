@@ -14,15 +14,14 @@ use freshet_core::{Error, Result};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::expr::Predicate;
-use iceberg::scan::FileScanTask;
-use iceberg::spec::{DataContentType, DataFileFormat};
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use roaring::RoaringBitmap;
 
-use crate::deletes::{DeleteFile, equality, live_rows};
-use crate::io::{CONCURRENCY, explain};
-use crate::read::{Stored, check_readable, miscounted};
+use crate::deletes::{equality, live_rows};
+use crate::io::CONCURRENCY;
+use crate::read::{Stored, miscounted};
+use crate::tasks::Task;
 use crate::{ParquetFile, Table};
 
 /// A selection takes 32 bytes for each deleted row, for as long as the query runs. Files that would
@@ -32,9 +31,6 @@ const MAX_SKIPPED: u64 = 1 << 20;
 /// Where more than one row in so many is deleted, and there is nothing to prune, dropping those rows once
 /// they are read is quicker than skipping them.
 const DENSE: u64 = 100;
-
-/// A table, its snapshot and its schema.
-type State = (uuid::Uuid, Option<i64>, i32);
 
 /// Both lists are in the order in which the files were written.
 #[derive(Debug, Default)]
@@ -102,51 +98,18 @@ impl Table {
         self.plan(columns, Predicate::AlwaysTrue, &|it| locations.contains(it)).await
     }
 
-    /// The last plan for each filter is kept, for as long as its snapshot is the one that is read.
-    async fn tasks(&self, filter: Predicate) -> Result<Arc<Vec<FileScanTask>>> {
-        let (table, metadata) = (self.version.iceberg()?, self.metadata());
-        let state = (metadata.uuid(), metadata.current_snapshot_id(), metadata.current_schema_id());
-        let (cache, key) = (&self.version.files.cache, format!("{} {filter:?}", self.name()));
-        if let Some(known) =
-            cache.get::<(State, Arc<Vec<FileScanTask>>)>(&key).filter(|it| it.0 == state)
-        {
-            return Ok(known.1.clone());
-        }
-        let mut scan = table.scan().select_empty();
-        // The crate looks names up in the snapshot's schema, where they may mean other columns.
-        let schema_id = metadata.current_snapshot().and_then(|it| it.schema_id());
-        if schema_id.is_none_or(|id| id == metadata.current_schema_id()) {
-            scan = scan.with_filter(filter);
-        }
-        let tasks = async { scan.build()?.plan_files().await?.try_collect().await };
-        let mut tasks: Vec<FileScanTask> = tasks.await.map_err(explain)?;
-        tasks.sort_by_cached_key(|task| {
-            (
-                task.data_sequence_number(),
-                task.data_file_path().rsplit('/').next().map(String::from),
-            )
-        });
-        let bytes = tasks.iter().map(|it| 700 + 400 * it.deletes().len()).sum();
-        Ok(cache.put(&key, (state, Arc::new(tasks)), bytes).1.clone())
-    }
-
     async fn plan(
         &self,
         columns: &[usize],
         filter: Predicate,
         is_wanted: &(dyn Fn(&str) -> bool + Sync),
     ) -> Result<Vec<IndirectFile>> {
-        let tasks = self
-            .tasks(filter)
-            .await?
-            .iter()
-            .filter(|it| is_wanted(it.data_file_path()))
-            .cloned()
-            .collect_vec();
+        let tasks = self.tasks(filter).await?;
+        let tasks = tasks.iter().filter(|it| is_wanted(&it.file.location)).collect_vec();
         let mut deleted = self.deleted_positions(&tasks).await?;
         let keys = equality::Keys::read(self, &tasks).await?;
         let files = tasks.iter().map(|task| {
-            let deleted = deleted.remove(task.data_file_path()).unwrap_or_default();
+            let deleted = deleted.remove(&*task.file.location).unwrap_or_default();
             self.check(task, columns, deleted, &keys)
         });
         stream::iter(files.collect_vec()).buffered(CONCURRENCY).try_collect().await
@@ -155,20 +118,12 @@ impl Table {
     /// By the location of their data file.
     async fn deleted_positions<'a>(
         &self,
-        tasks: &'a [FileScanTask],
+        tasks: &[&'a Task],
     ) -> Result<HashMap<&'a str, RoaringBitmap>> {
-        let mut subjects = HashMap::<DeleteFile, Vec<_>>::new();
-        for task in tasks {
-            for file in
-                task.deletes().iter().filter(|it| it.file_type == DataContentType::PositionDeletes)
-            {
-                let is_vector = file.file_format == DataFileFormat::Puffin;
-                let format = if is_vector { DataFileFormat::Parquet } else { file.file_format };
-                check_readable(format, file.key_metadata.as_deref())
-                    .map_err(|error| error.context(&file.file_path))?;
-                subjects.entry(file.into()).or_default().push(task.data_file_path());
-            }
-        }
+        let pairs = tasks
+            .iter()
+            .flat_map(|task| task.positions.iter().map(|it| (it, task.file.location.as_str())));
+        let subjects = pairs.into_group_map();
         let reads = subjects.keys().map(|file| file.cached(&self.version.files)).collect_vec();
         let (mut reads, mut all) = (stream::iter(reads).buffered(CONCURRENCY), HashMap::new());
         for locations in subjects.values() {
@@ -183,22 +138,13 @@ impl Table {
 
     async fn check(
         &self,
-        task: &FileScanTask,
+        task: &Task,
         columns: &[usize],
         mut deleted: RoaringBitmap,
         keys: &equality::Keys,
     ) -> Result<IndirectFile> {
-        let mut stored = Stored {
-            location: task.data_file_path().into(),
-            bytes: task.file_size_in_bytes(),
-            rows: task.record_count().ok_or_else(|| Error::internal("a file was split"))?,
-            nested: Vec::new(),
-            lineage: (task.first_row_id(), task.data_sequence_number()),
-            partition: task.partition().cloned().zip(task.partition_spec().cloned()),
-        };
-        check_readable(task.data_file_format(), task.key_metadata())
-            .map_err(|it| it.context(&stored.location))?;
-        deleted |= keys.matches(self, task, &stored).await?;
+        let mut stored = task.file.clone();
+        deleted |= keys.matches(self, task).await?;
         if let Ok(end) = u32::try_from(stored.rows) {
             deleted.remove_range(end..);
         }

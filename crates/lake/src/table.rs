@@ -6,14 +6,16 @@ use std::sync::{Arc, OnceLock};
 use arrow::datatypes::{Schema, SchemaRef};
 use freshet_core::time::Micros;
 use freshet_core::{Confinement, Error, Result};
-use iceberg::spec::{Manifest, ManifestFile, SnapshotRef, SnapshotReference, TableMetadata};
+use iceberg::spec::{
+    Manifest, ManifestFile, SnapshotRef, SnapshotReference, TableMetadata, Transform,
+};
 use iceberg::{MetadataLocation, NamespaceIdent, Runtime, TableIdent, TableUpdate};
 use serde::Deserialize;
 
 use crate::io::{Files, explain};
 use crate::shape::Layout;
 use crate::types::{Form, lineage_of};
-use crate::{TableName, TableOptions};
+use crate::{Catalog, TableName, TableOptions};
 
 /// One metadata file, and the way to the files below it.
 #[derive(Clone, Debug)]
@@ -73,7 +75,7 @@ impl Version {
     }
 
     /// In place of the table's last.
-    pub fn remember(&self) {
+    fn remember(&self) {
         let bytes =
             2000 * self.metadata.snapshots().len() + 300 * self.metadata.last_column_id() as usize;
         let known = (self.location.clone(), self.metadata.clone(), self.refs.clone());
@@ -89,8 +91,15 @@ impl Version {
         Self { metadata, refs: Arc::default(), ..self.clone() }
     }
 
-    /// Writes the metadata file that follows this one, and notes it in `drafts`.
-    pub async fn write_next(&self, next: TableMetadata, drafts: &mut Vec<String>) -> Result<Self> {
+    /// Writes the metadata file that `updates` make of this one, notes it in `drafts`, and points the
+    /// catalog at it. `None` if the catalog has moved on.
+    pub async fn swap(
+        &self,
+        catalog: &dyn Catalog,
+        next: TableMetadata,
+        updates: &[TableUpdate],
+        drafts: &mut Vec<String>,
+    ) -> Result<Option<Self>> {
         let file = match self.location.parse::<MetadataLocation>() {
             Ok(current) => current.with_next_version().try_with_new_metadata(&next),
             // A table that was registered from elsewhere may name its files in another way.
@@ -99,7 +108,13 @@ impl Version {
         let file = file.map_err(explain)?;
         drafts.push(file.to_string());
         next.write_to(self.files.io(), &file).await.map_err(explain)?;
-        Ok(Self { location: file.to_string(), ..self.with(next.into()) })
+        let next = Self { location: file.to_string(), ..self.with(next.into()) };
+        next.inherit_refs(self, updates);
+        Ok(catalog
+            .swap(&self.name, &self.location, &next.location)
+            .await?
+            .then_some(next)
+            .inspect(Self::remember))
     }
 
     pub fn iceberg(&self) -> Result<iceberg::table::Table> {
@@ -176,7 +191,7 @@ impl Version {
     }
 
     /// Spares the next commit that detour, where `updates` have made this version of `old`.
-    pub fn inherit_refs(&self, old: &Self, updates: &[TableUpdate]) {
+    fn inherit_refs(&self, old: &Self, updates: &[TableUpdate]) {
         let Some(mut refs) = old.refs.get().cloned() else { return };
         for update in updates {
             match update {
@@ -210,6 +225,16 @@ impl Version {
     }
 }
 
+/// The `iceberg` crate would divide by zero.
+pub(crate) fn check_transforms(table: &TableMetadata) -> Result<()> {
+    let partitions = table.partition_specs_iter().flat_map(|it| it.fields()).map(|it| it.transform);
+    let mut all = partitions.chain(table.default_sort_order().fields.iter().map(|it| it.transform));
+    let none = all.find(|it| matches!(it, Transform::Bucket(0) | Transform::Truncate(0)));
+    none.map_or(Ok(()), |it| {
+        Err(Error::invalid(format!("{it} is no transform: its number must be 1 or more")))
+    })
+}
+
 pub(crate) fn damaged(location: &str, error: iceberg::Error) -> Error {
     naming(location, explain(error))
 }
@@ -230,6 +255,7 @@ pub struct Table {
 
 impl Table {
     pub(crate) fn new(version: Version) -> Result<Self> {
+        check_transforms(&version.metadata)?;
         let layout = Layout::of(&version.metadata);
         Ok(Self { columns: Arc::new(layout.columns()?), own_suffix: layout.file_suffix(), version })
     }

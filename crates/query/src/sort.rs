@@ -13,16 +13,13 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use freshet_core::{Error, Result};
-use freshet_lake::Sorter;
+use freshet_lake::{Rows, Sorter};
 use freshet_sql::Planner;
 use freshet_sql::error::{external, running};
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use crate::{Compiled, Resources, session};
-
-type Rows = BoxStream<'static, Result<RecordBatch>>;
 
 pub struct Sorting<'a>(pub &'a Planner, pub &'a Resources);
 

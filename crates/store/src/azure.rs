@@ -65,6 +65,10 @@ impl AzureOptions {
         let mut words = name.split(['@', '.']);
         let own = self.endpoint.as_deref().map(|it| secrets.expand(it)).transpose()?;
         let url = own.or_else(|| lent?.endpoint.clone());
+        if url.is_none() && !name.ends_with(".dfs.core.windows.net") {
+            return Err(Error::invalid("only Azure's public cloud is known by its name")
+                .with_help("write `.dfs.core.windows.net`, and give the account's connection an `endpoint`"));
+        }
         let mut builder = MicrosoftAzureBuilder::new()
             .with_container_name(words.next().unwrap_or_default())
             .with_account(words.next().unwrap_or_default())

@@ -58,7 +58,8 @@ impl Stores {
         Self { around, buckets, every_bucket, lent, confinement, disk, layers, clients }
     }
 
-    /// Reaches all of S3 with these options, whatever bucket they name.
+    /// Reaches all of S3 with these options, whatever bucket they name. If they have no endpoint, keys or
+    /// role, a bucket's own come first.
     #[must_use]
     pub fn with_s3(self, options: S3Options, secrets: Secrets) -> Self {
         Self { every_bucket: Some(Arc::new((options, secrets))), clients: Arc::default(), ..self }
@@ -125,16 +126,18 @@ impl Stores {
 
     fn connect(&self, scheme: &str, name: &str) -> Result<Arc<dyn ObjectStore>> {
         let (secrets, lent) = (&self.around.secrets, self.lent.as_ref());
-        match (scheme, &self.every_bucket) {
-            ("s3", Some(own)) => s3::connect(name, Some(&own.0), &own.1, lent),
-            _ => match self.listed(&format!("{scheme}://{name}"))? {
-                Some(Access::S3(it)) => s3::connect(name, Some(it), secrets, lent),
-                Some(Access::Gcs(it)) => it.connect(name, secrets, lent),
-                Some(Access::Azure(it)) => it.connect(name, secrets, lent),
-                None if scheme == "s3" => s3::connect(name, None, secrets, lent),
-                None if scheme == "gs" => GcsOptions::default().connect(name, secrets, lent),
-                None => AzureOptions::default().connect(name, secrets, lent),
-            },
+        let own = self.every_bucket.as_deref().filter(|_| scheme == "s3");
+        if let Some((options, secrets)) = own.filter(|it| it.0.stands_alone()) {
+            return s3::connect(name, (options, true), secrets, lent);
+        }
+        match (self.listed(&format!("{scheme}://{name}"))?, own) {
+            (Some(Access::S3(it)), _) => s3::connect(name, (it, true), secrets, lent),
+            (Some(Access::Gcs(it)), _) => it.connect(name, secrets, lent),
+            (Some(Access::Azure(it)), _) => it.connect(name, secrets, lent),
+            (None, Some((options, secrets))) => s3::connect(name, (options, false), secrets, lent),
+            _ if scheme == "s3" => s3::connect(name, (&S3Options::default(), false), secrets, lent),
+            _ if scheme == "gs" => GcsOptions::default().connect(name, secrets, lent),
+            _ => AzureOptions::default().connect(name, secrets, lent),
         }
     }
 

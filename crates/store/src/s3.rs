@@ -70,25 +70,28 @@ impl S3Options {
     }
 }
 
-/// Without `options`, the bucket is configured from the environment.
+impl S3Options {
+    /// Whether it says where to go or who to be, and not just the region.
+    pub(crate) fn stands_alone(&self) -> bool {
+        self.endpoint.is_some() || self.access_key_id.is_some() || self.role_arn.is_some()
+    }
+}
+
+/// The environment has a say only for a bucket that is not `is_declared`.
 pub(crate) fn connect(
     bucket: &str,
-    options: Option<&S3Options>,
+    (options, is_declared): (&S3Options, bool),
     secrets: &Secrets,
     lent: Option<&Lent>,
 ) -> Result<Arc<dyn ObjectStore>> {
-    let (url, allow_http) = match options {
-        Some(it) => {
-            (it.endpoint.as_deref().map(|it| secrets.expand(it)).transpose()?, it.allow_http)
-        }
-        None => (
-            variable(secrets, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
-            variable(secrets, &["AWS_ALLOW_HTTP"])
-                .is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true")),
-        ),
-    };
-    let (url, mut options) =
-        (url.or_else(|| lent?.endpoint.clone()), options.cloned().unwrap_or_default());
+    let variable = |names| variable(secrets, names).filter(|_| !is_declared);
+    let url = (options.endpoint.as_deref().map(|it| secrets.expand(it)).transpose()?)
+        .or_else(|| lent?.endpoint.clone())
+        .or_else(|| variable(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]));
+    let allow_http = options.allow_http
+        || variable(&["AWS_ALLOW_HTTP"])
+            .is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true"));
+    let mut options = options.clone();
     options.check()?;
     options.region = options.region.or_else(|| lent?.region.clone().filter(|it| !it.contains('$')));
     let region = options.region(secrets)?;

@@ -59,6 +59,11 @@ impl Store {
         Self { root, place: self.place.clone(), objects: self.objects.clone() }
     }
 
+    /// Whether `other` is this place, or lies below it.
+    pub fn contains(&self, other: &Store) -> bool {
+        self.place == other.place && other.root.prefix_matches(&self.root)
+    }
+
     pub fn objects(&self) -> &Arc<dyn ObjectStore> {
         &self.objects
     }

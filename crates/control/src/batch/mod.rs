@@ -1,6 +1,7 @@
 //! Runs a script's statements once, one after the other. Each write is one commit.
 
 mod change;
+mod output;
 mod upkeep;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use freshet_eval::RejectPolicy;
 use freshet_query::{Answer, Checked, Quarantine, Resources, cancelled};
 use freshet_sql::Parameter;
 use freshet_sql::error::planning;
-use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement, With};
+use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -23,7 +24,7 @@ use uuid::Uuid;
 
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::rows::Row;
-use crate::scope::{LOCAL, Scope};
+use crate::scope::Scope;
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
 use crate::{Freshet, Reply, Script, Shape, command, inspect, usage};
@@ -239,37 +240,6 @@ impl Batch<'_> {
                 inspect::answer(&self.scope, other)?.map_or(Ok(()), |it| inspect::send(it, reply))
             }
         }
-    }
-
-    fn select(&mut self, plan: LogicalPlan, reply: &mut dyn Reply) -> Result<()> {
-        let results = self.freshet.service.as_ref().map(|it| &it.results);
-        let Some((results, key)) = results
-            .filter(|_| self.config.settings().query.use_cache)
-            .and_then(|it| Some((it, it.key(&plan)?)))
-        else {
-            return self.answer(plan, |mut answer| reply.rows(answer.schema(), &mut answer));
-        };
-        match results.get(&key) {
-            Some(kept) => reply.rows(kept.columns.clone(), &mut kept.rows.iter().cloned().map(Ok)),
-            None => self.answer(plan, |answer| {
-                reply.rows(answer.schema(), &mut results.keeping(key, answer))
-            }),
-        }
-    }
-
-    fn copy(&mut self, plan: LogicalPlan, path: &str, with: &With) -> Result<()> {
-        let (columns, mut options) =
-            (Arc::new(self.freshet.planner.columns(&plan)?), with.options.clone());
-        let connection = options.shift_remove("connection");
-        let connection = self
-            .scope
-            .connection(connection.as_ref().map_or(LOCAL, |it| it.as_str().unwrap_or_default()));
-        let writer = connection
-            .and_then(|it| it.export(path, columns.clone(), &options))
-            .map_err(|it| with.blame(it))?;
-        let plan = self.freshet.planner.conform(plan, &columns, &[])?;
-        self.totals.written += self.answer(plan, |answer| answer.write(&columns, vec![writer]))?.1;
-        Ok(())
     }
 
     /// Runs a query that leaves no trace: its bad records are passed over.

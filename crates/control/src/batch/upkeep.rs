@@ -2,7 +2,7 @@
 
 use arrow::datatypes::SchemaRef;
 use freshet_core::{Error, Result, options};
-use freshet_lake::{Extent, Found, LAKE, Lake, Swept, VacuumOptions};
+use freshet_lake::{Extent, Found, LAKE, Swept, VacuumOptions};
 use freshet_sql::parse::{Upkeep, Word};
 
 use super::Batch;
@@ -67,7 +67,7 @@ impl Batch<'_> {
                 scope.only_in_lake(table, "registering")?;
                 let (lake, name) = scope.lake_of(table)?;
                 let table_name = writable(&name, table)?;
-                let file = freshet.wait(lake.register(&name, &self.reachable(&lake, location)?))?;
+                let file = freshet.wait(lake.register(&name, &self.absolute(location)))?;
                 send([Registered { table_name, metadata_location: Some(file), error: None }], reply)
             }
             Upkeep::RegisterAll { warehouse, catalog } => {
@@ -87,10 +87,9 @@ impl Batch<'_> {
             Error::invalid("only the catalog knows its warehouse")
                 .with_help("add `FROM 'location'`")
         };
-        let warehouse =
-            self.reachable(&lake, warehouse.or(lake.warehouse()).ok_or_else(unknown)?)?;
+        let warehouse = self.absolute(warehouse.or(lake.warehouse()).ok_or_else(unknown)?);
         let register = |Found { name, metadata }| {
-            let file = metadata.and_then(|it| freshet.wait(lake.register(&name, &it)));
+            let file = metadata.and_then(|it| freshet.wait(lake.adopt(&name, it)));
             Registered {
                 table_name: name.to_string(),
                 error: file.as_ref().err().map(Error::to_string),
@@ -100,22 +99,11 @@ impl Batch<'_> {
         Ok(freshet.wait(lake.discover(&warehouse))?.into_iter().map(register).collect())
     }
 
-    /// On a server, a folder must be among its files, or in the warehouse.
-    fn reachable(&self, lake: &Lake, location: &str) -> Result<String> {
-        let (around, stores) = (&self.scope.around, &self.freshet.stores);
-        let whole = if location.contains("://") {
-            location.into()
-        } else {
-            around.working_dir.join(location).display().to_string()
-        };
-        let place = |it| stores.open(it).map(|it| it.location() + "/");
-        let (store, own) = (stores.open(&whole)?, lake.warehouse().map(place).transpose()?);
-        if store.bucket().is_none()
-            && !own.is_some_and(|it| (store.location() + "/").starts_with(&it))
-        {
-            around.confinement.check(store.location().as_ref())?;
+    fn absolute(&self, location: &str) -> String {
+        match location.contains("://") {
+            true => location.into(),
+            false => self.scope.around.working_dir.join(location).display().to_string(),
         }
-        Ok(store.location())
     }
 }
 

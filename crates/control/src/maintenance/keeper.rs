@@ -174,7 +174,17 @@ impl<'a> Keeper<'a> {
             None | Some(Upkeep::Off) => return Ok(false),
             Some(Upkeep::ByNeed) => {
                 let health = freshet.wait(table.health(now))?;
-                let may_need = health.delete_files > 0 || health.data_files > 1;
+                // What one run couldn't improve, the next can't, until the table has changed.
+                let was_in_vain = last(OPTIMIZE).is_some_and(|it| {
+                    let (before, after) = (&it.state_before, &it.state_after);
+                    it.error.is_none()
+                        && after.data_files >= before.data_files
+                        && health
+                            .last_commit
+                            .is_some_and(|own| (it.started_at..=it.ended_at).contains(&own))
+                        && health.delete_files == 0
+                });
+                let may_need = !was_in_vain && (health.delete_files > 0 || health.data_files > 1);
                 let vacuumed = last(VACUUM).filter(|it| it.error.is_none()).map(|it| it.ended_at);
                 (
                     (may_need && freshet.wait(table.sizes())?.due_files > 0).then_some(Extent::Due),
@@ -183,14 +193,18 @@ impl<'a> Keeper<'a> {
                 )
             }
             Some(Upkeep::Scheduled(cron)) => {
-                let since = runs
-                    .iter()
-                    .rfind(|it| it.is_automatic)
-                    .map_or(table.created_at(), |it| it.started_at);
-                let next = DateTime::from_timestamp_micros(since)
-                    .and_then(|it| cron.find_next_occurrence(&it, false).ok());
-                let is_time = next.is_some_and(|it| it.timestamp_micros() <= now);
-                (is_time.then_some(Extent::Untidy), is_time)
+                let is_time = |action| {
+                    let done = runs
+                        .iter()
+                        .rfind(|it| it.action == action && it.is_automatic && it.error.is_none());
+                    let since = DateTime::from_timestamp_micros(
+                        done.map_or(table.created_at(), |it| it.started_at),
+                    );
+                    since
+                        .and_then(|it| cron.find_next_occurrence(&it, false).ok())
+                        .is_some_and(|it| it.timestamp_micros() <= now)
+                };
+                (is_time(OPTIMIZE).then_some(Extent::Untidy), is_time(VACUUM))
             }
         };
         let extent = extent.filter(|_| *name != TableName::rejects() && !is_resting(OPTIMIZE));

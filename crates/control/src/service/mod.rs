@@ -85,6 +85,13 @@ impl Freshet {
         let files = self.files_dir();
         freshet_store::create_dir_all(&files)?;
         let roots = settings.files.roots.0.iter().map(Into::into).chain([files.clone()]);
+        let warehouse =
+            self.stores.open(&settings.lake.warehouse).ok().filter(|it| it.bucket().is_none());
+        let tables = warehouse
+            .map(|it| it.location().into())
+            .into_iter()
+            .chain([settings.data_dir.join("lake")]);
+        self.lake = self.lake.confined(Confinement::to(roots.clone().chain(tables)));
         self.around = Surroundings {
             working_dir: files,
             confinement: Confinement::to(roots),

@@ -178,10 +178,8 @@ impl Lake {
         around: &Surroundings,
     ) -> Result<Self> {
         options.check()?;
-        let (mut stores, secrets) = (self.files.stores().clone(), around.secrets.clone());
-        if options.aws() != S3Options::default() {
-            stores = stores.with_s3(options.aws(), secrets.clone());
-        }
+        let secrets = around.secrets.clone();
+        let stores = self.files.stores().clone().with_s3(options.aws(), secrets.clone());
         let files = self
             .files
             .apart(stores.confined(around.confinement.clone()), format!("{name} {options:?}"));

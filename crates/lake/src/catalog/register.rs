@@ -8,7 +8,7 @@ use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 
 use super::Backend;
-use crate::io::location_of;
+use crate::io::{explain, location_of};
 use crate::table::{Version, is_metadata_file};
 use crate::{Lake, TableName};
 
@@ -18,6 +18,10 @@ pub struct Found {
     pub name: TableName,
     /// Its newest metadata file.
     pub metadata: Result<String>,
+}
+
+fn folder_of(metadata_file: &str) -> &str {
+    metadata_file.rsplit_once("/metadata/").map_or("", |it| it.0)
 }
 
 impl Lake {
@@ -31,7 +35,6 @@ impl Lake {
 
     /// Adds a table by a metadata file, or by its folder. Gives the file.
     pub async fn register(&self, name: &TableName, location: &str) -> Result<String> {
-        name.folder()?;
         let store = self.files.open(location)?;
         let file = match is_metadata_file(location) {
             true => location_of(&store),
@@ -41,20 +44,38 @@ impl Lake {
                 self.newest(name, files.map(|it| location_of(&folder.child(&it))).collect()).await?
             }
         };
-        Version::forget(&self.files, name);
-        let table = Version::read(&self.files, name, &file).await?;
-        // Whoever drops or vacuums the table deletes what is in that folder.
-        if !self
-            .files
-            .open(&file)?
-            .location()
-            .starts_with(&(self.files.open(table.metadata.location())?.location() + "/"))
+        if let Some(other) = self
+            .folders()
+            .await?
+            .remove(folder_of(&self.files.open(&file)?.location()))
+            .filter(|it| it != name)
         {
             return Err(Error::invalid(format!(
-                "{file} is of a table in {}",
-                table.metadata.location()
+                "those files are {other}'s, and dropping either table would delete them"
             ))
-            .with_help("a table's locations are absolute, so it must be put back there"));
+            .because(Cause::Conflict));
+        }
+        self.adopt(name, file).await
+    }
+
+    /// The same, for a file that [`Self::discover`] has found.
+    pub async fn adopt(&self, name: &TableName, file: String) -> Result<String> {
+        name.folder()?;
+        Version::forget(&self.files, name);
+        let metadata = Version::read(&self.files, name, &file).await?.metadata;
+        // Whoever drops or vacuums the table deletes what is in its folder.
+        let (folder, place) =
+            (self.files.open(metadata.location())?, self.files.open(&file)?.location());
+        if folder.location() != folder_of(&place)
+            || !folder.contains(&self.files.open(&metadata.metadata_location().map_err(explain)?)?)
+        {
+            return Err(Error::invalid(format!(
+                "{file} is of a table that keeps its metadata elsewhere"
+            ))
+            .with_help(format!(
+                "locations are absolute, and it must lie in {}/metadata",
+                metadata.location()
+            )));
         }
         let is_added = match &self.backend {
             Backend::Pointers { catalog, .. } => {
@@ -76,16 +97,9 @@ impl Lake {
                 folders.entry(folder.to_owned()).or_default().push(location_of(&root.child(file)));
             }
         }
-        let mut taken = Vec::new();
-        for name in self.tables().await? {
-            let file = self.pointer(&name).await?.map(|it| self.files.open(&it)).transpose()?;
-            taken.extend(
-                file.and_then(|it| Some(it.location().rsplit_once("/metadata/")?.0.to_owned())),
-            );
-        }
-        let mut found = Vec::new();
+        let (taken, mut found) = (self.folders().await?, Vec::new());
         for (folder, files) in
-            folders.into_iter().filter(|it| !taken.contains(&root.child(&it.0).location()))
+            folders.into_iter().filter(|it| !taken.contains_key(&root.child(&it.0).location()))
         {
             let Some((namespace, table)) = folder.rsplit_once('/') else { continue };
             let text = |it: &str| percent_decode_str(it).decode_utf8_lossy().into_owned();
@@ -97,6 +111,16 @@ impl Lake {
             found.push(Found { metadata: self.newest(&name, files).await, name });
         }
         Ok(found)
+    }
+
+    /// Its tables, by their folders.
+    async fn folders(&self) -> Result<BTreeMap<String, TableName>> {
+        let mut all = BTreeMap::new();
+        for name in self.tables().await? {
+            let file = self.pointer(&name).await?.and_then(|it| self.files.open(&it).ok());
+            all.extend(file.map(|it| (folder_of(&it.location()).into(), name)));
+        }
+        Ok(all)
     }
 
     /// The one that comes after all others. A commit that was killed just before it landed leaves such

@@ -1,7 +1,7 @@
 //! Keeps a table's history bounded, and deletes the files that only its past refers to.
 //!
-//! Snapshots expire from the oldest on, and only while the history is a single line. A file that
-//! the oldest remaining snapshot doesn't need is then needed by none, but for tagged ones: those stay
+//! Snapshots expire from the oldest on, and only while all branches are one line. A file that
+//! the oldest remaining snapshot doesn't need is then needed by none, but for tags and strays: those stay
 //! behind while the line moves on. Nothing is deleted before the commit that drops it has landed, nor
 //! outside the table's own folder.
 
@@ -28,6 +28,8 @@ use crate::{Lake, TableOptions};
 
 /// Bounds the time that one commit spends on cleaning.
 const MAX_EXPIRED: usize = 200;
+/// Snapshots outside the line that no tag holds, as a rollback leaves them. Each is read at every commit.
+const MAX_STRAYS: usize = 16;
 /// How long the rows of a snapshot stay readable, if it expires early because there are too many.
 const GRACE: Duration = Duration::from_secs(600);
 
@@ -55,16 +57,21 @@ impl Garbage {
         let metadata = &table.metadata;
         let Ok(refs) = table.refs() else { return Self::default() };
         let mut line: Vec<_> = table.ancestry(metadata.current_snapshot_id()).cloned().collect();
-        let (pins, named): (HashSet<_>, HashSet<_>) =
+        let (mut pins, named): (HashSet<_>, HashSet<_>) =
             refs.values().partition_map(|it| match it.is_branch() {
                 true => Either::Right(it.snapshot_id),
                 false => Either::Left(it.snapshot_id),
             });
-        let known: HashSet<_> =
-            line.iter().map(|it| it.snapshot_id()).chain(pins.clone()).collect();
-        if known.len() < metadata.snapshots().len() {
+        let in_line = HashSet::<_>::from_iter(line.iter().map(|it| it.snapshot_id()));
+        let strays = metadata
+            .snapshots()
+            .map(|it| it.snapshot_id())
+            .filter(|it| !in_line.contains(it) && !pins.contains(it))
+            .collect_vec();
+        if strays.len() > MAX_STRAYS || !named.is_subset(&in_line) {
             return Self::default();
         }
+        pins.extend(strays);
         line.reverse();
         let cutoff_ms = now.saturating_sub(micros(age.0)) / 1000;
         // A snapshot's age counts from when it stopped being the one that readers start from.

@@ -107,11 +107,7 @@ impl Lake {
                         rest.commit(&table, &next, requirements, updates).await?
                     }
                     Backend::Pointers { catalog, .. } => {
-                        let next = table.write_next(next, &mut drafts).await?;
-                        next.inherit_refs(&table, &updates);
-                        let has_landed =
-                            catalog.swap(name, &table.location, &next.location).await?;
-                        has_landed.then_some(next).inspect(Version::remember)
+                        table.swap(&**catalog, next, &updates, &mut drafts).await?
                     }
                 };
                 if let Some(landed) = landed {

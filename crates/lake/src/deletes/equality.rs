@@ -6,15 +6,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use freshet_core::{Error, Result};
 use futures::TryStreamExt;
-use iceberg::scan::{FileScanTask, FileScanTaskDeleteFile};
-use iceberg::spec::DataContentType;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
 use super::position;
 use crate::Table;
 use crate::fingerprint::{Fingerprint, fingerprints};
-use crate::read::{Stored, check_readable, unsupported};
+use crate::read::unsupported;
+use crate::tasks::Task;
 
 /// They are all in memory while a scan is planned.
 const MAX_KEYS: u64 = 10_000_000;
@@ -28,51 +27,38 @@ pub(crate) struct Keys {
     listed: Vec<(Fingerprint, u32)>,
 }
 
-fn equality_deletes(task: &FileScanTask) -> impl Iterator<Item = &FileScanTaskDeleteFile> {
-    task.deletes().iter().filter(|it| it.file_type == DataContentType::EqualityDeletes)
-}
-
 impl Keys {
-    pub async fn read(table: &Table, tasks: &[FileScanTask]) -> Result<Self> {
-        let files = tasks.iter().flat_map(equality_deletes).unique_by(|it| &it.file_path);
+    pub async fn read(table: &Table, tasks: &[&Task]) -> Result<Self> {
+        let files = tasks
+            .iter()
+            .flat_map(|it| &it.equalities)
+            .map(|it| &**it)
+            .unique_by(|it| &it.0.location);
         let (files, mut keys) = (files.collect_vec(), Self::default());
-        if files.iter().filter_map(|it| it.record_count).fold(0, u64::saturating_add) > MAX_KEYS {
+        if files.iter().map(|it| it.0.rows).fold(0, u64::saturating_add) > MAX_KEYS {
             return Err(unsupported("more than 10 million equality deletes"));
         }
-        for (number, file) in (0..).zip(files) {
-            let stored = Stored {
-                location: file.file_path.clone(),
-                bytes: file.file_size_in_bytes,
-                rows: file.record_count.unwrap_or_default(),
-                lineage: (None, None),
-                nested: Vec::new(),
-                partition: None,
-            };
-            let columns = columns(table, file).map_err(|it| it.context(&file.file_path))?;
-            let mut rows = table.open(stored, &columns).await?;
+        for (number, (file, ids)) in (0..).zip(files) {
+            let columns = columns(table, ids).map_err(|it| it.context(&file.location))?;
+            let mut rows = table.open(file.clone(), &columns).await?;
             while let Some(rows) = rows.try_next().await? {
                 keys.listed.extend(fingerprints(&rows)?.into_iter().map(|print| (print, number)));
             }
-            keys.files.insert(file.file_path.clone(), (number, columns));
+            keys.files.insert(file.location.clone(), (number, columns));
         }
         keys.listed.sort_unstable();
         Ok(keys)
     }
 
     /// The rows of a task's file that its equality deletes remove.
-    pub async fn matches(
-        &self,
-        table: &Table,
-        task: &FileScanTask,
-        file: &Stored,
-    ) -> Result<RoaringBitmap> {
+    pub async fn matches(&self, table: &Table, task: &Task) -> Result<RoaringBitmap> {
         let mut by_columns = BTreeMap::<_, HashSet<_>>::new();
-        for (number, columns) in equality_deletes(task).map(|it| &self.files[&it.file_path]) {
+        for (number, columns) in task.equalities.iter().map(|it| &self.files[&it.0.location]) {
             by_columns.entry(columns).or_default().insert(*number);
         }
         let mut deleted = RoaringBitmap::new();
         for (columns, applying) in by_columns {
-            let (mut rows, mut row) = (table.open(file.clone(), columns).await?, 0u64);
+            let (mut rows, mut row) = (table.open(task.file.clone(), columns).await?, 0u64);
             while let Some(rows) = rows.try_next().await? {
                 for print in fingerprints(&rows)? {
                     let from = &self.listed[self.listed.partition_point(|it| it.0 < print)..];
@@ -88,10 +74,10 @@ impl Keys {
     }
 }
 
-fn columns(table: &Table, file: &FileScanTaskDeleteFile) -> Result<Vec<usize>> {
-    check_readable(file.file_format, file.key_metadata.as_deref())?;
-    let ids = file.equality_ids.as_ref().filter(|ids| !ids.is_empty());
-    let ids = ids.ok_or_else(|| Error::data("its equality deletes name no column"))?;
+fn columns(table: &Table, ids: &[i32]) -> Result<Vec<usize>> {
+    if ids.is_empty() {
+        return Err(Error::data("its equality deletes name no column"));
+    }
     let fields = table.metadata().current_schema().as_struct().fields();
     let columns = ids.iter().map(|id| fields.iter().position(|it| it.id == *id));
     let columns = columns.collect::<Option<_>>();

@@ -10,7 +10,6 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Field, Schema, SchemaRef, UInt64Type};
 use freshet_core::{Cause, Error, Result};
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -21,6 +20,7 @@ use super::plan::{Extent, Policy, candidates};
 use crate::commit::dropped;
 use crate::inventory::{self, Inventory};
 use crate::order::Keys;
+use crate::read::Rows;
 use crate::sink::check_writable;
 use crate::write::{Destination, Trail, Writer};
 use crate::{IndirectFile, Lake, Table, TableName};
@@ -32,8 +32,6 @@ const ROUND_JOBS: usize = 256;
 /// Files that are opened before their turn, since a small one's time is all waiting.
 const FILES_AHEAD: usize = 8;
 const SMALL_BYTES: u64 = 4 << 20;
-
-type Rows = BoxStream<'static, Result<RecordBatch>>;
 
 /// Sorts more rows than memory holds.
 pub trait Sorter: Sync {
@@ -77,7 +75,10 @@ impl Lake {
             let mut jobs = table.jobs(how)?.into_iter().peekable();
             loop {
                 let mut bytes = 0;
-                let fits = |it: &Job| (bytes < ROUND_BYTES, bytes += it.1).0;
+                let fits = |it: &Job| {
+                    bytes += it.1;
+                    bytes - it.1 < ROUND_BYTES
+                };
                 let round = jobs.peeking_take_while(fits).take(ROUND_JOBS).collect_vec();
                 if round.is_empty() && how.extent == Extent::Due {
                     return Ok(());
@@ -106,7 +107,11 @@ impl Table {
         };
         let old = groups.extract_if(.., is_old).flatten().collect_vec();
         for mut group in groups.into_iter().chain([old]) {
-            group.retain(|it| (left > 0, left = left.saturating_sub(files[*it].bytes)).0);
+            group.retain(|it| {
+                let has_room = left > 0;
+                left = left.saturating_sub(files[*it].bytes);
+                has_room
+            });
             let bytes: u64 = group.iter().map(|it| files[*it].live_bytes()).sum();
             let parts = match Keys::of(self.metadata()) {
                 Some(_) => 1,
@@ -208,7 +213,8 @@ impl Table {
         match written.and(self.wait(uploaded)).and_then(|()| rewritten.check()) {
             Ok(()) => Ok(rewritten),
             Err(error) => {
-                (self.wait(self.version.files.discard(rewritten.locations())), Err(error)).1
+                self.wait(self.version.files.discard(rewritten.locations()));
+                Err(error)
             }
         }
     }

@@ -123,23 +123,18 @@ impl Lake {
             };
             if let Err(error) = read.await {
                 let now = self.load(&known.name).await?.ok_or_else(dropped)?;
-                let mut lacking = unread.iter().filter(|it| !files.contains(it.manifest_list()));
-                // What has expired since needs nothing, but what has come since may need its files.
-                match lacking
-                    .clone()
-                    .filter(|it| now.metadata.snapshot_by_id(it.snapshot_id()).is_none())
-                    .count()
-                {
-                    0 => return Err(error),
-                    _ if lacking
-                        .any(|it| now.metadata.snapshot_by_id(it.snapshot_id()).is_some())
-                        || !metadata
-                            .current_snapshot()
-                            .is_some_and(|it| files.contains(it.manifest_list())) =>
-                    {
-                        continue;
-                    }
-                    _ => {}
+                let lacking = unread.iter().filter(|it| !files.contains(it.manifest_list()));
+                let (left, expired): (Vec<_>, Vec<_>) =
+                    lacking.partition(|it| now.metadata.snapshot_by_id(it.snapshot_id()).is_some());
+                if expired.is_empty() {
+                    return Err(error);
+                }
+                // What has expired since needs nothing, but what has come since may need the current one's files.
+                let has_current = metadata
+                    .current_snapshot()
+                    .is_some_and(|it| files.contains(it.manifest_list()));
+                if !left.is_empty() || !has_current {
+                    continue;
                 }
             }
             files.extend(seen.into_keys().chain([table.location.clone()]));

@@ -122,7 +122,7 @@ pub(super) fn candidates<'a>(
     table: &Version,
     inventory: &Inventory<'a>,
     extent: Extent,
-) -> Vec<Candidate<Partition<'a>>> {
+) -> Vec<Candidate<Partition>> {
     let (metadata, policy) =
         (&*table.metadata, Policy::of(&TableOptions::from_properties(table.metadata.properties())));
     let order = Keys::of(metadata).map(|_| metadata.default_sort_order_id() as i32);

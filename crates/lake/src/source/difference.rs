@@ -79,9 +79,18 @@ impl Part {
     }
 }
 
-/// Whether the way from `from` to its child can be told without `from`, which may have expired.
-pub(super) fn is_plain(child: &SnapshotRef) -> bool {
-    matches!(child.summary().operation, Operation::Append | Operation::Replace)
+/// `to`, if it only adds to `from` or rewrites it. The way there can then be told without `from`, which may
+/// have expired.
+pub(super) fn plain_child(
+    table: &Table,
+    from: Option<i64>,
+    to: Option<i64>,
+) -> Option<&SnapshotRef> {
+    let child = table
+        .metadata()
+        .snapshot_by_id(to?)
+        .filter(|it| from.is_some() && it.parent_snapshot_id() == from);
+    child.filter(|it| matches!(it.summary().operation, Operation::Append | Operation::Replace))
 }
 
 /// Rows are compared by `compared`, and will be read for `columns`. Those that go come first. Blocks.
@@ -93,10 +102,7 @@ pub(super) fn between(
     columns: &[usize],
 ) -> Result<Vec<Part>> {
     let all = compared.iter().chain(columns).copied().sorted().dedup().collect_vec();
-    let snapshot = to.and_then(|it| table.metadata().snapshot_by_id(it));
-    let mut parts = match snapshot
-        .filter(|it| from.is_some() && it.parent_snapshot_id() == from && is_plain(it))
-    {
+    let mut parts = match plain_child(table, from, to) {
         Some(child) if child.summary().operation == Operation::Replace => Vec::new(),
         Some(child) => table.wait(appended(table, child, &all))?,
         None => table.wait(changed(table, from, to, &all))?,
@@ -109,10 +115,11 @@ pub(super) fn between(
     let (gone, come) = parts.split_at_mut(first_added);
     if !come.is_empty() && (1..=MAX_MATCHED).contains(&gone.iter().map(|it| it.rows.len()).sum()) {
         let mut counts = HashMap::<_, u32>::new();
-        let count = |counts: &mut HashMap<_, u32>, print| *counts.entry(print).or_default() += 1;
-        gone.iter_mut().try_for_each(|it| {
-            it.retain(table, compared, |print| (count(&mut counts, print), true).1)
-        })?;
+        let mut count = |print| {
+            *counts.entry(print).or_default() += 1;
+            true
+        };
+        gone.iter_mut().try_for_each(|it| it.retain(table, compared, &mut count))?;
         let mut take =
             |print| counts.get_mut(&print).filter(|it| **it > 0).map(|it| *it -= 1).is_some();
         let before: u64 = come.iter().map(|it| it.rows.len()).sum();

@@ -1,6 +1,6 @@
 //! Walks from the snapshot that was last read to the table's current one, a step at a time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch};
@@ -32,6 +32,8 @@ struct Place {
     /// The last snapshot that has been read whole. `None` stands for no rows.
     at: Option<i64>,
     step: Option<Step>,
+    /// The id of each column that has been read, by its name.
+    columns: BTreeMap<String, i32>,
     /// How many images have been given.
     given: i64,
     /// One snapshot was asked for, and has been read.
@@ -72,7 +74,7 @@ fn again(error: Error) -> Error {
 }
 
 fn expired(snapshot: i64) -> Error {
-    Error::failed(format!("the snapshot {snapshot}, from which it was to be read on, has expired"))
+    Error::failed(format!("the snapshot {snapshot}, from which it was to be read on, has expired, or went in a pipeline's rollback"))
         .with_help("run the pipeline with --reset to read it anew; the table's `keep_snapshots_for` says how long a reader may be away")
 }
 
@@ -109,7 +111,7 @@ impl Reader {
     fn begin(&self) -> Result<Walk> {
         let (TableSource { options, ids, .. }, table) =
             (&self.source, self.source.wait(self.source.table())?);
-        let place = match &self.request.from {
+        let mut place = match &self.request.from {
             Some(position) => Place::decode(position)?,
             None => {
                 let at = options.start.as_ref().map(|it| it.of(&table)).transpose()?.flatten();
@@ -118,6 +120,7 @@ impl Reader {
                     table: table.metadata().uuid(),
                     at,
                     step: None,
+                    columns: BTreeMap::new(),
                     given: 0,
                     is_done: false,
                 }
@@ -125,6 +128,14 @@ impl Reader {
         };
         if place.table != table.metadata().uuid() {
             return Err(again(Error::failed("it was dropped and made anew")));
+        }
+        for (at, id) in self.request.columns.iter().filter_map(|it| Some((*it, *ids.get(*it)?))) {
+            let name = self.source.columns.field(at).name();
+            if *place.columns.entry(name.clone()).or_insert(id) != id {
+                return Err(again(Error::failed(format!(
+                    "`{name}` is another column than the one that was read"
+                ))));
+            }
         }
         let goal = match (&options.version, &place.step) {
             (Some(_), _) if place.is_done => place.at,
@@ -187,16 +198,13 @@ impl Reader {
 
 impl Walk {
     /// The snapshot that follows on the way to the goal. After a rollback, that is the goal itself.
-    fn following(&self) -> Result<Option<i64>> {
-        let Some(at) = self.place.at else { return Ok(self.goal) };
-        let child =
-            self.table.version.ancestry(self.goal).find(|it| it.parent_snapshot_id() == Some(at));
-        match self.table.metadata().snapshot_by_id(at).is_some()
-            || child.is_some_and(difference::is_plain)
-        {
-            true => Ok(child.map(|it| it.snapshot_id()).or(self.goal)),
-            false => Err(expired(at)),
-        }
+    fn following(&self) -> Option<i64> {
+        let child = self
+            .table
+            .version
+            .ancestry(self.goal)
+            .find(|it| self.place.at.is_some() && it.parent_snapshot_id() == self.place.at);
+        child.map(|it| it.snapshot_id()).or(self.goal)
     }
 
     /// Works out the next step, unless it is in one. False at the goal.
@@ -206,13 +214,10 @@ impl Walk {
         }
         let step = match self.place.step.clone() {
             Some(step) => step,
-            None => Step { to: self.following()?, compared: source.ids.clone(), given: 0 },
+            None => Step { to: self.following(), compared: source.ids.clone(), given: 0 },
         };
         let known = |id| self.table.metadata().snapshot_by_id(id);
-        let is_plain = step
-            .to
-            .and_then(known)
-            .is_some_and(|it| it.parent_snapshot_id() == self.place.at && difference::is_plain(it));
+        let is_plain = difference::plain_child(&self.table, self.place.at, step.to).is_some();
         if let Some(gone) = [step.to, self.place.at.filter(|_| !is_plain)]
             .into_iter()
             .flatten()
@@ -308,7 +313,7 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_fixed_and_a_newer_one_is_refused() {
-        let stored = r#"{"version":1,"table":"00000000-0000-0000-0000-000000000000","at":7,"step":{"to":9,"compared":[1,3],"given":5},"given":12,"is_done":false}"#;
+        let stored = r#"{"version":1,"table":"00000000-0000-0000-0000-000000000000","at":7,"step":{"to":9,"compared":[1,3],"given":5},"columns":{"id":1},"given":12,"is_done":false}"#;
         let decode = |text: &str| Place::decode(&Position(text.as_bytes().into()));
         assert_eq!(serde_json::to_string(&decode(stored).unwrap()).unwrap(), stored);
         assert!(decode(r#"{"version":2}"#).unwrap_err().to_string().contains("newer version"));

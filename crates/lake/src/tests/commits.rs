@@ -33,7 +33,7 @@ fn a_commit_lands_once_also_from_a_process_that_never_opened_the_sink() {
 }
 
 #[test]
-fn a_statement_lands_once_and_leaves_no_property() {
+fn a_statement_lands_once_and_leaves_no_stamp() {
     let world = World::new();
     world.wait(world.lake().create(&name(), &shape(&ids([]), &[], json!({})).unwrap())).unwrap();
     let sink = world.lake().insert_sink(&world.wait(world.lake().table(&name())).unwrap().unwrap());
@@ -41,7 +41,9 @@ fn a_statement_lands_once_and_leaves_no_property() {
         Commit { pipeline: None, ..world.prepare(&*sink, "", false, &[ids([1])]).unwrap() };
     (0..2).for_each(|_| world.wait(sink.commit(&commit)).unwrap());
     assert_eq!(world.ids(), [1]);
-    assert!(!world.version().metadata.properties().keys().any(|key| key.starts_with("freshet")));
+    assert!(
+        !world.version().metadata.properties().keys().any(|key| key.starts_with("freshet.stamp"))
+    );
     let replace = world.prepare(&*sink, "p", true, &[]).unwrap();
     assert!(world.wait(sink.commit(&replace)).unwrap_err().to_string().contains("didn't create"));
 }

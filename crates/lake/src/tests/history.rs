@@ -64,6 +64,8 @@ fn replaced_files_are_deleted_once_no_snapshot_or_tag_needs_them() {
 
     change(TableUpdate::RemoveSnapshotRef { ref_name: "kept".into() });
     world.append(&*sink, "p", ids([4]));
+    assert_eq!(world.files_in("data").len(), 4);
+    world.wait(world.lake().vacuum(&name(), &Default::default(), false)).unwrap();
     assert_eq!((world.ids(), world.files_in("data").len()), (vec![2, 3, 4], 3));
     assert!(world.version().metadata.snapshot_by_id(tagged).is_none());
 }

@@ -35,12 +35,11 @@ fn columns_are_followed_by_id_through_renames_and_drops() {
 }
 
 #[test]
-fn a_change_inside_a_column_is_refused_by_name() {
+fn a_field_that_is_dropped_and_added_again_is_null() {
     let world = World::new();
     let rows = batch([("pair", Arc::new(StructArray::from(ids([1]))))]);
     world.append(&*world.sink(&rows, &[], json!({})), "p", rows);
     let readded = Type::Struct(StructType::new(vec![long(3, "id").into()]));
     evolve(&world, [NestedField::optional(1, "pair", readded)]);
-    let refusal = world.column(&name(), 0).unwrap_err().to_string();
-    assert!(refusal.contains("the fields in `pair` changed"), "{refusal}");
+    assert_eq!(world.column(&name(), 0).unwrap()[0].as_struct().column(0).null_count(), 1);
 }

@@ -43,9 +43,19 @@ impl OpenFile {
         Self { destination, partition, memory, gathered, metrics, upload, encoder }
     }
 
-    /// About the size that the file would have if it were closed now.
-    pub fn size(&self) -> usize {
-        self.encoder.as_ref().map_or(0, |it| it.bytes_written() + it.in_progress_size())
+    /// Whether it has about the `target` size. Pages that aren't compressed yet may count many times
+    /// what they will be, so the row group is ended to see.
+    pub fn is_full(&mut self, target: usize) -> Result<bool> {
+        match self
+            .encoder
+            .as_mut()
+            .filter(|it| it.bytes_written() + it.in_progress_size() >= target)
+        {
+            Some(encoder) => {
+                encoder.flush().map(|()| encoder.bytes_written() >= target / 2).map_err(explain)
+            }
+            None => Ok(false),
+        }
     }
 
     pub fn write(&mut self, rows: RecordBatch) -> Result<()> {

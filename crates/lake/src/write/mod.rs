@@ -283,7 +283,7 @@ impl Output {
                 (id, OpenFile::new(destination, values, self.uploads.begin(location), self.memory))
             });
             file.write(rows.slice(start, Self::STEP.min(rows.num_rows() - start)))?;
-            if file.size() >= self.destination.options.target_file_size().bytes() {
+            if file.is_full(self.destination.options.target_file_size().bytes())? {
                 self.close()?;
             }
         }

@@ -9,8 +9,7 @@ use freshet_store::{Signer, endpoint};
 use futures::TryStreamExt;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method, StatusCode};
-use object_store::ClientOptions;
-use object_store::client::{HttpClient, HttpConnector, HttpError, HttpRequest, ReqwestConnector};
+use object_store::client::{HttpClient, HttpError, HttpRequest};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -175,10 +174,12 @@ impl Client {
         let (http, signer) = self
             .http
             .get_or_try_init(async || {
-                let options = ClientOptions::new()
-                    .with_allow_http(true)
-                    .with_connect_timeout(Duration::from_secs(2))
-                    .with_timeout(Duration::from_secs(30));
+                // A commit that is sent to a page for signing in would seem to have gone well.
+                let http = reqwest::Client::builder()
+                    .redirect(reqwest::redirect::Policy::none())
+                    .user_agent(concat!("freshet/", env!("CARGO_PKG_VERSION")))
+                    .connect_timeout(Duration::from_secs(2))
+                    .timeout(Duration::from_secs(30));
                 let service = self
                     .options
                     .signing_name
@@ -187,7 +188,7 @@ impl Client {
                     .transpose()?;
                 let signer = service.map(|it| Signer::new(&self.options.aws(), &it, &self.secrets));
                 Ok::<_, Error>((
-                    ReqwestConnector::default().connect(&options).map_err(Error::failed)?,
+                    HttpClient::new(http.build().map_err(Error::failed)?),
                     signer.transpose()?,
                 ))
             })
@@ -235,7 +236,11 @@ impl Client {
             return Ok(Some(token.clone()));
         }
         let url = match oauth2_server_uri {
-            Some(own) => self.url(own)?,
+            Some(own) => {
+                let whole = self.secrets.expand(own)?;
+                endpoint(whole.split('?').next().unwrap_or_default(), self.options.allow_http)
+                    .map(|_| whole)?
+            }
             None => self.url(uri)? + "/v1/oauth/tokens",
         };
         let secret = secret.reveal(&self.secrets)?;

@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use self::client::{Client, Reply, encode};
 use self::vending::{Grants, Vendor};
 use crate::io::Files;
+use crate::name::escape;
 use crate::table::Version;
 use crate::{CatalogOptions, TableName};
 
@@ -96,14 +97,25 @@ impl Rest {
 
     /// Sends `body` to a route of the table's namespace, which is made if it is missing. False if the
     /// table's name is taken.
-    async fn add(&self, name: &TableName, route: &str, body: Value) -> Result<bool> {
+    async fn add(&self, name: &TableName, route: &str, mut body: Value) -> Result<bool> {
         let routes = self.client.routes().await?;
         let post = async |url: &str, body: &Value| {
             self.client.call(Method::POST, url, Some(body), None).await
         };
         routes.table(name)?;
         let own = routes.namespace(&name.namespace);
-        if self.client.call(Method::GET, &own, None, None).await?.status == StatusCode::NOT_FOUND {
+        let namespace = self.client.call(Method::GET, &own, None, None).await?;
+        // Glue alone chooses no place itself.
+        if route == "tables"
+            && self.client.options.signing_name.as_deref() == Some("glue")
+            && let Ok(found) = namespace.json::<Value>()
+            && let Some(folder) =
+                ["location", "locationUri"].iter().find_map(|it| found["properties"][it].as_str())
+        {
+            let own = format!("{}-{:08x}", escape(&name.name, 200), rand::random::<u32>());
+            body["location"] = format!("{}/{own}", folder.trim_end_matches('/')).into();
+        }
+        if namespace.status == StatusCode::NOT_FOUND {
             let levels = Vec::from_iter(name.namespace.split('.'));
             for depth in 1..=levels.len() {
                 let body = json!({"namespace": levels[..depth], "properties": {}});
@@ -144,18 +156,19 @@ impl Rest {
         let (url, token) =
             (self.client.routes().await?.table(name)?, self.tokens.lock().get(name).cloned());
         let reply = self.client.call(Method::POST, &url, Some(&body), token.as_deref()).await?;
-        if unless_conflict(&reply)? {
-            // It has landed, whatever is wrong with the answer.
-            let landed = reply.json::<Loaded>().and_then(|it| it.into_version(name, &table.files));
-            return Ok(Some(
-                landed
-                    .unwrap_or_else(|_| Version::new(name, "", next.clone().into(), &table.files)),
-            ));
+        let own =
+            next.current_snapshot_id().filter(|it| table.metadata.snapshot_by_id(*it).is_none());
+        let has_own =
+            |it: &Version| own.is_some_and(|own| it.metadata.snapshot_by_id(own).is_some());
+        if !unless_conflict(&reply)? {
+            // Something on the way may have sent it twice, and passed on the second answer.
+            return Ok(if own.is_some() { self.load(name).await?.filter(has_own) } else { None });
         }
-        // Something on the way may have sent it twice, and passed on the second answer.
-        let is_new = |id: &i64| table.metadata.snapshot_by_id(*id).is_none();
-        let Some(own) = next.current_snapshot_id().filter(is_new) else { return Ok(None) };
-        Ok(self.load(name).await?.filter(|it| it.metadata.snapshot_by_id(own).is_some()))
+        let landed = reply.json::<Loaded>().and_then(|it| it.into_version(name, &table.files)).ok();
+        let landed = landed.filter(|it| own.is_none() || has_own(it));
+        landed
+            .map(Some)
+            .ok_or_else(|| super::down("its answer to a commit doesn't show that commit"))
     }
 
     /// Some catalogs delete a table's files only when asked to, and others refuse to be asked.

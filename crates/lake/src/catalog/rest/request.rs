@@ -53,13 +53,25 @@ pub(super) fn commit(
             requirements.push(own);
         }
     }
-    let updates = Vec::from_iter(updates.into_iter().filter_map(|it| resolve(it, old, next)));
+    let updates =
+        Vec::from_iter(updates.into_iter().flat_map(apart).filter_map(|it| resolve(it, old, next)));
     let namespace = Vec::from_iter(table.name.namespace.split('.'));
     Ok(json!({
         "identifier": {"namespace": namespace, "name": table.name.name},
         "requirements": requirements,
         "updates": updates,
     }))
+}
+
+/// Before 1.10, Iceberg's Java library takes only one snapshot in each removal.
+fn apart(update: Update) -> Vec<Update> {
+    match update {
+        Update::RemoveSnapshots { snapshot_ids } => snapshot_ids
+            .iter()
+            .map(|it| Update::RemoveSnapshots { snapshot_ids: vec![*it] })
+            .collect(),
+        other => vec![other],
+    }
 }
 
 /// What a change adds, it also makes the current one. Iceberg's Java library knows no "last added" one
