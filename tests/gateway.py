@@ -132,8 +132,15 @@ class Gateway:
         is_commit = request.method == "POST" and "/tables/" in request.path
         mishap = self.mishaps.pop(0) if is_commit and self.mishaps else None
         if mishap in ["redirected", "swallowed"]:
-            return (302, {"location": "/sign-in"}, b"") if mishap == "redirected" else (200, {}, b"<html>")
-        assert all(len(it.get("snapshot-ids", [])) <= 1 for it in json.loads(request.body or "{}").get("updates", []))
+            return (
+                (302, {"location": "/sign-in"}, b"")
+                if mishap == "redirected"
+                else (200, {}, b"<html>")
+            )
+        assert all(
+            len(it.get("snapshot-ids", [])) <= 1
+            for it in json.loads(request.body or "{}").get("updates", [])
+        )
         with requests.Session() as http:
             http.trust_env = False
             for _ in range(2 if mishap == "twice" else 1):

@@ -62,7 +62,9 @@ class Spark:
             self.session.conf.set(f"spark.sql.catalog.{name}{key}", value)
         return name
 
-    def delete_equal(self, name: str, column: str, values: list[object], in_first_partition: bool = False) -> None:
+    def delete_equal(
+        self, name: str, column: str, values: list[object], in_first_partition: bool = False
+    ) -> None:
         """Commits an equality delete, which Spark's SQL never writes, with its Iceberg library."""
         java, gateway = self.session._jvm.org.apache.iceberg, self.session.sparkContext._gateway
         table = java.spark.Spark3Util.loadIcebergTable(self.session._jsparkSession, name)

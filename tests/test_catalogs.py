@@ -156,6 +156,7 @@ def test_a_pipeline_writes_once_through_seaweedfs(project: Project, tmp_path_fac
         assert [it["name"] for it in project.sql("SHOW TABLES").rows] == [
             "ice.n.latest",
             "ice.n.log",
+            "lake.freshet.rejects",
         ]
 
 
@@ -213,7 +214,9 @@ def test_a_hosted_catalog_lets_in_only_the_right_credentials(project: Project, b
 
 
 def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served) -> None:
-    gateway = Gateway(behind.url() + "/iceberg", mishaps=["lost", "twice", "swallowed", "twice", "lost"])
+    gateway = Gateway(
+        behind.url() + "/iceberg", mishaps=["lost", "twice", "swallowed", "twice", "lost"]
+    )
     with listening(gateway) as url, serving(project, {"files.roots": behind.project.dir}) as server:
         server.feed(range(1))
         server.deploy(

@@ -169,6 +169,13 @@ def test_a_statement_that_fails_changes_nothing(three: Served) -> None:
     assert three.value('SELECT count(*) FROM "t$snapshots"') == 1
 
 
+def test_quoted_values_among_numbers_keep_their_digits(project: Project) -> None:
+    project.sql("""CREATE TABLE t (x DOUBLE, s VARCHAR, n BIGINT);
+        INSERT INTO t VALUES (-0.5, 1, 1.0), ('0.000000000001234', '007', '2'), ('Infinity', NULL, 3)""")
+    rows = sorted(tuple(it.values()) for it in project.rows("public.t"))
+    assert rows == [(-0.5, "1", 1), (1.234e-12, "007", 2), (float("inf"), None, 3)]
+
+
 def test_clients_get_parameters_and_counts(three: Served) -> None:
     with three.postgres() as connection:
         guarded = "MERGE INTO t USING (SELECT %s AS top) x ON true WHEN MATCHED AND n > 0 THEN UPDATE SET n = top / n"

@@ -45,7 +45,7 @@ def test_a_kept_result_is_never_stale(server: Served) -> None:
     for varying in ["now()", "random()", "(SELECT max(started_at) FROM system.queries)"]:
         assert len({server.value(f"SELECT {varying} FROM t LIMIT 1") for _ in range(2)}) == 2
 
-    for file in (server.project.dir / ".freshet/lake/public/t/data").iterdir():
+    for file in (server.project.dir / ".freshet/lake/public/t/data").glob("*.parquet"):
         file.unlink()
     assert server.value(query, 0) == -3
     assert ".parquet" in server.refusal(

@@ -1,11 +1,13 @@
 """Lake tables as the sources of pipelines."""
 
 import random
+import time
 from collections import Counter
 
 import pytest
 
 from harness import Project, apply_changes, jsonl
+from served import Served
 from spark import Spark
 from test_dml import COLUMNS, bag, step
 
@@ -78,6 +80,36 @@ def test_a_table_that_only_grows_has_event_time(project: Project) -> None:
         project.sql("TRUNCATE t")
         done = running.wait()
     assert done.code == 1 and "append_only" in done.err
+
+
+@pytest.mark.parametrize("kills", [0, 3])
+def test_a_commits_rows_make_only_later_commits_late(project: Project, kills: int) -> None:
+    project.sql("""CREATE TABLE t (ts TIMESTAMP);
+        INSERT INTO t SELECT to_timestamp((value * 7919) % 3600000 / 100) FROM range(3600000)""")
+    script = """CREATE TABLE s (ts TIMESTAMP, WATERMARK FOR ts AS ts)
+        WITH (connection = 'lake', table = 'public.t', append_only = true);
+        SET checkpoint_interval = '10ms';
+        CREATE TABLE hours AS SELECT count(*) AS n FROM tumble(s, ts, INTERVAL '1 hour') GROUP BY window_start"""
+    for nth in range(kills):
+        with project.start(script) as running:
+            time.sleep(0.3 + nth / 10)
+            running.kill()
+    caught_up(project, script)
+    project.sql("INSERT INTO t VALUES ('1970-01-01 10:00:00'), ('1970-01-01 09:59:59'), ('1970-01-01 09:59:58')")  # fmt: skip
+    caught_up(project, script)
+    assert sorted(it["n"] for it in project.rows("public.hours")) == [360000] * 9 + [360001]
+    assert [it["reason"] for it in project.rows("freshet.rejects")] == ["late"]
+
+
+def test_no_rollback_leads_to_a_snapshot_that_has_expired(server: Served) -> None:
+    server.sql("CREATE TABLE t AS SELECT 1 AS n")
+    server.deploy("CREATE TABLE copy AS SELECT * FROM t")
+    server.until(rows_read=1)
+    server.sql("ALTER PIPELINE p SAVEPOINT s; INSERT INTO t VALUES (2); INSERT INTO t VALUES (3)")
+    server.until(rows_read=3)
+    server.sql("STOP PIPELINE p; VACUUM t WITH (keep_snapshots = 1, keep_snapshots_for = '0s')")
+    assert "leave a gap" in server.refusal("ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 422)
+    assert server.value("SELECT count(*) FROM copy") == 3
 
 
 def test_a_long_read_goes_on_where_it_was_killed(project: Project) -> None:

@@ -99,14 +99,18 @@ def test_sparks_equality_deletes_and_changed_columns(project: Project, spark: Sp
         assert sorted(tuple(it.values()) for it in rows) == wanted
 
 
-def test_deletes_reach_a_partition_whose_column_was_promoted(project: Project, spark: Spark) -> None:
+def test_deletes_reach_a_partition_whose_column_was_promoted(
+    project: Project, spark: Spark
+) -> None:
     project.sql("""CREATE TABLE t (k INT, s VARCHAR) PARTITIONED BY (k);
         INSERT INTO t VALUES (1, 'a'), (1, 'b'); ALTER TABLE t ALTER k TYPE BIGINT""")  # fmt: skip
     with spark.changing(project, "public.t") as name:
         spark.delete_equal(name, "s", ["a"], in_first_partition=True)
     assert "equality deletes" in project.sql("ALTER TABLE t DROP COLUMN s", code=2).err
     for _ in range(2):
-        assert project.sql("SELECT s FROM t; SELECT s FROM t WHERE s >= 'a'").rows == [{"s": "b"}] * 2
+        assert (
+            project.sql("SELECT s FROM t; SELECT s FROM t WHERE s >= 'a'").rows == [{"s": "b"}] * 2
+        )
         project.sql("OPTIMIZE t")
 
 

@@ -161,6 +161,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_name_only_those(
     server.until('a "b"', rows_read=101)
     own = '{pipeline="a \\"b\\""'
     until(lambda: f'freshet_source_retained_wal_bytes{own},source="shop"}}' in server.metrics())
+    server.sql("SELECT * FROM system.table_health")
     metrics, text = server.metrics(), server.admin("/metrics").text
     promtool("check", "metrics", stdin=text)
     assert metrics[f"freshet_pipeline_rows_rejected_total{own}}}"] == 1

@@ -136,6 +136,21 @@ pub trait PartitionReader: Send {
     fn is_cheap_to_reopen(&self) -> bool {
         false
     }
+
+    /// Of the last block.
+    fn order(&self) -> Order {
+        Order::Kept
+    }
+}
+
+/// How a block's records stand to each other in time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Each came after the one before it.
+    Kept,
+    /// They came at once, with those of the blocks up to the next that `is_last`, so none makes another
+    /// late. Only for a source with one partition.
+    AtOnce { is_last: bool },
 }
 
 /// Whole records, not yet decoded. There may be none, if only the position moved.

@@ -255,6 +255,7 @@ fn properties(all: &[(String, Option<String>)]) -> Result<Vec<TableUpdate>> {
     let is_kept = |key: &str| {
         key.starts_with("freshet.")
             || key == "write.metadata.path"
+            || options::keys(&options::schema_of::<TableOptions>()).contains(&key)
             || TableProperties::RESERVED_PROPERTIES.contains(&key)
     };
     if let Some((key, _)) = all.iter().find(|it| is_kept(&it.0)) {
@@ -262,6 +263,7 @@ fn properties(all: &[(String, Option<String>)]) -> Result<Vec<TableUpdate>> {
             .with_help("Freshet's own options are changed by `SET (option = value)`"));
     }
     let updates = all.iter().cloned().filter_map(|(key, value)| Some((key, value?))).collect();
+    TableOptions::check_properties(&updates)?;
     let removals = all.iter().filter(|it| it.1.is_none()).map(|it| it.0.clone()).collect();
     Ok(vec![TableUpdate::RemoveProperties { removals }, TableUpdate::SetProperties { updates }])
 }

@@ -146,6 +146,16 @@ impl TableOptions {
     }
 
     /// Anyone may have set the properties, so a value that we can't follow counts as unset.
+    /// Refuses what [`Self::from_properties`] would pass over.
+    pub(crate) fn check_properties(properties: &HashMap<String, String>) -> Result<()> {
+        let is_wrong =
+            |key: &&str| properties.get(*key).is_some_and(|it| it.parse::<u64>().is_err());
+        let numbers = [TARGET_FILE_SIZE, KEEP_SNAPSHOTS, KEEP_SNAPSHOTS_FOR, METADATA_LOG_LENGTH];
+        numbers.into_iter().find(is_wrong).map_or(Ok(()), |key| {
+            Err(Error::invalid(format!("the property `{key}` takes a whole number")))
+        })
+    }
+
     pub(crate) fn from_properties(properties: &HashMap<String, String>) -> Self {
         let number = |key: &str| properties.get(key)?.parse::<u64>().ok();
         let is_zstd = properties.get(CODEC).is_none_or(|codec| codec.eq_ignore_ascii_case("zstd"));

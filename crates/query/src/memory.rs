@@ -15,7 +15,8 @@ const MERGE_BYTES: usize = 16 << 20;
 /// there is. Such are the merges of a sort, and an operator that has spilled all it had.
 fn is_never_refused(reservation: &MemoryReservation, more: usize) -> bool {
     let consumer = reservation.consumer();
-    consumer.name().starts_with("SortPreservingMergeExec")
+    more == 0
+        || consumer.name().starts_with("SortPreservingMergeExec")
         || (consumer.name().starts_with("ExternalSorterMerge")
             && reservation.size() + more <= MERGE_BYTES)
         || (consumer.can_spill() && reservation.size() == 0)

@@ -106,7 +106,7 @@ impl Pipeline<'_> {
                     return Err(Error::failed(format!(
                         "going back would leave a gap: {lost} has been read since, and is gone or replaced"
                     ))
-                    .with_help("put it back, or deploy the earlier SQL as a new version"));
+                    .with_help("put it back, if it is a file and no snapshot that has expired, or deploy the earlier SQL as a new version"));
                 }
                 Err(error) if error.kind() != ErrorKind::Data => return Err(error),
                 _ => {}

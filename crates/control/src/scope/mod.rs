@@ -174,7 +174,14 @@ impl<'a> Scope<'a> {
         }
         let (table, options, connection) = match &self.freshet.stand_ins {
             Some(stand_ins) => {
-                stand_ins.sources.replace(table, options, connection.database().is_some())?
+                let is_followed = self.catalog_named(&name).is_some()
+                    && !options.contains_key("version")
+                    && options.get("append_only").is_none_or(|it| it != true && it != "true");
+                stand_ins.sources.replace(
+                    table,
+                    options,
+                    is_followed || connection.database().is_some(),
+                )?
             }
             None => (table.clone(), options, connection),
         };

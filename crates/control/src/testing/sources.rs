@@ -72,9 +72,9 @@ impl Sources {
         &self,
         table: &CreateTable,
         mut options: Options,
-        is_in_database: bool,
+        has_changes: bool,
     ) -> Result<(CreateTable, Options, Arc<dyn Connection>)> {
-        if is_in_database {
+        if has_changes {
             options
                 .extend([("format".into(), CHANGE_FORMAT.into()), ("follow".into(), true.into())]);
         }

@@ -12,7 +12,8 @@ use crate::{Plan, Replay};
 
 impl Plan {
     /// A partition that `latest` has read from since `earlier`, or at all, and that its source no
-    /// longer has. Since `earlier`, one that has been replaced counts too.
+    /// longer has. Since `earlier`, one that has been replaced, or can't be read on from there,
+    /// counts too.
     pub fn lost_partition(
         &self,
         latest: (&Manifest, &Checkpoints),
@@ -41,7 +42,10 @@ impl Plan {
                 let is_lost = match listed.get(&key) {
                     _ if before.get(&key) == Some(&position) => false,
                     Some(partition) => {
-                        earlier.is_some() && !continues(source, partition, position)?
+                        let back = before.get(&key).cloned();
+                        let needed = earlier.map(|_| position).into_iter().chain(back);
+                        let mut answers = needed.map(|it| continues(source, partition, it));
+                        answers.find(|it| !matches!(it, Ok(true))).transpose()?.is_some()
                     }
                     None => !source.still_has(&key)?,
                 };

@@ -7,6 +7,7 @@ use arrow::array::{AsArray, TimestampMicrosecondArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::max;
 use freshet_core::Result;
+use freshet_core::source::Order;
 use freshet_core::time::{Micros, display};
 use freshet_eval::{Reason, Rejects, Rows};
 use serde::{Deserialize, Serialize};
@@ -100,6 +101,7 @@ impl Judged {
         &self,
         mut max_time: Micros,
         delay: Micros,
+        order: Order,
         rejects: &mut Rejects,
     ) -> Result<Vec<usize>> {
         let mut late = Vec::new();
@@ -109,7 +111,9 @@ impl Judged {
             if time < watermark {
                 late.push((row, time, watermark));
             }
-            max_time = max_time.max(time);
+            if order == Order::Kept {
+                max_time = max_time.max(time);
+            }
         }
         let reject = |(row, time, watermark)| {
             let error = format!(

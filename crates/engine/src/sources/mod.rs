@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use event_time::Mark;
-use freshet_core::source::{Block, Partition, Position, ReadRequest, Source};
+use freshet_core::source::{Block, Order, Partition, Position, ReadRequest, Source};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows};
@@ -41,6 +41,8 @@ pub(crate) struct SharedSource {
     from: Option<Micros>,
     clock: Clock,
     partitions: Mutex<Partitions>,
+    /// As in [`saved::Header`].
+    pending: Mutex<Option<Micros>>,
     /// By their partitions' keys.
     replays: BTreeMap<Arc<str>, Replay>,
     /// A constant has none.
@@ -79,9 +81,11 @@ impl SharedSource {
             started: clock.now(),
         });
         let mut log = RunLog::new(plan.name.clone(), KeyGroups::ALL, restored);
+        let mut pending = None;
         if let Some(restored) = restored {
             let header: saved::Header = restored.header()?;
             feed.restore_decoded(header.has_decoded);
+            pending = header.pending;
             log.is_outdated |= header.anchor != source.anchor();
             saved::read(restored, source.as_ref(), |key, position, max_time| {
                 partitions.restore(key, position, max_time)
@@ -106,6 +110,7 @@ impl SharedSource {
                 backlog: (plan.kind == StateKind::Source).then(|| backlog.into()),
                 clock,
                 partitions: Mutex::new(partitions),
+                pending: Mutex::new(pending),
                 log,
             },
             listed,
@@ -180,6 +185,7 @@ impl SharedSource {
             let _reader = self.partitions.lock().caught_up(lease, self.clock.now());
             return Ok(Reading::Progress);
         };
+        let order = lease.reader.order();
         let ticket = self.partitions.lock().cut(lease, end, started.elapsed());
         let decoded = decode()?;
         let records = (decoded.rows.num_rows() + decoded.bad.len()) as u64;
@@ -193,10 +199,22 @@ impl SharedSource {
         let judged = Judged::new(rows, time, horizon, rejects)?;
         let before =
             ticket.wait(is_aborted).ok_or_else(|| Error::failed("another worker has failed"))?;
-        self.partitions.lock().settle(ticket, before.max(judged.max_time));
-        let late =
-            if self.is_timed { judged.late(before, watermark.delay, rejects)? } else { Vec::new() };
+        let reached = self.reached(judged.max_time, order);
+        self.partitions.lock().settle(ticket, before.max(reached));
+        let late = if self.is_timed {
+            judged.late(before, watermark.delay, order, rejects)?
+        } else {
+            Vec::new()
+        };
         Ok(Reading::Rows(judged.rows, late))
+    }
+
+    /// How far a block moves event time. Blocks come here in order.
+    fn reached(&self, max_time: Micros, order: Order) -> Micros {
+        let Order::AtOnce { is_last } = order else { return max_time };
+        let mut pending = self.pending.lock();
+        *pending = pending.max(Some(max_time));
+        pending.take_if(|_| is_last).unwrap_or(Micros::MIN)
     }
 
     fn peek(&self, lease: Lease, block: Option<Block>, rejects: &Rejects) -> Result<Reading> {
@@ -219,6 +237,7 @@ impl SharedSource {
         let header = saved::Header {
             has_decoded: self.feed.has_decoded(),
             anchor: self.feed.table.source.anchor(),
+            pending: *self.pending.lock(),
         };
         let all = || Ok(saved::batch(partitions.positions())?.into_iter().collect());
         self.log.lock().save(&header, changed, partitions.position_count(), all)

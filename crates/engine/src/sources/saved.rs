@@ -16,6 +16,9 @@ use crate::checkpoint::Restored;
 pub(super) struct Header {
     pub has_decoded: bool,
     pub anchor: String,
+    /// The greatest time among records that came at once, and have been read in part.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<Micros>,
 }
 
 pub(super) fn batch<'a>(

@@ -97,7 +97,14 @@ impl Lake {
                 folders.entry(folder.to_owned()).or_default().push(location_of(&root.child(file)));
             }
         }
-        let (taken, mut found) = (self.folders().await?, Vec::new());
+        if folders.is_empty() {
+            return Err(Error::invalid(format!(
+                "there is no Iceberg table in {}",
+                root.location()
+            ))
+            .because(Cause::Missing));
+        }
+        let (taken, mut named) = (self.folders().await?, BTreeMap::<_, Vec<_>>::new());
         for (folder, files) in
             folders.into_iter().filter(|it| !taken.contains_key(&root.child(&it.0).location()))
         {
@@ -108,7 +115,18 @@ impl Lake {
                 (namespace.trim_end_matches(".db"), table.split('+').next().unwrap_or(table));
             let name = TableName::new(namespace.split('/').map(text).join("."), text(table))
                 .within(&self.name);
-            found.push(Found { metadata: self.newest(&name, files).await, name });
+            named.entry(name).or_default().push(files);
+        }
+        let mut found = Vec::new();
+        for (name, folders) in named {
+            let metadata = match <[_; 1]>::try_from(folders) {
+                Ok([files]) => self.newest(&name, files).await,
+                Err(all) => Err(Error::invalid(format!(
+                    "any of these may have that name, after a rename, so register each by its folder: {}",
+                    all.iter().map(|it| folder_of(&it[0])).join(", ")
+                ))),
+            };
+            found.push(Found { name, metadata });
         }
         Ok(found)
     }

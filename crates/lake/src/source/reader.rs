@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch};
 use arrow::compute::concat_batches;
 use freshet_core::batch::assemble;
 use freshet_core::source::{
-    Block, Decoded, PartitionReader, Position, ReadRequest, Record, Records,
+    Block, Decoded, Order, PartitionReader, Position, ReadRequest, Record, Records,
 };
 use freshet_core::{Error, Result};
 use itertools::Itertools;
@@ -288,6 +288,10 @@ impl PartitionReader for Reader {
 
     fn bytes_done(&self) -> u64 {
         0
+    }
+
+    fn order(&self) -> Order {
+        Order::AtOnce { is_last: self.walk.as_ref().is_none_or(|it| it.place.step.is_none()) }
     }
 }
 

@@ -42,9 +42,11 @@ impl Grammar<'_> {
 
     /// `ROLLBACK TO VERSION 7`, or `TO TIMESTAMP '…'`.
     fn rollback(&mut self) -> Result<Option<AsOf>> {
-        if !self.eat_all(&["ROLLBACK", "TO"]) {
+        if !self.eat("ROLLBACK") {
             return Ok(None);
         }
+        self.expect("TO")
+            .map_err(|it| it.with_help("write `ROLLBACK TO VERSION 7`, or `TO TIMESTAMP '…'`"))?;
         let kind = match () {
             () if self.eat("VERSION") => AsOf::Version,
             () if self.eat("TIMESTAMP") => AsOf::Time,

@@ -15,6 +15,7 @@ mod statement;
 mod syntax;
 mod text;
 mod travel;
+mod values;
 
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;

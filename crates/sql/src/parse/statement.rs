@@ -7,7 +7,9 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use freshet_core::{Error, Result, did_you_mean};
 use serde_json::Value;
 
-use super::{Lines, Mirror, Name, ObjectKind, Statement, With, Word, bytea, check, joins, like};
+use super::{
+    Lines, Mirror, Name, ObjectKind, Statement, With, Word, bytea, check, joins, like, values,
+};
 use crate::error::{self, not_built};
 
 /// The parser of one statement, and the script that it stands in.
@@ -113,7 +115,8 @@ impl Grammar<'_> {
         );
         let has_columns = self.0.peek_token_ref().token == Token::LParen && !starts_query;
         let columns = if has_columns { self.list(Self::word)? } else { Vec::new() };
-        let query = self.query()?;
+        let mut query = self.query()?;
+        values::spare_quoted(&mut query);
         Ok(match overwrites {
             true => Statement::Overwrite { table, columns, query: Some(query) },
             false => Statement::Insert { table, columns, query },
