@@ -89,6 +89,8 @@ class Gateway:
     tokens: set[str] = field(default_factory=lambda: {"fixed-token"})
     # What becomes of the next commits: the reply is `lost`, or they are sent `twice`, `swallowed` or `redirected`.
     mishaps: list[str] = field(default_factory=list)
+    # Each is done just before one of the next commits is passed on.
+    rivals: list[Callable[[], object]] = field(default_factory=list)
     vend: Callable[[], dict[str, str]] | None = None
 
     def __call__(self, request: Request) -> Reply:
@@ -130,6 +132,8 @@ class Gateway:
     def forward(self, request: Request) -> Reply:
         url = f"{self.upstream}/v1{request.target.removeprefix(PREFIX)}"
         is_commit = request.method == "POST" and "/tables/" in request.path
+        if is_commit and self.rivals:
+            self.rivals.pop(0)()
         mishap = self.mishaps.pop(0) if is_commit and self.mishaps else None
         if mishap in ["redirected", "swallowed"]:
             return (

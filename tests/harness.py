@@ -149,10 +149,13 @@ class Project:
             process.kill()
             process.wait()
 
-    def table(self, name: str) -> Table:
+    def catalog(self) -> SqlCatalog:
         uri = f"sqlite:///{self.dir}/.freshet/lake/catalog.db"
         options = self.catalog_options | {"init_catalog_tables": "false"}
-        return SqlCatalog("lake", uri=uri, **options).load_table(name)
+        return SqlCatalog("lake", uri=uri, **options)
+
+    def table(self, name: str) -> Table:
+        return self.catalog().load_table(name)
 
     @contextmanager
     def catalog_locked(self) -> Iterator[None]:

@@ -243,7 +243,23 @@ def test_a_pipeline_outlasts_a_catalogs_mishaps(project: Project, behind: Served
         server.sql("ALTER PIPELINE p DROP SAVEPOINT s")
         assert len(behind.project.table("n.t").refs()) == 1
         gateway.mishaps.append("redirected")
-        assert "302" in server.refusal("INSERT INTO ice.n.t VALUES (9, 9)", 409)
+        assert "302" in server.refusal("INSERT INTO ice.n.t VALUES (9, 9)", 422)
+
+
+@pytest.mark.parametrize("format_version", [2, 3])
+def test_a_delete_that_lands_during_a_compaction_holds(project: Project, behind: Served, format_version: int) -> None:  # fmt: skip
+    behind.sql(f"CREATE TABLE n.t (id BIGINT) WITH (format_version = {format_version})")
+    for first in [0, 3, 6]:
+        behind.sql(f"INSERT INTO n.t SELECT * FROM range({first}, {first + 3})")
+    behind.sql("DELETE FROM n.t WHERE id = 0")
+    gateway = Gateway(behind.url() + "/iceberg")
+    gateway.rivals.append(lambda: behind.sql("DELETE FROM n.t WHERE id IN (1, 4)"))
+    gateway.rivals.append(lambda: behind.sql("UPDATE n.t SET id = 70 WHERE id = 7"))
+    with listening(gateway) as url:
+        project.sql(f"{declared(url, OAUTH)}; OPTIMIZE ice.n.t")
+    assert gateway.rivals == []
+    assert behind.project.column("n.t", "id") == [2, 3, 5, 6, 8, 70]
+    assert behind.project.table("n.t").current_snapshot().summary.operation.value == "replace"
 
 
 def test_a_servers_catalogs_reach_only_its_files(server: Served, behind: Served) -> None:
@@ -342,6 +358,16 @@ def test_a_lost_catalog_is_filled_again_from_the_warehouse(project: Project) -> 
     assert project.column("public.copy", "id") == [1, 2]
     project.sql(f"REGISTER TABLE mended FROM '{newest}'")
     assert project.sql("REGISTER TABLES").rows == []
+    assert "no Iceberg table" in project.sql("REGISTER TABLES FROM 'nowhere'", code=2).err
+
+
+def test_two_folders_for_one_name_are_left_to_choose_from(project: Project) -> None:
+    project.sql("CREATE TABLE a AS SELECT 1 AS n")
+    project.catalog().rename_table("public.a", "public.old")
+    project.sql("CREATE TABLE a AS SELECT 2 AS n")
+    (project.dir / ".freshet/lake/catalog.db").unlink()
+    [row] = project.sql("REGISTER TABLES").rows
+    assert row["metadata_location"] is None and row["error"].count("/public/a") == 2
 
 
 def test_a_connections_options_are_checked(project: Project) -> None:

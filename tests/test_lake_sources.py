@@ -91,9 +91,8 @@ def test_a_commits_rows_make_only_later_commits_late(project: Project, kills: in
         SET checkpoint_interval = '10ms';
         CREATE TABLE hours AS SELECT count(*) AS n FROM tumble(s, ts, INTERVAL '1 hour') GROUP BY window_start"""
     for nth in range(kills):
-        with project.start(script) as running:
+        with project.start(script):
             time.sleep(0.3 + nth / 10)
-            running.kill()
     caught_up(project, script)
     project.sql("INSERT INTO t VALUES ('1970-01-01 10:00:00'), ('1970-01-01 09:59:59'), ('1970-01-01 09:59:58')")  # fmt: skip
     caught_up(project, script)
@@ -108,7 +107,7 @@ def test_no_rollback_leads_to_a_snapshot_that_has_expired(server: Served) -> Non
     server.sql("ALTER PIPELINE p SAVEPOINT s; INSERT INTO t VALUES (2); INSERT INTO t VALUES (3)")
     server.until(rows_read=3)
     server.sql("STOP PIPELINE p; VACUUM t WITH (keep_snapshots = 1, keep_snapshots_for = '0s')")
-    assert "leave a gap" in server.refusal("ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 422)
+    assert "leave a gap" in server.refusal("ALTER PIPELINE p ROLLBACK TO SAVEPOINT s", 409)
     assert server.value("SELECT count(*) FROM copy") == 3
 
 
