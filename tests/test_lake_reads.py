@@ -143,3 +143,21 @@ def test_a_join_too_large_for_memory_sorts_instead(project: Project) -> None:
     project.sql("CREATE TABLE t AS SELECT value AS id, md5(value::text) AS s FROM range(500000)")
     query = "SELECT count(a.s || b.s) AS n FROM t a JOIN t b ON a.s = b.s"
     assert project.sql(query, "--set=query.max-memory=24MiB").rows == [{"n": 500000}]
+
+
+def test_a_join_with_no_equality_holds_its_smaller_side_or_fails(project: Project) -> None:
+    project.sql("""CREATE TABLE t AS SELECT nullif(value, 0) AS id, md5(value::text) AS s FROM range(500000);
+        CREATE TABLE few AS SELECT * FROM (VALUES (1), (2), (NULL)) v (id)""")
+    small = "--set=query.max-memory=8MiB"
+    for rest, wanted in [
+        ("WHERE id NOT IN (SELECT id FROM few WHERE id > 0)", 499997),
+        ("WHERE id NOT IN (SELECT id FROM few WHERE id > 2)", 500000),
+        ("WHERE id NOT IN (SELECT id FROM few)", 0),
+        ("WHERE id = 9 OR EXISTS (SELECT 1 FROM few WHERE few.id >= t.id)", 3),
+        ("LEFT JOIN few ON few.id >= t.id", 500001),
+        ("FULL JOIN few ON few.id >= t.id", 500002),
+    ]:
+        query = f"SELECT count(s) + count(*) FILTER (WHERE s IS NULL) AS n FROM t {rest}"
+        assert project.sql(query, small).rows == [{"n": wanted}], rest
+    query = "SELECT count(a.s) FROM t a LEFT JOIN t b ON a.s < b.s"
+    assert "query.max-memory" in project.sql(query, small, code=1).err

@@ -144,7 +144,7 @@ impl Compiled {
             resources.runtime.block_on(state.query_planner().create_physical_plan(&plan, state));
         let by_sorting = sorting.map(|state| Arc::new((plan, state)));
         Ok(Self {
-            plan: physical.map_err(planning)?,
+            plan: physical.and_then(joins::guard).map_err(planning)?,
             context: state.task_ctx(),
             resources: resources.clone(),
             by_sorting,
@@ -181,6 +181,7 @@ impl Answer {
         options.execution.target_partitions = options.execution.target_partitions.max(2);
         let plan = runtime
             .block_on(state.query_planner().create_physical_plan(plan, &state))
+            .and_then(joins::guard)
             .map_err(planning)?;
         let _entered = runtime.enter();
         self.stream = execute_stream(plan, state.task_ctx()).map_err(running)?;

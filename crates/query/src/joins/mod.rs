@@ -5,6 +5,7 @@
 
 mod cluster;
 mod estimate;
+mod once;
 mod reduce;
 
 use datafusion::common::Result;
@@ -14,6 +15,7 @@ use tokio::runtime::Handle;
 
 use self::cluster::Cluster;
 use self::estimate::estimate;
+pub(crate) use self::once::guard;
 use crate::lake::LakeTable;
 
 /// Estimates take time in the square of a plan's size.
@@ -83,9 +85,8 @@ fn orient(join: &Join, runtime: &Handle) -> Result<LogicalPlan> {
         ))
     };
     let (mut left, mut right, mut join) = (side(&join.left)?, side(&join.right)?, join.clone());
-    let can_swap = !join.null_aware
-        && !join.on.is_empty()
-        && !matches!(join.join_type, JoinType::LeftMark | JoinType::RightMark);
+    let is_mark = matches!(join.join_type, JoinType::LeftMark | JoinType::RightMark);
+    let can_swap = !join.null_aware && (join.on.is_empty() || !is_mark);
     if can_swap && right.0 < left.0 {
         (left, right, join.join_type) = (right, left, join.join_type.swap());
         join.on.iter_mut().for_each(|it| std::mem::swap(&mut it.0, &mut it.1));
