@@ -215,6 +215,7 @@ impl Session {
                 let visit = self.visit(&apply.to_string(), &CancellationToken::new());
                 visit.record(reply, |reply| {
                     freshet.allow_writes(!apply.is_dry_run)?;
+                    visit.admit([])?;
                     deploy::apply(freshet, apply, self.principal.name(), reply)
                 })
             }

@@ -50,7 +50,7 @@ impl Visit {
                 user_name,
                 door,
                 sql,
-                state: "running",
+                state: "queued",
                 started_at,
                 ..Default::default()
             };
@@ -73,15 +73,15 @@ impl Visit {
         statements: impl IntoIterator<Item = &'a Statement> + Clone,
     ) -> Result<()> {
         self.freshet.allow_writes(statements.clone().into_iter().any(is_write))?;
-        let service = self.freshet.service.as_ref();
-        let Some(service) = service.filter(|_| statements.into_iter().any(computes)) else {
-            return Ok(());
-        };
-        service.history.update(&self.id, |it| it.state = "queued");
-        let turn = service.admission.enter(&self.user, self.door == jobs::DOOR);
-        let turn =
-            self.freshet.wait(self.cancel.run_until_cancelled(turn)).ok_or_else(cancelled)??;
-        self.turn.get_or_init(|| turn);
+        let Some(service) = &self.freshet.service else { return Ok(()) };
+        if statements.into_iter().any(computes) {
+            let turn = service.admission.enter(&self.user, self.door == jobs::DOOR);
+            let turn = self
+                .freshet
+                .wait(self.cancel.run_until_cancelled(turn))
+                .ok_or_else(cancelled)??;
+            self.turn.get_or_init(|| turn);
+        }
         service.history.update(&self.id, |it| it.state = "running");
         Ok(())
     }
