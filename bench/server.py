@@ -28,7 +28,7 @@ import prepare
 from footprint import IDLE_SECONDS, processor_seconds
 from prepare import scratch
 
-PORTS = ["api.http-port", "admin.http-port", "flight.port", "pgwire.port"]
+PORTS = ["api.http-port", "admin.http-port", "flight.port", "pgwire.port", "kafka.port"]
 COUNTING = """CREATE TABLE t (id BIGINT, n BIGINT) WITH (path = '{folder}/*.json', follow = true);
 CREATE TABLE lake.bench.{name} AS SELECT n, count(DISTINCT id) AS ids FROM t GROUP BY n"""
 LARGE = """CREATE TABLE lake.bench.large AS SELECT value AS id, value * 7919 % 1000003 AS customer,

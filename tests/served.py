@@ -15,7 +15,7 @@ import requests
 
 from harness import BINARY, DEADLINE, Done, Project, Row, jsonl, until
 
-PORTS = ["api.http-port", "admin.http-port", "flight.port", "pgwire.port"]
+PORTS = ["api.http-port", "admin.http-port", "flight.port", "pgwire.port", "kafka.port"]
 EVENTS = """CREATE TABLE events (id BIGINT, n BIGINT)
     WITH (path = 'events/*.json', follow = true);"""
 
@@ -30,7 +30,7 @@ class Served:
     process: subprocess.Popen[bytes] = field(init=False)
     log: Path = field(init=False)
 
-    def start(self) -> None:
+    def start(self, restore_signals: bool = True) -> None:
         self.project.started += 1
         self.http.trust_env = False
         self.log = self.project.dir / f".{self.project.started}.log"
@@ -43,6 +43,7 @@ class Served:
                 env=self.project.environment(),
                 stdout=log,
                 stderr=log,
+                restore_signals=restore_signals,
             )
 
         def is_ready() -> bool:
@@ -76,6 +77,14 @@ class Served:
         """Without a `status`, it must succeed."""
         response = self.send(line, body)
         assert response.status_code == status if status else response.ok, response.text
+        return dict(response.json())
+
+    def produce(self, stream: str, body: str | bytes, headers: dict[str, str] | None = None, status: int = 200) -> Row:
+        """`stream` may end in a query."""
+        name, _, query = stream.partition("?")
+        data = body.encode() if isinstance(body, str) else body
+        response = self.send(f"POST /streams/{name}/records?{query}", data=data, headers=headers)
+        assert response.status_code == status, response.text
         return dict(response.json())
 
     def admin(self, path: str) -> requests.Response:
@@ -128,6 +137,9 @@ class Served:
 
     def dsn(self) -> str:
         return f"postgresql://ann@127.0.0.1:{self.ports['pgwire']}/lake"
+
+    def kafka(self) -> str:
+        return f"127.0.0.1:{self.ports['kafka']}"
 
     def postgres(self, **options: object) -> psycopg.Connection[Any]:
         return psycopg.connect(self.dsn(), **{"autocommit": True} | options)

@@ -323,9 +323,11 @@ def test_backups_of_a_busy_server_restore_exactly(
 
 def test_schemathesis_finds_no_fault(server: Served, tmp_path: Path) -> None:
     server.deploy(SUMS, "0")
-    server.sql('CREATE JOB "0" AS SELECT 1')
+    server.sql('CREATE JOB "0" AS SELECT 1; CREATE STREAM "0" (n INT)')
     # SQL can't be generated, so most of what the schema allows is rightly refused.
     checks = ["--checks=all", "--exclude-checks=positive_data_acceptance"]
+    # A tail never ends.
+    checks.append("--exclude-path-regex=/tail$")
     options = ["--max-examples=8", "--seed=1", "--phases=examples,coverage,fuzzing", "--no-color"]
     command = [
         Path(sys.executable).with_name("schemathesis"),

@@ -179,7 +179,7 @@ def test_mutual_tls_names_the_user(project: Project) -> None:
     [
         *(
             (f"{it}.bind-address=0.0.0.0", "without authentication")
-            for it in ["api", "admin", "flight", "pgwire"]
+            for it in ["api", "admin", "flight", "pgwire", "kafka"]
         ),
         ("api.auth-mode=static-api-key", "go together"),
         ("api.api-key=unused", "go together"),

@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use freshet_config::Layers;
 use freshet_console::OutputFormat;
 
-/// Streaming SQL from files and Postgres into Iceberg tables, exactly once.
+/// Streaming SQL from files, streams and Postgres into Iceberg tables, exactly once.
 #[derive(Parser)]
 #[command(name = "freshet", version, max_term_width = 100)]
 pub struct Cli {
@@ -78,13 +78,16 @@ pub enum Command {
         #[arg(value_name = "TABLE")]
         tables: Vec<String>,
     },
-    /// Run the server: pipelines, jobs, and SQL over REST, Flight SQL and the Postgres wire
+    /// Run the server: pipelines, jobs, streams over HTTP and Kafka, and SQL over REST, Flight SQL and the Postgres wire
     Serve,
     /// Make a server's connections, tables, views, pipelines and jobs be as files say
     Apply(ApplyArgs),
     /// Look at and change the pipelines of a server, or of the data directory
     #[command(subcommand)]
     Pipeline(PipelineCommand),
+    /// Write, read and list durable streams
+    #[command(subcommand)]
+    Stream(StreamCommand),
     /// Create, look at and run a server's jobs
     #[command(subcommand)]
     Job(JobCommand),
@@ -138,6 +141,52 @@ pub struct LogArgs {
     /// So many of the last lines [default: 1000]
     #[arg(long, value_name = "N")]
     pub limit: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum StreamCommand {
+    /// List the streams
+    List,
+    /// Write JSON values as records, or lines to a raw stream, as they come
+    Produce(ProduceArgs),
+    /// Print a stream's last records as JSON lines, and those that follow
+    Tail(TailArgs),
+}
+
+#[derive(Args)]
+pub struct ProduceArgs {
+    pub name: String,
+    /// [default: standard input]
+    pub file: Option<PathBuf>,
+    /// The key of all the records [default: from the stream's `key` columns]
+    #[arg(long)]
+    pub key: Option<String>,
+    /// The partition of all the records [default: by key, or any one]
+    #[arg(long, value_name = "N")]
+    pub partition: Option<u32>,
+    /// Each value is a whole record, as `tail` prints it
+    #[arg(long)]
+    pub envelope: bool,
+}
+
+#[derive(Args)]
+pub struct TailArgs {
+    pub name: String,
+    /// Begin at `earliest`, `latest`, a time in ISO 8601, or a duration ago, like 15m
+    #[arg(long, value_name = "TIME")]
+    pub from: Option<String>,
+    /// Begin at this offset of each partition; a negative one counts from the end [default: -10]
+    #[arg(long, value_name = "N", conflicts_with = "from", allow_negative_numbers = true)]
+    pub offset: Option<i64>,
+    /// [default: all]
+    #[arg(long, value_name = "N")]
+    pub partition: Option<u32>,
+    /// End after so many records
+    #[arg(long, value_name = "N")]
+    pub limit: Option<std::num::NonZeroUsize>,
+    /// End after the records that there are now, as it does without a server
+    #[arg(long)]
+    pub no_follow: bool,
 }
 
 #[derive(Subcommand)]

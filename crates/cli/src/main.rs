@@ -9,6 +9,7 @@ mod report;
 mod serve;
 mod shell;
 mod signals;
+mod stream;
 mod terminal;
 mod verdicts;
 
@@ -35,7 +36,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::{Cli, Command, ConfigCommand, Global, JobCommand, PipelineCommand, RunArgs};
+use crate::args::{
+    Cli, Command, ConfigCommand, Global, JobCommand, PipelineCommand, RunArgs, StreamCommand,
+};
 use crate::remote::Remote;
 use crate::terminal::Terminal;
 
@@ -102,14 +105,23 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     // Reads that are still under way have nothing left to give, so the process doesn't wait for them.
     let runtime = std::mem::ManuallyDrop::new(runtime);
     let open = || {
-        let around =
-            Surroundings::new(working_dir, Secrets::from_environment(), runtime.handle().clone());
+        let around = Surroundings::new(
+            working_dir.clone(),
+            Secrets::from_environment(),
+            runtime.handle().clone(),
+        );
         let storage = Storage::new(&config, &around)?;
         Freshet::new(config.clone(), around, wiring(cli), storage, Clock::system())
             .map(|it| it.with_recorder(logs.recorder.clone()))
     };
     let here = |freshet| Target::Here(Box::new(Session::new(freshet, Principal::Local, "cli")));
-    match (&cli.command, remote(cli, &config, &runtime)?) {
+    *script = statements(cli)?;
+    let is_served = server_of(&config.settings().data_dir).is_some();
+    let needs_streams = script
+        .as_ref()
+        .filter(|_| is_served)
+        .map_or(Ok(false), |it| open()?.needs_streams(&it.text))?;
+    match (&cli.command, remote(cli, needs_streams, &config, &runtime)?) {
         (Command::Config(ConfigCommand::Show), _) => show_config(&config, &mut terminal),
         (Command::Config(ConfigCommand::Schema), _) => {
             terminal.text(&format!("{:#}\n", Config::schema().as_value()))
@@ -125,6 +137,7 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             let run = pipeline(&freshet, args, script, &runtime, &mut terminal)?;
             let ended = here(freshet.clone()).execute(Request::Run(run), &mut terminal);
             freshet.flush_logs();
+            freshet.close_streams();
             ended
         }
         (Command::Restore { .. } | Command::Run(_), Some(_)) => Err(remote::local_only()),
@@ -132,9 +145,28 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             ask(cli, &mut Target::Server(remote), script, &mut terminal, &config, &runtime)
         }
         (_, None) => {
-            ask(cli, &mut here(Arc::new(open()?)), script, &mut terminal, &config, &runtime)
+            let freshet = Arc::new(open()?);
+            let asked =
+                ask(cli, &mut here(freshet.clone()), script, &mut terminal, &config, &runtime);
+            freshet.close_streams();
+            asked
         }
     }
+}
+
+/// Those of `freshet sql`, unless it is a shell.
+fn statements(cli: &Cli) -> Result<Option<Script>> {
+    Ok(match &cli.command {
+        Command::Sql { file: Some(file), .. } => Some(Script::read(file.clone())?),
+        Command::Sql { execute, .. } if !execute.is_empty() => {
+            Some(Script::new(execute.join("\n;\n"), None))
+        }
+        Command::Sql { .. } if !std::io::stdin().is_terminal() => {
+            Some(Script::new(Script::read_text(std::io::stdin())?, None))
+        }
+        Command::Stream(StreamCommand::List) => Some(Script::new("SHOW STREAMS", None)),
+        _ => None,
+    })
 }
 
 fn wiring(cli: &Cli) -> Wiring {
@@ -154,12 +186,22 @@ fn wiring(cli: &Cli) -> Wiring {
 }
 
 /// The server that is named or, for what a server looks after, the one on the data directory.
-fn remote(cli: &Cli, config: &Config, runtime: &Runtime) -> Result<Option<Remote>> {
+fn remote(
+    cli: &Cli,
+    needs_streams: bool,
+    config: &Config,
+    runtime: &Runtime,
+) -> Result<Option<Remote>> {
     let (Global { url, token, .. }, settings) = (&cli.global, config.settings());
-    let is_its_business = matches!(
-        cli.command,
-        Command::Apply(_) | Command::Job(_) | Command::Pipeline(_) | Command::Verify { .. }
-    );
+    let is_its_business = needs_streams
+        || matches!(
+            cli.command,
+            Command::Apply(_)
+                | Command::Job(_)
+                | Command::Pipeline(_)
+                | Command::Verify { .. }
+                | Command::Stream(_)
+        );
     let (url, token) = match (url.clone().filter(|it| !it.is_empty()), token.clone()) {
         (Some(url), token) => (url, token),
         (None, token)
@@ -187,18 +229,14 @@ fn ask(
     let request = match &cli.command {
         Command::Explain { file } => Request::Explain(script.insert(Script::read(file.clone())?)),
         Command::Test(args) => return verdicts::run(args, cli.global.format, target, terminal),
-        Command::Sql { file: Some(file), .. } => sql(script.insert(Script::read(file.clone())?)),
-        Command::Sql { execute, .. } if execute.is_empty() && std::io::stdin().is_terminal() => {
-            return shell::run(target, terminal, &config.settings().data_dir, runtime);
+        Command::Sql { .. } | Command::Stream(StreamCommand::List) => match script {
+            Some(script) => sql(script),
+            None => return shell::run(target, terminal, &config.settings().data_dir, runtime),
+        },
+        Command::Stream(StreamCommand::Produce(args)) => {
+            return stream::produce(args, target, runtime, terminal);
         }
-        Command::Sql { execute, .. } => {
-            let text = if execute.is_empty() {
-                Script::read_text(std::io::stdin())?
-            } else {
-                execute.join("\n;\n")
-            };
-            sql(script.insert(Script::new(text, None)))
-        }
+        Command::Stream(StreamCommand::Tail(args)) => return stream::tail(args, target, runtime),
         Command::Pipeline(command) => {
             terminal.is_upright = matches!(command, PipelineCommand::Status { .. });
             Request::Command(commands::pipeline(command, script)?, cancel)

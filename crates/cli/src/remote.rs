@@ -1,5 +1,6 @@
 //! Sends a request to a server, and gives its answer as a local session would.
 
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use freshet_core::{Error, Result, Span};
 use freshet_server::relay::{self, Problem};
 use freshet_sql::command::{Body, Command};
 use freshet_sql::parse::{self, Statement};
-use reqwest::{Certificate, Client, Identity, StatusCode, header};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, header};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -140,11 +142,35 @@ impl Remote {
         cancel: &CancellationToken,
         reply: &mut dyn Reply,
     ) -> Result<()> {
-        let request = self.client.post(format!("{}{route}", self.url)).body(body.to_string());
+        let request = self.request(Method::POST, route).body(body.to_string());
         let request = request
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT, relay::MEDIA_TYPE);
-        let request = self.token.iter().fold(request, |it, token| it.bearer_auth(token));
+        let input = self.send(request, Some(relay::MEDIA_TYPE), cancel)?;
+        relay::read(input, reply).map_err(|it| if cancel.is_cancelled() { cancelled() } else { it })
+    }
+
+    pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        let request = self.client.request(method, format!("{}{route}", self.url));
+        self.token.iter().fold(request, |it, token| it.bearer_auth(token))
+    }
+
+    /// The body of the answer, as it comes.
+    pub fn open(&self, request: RequestBuilder) -> Result<impl Read> {
+        self.send(request, None, &CancellationToken::new())
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        serde_json::from_reader(self.open(request)?)
+            .map_err(|it| Error::unavailable(format!("could not read the server's answer: {it}")))
+    }
+
+    fn send(
+        &self,
+        request: RequestBuilder,
+        media_type: Option<&str>,
+        cancel: &CancellationToken,
+    ) -> Result<impl Read + use<>> {
         let server = self.url.origin().ascii_serialization();
         let unreachable = |error: reqwest::Error| {
             let cause =
@@ -161,15 +187,16 @@ impl Remote {
             let help = help.iter().find(|it| cause.contains(it.0)).map(|it| it.1.to_owned());
             Error::unavailable(format!("could not reach {server}: {cause}")).or_help(help)
         };
-        let cancelled = || Error::failed("the query was cancelled");
         let sent =
             self.runtime.block_on(cancel.run_until_cancelled(async { request.send().await }));
         let response = sent.ok_or_else(cancelled)?.map_err(unreachable)?;
-        let (status, is_relayed) = (
+        let (status, is_expected) = (
             response.status(),
-            response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == relay::MEDIA_TYPE),
+            media_type.is_none_or(|own| {
+                response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == own)
+            }),
         );
-        if status != StatusCode::OK || !is_relayed {
+        if status != StatusCode::OK || !is_expected {
             let problem = serde_json::from_slice::<Problem>(
                 &self.runtime.block_on(response.bytes()).map_err(unreachable)?,
             );
@@ -178,18 +205,22 @@ impl Remote {
                 Into::into,
             ));
         }
-        let chunks = futures::stream::try_unfold(response, async |mut response| {
-            match cancel.run_until_cancelled(response.chunk()).await {
-                Some(chunk) => Ok(chunk.map_err(std::io::Error::other)?.map(|it| (it, response))),
+        let chunks = futures::stream::try_unfold(
+            (response, cancel.clone()),
+            async |(mut response, cancel)| match cancel.run_until_cancelled(response.chunk()).await
+            {
+                Some(chunk) => {
+                    Ok(chunk.map_err(std::io::Error::other)?.map(|it| (it, (response, cancel))))
+                }
                 None => Err(std::io::Error::other("it was cancelled")),
-            }
-        });
-        let input = SyncIoBridge::new_with_handle(
-            StreamReader::new(Box::pin(chunks)),
-            self.runtime.clone(),
+            },
         );
-        relay::read(input, reply).map_err(|it| if cancel.is_cancelled() { cancelled() } else { it })
+        Ok(SyncIoBridge::new_with_handle(StreamReader::new(Box::pin(chunks)), self.runtime.clone()))
     }
+}
+
+fn cancelled() -> Error {
+    Error::failed("the query was cancelled")
 }
 
 pub fn local_only() -> Error {

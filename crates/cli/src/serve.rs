@@ -49,6 +49,7 @@ pub fn run(freshet: Freshet, runtime: &Runtime) -> Result<()> {
         ),
     }
     doors.close();
+    freshet.close_streams();
     freshet.flush_logs();
     Ok(())
 }

@@ -14,6 +14,7 @@ mod layers;
 mod resolve;
 mod server;
 mod settings;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +35,7 @@ pub use crate::server::{
 pub use crate::settings::{
     LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings, Settings,
 };
+pub use crate::streams::{KafkaSettings, StreamsSettings};
 
 /// The settings in force.
 #[derive(Clone)]

@@ -97,7 +97,9 @@ fn wanted_instead(value: &Value, schema: &Value) -> Option<String> {
         let names: Vec<_> = choices.iter().filter_map(Value::as_str).collect();
         (names.contains(&text), format!("one of {}", names.join(", ")))
     } else if schema["x-unit"] == "duration" {
-        let fits = text.parse::<Period>().is_ok_and(|it| !it.0.is_zero());
+        let fits = text
+            .parse::<Period>()
+            .is_ok_and(|it| !it.0.is_zero() || schema["x-may-be-zero"] == true);
         (fits, "a duration above zero, like 10s".into())
     } else if schema["x-unit"] == "size" {
         let fits = text
@@ -137,6 +139,7 @@ pub fn entries(written: &Written, settings: &Settings) -> Vec<Entry> {
             "checkpoint-url" => Some(settings.checkpoint_url.as_str()),
             "lake.warehouse" => Some(settings.lake.warehouse.as_str()),
             "logs.url" => Some(settings.logs.url.as_str()),
+            "streams.tier-url" => settings.streams.tier_url.as_deref(),
             _ => None,
         };
         let assignment = written.get(key);

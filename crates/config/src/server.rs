@@ -18,13 +18,13 @@ pub struct ApiSettings {
     pub http_port: u16,
     /// The `host:port` that clients are told, and may name, if that isn't the one listened on.
     pub advertised_address: Option<String>,
-    /// How clients prove who they are, on REST, Flight SQL and the Postgres wire.
+    /// How clients prove who they are, on every listener but `admin`.
     pub auth_mode: AuthMode,
     /// The key for `static-api-key`.
     pub api_key: Option<Secret>,
     /// For `mtls`, the authority that signs clients' certificates. By default `tls.mtls-ca-file`.
     pub ca_cert_file: Option<PathBuf>,
-    /// Let those three listen beyond loopback under `auth-mode = none`.
+    /// Let those listen beyond loopback under `auth-mode = none`.
     pub allow_unauthenticated: bool,
     /// Further host names that requests may bear under `auth-mode = none`.
     #[serde(default)]
@@ -32,7 +32,7 @@ pub struct ApiSettings {
     /// The origins of web pages that may call the API, like `https://app.example.com`.
     #[serde(default)]
     pub allowed_origins: Names,
-    /// The largest request body, Flight message or Postgres message.
+    /// The largest request body, Kafka request, Flight message or Postgres message.
     pub max_body_size: Size,
     /// How many connections may be open.
     #[schemars(range(min = 1, max = 100_000))]

@@ -16,6 +16,8 @@ use crate::server::{
     LogsSettings, SecretsSettings, TlsSettings,
 };
 
+use crate::streams::{KafkaSettings, StreamsSettings};
+
 const MAX_PARALLELISM: usize = 256;
 
 /// Freshet's settings.
@@ -34,6 +36,7 @@ pub struct Settings {
     pub lake: LakeSettings,
     pub maintenance: MaintenanceSettings,
     pub cache: CacheSettings,
+    pub streams: StreamsSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
@@ -51,6 +54,7 @@ pub struct Settings {
     pub admin: AdminSettings,
     pub flight: ListenerSettings,
     pub pgwire: ListenerSettings,
+    pub kafka: KafkaSettings,
     pub tls: TlsSettings,
     /// Connections by name, each with its `type` and that type's options.
     pub connections: BTreeMap<String, Options>,
@@ -189,6 +193,22 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("cache.metadata-size", json!("64MiB")),
         ("cache.result-size", json!("64MiB")),
         ("cache.data-size", json!("0B")),
+        ("streams.partitions", json!(1)),
+        ("streams.retention-age", json!("7d")),
+        ("streams.retention-bytes", json!("0B")),
+        ("streams.retention-messages", json!(0)),
+        ("streams.hold-age", json!("7d")),
+        ("streams.hold-bytes", json!("10GiB")),
+        ("streams.segment-bytes", json!("256MiB")),
+        ("streams.segment-age", json!("1d")),
+        ("streams.compact", json!(false)),
+        ("streams.tombstone-age", json!("1d")),
+        ("streams.pause-after", json!("1m")),
+        ("streams.read-only", json!(false)),
+        ("streams.require-expected-offset", json!(false)),
+        ("streams.cleaner-interval", json!("5s")),
+        ("streams.max-buffer", json!("64MiB")),
+        ("streams.max-idempotency-keys", json!(30_000_000)),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),
@@ -228,6 +248,11 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("pgwire.bind-address", json!("127.0.0.1")),
         ("pgwire.port", json!(5433)),
         ("pgwire.max-connections", json!(1024)),
+        ("kafka.enabled", json!(true)),
+        ("kafka.bind-address", json!("127.0.0.1")),
+        ("kafka.port", json!(9092)),
+        ("kafka.max-connections", json!(1024)),
+        ("kafka.auto-create", json!(false)),
         ("logging.format", json!("plaintext")),
         ("logging.level", json!("info")),
         ("logging.nonblocking", json!(false)),

@@ -110,6 +110,18 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
                 ["", "-journal", "-wal", "-shm"].map(|it| data_dir.join(format!("{database}{it}"))),
             );
         }
+        // The streams' WAL grows, and a link to it would get ahead of the checkpoints.
+        let wal = Path::new(crate::streams::FOLDER).join(freshet_log::WAL_FOLDER);
+        if data_dir.join(&wal).is_dir() {
+            fs::create_dir_all(stage.join(&wal))?;
+            for entry in fs::read_dir(data_dir.join(&wal))? {
+                let entry = entry?;
+                fs::copy(entry.path(), stage.join(&wal).join(entry.file_name()))
+                    .map(drop)
+                    .or_else(unless_gone)?;
+            }
+            done.push(data_dir.join(wal));
+        }
         Ok(link(data_dir, stage, &done, true)?)
     };
     freshet.wait(copy_sqlite(&data_dir.join(CATALOG), &stage.join(CATALOG), link_all))

@@ -13,6 +13,7 @@ use itertools::Itertools;
 
 use crate::rows::{Declaration, Row, rows};
 use crate::scope::{Scope, undeclared_error};
+use crate::streams::StreamRow;
 use crate::{Freshet, Reply};
 
 pub(crate) fn send(batch: RecordBatch, reply: &mut dyn Reply) -> Result<()> {
@@ -65,6 +66,7 @@ fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
     let declared = declared.map(|(name, it)| (name.to_owned(), it.kind().to_string()));
     let rows = match kind {
         ObjectKind::Connection => scope.connections(),
+        ObjectKind::Stream => return StreamRow::batch(crate::streams::streams(scope.freshet)?),
         ObjectKind::View => declared.filter(|it| it.1 == kind.to_string()).collect(),
         ObjectKind::Table => {
             let mut in_lake = Vec::new();

@@ -22,6 +22,7 @@ mod rows;
 mod scope;
 mod service;
 mod session;
+mod streams;
 mod system;
 mod target;
 mod testing;
@@ -40,6 +41,7 @@ pub mod answers {
     pub use crate::rows::{DESCRIPTION, Declaration, Row};
     pub use crate::service::QueryRow;
     pub use crate::session::PlanLine;
+    pub use crate::streams::{CursorRow, PartitionRow, StreamRow};
     pub use crate::vault::SecretRow;
 }
 
@@ -68,6 +70,7 @@ pub use mirror::MirrorOptions;
 pub use pipeline::{Observed, Run};
 pub use service::Load;
 pub use session::{Principal, Reply, Request, Script, Session, Shape};
+pub use streams::{Event, Opened, Place, Produce, Produced, Tail, Written};
 pub use system::PgType;
 pub use testing::{Cell, Difference, Failure, Reject, Verdict};
 
@@ -130,6 +133,7 @@ pub struct Freshet {
     meta: Meta,
     vault: vault::Vault,
     stored: scope::Stored,
+    streams: Arc<streams::Streams>,
     logs: logs::Logs,
     live: pipeline::Registry,
     /// Only in a server.
@@ -165,6 +169,7 @@ impl Freshet {
             planner: Planner::with_clock(clock.clone())?,
             stand_ins: None,
             service: None,
+            streams: Default::default(),
             logs: Default::default(),
             live: Default::default(),
             config,
@@ -180,6 +185,10 @@ impl Freshet {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
     }
 
     /// The records whose keys begin with these values.

@@ -8,8 +8,11 @@ use freshet_core::{Error, Result};
 
 /// No pipeline's name begins with a dot.
 const SERVER: &str = ".server";
-/// Shared by all who change which pipelines there are and what they go on from. A backup takes it whole.
+/// Shared by all who change which pipelines there are and what they go on from, or the streams' files. A
+/// backup takes it whole.
 pub(crate) const CHANGES: &str = ".changes";
+/// Held by the one process that has the streams' log.
+pub(crate) const STREAMS: &str = ".streams";
 pub(crate) const FOLDER: &str = "locks";
 
 /// Every run on this machine holds its pipeline's, shared. That only tells whether one is going:

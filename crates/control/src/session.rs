@@ -254,6 +254,15 @@ impl Session {
         }
     }
 
+    /// A server's users may read and write every stream.
+    pub(crate) fn admit_to_streams(&self, writes: bool) -> Result<&Freshet> {
+        match self.principal {
+            Principal::Local | Principal::User(_) => {
+                self.freshet.allow_writes(writes).map(|()| &*self.freshet)
+            }
+        }
+    }
+
     fn visit(&self, sql: &str, cancel: &CancellationToken) -> Visit {
         Visit::new(&self.freshet, self.principal.name(), self.door, sql, cancel)
     }

@@ -18,7 +18,7 @@ use freshet_sql::parse::{
 use freshet_state::recovery::Role;
 use itertools::Itertools;
 
-use crate::scope::{STDOUT, Scope, connected_name};
+use crate::scope::{STDOUT, Scope, connected_name, stream_of};
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -50,12 +50,19 @@ pub(crate) type Planned = BTreeMap<String, Target>;
 pub(crate) fn is_in_lake(table: &CreateTable) -> bool {
     let options = &table.with.options;
     let connection = options.get("connection");
-    connection
-        .map_or(!options.contains_key("path"), |it| it == "lake" && !options.contains_key("table"))
+    stream_of(table).is_none()
+        && connection.map_or(!options.contains_key("path"), |it| {
+            it == "lake" && !options.contains_key("table")
+        })
 }
 
 impl Scope<'_> {
     pub fn create_as(&self, table: &CreateTable, query: &Query) -> Result<Write> {
+        if stream_of(table).is_some() {
+            return Err(not_built("CREATE TABLE … AS over a stream")
+                .with_help("write `INSERT INTO`")
+                .at(table.name.span));
+        }
         let planner = &self.freshet.planner;
         let plan = planner.query(query, self)?;
         let mut columns = planner.stored_columns(table)?;
@@ -98,9 +105,10 @@ impl Scope<'_> {
                     ))
                     .at(name.span));
                 };
-                let columns = match table.columns.is_empty() {
-                    true => planner.columns(&plan),
-                    false => planner.stored_columns(table),
+                let columns = match self.stream_columns(table).transpose() {
+                    Some(columns) => columns,
+                    None if table.columns.is_empty() => planner.columns(&plan),
+                    None => planner.stored_columns(table),
                 };
                 let target = columns
                     .and_then(|columns| self.connected_target(name.to_string(), table, columns));

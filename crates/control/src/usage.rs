@@ -41,6 +41,7 @@ pub(crate) fn kind_of(definition: &Definition) -> &'static str {
     match parse::script(&definition.sql).ok().and_then(|mut it| it.pop()).map(|it| it.statement) {
         Some(Statement::CreateConnection(_)) => CONNECTION,
         Some(Statement::CreateView(_)) => "view",
+        Some(Statement::CreateTable(it)) if it.is_stream => "stream",
         _ => "table",
     }
 }
@@ -66,6 +67,10 @@ pub(crate) fn of_connection(freshet: &Freshet, name: &str) -> Result<Vec<User>> 
 
 pub(crate) fn of_relation(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
     pipelines(freshet, |it| it.uses.relations.iter().any(|it| it.name == name))
+}
+
+pub(crate) fn of_stream(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
+    pipelines(freshet, |it| it.uses.streams.iter().any(|it| it == name))
 }
 
 /// Refuses to drop or replace a lake table under a pipeline that runs.

@@ -29,6 +29,11 @@ pub trait Sink: Send + Sync {
         false
     }
 
+    /// Whether the order of the target's rows means something, so that a statement has one writer.
+    fn is_ordered(&self) -> bool {
+        !self.is_stored()
+    }
+
     /// Refuses changes that this sink can't apply. Asked while planning.
     fn accepts(&self, changes: &Changes) -> Result<()> {
         match changes {

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use futures::future::BoxFuture;
+use uuid::Uuid;
 
 use crate::condition::Condition;
 use crate::database::Followed;
@@ -46,6 +48,19 @@ pub trait Source: Send + Sync {
     /// Whether the input ends. If not, [`Self::watch`] tells of more.
     fn is_bounded(&self) -> bool;
 
+    /// Tells it, before anything is listed, which pipeline reads it. A reset gives that another `life`.
+    fn subscribe(&self, _pipeline: &str, _life: Uuid) -> Result<()> {
+        Ok(())
+    }
+
+    /// What to await once a checkpoint holds these partitions' positions, if the source wants to know.
+    fn acknowledge(
+        &self,
+        _positions: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Option<BoxFuture<'static, Result<()>>> {
+        None
+    }
+
     /// The partitions that exist now, in the order in which to read them.
     fn list(&self) -> Result<Vec<Partition>>;
 
@@ -79,6 +94,11 @@ pub trait Source: Send + Sync {
 
     /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.
     fn still_has(&self, key: &str) -> Result<bool>;
+
+    /// Whether a partition that is listed has lost its first records.
+    fn is_trimmed(&self, _key: &str) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// The last columns of a source whose records replace or delete earlier ones. Each of its rows is
@@ -171,6 +191,11 @@ pub struct Decoded {
 /// Leads from a decoded row back to its record, for the rare row that is rejected later.
 pub trait Records: Send {
     fn record(&self, row: usize) -> Record;
+
+    /// When each row's record reached its broker or stream. It moves the watermark no further than that.
+    fn arrivals(&self) -> Option<&[Micros]> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

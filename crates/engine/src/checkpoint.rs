@@ -4,7 +4,7 @@
 //! 2. Both are made durable.
 //! 3. The manifest is published. From here on the checkpoint counts.
 //! 4. The sinks and mirrors commit. After a crash, the next run does this again.
-//! 5. The journals are told, and their servers may forget what the checkpoint has.
+//! 5. The sources and journals are told, and their servers may forget what the checkpoint has.
 
 mod runs;
 
@@ -34,6 +34,8 @@ pub(crate) struct Handover {
     pub places: Vec<(String, Arc<dyn Place>)>,
     /// By the mirror's name.
     pub ledgers: Vec<(String, BoxFuture<'static, Result<Entry>>)>,
+    /// For the sources that want to hear of the checkpoint.
+    pub acknowledgements: Vec<BoxFuture<'static, Result<()>>>,
     /// This worker's rows since the run began.
     pub totals: Totals,
     /// For each node, since the run began.
@@ -73,6 +75,8 @@ impl Checkpointer {
         for handover in &mut handovers {
             self.enter_journals(handover, &mut next, stamp).await?;
         }
+        let owed =
+            Vec::from_iter(handovers.iter_mut().flat_map(|it| it.acknowledgements.drain(..)));
         let (changes, prepared): (Vec<_>, Vec<_>) =
             handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
         let (timeout, checkpoints) = (self.timeout, &self.checkpoints);
@@ -120,6 +124,7 @@ impl Checkpointer {
         self.publish(next).await?;
         commit_pending(&self.manifest, &self.sinks, timeout).await?;
         commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false, timeout).await?;
+        within(timeout, try_join_all(owed)).await?;
         for (connection, journal) in &self.journals {
             self.manifest
                 .journals

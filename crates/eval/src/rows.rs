@@ -11,6 +11,7 @@ use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::filter_record_batch;
 use freshet_core::Result;
 use freshet_core::source::Records;
+use freshet_core::time::Micros;
 
 use crate::Feed;
 
@@ -115,6 +116,13 @@ impl Rows {
     /// `batch`, each of whose rows was made from the row that `parents` names.
     pub(crate) fn descend(&self, batch: RecordBatch, parents: &UInt32Array) -> Self {
         self.select(batch, parents.values().iter().map(|row| *row as usize))
+    }
+
+    /// When each row's record arrived, if its source knows.
+    pub fn arrivals(&self) -> Option<Vec<Micros>> {
+        let origin = self.origin.as_ref()?;
+        let all = origin.block.records.arrivals()?;
+        Some((0..self.len()).map(|row| all[origin.place(row) as usize]).collect())
     }
 
     /// Marks rows that are behind their partition's watermark. The mark follows them downstream.

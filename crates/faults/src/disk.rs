@@ -1,7 +1,8 @@
 //! A disk that keeps only what it promised to.
 //!
 //! Changes go to the real file system at once, with a note of what was durable before. A sync
-//! merely drops notes, and a power loss puts back what the remaining ones say.
+//! merely drops notes, and a power loss puts back what the remaining ones say. As on Linux, what a
+//! failed sync should have stored is forgotten: it can still be read, but no later sync stores it.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -11,10 +12,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use freshet_store::{Disk, SystemDisk};
+use rand::Rng;
+use rand::rngs::StdRng;
 
 use crate::Faults;
 
 type Inode = (u64, u64);
+
+const SECTOR: usize = 512;
 
 fn inode(path: &Path) -> io::Result<Inode> {
     fs::metadata(path).map(|file| (file.dev(), file.ino()))
@@ -22,10 +27,38 @@ fn inode(path: &Path) -> io::Result<Inode> {
 
 #[derive(Debug, Default)]
 pub(crate) struct Unsynced {
-    /// Each file written since its last sync, under whatever name, and what it held then.
-    contents: HashMap<Inode, (File, Vec<u8>)>,
+    /// Each file written since its last sync, under whatever name.
+    contents: HashMap<Inode, Contents>,
     /// Each name changed since its folder's last sync, and the contents it stood for then.
     names: HashMap<PathBuf, Option<Vec<u8>>>,
+    /// Decides what a power loss keeps. Without it, that is nothing.
+    pub chance: Option<StdRng>,
+    pub is_full: bool,
+}
+
+#[derive(Debug)]
+struct Contents {
+    file: File,
+    durable: Vec<u8>,
+    /// What the next sync will store, each at its offset.
+    writes: Vec<(usize, Vec<u8>)>,
+    has_lost_writes: bool,
+}
+
+impl Contents {
+    fn store(&mut self, mut is_kept: impl FnMut() -> bool) {
+        for (offset, bytes) in self.writes.drain(..) {
+            let (head, rest) = bytes.split_at(bytes.len().min(SECTOR - offset % SECTOR));
+            let mut at = offset;
+            for sector in std::iter::once(head).chain(rest.chunks(SECTOR)) {
+                if is_kept() {
+                    self.durable.resize(self.durable.len().max(at + sector.len()), 0);
+                    self.durable[at..at + sector.len()].copy_from_slice(sector);
+                }
+                at += sector.len();
+            }
+        }
+    }
 }
 
 impl Unsynced {
@@ -36,14 +69,14 @@ impl Unsynced {
         change: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
         let durable = |path: &Path| match self.contents.get(&inode(path).ok()?) {
-            Some((_, synced)) => Some(synced.clone()),
+            Some(contents) => Some(contents.durable.clone()),
             None => fs::read(path).ok(),
         };
         let fresh = paths.iter().filter(|path| !self.names.contains_key(**path));
         let before: Vec<_> = fresh.map(|path| (path.to_path_buf(), durable(path))).collect();
         change()?;
         self.names.extend(before);
-        self.contents.retain(|_, (file, _)| file.metadata().is_ok_and(|it| it.nlink() > 0));
+        self.contents.retain(|_, it| it.file.metadata().is_ok_and(|it| it.nlink() > 0));
         Ok(())
     }
 
@@ -52,15 +85,37 @@ impl Unsynced {
             self.rebind(&[path], || SystemDisk.write(path, 0, &[]))?;
         }
         if let Entry::Vacant(note) = self.contents.entry(inode(path)?) {
-            note.insert((File::options().write(true).open(path)?, fs::read(path)?));
+            let (file, durable) = (File::options().write(true).open(path)?, fs::read(path)?);
+            note.insert(Contents { file, durable, writes: Vec::new(), has_lost_writes: false });
         }
-        SystemDisk.write(path, offset, bytes)
+        let taken = &bytes[..if self.is_full { bytes.len() / 2 } else { bytes.len() }];
+        self.contents
+            .entry(inode(path)?)
+            .and_modify(|it| it.writes.push((offset as usize, taken.into())));
+        SystemDisk.write(path, offset, taken)?;
+        if taken.len() < bytes.len() { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
 
-    pub fn undo(self) -> io::Result<()> {
-        for (file, synced) in self.contents.into_values() {
-            file.set_len(synced.len() as u64)?;
-            file.write_all_at(&synced, 0)?;
+    fn sync(&mut self, path: &Path) -> io::Result<()> {
+        if let Entry::Occupied(mut note) = self.contents.entry(inode(path)?) {
+            if note.get().has_lost_writes {
+                note.get_mut().store(|| true)
+            } else {
+                drop(note.remove())
+            }
+        }
+        Ok(())
+    }
+
+    pub fn undo(mut self) -> io::Result<()> {
+        let mut is_kept = |share| self.chance.as_mut().is_some_and(|it| it.random_bool(share));
+        for mut contents in self.contents.into_values() {
+            contents.store(|| is_kept(0.8));
+            contents.file.set_len(contents.durable.len() as u64)?;
+            contents.file.write_all_at(&contents.durable, 0)?;
+        }
+        if is_kept(0.5) {
+            return Ok(());
         }
         // What is missing has gone with a folder above it.
         let unless_missing = |result: io::Result<()>| match result {
@@ -98,7 +153,14 @@ impl Disk for Faults {
     }
 
     fn sync_file(&self, path: &Path) -> io::Result<()> {
-        self.change(|disk| inode(path).map(|file| _ = disk.contents.remove(&file)))
+        let synced = self.change(|disk| disk.sync(path));
+        if synced.is_err()
+            && let Ok(file) = inode(path)
+        {
+            let forget = |it: &mut Contents| (it.writes, it.has_lost_writes) = (Vec::new(), true);
+            self.0.lock().unsynced.contents.entry(file).and_modify(forget);
+        }
+        synced
     }
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {

@@ -29,9 +29,12 @@ pub enum Fault {
     Outage,
     /// [`Faults::power_off`], just before the step.
     PowerLoss,
+    /// From this step on, a write stores half of its bytes and fails, until [`Faults::free_up`].
+    DiskFull,
 }
 
 impl Fault {
+    /// Those that a run can get over by itself, or by being run again.
     pub const ALL: [Self; 4] = [Self::Fail, Self::LoseReply, Self::Outage, Self::PowerLoss];
 }
 
@@ -67,6 +70,7 @@ impl State {
             Some((_, fault @ Fault::LoseReply)) => return Ok(Step(Some(injected(fault)))),
             Some((_, fault @ Fault::Outage)) => self.down = Some(injected(fault)),
             Some((_, Fault::PowerLoss)) => self.power_off(),
+            Some((_, Fault::DiskFull)) => self.unsynced.is_full = true,
             None => {}
         }
         self.down.clone().map_or(Ok(Step(None)), Err)
@@ -82,6 +86,17 @@ impl Faults {
     /// `plan` is the step at which to strike, and how.
     pub fn new(plan: Option<(u64, Fault)>) -> Self {
         Self(Arc::new(Mutex::new(State { plan, ..State::default() })))
+    }
+
+    /// Makes a power loss keep some sectors of what wasn't synced, and perhaps the new names.
+    #[must_use]
+    pub fn tearing(self, seed: u64) -> Self {
+        self.0.lock().unsynced.chance = Some(rand::SeedableRng::seed_from_u64(seed));
+        self
+    }
+
+    pub fn free_up(&self) {
+        self.0.lock().unsynced.is_full = false;
     }
 
     pub fn stores(&self, stores: Stores) -> Stores {

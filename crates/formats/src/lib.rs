@@ -27,7 +27,7 @@ pub use self::infer::Inference;
 pub use self::names::locate;
 pub use self::options::{DecimalFormat, Format, NullValues, TextOptions};
 pub use self::parquet::Ranges;
-pub use self::text::{Chunk, Input, TextDecoder, TextPosition, TextReader};
+pub use self::text::{Chunk, Input, Lines, TextDecoder, TextPosition, TextReader};
 
 /// Where in its file each good row of a chunk begins.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub struct Places {
 const MAX_PAYLOAD: usize = 1 << 20;
 
 /// A record as a reject shows it. Bytes that aren't UTF-8 are spelled `\xNN`, so that none is lost.
-fn payload(record: &[u8]) -> String {
+pub fn payload(record: &[u8]) -> String {
     let kept = &record[..record.len().min(MAX_PAYLOAD)];
     let mut text = String::with_capacity(kept.len());
     for piece in kept.utf8_chunks() {

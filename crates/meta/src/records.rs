@@ -128,6 +128,9 @@ impl Record for Version {
 /// What a script relies on beyond its own text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Uses {
+    /// The streams that it reads or writes.
+    #[serde(default)]
+    pub streams: Vec<String>,
     /// Stored tables and views, as they were.
     pub relations: Vec<Definition>,
     /// Stored connections. It takes these as they are whenever it starts.

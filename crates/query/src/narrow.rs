@@ -3,11 +3,13 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TransformedResult};
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::{BinaryExpr, Expr, Filter, LogicalPlan, Operator, TableScan, lit};
 use freshet_core::Result;
 use freshet_core::condition::{Comparison, Condition};
+use freshet_core::time::{TIMESTAMP, timestamptz};
 use freshet_sql::SourceTable;
 use freshet_sql::error::planning;
 
@@ -35,11 +37,16 @@ fn narrow(filter: &Filter) -> Option<TableScan> {
 fn condition(expr: &Expr, table: &SourceTable) -> Option<Condition> {
     let input = |expr: &Expr| {
         let value = &table.values[table.schema.index_of(expr.try_as_col()?.name()).ok()?];
-        table.inputs.maybe_index_of_column(value.try_as_col()?)
+        let own = |value: &Expr| table.inputs.maybe_index_of_column(value.try_as_col()?);
+        let Expr::Cast(cast) = value else { return own(value) };
+        let column = own(&cast.expr)?;
+        keeps_values(table.inputs.field(column).data_type(), cast.field.data_type())
+            .then_some(column)
     };
     let compare = |column: &Expr, how: Operator, value: &Expr| {
-        let value = value.as_literal().filter(|it| !it.is_null())?.to_array().ok()?;
-        Some(Condition::Compare(input(column)?, comparison(how)?, value))
+        let (column, value) = (input(column)?, value.as_literal().filter(|it| !it.is_null())?);
+        let value = value.cast_to(table.inputs.field(column).data_type()).ok()?.to_array().ok()?;
+        Some(Condition::Compare(column, comparison(how)?, value))
     };
     match expr {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
@@ -61,6 +68,11 @@ fn condition(expr: &Expr, table: &SourceTable) -> Option<Condition> {
         Expr::Not(column) => compare(column, Operator::Eq, &lit(false)),
         _ => None,
     }
+}
+
+/// A source's column may be declared with such another type.
+fn keeps_values(from: &DataType, to: &DataType) -> bool {
+    (from, to) == (&DataType::Int32, &DataType::Int64) || (from, to) == (&timestamptz(), &TIMESTAMP)
 }
 
 fn comparison(operator: Operator) -> Option<Comparison> {

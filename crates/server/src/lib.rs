@@ -1,4 +1,4 @@
-//! The doors to a running Freshet: REST, Flight SQL, the Postgres wire, and metrics with probes.
+//! The doors to a running Freshet: REST, Flight SQL, the Postgres wire, Kafka, and metrics with probes.
 //!
 //! Each turns what it is sent into a request to `freshet-control`, under the principal that it has
 //! authenticated, and turns the answer back. It decides nothing else. The doors have threads of their
@@ -9,6 +9,7 @@ mod calls;
 mod flight;
 mod gate;
 mod http;
+mod kafka;
 mod listener;
 mod parameters;
 mod postgres;
@@ -29,6 +30,7 @@ use tokio_util::task::TaskTracker;
 
 pub use crate::admin::Admin;
 use crate::listener::{Door, Listener};
+pub use crate::rest::Follow;
 
 /// Each request under way holds one, also while it waits for its turn.
 const MAX_REQUEST_THREADS: usize = 4096;
@@ -44,12 +46,13 @@ struct Shared {
     connections: TaskTracker,
 }
 
-/// The doors to SQL, listening but not yet answering.
+/// The doors to SQL and to streams, listening but not yet answering.
 pub struct Doors {
     runtime: Runtime,
     api: Listener,
     flight: Option<Listener>,
     pgwire: Option<Listener>,
+    kafka: Option<Listener>,
 }
 
 /// The same, once they answer.
@@ -71,7 +74,8 @@ impl Doors {
             .ok_or_else(|| Error::internal("the API has no listener"))?;
         let (flight, pgwire) =
             (Listener::bind(config, Door::Flight)?, Listener::bind(config, Door::Pgwire)?);
-        Ok(Self { runtime, api, flight, pgwire })
+        let kafka = Listener::bind(config, Door::Kafka)?;
+        Ok(Self { runtime, api, flight, pgwire, kafka })
     }
 
     /// That of the API, for a client on this machine.
@@ -80,12 +84,13 @@ impl Doors {
     }
 
     pub fn open(self, freshet: Arc<Freshet>) -> Open {
-        let Self { runtime, api, flight, pgwire } = self;
+        let Self { runtime, api, flight, pgwire, kafka } = self;
         let shared =
             Shared { freshet, closing: CancellationToken::new(), connections: TaskTracker::new() };
         runtime.spawn(rest::serve(api, shared.clone()));
         flight.into_iter().for_each(|it| _ = runtime.spawn(flight::serve(it, shared.clone())));
         pgwire.into_iter().for_each(|it| _ = runtime.spawn(postgres::serve(it, shared.clone())));
+        kafka.into_iter().for_each(|it| _ = runtime.spawn(kafka::serve(it, shared.clone())));
         Open { runtime, shared }
     }
 }

@@ -27,6 +27,7 @@ pub enum Door {
     Admin,
     Flight,
     Pgwire,
+    Kafka,
 }
 
 pub struct Listener {
@@ -58,13 +59,14 @@ impl Listener {
     /// `None` if it is turned off, or its port is only the default and is taken.
     pub fn bind(config: &Config, door: Door) -> Result<Option<Self>> {
         let all = config.settings();
-        let (api, admin) = (&all.api, &all.admin);
+        let (api, admin, kafka) = (&all.api, &all.admin, &all.kafka);
         let sql = if door == Door::Flight { &all.flight } else { &all.pgwire };
         let (section, port_key, protocols): (_, _, &[&str]) = match door {
             Door::Api => ("api", "api.http-port", &["http/1.1"]),
             Door::Admin => ("admin", "admin.http-port", &["http/1.1"]),
             Door::Flight => ("flight", "flight.port", &["h2"]),
             Door::Pgwire => ("pgwire", "pgwire.port", &["postgresql"]),
+            Door::Kafka => ("kafka", "kafka.port", &[]),
         };
         let (ip, port, advertised, own_tls, limit) = match door {
             Door::Api => (
@@ -80,6 +82,14 @@ impl Listener {
                 &admin.advertised_address,
                 &admin.tls,
                 MAX_ADMIN_CONNECTIONS,
+            ),
+            Door::Kafka if !kafka.enabled => return Ok(None),
+            Door::Kafka => (
+                kafka.bind_address,
+                kafka.port,
+                &kafka.advertised_address,
+                &kafka.tls,
+                kafka.max_connections,
             ),
             _ if !sql.enabled => return Ok(None),
             _ => {

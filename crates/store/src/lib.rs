@@ -93,6 +93,10 @@ impl Stores {
         Self { clients: Arc::default(), ..self }
     }
 
+    pub fn disk(&self) -> &Arc<dyn Disk> {
+        &self.disk
+    }
+
     /// Where I/O runs.
     pub fn runtime(&self) -> &tokio::runtime::Handle {
         &self.around.runtime

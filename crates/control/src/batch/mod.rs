@@ -70,7 +70,8 @@ pub(crate) fn run<'a>(
         clock: freshet.clock.clone(),
         seen: Some(Arc::default()),
     };
-    let scope = Scope::load(freshet, freshet.around.clone(), script.file.is_none())?;
+    let mut scope = Scope::load(freshet, freshet.around.clone(), script.file.is_none())?;
+    scope.stores_streams = true;
     // A record is bad if any column that the whole pipeline would read is, so that both modes keep
     // the same rows. A script that is no pipeline has nothing to agree with.
     let as_pipeline = script
@@ -293,15 +294,18 @@ impl Batch<'_> {
         }
     }
 
-    fn request(&self, is_stored: bool, replace: bool) -> WriteRequest {
-        // Rows that are printed keep their order.
-        let writers = if is_stored { self.resources().parallelism } else { 1 };
+    fn request(&self, is_parallel: bool, replace: bool) -> WriteRequest {
+        // Rows that are printed, or go to a stream, keep their order.
+        let writers = if is_parallel { self.resources().parallelism } else { 1 };
         let memory = writer_memory(self.config.settings().query.max_memory);
         WriteRequest { pipeline: None, changes: Changes::Appends, replace, writers, memory }
     }
 
     fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
-        let (freshet, request) = (self.scope.freshet, self.request(target.is_stored(), replace));
+        let (freshet, request) = (
+            self.scope.freshet,
+            self.request(!target.sink.is_ordered() || target.table.is_some(), replace),
+        );
         let (work, written) = self.answer(query, |answer| {
             answer.write(&target.sink.schema(), freshet.wait(target.sink.open(&request))?)
         })?;

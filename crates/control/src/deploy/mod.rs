@@ -110,7 +110,7 @@ struct Planned<'a> {
     old: Option<Version>,
 }
 
-fn is_same_sql(a: &str, b: &str) -> bool {
+pub(crate) fn is_same_sql(a: &str, b: &str) -> bool {
     let prints = |sql| {
         parse::script(sql).map(|all| Vec::from_iter(all.into_iter().map(|it| it.fingerprint))).ok()
     };
@@ -214,6 +214,12 @@ impl<'a> Planned<'a> {
                 deployed_by: user.into(),
             })?;
             tracing::info!(pipeline = name, "version {number} was deployed by {user}");
+            freshet.announce(
+                "pipeline",
+                name,
+                "deployed",
+                Some(&format!("version {number}, by {user}")),
+            );
             self.pipeline.consequences(name, self.start).iter().for_each(|it| reply.notice(it));
             held.switch(Deployment {
                 name: name.clone(),

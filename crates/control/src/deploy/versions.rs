@@ -168,6 +168,7 @@ pub(super) fn roll_back(
         held.switch(Deployment { beginning: beginning(start), ..deployment })
     })?;
     tracing::info!(pipeline = name, "rolled back to version {version}");
+    freshet.announce("pipeline", name, "rolled back", Some(&format!("to version {version}")));
     reply.notice(&format!("{name} is back at version {version}"));
     Ok(())
 }

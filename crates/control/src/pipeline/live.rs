@@ -146,6 +146,8 @@ impl Freshet {
                 freshet.expire_logs();
             }
             freshet.renew_claim();
+            // A command may have had them when the server started.
+            _ = freshet.is_server().then(|| freshet.open_streams());
             std::thread::sleep(HEALTH_INTERVAL);
         };
         std::thread::Builder::new().name("watch".into()).spawn(look).map(drop).map_err(Into::into)

@@ -62,6 +62,8 @@ pub(crate) struct Pipeline<'a> {
     queries: Vec<LogicalPlan>,
     /// Declared without a query, and missing.
     to_create: Vec<((Lake, TableName), Shape)>,
+    /// The script's `CREATE STREAM`s.
+    new_streams: Vec<Located>,
     on_error: OnError,
 }
 
@@ -191,7 +193,10 @@ impl<'a> Pipeline<'a> {
             targets.iter().for_each(|it| it.sink.set_patience(limit.0));
         }
         let (script, queries) = (script.clone(), writes.into_iter().map(|it| it.query).collect());
-        Ok(Self {
+        let is_stream =
+            |it: &Located| matches!(&it.statement, Statement::CreateTable(it) if it.is_stream);
+        let pipeline = Self {
+            new_streams: statements.into_iter().filter(is_stream).collect(),
             freshet,
             scope,
             mirrors,
@@ -203,7 +208,31 @@ impl<'a> Pipeline<'a> {
             queries,
             to_create,
             on_error,
-        })
+        };
+        let own =
+            pipeline.streams_read().find(|read| pipeline.streams_written().any(|it| it == read.0));
+        match own.map(|it| it.0) {
+            Some(own) => Err(Error::invalid(format!(
+                "the pipeline writes the stream {own}, so it would read its own records for ever"
+            ))),
+            None => Ok(pipeline),
+        }
+    }
+
+    /// Each with the table that it is read as.
+    fn streams_read(&self) -> impl Iterator<Item = (String, &str)> {
+        self.plan.ways().filter_map(|(table, _)| Some((self.scope.stream_behind(table)?, table)))
+    }
+
+    fn streams_written(&self) -> impl Iterator<Item = String> {
+        self.targets.iter().filter_map(|it| self.scope.stream_behind(&it.name))
+    }
+
+    /// The cursors that it has under a name, each after its stream.
+    fn cursors(&self, name: &str) -> Vec<(String, String)> {
+        self.streams_read()
+            .map(|(stream, table)| (stream, freshet_streams::cursor_of(name, table)))
+            .collect()
     }
 
     pub fn config(&self) -> &Config {
@@ -213,7 +242,9 @@ impl<'a> Pipeline<'a> {
     pub fn uses(&self) -> Uses {
         let targets = self.targets.iter().filter(|it| it.table.is_some()).map(|it| it.name.clone());
         let follows = !self.plan.journals().is_empty();
-        Uses { targets: targets.unique().collect(), follows, ..self.scope.uses() }
+        let streams =
+            self.streams_read().map(|it| it.0).chain(self.streams_written()).unique().collect();
+        Uses { targets: targets.unique().collect(), follows, streams, ..self.scope.uses() }
     }
 
     /// The tables that are this pipeline's alone.

@@ -181,6 +181,9 @@ pub(crate) fn drop(freshet: &Freshet, name: &str, force: bool) -> Result<()> {
         .all::<Savepoint>(&[name.into()])?
         .into_iter()
         .try_for_each(|it| savepoint::delete(freshet, it))?;
+    freshet.leave_streams(name)?;
     freshet.wait(checkpoints.delete_all())?;
-    freshet.wait(freshet.meta.forget(name))
+    freshet.wait(freshet.meta.forget(name))?;
+    freshet.announce("pipeline", name, "dropped", None);
+    Ok(())
 }

@@ -53,7 +53,12 @@ impl Pipeline<'_> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
         let claim = Claim { monitor: run.monitor.clone(), ..self.claim(&run.name)? };
         let _lock = Lock::shared(&self.config.settings().data_dir, &run.name)?;
+        if self.streams_read().next().is_some() || self.streams_written().next().is_some() {
+            freshet.open_streams()?;
+        }
+        self.new_streams.iter().try_for_each(|it| freshet.ensure_stream(it))?;
         let manifest = self.take_over(&claim, run.start, false)?;
+        freshet.release_streams(&run.name, &self.cursors(&run.name))?;
         self.consequences(&run.name, run.start).iter().for_each(|it| reply.notice(it));
         let mut record = PipelineRecord {
             name: run.name.clone(),
@@ -67,6 +72,7 @@ impl Pipeline<'_> {
             ended_at: None,
         };
         freshet.wait(freshet.meta.record(&record))?;
+        freshet.announce("pipeline", &run.name, "started", None);
         let (is_resumed, workers) =
             (!manifest.states.is_empty(), self.config.settings().pipeline.parallelism);
         tracing::info!(
@@ -93,6 +99,7 @@ impl Pipeline<'_> {
             .map(|it| it.to_string().replace('\0', " "));
         (record.state, record.ended_at) = (state, Some(freshet.clock.now()));
         let recorded = freshet.wait(freshet.meta.record(&record));
+        freshet.announce("pipeline", &run.name, &state.to_string(), record.error.as_deref());
         result.and(recorded)
     }
 

@@ -20,6 +20,11 @@ pub(crate) const STDOUT: &str = "stdout";
 impl Scope<'_> {
     /// The connection that a table names, or `local`, and the table's other options.
     pub fn connection_of(&self, table: &CreateTable) -> Result<(Arc<dyn Connection>, Options)> {
+        if let Some(name) = super::stream_of(table) {
+            return self
+                .stream_table(table, name)
+                .map(|(own, options)| (Arc::new(own) as _, options));
+        }
         let mut options = table.with.options.clone();
         options.shift_remove("connection");
         Ok((self.connection(&self.connection_name(table)?)?, options))

@@ -1,8 +1,10 @@
-//! Declares and drops connections, tables and views. Each is checked before it is kept.
+//! Declares and drops connections, tables, streams and views. Each is checked before it is kept.
 
 use std::sync::Arc;
 
+use freshet_core::options::{self, schema_of};
 use freshet_core::{Cause, Error, Result, Span};
+use freshet_log::PolicyOptions;
 use freshet_meta::Definition;
 use freshet_sql::Relations;
 use freshet_sql::error::not_built;
@@ -10,7 +12,8 @@ use freshet_sql::parse::{
     self, Alteration, CreateTable, IfExists, Located, Name, ObjectKind, Statement,
 };
 
-use super::{CONNECTION, Declared, RELATION, Scope, space};
+use super::{CONNECTION, Declared, RELATION, Scope, space, stream_of};
+use crate::streams::{ACTIVITY, of_definition};
 use crate::target::is_in_lake;
 use crate::{Freshet, Reply, usage};
 
@@ -39,6 +42,11 @@ impl Scope<'_> {
         reply: &mut dyn Reply,
     ) -> Result<()> {
         let old = match self.get(kind, name) {
+            Some(old) if old.kind() == ObjectKind::Stream && kind != old.kind() => {
+                return Err(Error::invalid(format!("{name} is a stream"))
+                    .with_help("write `ALTER STREAM`")
+                    .at(name.span));
+            }
             Some(old) if old.kind() == kind => old,
             None if kind == ObjectKind::Table && self.lake_table(name).is_ok() => {
                 return match change {
@@ -58,8 +66,18 @@ impl Scope<'_> {
         if matches!(&new.statement, Statement::CreateTable(it) if is_in_lake(it)) {
             return Err(Error::invalid("a declared table needs a `connection` or a `path`"));
         }
+        // How a stream keeps its records changes at once, for pipelines too.
+        let policy = schema_of::<PolicyOptions>();
+        let is_policy = |key: &String| {
+            kind == ObjectKind::Stream && options::keys(&policy).contains(&key.as_str())
+        };
+        let reaches_all = match change {
+            Alteration::Set(options) => options.keys().all(is_policy),
+            Alteration::Reset(keys) => keys.iter().all(is_policy),
+            Alteration::Query(_) => false,
+        };
         let is_changed = self.keep(&new, Some(IfExists::Replace)).map_err(Error::without_span)?;
-        self.tell(&new, is_changed, reply)
+        self.tell(&new, is_changed && !reaches_all, reply)
     }
 
     fn tell(&self, located: &Located, is_changed: bool, reply: &mut dyn Reply) -> Result<()> {
@@ -83,26 +101,30 @@ impl Scope<'_> {
         if kind == ObjectKind::Connection && self.is_built_in(name) {
             return Err(Error::invalid(format!("the connection {name} is built in")).at(span));
         }
+        let is_lasting = self.is_lasting || (kind == ObjectKind::Stream && self.stores_streams);
         match self.declared.get(&key) {
             Some(_) if if_exists == IfExists::Keep => return Ok(false),
             // A script may hide a stored object, for its own length.
-            Some(old) if old.is_stored && !self.is_lasting => {}
+            Some(old) if old.is_stored && !is_lasting => {}
             Some(old) if old.located.fingerprint == located.fingerprint => return Ok(false),
             Some(old) if if_exists == IfExists::Refuse || old.kind() != kind => {
                 let error = Error::invalid(format!(
                     "the {} {name} exists, and is declared otherwise",
                     old.kind()
                 ));
-                return Err(error
-                    .with_help("drop it first, or write `CREATE OR REPLACE`")
-                    .because(Cause::Conflict)
-                    .at(span));
+                let help = match old.kind() {
+                    ObjectKind::Stream => {
+                        "`ALTER STREAM` and `CREATE OR REPLACE STREAM` keep its records; `DROP STREAM` deletes them"
+                    }
+                    _ => "drop it first, or write `CREATE OR REPLACE`",
+                };
+                return Err(error.with_help(help).because(Cause::Conflict).at(span));
             }
             _ => {}
         }
         self.sources.get_mut().remove(name);
         let old = Arc::make_mut(&mut self.declared).insert(key.clone(), new);
-        let kept = self.check(&key).and_then(|()| match self.is_lasting {
+        let kept = self.check(&key).and_then(|()| match is_lasting {
             true => self.freshet.define(definition_of(located)?),
             false => Ok(()),
         });
@@ -119,6 +141,9 @@ impl Scope<'_> {
         let checked = match &declared.located.statement {
             Statement::CreateConnection(it) => {
                 self.connect(name, &it.kind.text, &it.with.options, &self.around).map(drop)
+            }
+            Statement::CreateTable(it) if it.is_stream => {
+                self.check_stream(it).and_then(|()| self.find(&it.name).map(drop))
             }
             Statement::CreateTable(it) if self.is_outlet(it) => {
                 let (connection, options) = self.connection_of(it)?;
@@ -147,9 +172,14 @@ impl Scope<'_> {
                     Error::invalid(format!("{name} is a {}", declared.kind())).at(name.span)
                 );
             }
+            Some(_) if kind == ObjectKind::Stream && name.bare() == Some(ACTIVITY) => {
+                return Err(Error::invalid(format!("{ACTIVITY} is Freshet's own"))
+                    .because(Cause::Denied)
+                    .at(name.span));
+            }
             Some(declared) => {
                 self.refuse_if_used(kind, name)?;
-                if declared.is_stored || self.is_lasting {
+                if declared.is_stored || self.is_lasting || kind == ObjectKind::Stream {
                     freshet.undefine(space(kind), &name.to_string())?;
                 }
                 Arc::make_mut(&mut self.declared).remove(&(space(kind), name.to_string())).is_some()
@@ -174,11 +204,19 @@ impl Scope<'_> {
         let uses = |declared: &Declared| {
             let Statement::CreateTable(table) = &declared.located.statement else { return false };
             let connection = table.with.options.get("connection").and_then(|it| it.as_str());
-            connection.is_some_and(|it| it.eq_ignore_ascii_case(&name.to_string()))
+            match kind {
+                ObjectKind::Connection => {
+                    connection.is_some_and(|it| it.eq_ignore_ascii_case(&name.to_string()))
+                }
+                ObjectKind::Stream => {
+                    !table.is_stream && stream_of(table) == Some(name.to_string())
+                }
+                _ => false,
+            }
         };
-        match self.all().find(|(_, it)| kind == ObjectKind::Connection && uses(it)) {
+        match self.all().find(|(_, it)| uses(it)) {
             Some((table, _)) => {
-                let error = Error::invalid(format!("the table {table} uses this connection"));
+                let error = Error::invalid(format!("the table {table} uses this {kind}"));
                 Err(error.because(Cause::Conflict).at(name.span))
             }
             None => Ok(()),
@@ -188,19 +226,39 @@ impl Scope<'_> {
 
 impl Freshet {
     pub(crate) fn define(&self, definition: Definition) -> Result<()> {
-        self.put(&Definition {
-            sql: self.vault.protect(&definition.name, &definition.sql)?,
-            ..definition
-        })
+        let (name, sql) = (&definition.name, &definition.sql);
+        match of_definition(&definition) {
+            Some(stream) => self.define_stream(&stream, sql, || self.put(&definition)),
+            None if self.is_stream(&definition.kind, name)? => {
+                Err(Error::invalid(format!("{name} is a stream"))
+                    .with_help("drop it first")
+                    .because(Cause::Conflict))
+            }
+            None => {
+                self.put(&Definition { sql: self.vault.protect(name, sql)?, ..definition.clone() })
+            }
+        }
+    }
+
+    fn is_stream(&self, kind: &str, name: &str) -> Result<bool> {
+        let stored = self.wait(self.meta.get::<Definition>(&[kind.into(), name.into()]))?;
+        Ok(stored.as_ref().and_then(of_definition).is_some())
     }
 
     /// Refuses one that is in use.
     pub(crate) fn undefine(&self, kind: &str, name: &str) -> Result<()> {
+        let forget = || self.wait(self.meta.delete::<Definition>(&[kind.into(), name.into()]));
         match kind {
-            CONNECTION => usage::refuse(&usage::of_connection(self, name)?, kind)?,
-            _ => usage::refuse(&usage::of_relation(self, name)?, "table or view")?,
+            CONNECTION => {
+                usage::refuse(&usage::of_connection(self, name)?, kind).and_then(|()| forget())
+            }
+            _ if self.is_stream(kind, name)? => {
+                usage::refuse(&usage::of_stream(self, name)?, "stream")?;
+                self.undefine_stream(name, forget)
+            }
+            _ => usage::refuse(&usage::of_relation(self, name)?, "table or view")
+                .and_then(|()| forget()),
         }
-        self.wait(self.meta.delete::<Definition>(&[kind.into(), name.into()]))
     }
 }
 
@@ -232,6 +290,12 @@ pub(crate) fn undeclared_error(kind: ObjectKind, name: &Name) -> Error {
 
 /// The name of a table that lies behind a connection.
 pub(crate) fn connected_name(table: &CreateTable) -> Result<&str> {
+    if table.is_stream && (!table.partitioned_by.is_empty() || table.name.bare().is_none()) {
+        let help = "a name with dots goes in double quotes; the options `partitions` and `key` say how it is partitioned";
+        return Err(Error::invalid("a stream has a name of one word, and no PARTITIONED BY")
+            .with_help(help)
+            .at(table.name.span));
+    }
     if let Some(partition) = table.partitioned_by.first() {
         return Err(Error::invalid("only a lake table is partitioned").at(partition.column.span));
     }

@@ -7,6 +7,7 @@ mod connections;
 mod declare;
 mod lake;
 mod stored;
+mod streams;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -29,6 +30,7 @@ pub(crate) use self::connections::{LOCAL, STDOUT};
 pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
 pub(crate) use self::lake::reads_own;
 pub(crate) use self::stored::Stored;
+pub(crate) use self::streams::stream_of;
 use crate::{Freshet, system};
 
 pub(crate) const CONNECTION: &str = "connection";
@@ -44,8 +46,9 @@ pub(crate) struct Declared {
 
 impl Declared {
     pub fn kind(&self) -> ObjectKind {
-        match self.located.statement {
+        match &self.located.statement {
             Statement::CreateConnection(_) => ObjectKind::Connection,
+            Statement::CreateTable(it) if it.is_stream => ObjectKind::Stream,
             Statement::CreateView(_) => ObjectKind::View,
             _ => ObjectKind::Table,
         }
@@ -64,7 +67,7 @@ impl Declared {
     }
 }
 
-/// Tables and views share their names; connections have their own.
+/// Tables, streams and views share their names; connections have their own.
 fn space(kind: ObjectKind) -> &'static str {
     if kind == ObjectKind::Connection { CONNECTION } else { RELATION }
 }
@@ -76,6 +79,8 @@ pub(crate) struct Scope<'a> {
     pub around: Surroundings,
     /// Whether new declarations are stored.
     is_lasting: bool,
+    /// Whether those of streams are, even so.
+    pub stores_streams: bool,
     declared: Arc<stored::Declarations>,
     /// Each source is bound once, so that all who read it can share one reading.
     sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
@@ -102,6 +107,7 @@ impl<'a> Scope<'a> {
             freshet,
             around,
             is_lasting,
+            stores_streams: false,
             declared: stored::load(freshet)?,
             sources: RefCell::default(),
             views: RefCell::default(),
@@ -148,9 +154,11 @@ impl<'a> Scope<'a> {
 
     /// The declaration of this name, among those whose names `kind` shares.
     pub fn get(&self, kind: ObjectKind, name: &Name) -> Option<&Declared> {
-        let (key, declared) =
-            self.declared.get_key_value(&(space(kind), name.bare()?.to_owned()))?;
-        self.used.borrow_mut().insert(key.clone());
+        let key = (space(kind), name.bare()?.to_owned());
+        let Some(declared) = self.declared.get(&key) else {
+            return streams::built_in(&key.1).filter(|_| key.0 == RELATION);
+        };
+        self.used.borrow_mut().insert(key);
         Some(declared)
     }
 
@@ -162,7 +170,8 @@ impl<'a> Scope<'a> {
         if let Some(bound) = self.sources.borrow().get(&key) {
             return Ok(Relation::Table(bound.clone()));
         }
-        let (connection, options) = self.connection_of(table)?;
+        let table = &*self.with_stream_columns(table)?;
+        let (connection, mut options) = self.connection_of(table)?;
         let name = self.connection_name(table)?;
         if let (Some(followed), Some(catalog), Some(table)) = (
             &self.followed,
@@ -174,6 +183,7 @@ impl<'a> Scope<'a> {
         }
         let (table, options, connection) = match &self.freshet.stand_ins {
             Some(stand_ins) => {
+                options.extend(stream_of(table).map(|_| ("follow".into(), true.into())));
                 let is_followed = self.catalog_named(&name).is_some()
                     && !options.contains_key("version")
                     && options.get("append_only").is_none_or(|it| it != true && it != "true");
@@ -272,6 +282,11 @@ impl Relations for Scope<'_> {
             return self.source(name.to_string(), &table, false).map_err(|it| it.at(name.span));
         }
         let Some(declared) = self.get(ObjectKind::Table, name) else {
+            if let Some(table) = self.records_of(name) {
+                return self
+                    .source(name.to_string(), &table, false)
+                    .map_err(|it| it.without_span().at(name.span));
+            }
             return match self.in_lake(name, None) {
                 Err(error) if error.cause() == Some(Cause::Missing) => {
                     self.listed(name)?.ok_or(error)
@@ -304,6 +319,7 @@ impl Relations for Scope<'_> {
 fn undeclared(name: Name, options: Options) -> CreateTable {
     CreateTable {
         name,
+        is_stream: false,
         if_exists: IfExists::Refuse,
         columns: Vec::new(),
         key: Vec::new(),

@@ -123,6 +123,9 @@ impl Freshet {
     /// server at `url` from now on.
     pub fn resume(self: &Arc<Self>, url: &str) -> Result<()> {
         self.service()?.lock.announce(url)?;
+        if let Err(error) = self.open_streams() {
+            tracing::error!(%error, help = error.help(), "the server goes on without streams");
+        }
         jobs::resume(self)?;
         deploy::resume(self)?;
         maintenance::start(self)?;

@@ -21,7 +21,7 @@ pub use self::postgres::PgType;
 use crate::answers::*;
 use crate::rows::{At, rows};
 use crate::scope::{PUBLIC, Scope};
-use crate::{Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline};
+use crate::{Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams};
 
 const SYSTEM: &str = "system";
 const INFORMATION_SCHEMA: &str = "information_schema";
@@ -64,6 +64,9 @@ const TABLES: &[Table] = tables! {
     "catalogs": CatalogRow = |it| Ok(catalogs::rows(it)),
     "table_health": HealthRow = |it| Ok(maintenance::health(it)),
     "maintenance_runs": MaintenanceRow = |it| maintenance::runs(it.freshet),
+    "streams": StreamRow = |it| streams::streams(it.freshet),
+    "stream_partitions": PartitionRow = |it| streams::partitions(it.freshet),
+    "cursors": CursorRow = |it| streams::cursors(it.freshet),
     "secrets": SecretRow = |it| it.freshet.secrets(),
 };
 
@@ -208,7 +211,7 @@ fn entries(scope: &Scope) -> Result<Vec<Entry>> {
     for (name, declared) in scope.all() {
         let origin = match declared.kind() {
             ObjectKind::Connection => continue,
-            ObjectKind::Table => Origin::Table,
+            ObjectKind::Table | ObjectKind::Stream => Origin::Table,
             ObjectKind::View => Origin::View(hide_secrets(&declared.located.text)),
         };
         all.push(Entry { namespace: PUBLIC.into(), name: name.into(), origin });

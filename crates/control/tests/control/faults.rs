@@ -2,20 +2,12 @@
 //! table must hold each row once.
 
 use std::path::Path;
-use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use freshet_config::{Config, Layers};
-use freshet_control::{
-    Freshet, Monitor, Principal, Reply, Request, Run, Script, Session, Start, Storage, Wiring,
-};
-use freshet_core::connector::Surroundings;
-use freshet_core::time::Clock;
-use freshet_core::{ErrorKind, Result, Secrets};
+use freshet_control::{Monitor, Request, Run, Script, Start};
+use freshet_core::{ErrorKind, Result};
 use freshet_faults::{Fault, Faults};
-use freshet_files::FileConnector;
-use tokio::runtime::Runtime;
+
+use crate::process::Process;
 
 const PIPELINE: &str = "
     SET pipeline.allowed_restarts = 0;
@@ -31,40 +23,8 @@ const CHECK: &str = "
 const INPUT: [&str; 2] = ["1 12 13 true", "14 2 25"];
 const EXPECTED: [&str; 3] = ["[1,2,12,13,14,25]", "[1,1,1,2]", "decode late"];
 
-#[derive(Default)]
-struct Cells(Vec<String>);
-
-impl Reply for Cells {
-    fn rows(
-        &mut self,
-        _: SchemaRef,
-        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
-    ) -> Result<()> {
-        for batch in batches {
-            self.0.extend(freshet_formats::encode::cells(batch?.column(0))?.into_iter().flatten());
-        }
-        Ok(())
-    }
-
-    fn text(&mut self, _: &str) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// One process, whose storage has `faults`. Whatever it left under way ends with it.
 fn process(dir: &Path, faults: &Faults, workers: usize, request: Request) -> Result<Vec<String>> {
-    let runtime = Runtime::new()?;
-    let set = vec![format!("pipeline.parallelism={workers}")];
-    let config = Config::load(&Layers { set, working_dir: dir.into(), ..Layers::default() })?;
-    let around = Surroundings::new(dir.into(), Secrets::new(|_| None), runtime.handle().clone());
-    let Storage { stores, catalog } = Storage::new(&config, &around)?;
-    let storage = Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog) };
-    let wiring = Wiring { connectors: vec![Arc::new(FileConnector)], outlets: Vec::new() };
-    let freshet = Freshet::new(config, around, wiring, storage, Clock::system())?;
-    let mut cells = Cells::default();
-    Session::new(Arc::new(freshet), Principal::Local, "test")
-        .execute(request, &mut cells)
-        .map(|()| cells.0)
+    Process::start(dir, faults, vec![format!("pipeline.parallelism={workers}")])?.ask(request)
 }
 
 fn run(

@@ -3,4 +3,6 @@
 
 mod faults;
 mod generated;
+mod process;
 mod reference;
+mod streams;

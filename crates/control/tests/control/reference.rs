@@ -57,6 +57,8 @@ fn the_reference_is_current() {
         ("Every source table", schema_of::<ReadOptions>()),
         ("Tables of files", FileConnector.table_options()),
         ("Tables of Postgres", PostgresConnector.table_options()),
+        ("Streams: what is kept", schema_of::<freshet_log::PolicyOptions>()),
+        ("Streams, and tables over them: records", schema_of::<freshet_streams::StreamOptions>()),
         ("Lake tables, and mirrors", schema_of::<TableOptions>()),
         ("Lake tables as sources", schema_of::<freshet_lake::SourceOptions>()),
         ("`VACUUM`", schema_of::<freshet_lake::VacuumOptions>()),

@@ -316,7 +316,7 @@ impl Worker {
             rejects.save(&mut handover, &self.nodes.context)?;
         }
         for source in self.shared.sources.iter().filter(|_| self.index == 0) {
-            handover.states.push(source.save()?);
+            source.save(&mut handover)?;
         }
         self.journals.iter_mut().try_for_each(|it| it.save(&mut handover))?;
         self.handovers.send(handover).map_err(|_| Error::failed("checkpoints have stopped"))

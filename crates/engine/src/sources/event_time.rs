@@ -77,6 +77,8 @@ pub(super) fn since(rows: Rows, column: usize, from: Option<Micros>) -> Result<R
 pub(super) struct Judged {
     pub rows: Rows,
     column: usize,
+    /// No row moves event time past its own.
+    arrivals: Option<Vec<Micros>>,
     pub max_time: Micros,
 }
 
@@ -84,7 +86,16 @@ impl Judged {
     pub fn new(rows: Rows, column: usize, horizon: Micros, rejects: &mut Rejects) -> Result<Self> {
         let max_time = max(times(&rows, column)).unwrap_or(Micros::MIN);
         if max_time <= horizon {
-            return Ok(Self { rows, column, max_time });
+            let arrivals = rows.arrivals();
+            let capped = |arrivals: &Vec<Micros>| {
+                let each = times(&rows, column)
+                    .iter()
+                    .zip(arrivals)
+                    .filter_map(|(time, it)| Some(time?.min(*it)));
+                each.max().unwrap_or(Micros::MIN)
+            };
+            let max_time = arrivals.as_ref().map_or(max_time, capped);
+            return Ok(Self { rows, column, arrivals, max_time });
         }
         let keep: BooleanBuffer =
             times(&rows, column).iter().map(|it| it.is_none_or(|it| it <= horizon)).collect();
@@ -112,7 +123,8 @@ impl Judged {
                 late.push((row, time, watermark));
             }
             if order == Order::Kept {
-                max_time = max_time.max(time);
+                max_time =
+                    max_time.max(self.arrivals.as_ref().map_or(time, |it| time.min(it[row])));
             }
         }
         let reject = |(row, time, watermark)| {

@@ -29,7 +29,7 @@ pub use self::lag::SourceMetrics;
 use self::partitions::{Lease, Partitions, Policy, Turn};
 pub use self::replay::Replay;
 use crate::Job;
-use crate::checkpoint::{Restored, RunLog, StateChange};
+use crate::checkpoint::{Handover, Restored, RunLog};
 use crate::plan::SourcePlan;
 
 pub(crate) struct SharedSource {
@@ -72,6 +72,7 @@ impl SharedSource {
         let (may_end, clock) = (!job.until_caught_up, job.policy.clock.clone());
         let (feed, is_timed) = (plan.feed.clone(), plan.is_timed());
         let source = &feed.table.source;
+        source.subscribe(&job.policy.pipeline, job.manifest.uuid)?;
         let listed = source.list()?;
         let mut partitions = Partitions::new(Policy {
             watermark: feed.table.watermark.filter(|_| is_timed),
@@ -91,6 +92,9 @@ impl SharedSource {
                 partitions.restore(key, position, max_time)
             })?;
         }
+        // A crash may have come between the last checkpoint and its acknowledgement.
+        let owed = source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1)));
+        owed.map_or(Ok(()), |it| job.runtime.block_on(it))?;
         for partition in &listed {
             partitions.offer(partition.clone());
         }
@@ -231,16 +235,27 @@ impl SharedSource {
     }
 
     /// Only between ticks, when every block that was cut has been processed.
-    pub fn save(&self) -> Result<StateChange> {
+    pub fn save(&self, handover: &mut Handover) -> Result<()> {
         let mut partitions = self.partitions.lock();
-        let changed = saved::batch(partitions.take_changed())?;
+        let changed = Vec::from_iter(partitions.take_changed());
+        let source = &self.feed.table.source;
+        handover
+            .acknowledgements
+            .extend(source.acknowledge(&mut changed.iter().map(|it| (it.0, it.1))));
+        let changed = saved::batch(changed.into_iter())?;
         let header = saved::Header {
             has_decoded: self.feed.has_decoded(),
-            anchor: self.feed.table.source.anchor(),
+            anchor: source.anchor(),
             pending: *self.pending.lock(),
         };
         let all = || Ok(saved::batch(partitions.positions())?.into_iter().collect());
-        self.log.lock().save(&header, changed, partitions.position_count(), all)
+        handover.states.push(self.log.lock().save(
+            &header,
+            changed,
+            partitions.position_count(),
+            all,
+        )?);
+        Ok(())
     }
 }
 

@@ -89,6 +89,48 @@ impl TextDecoder {
         self.wanted.clone()
     }
 
+    /// Decodes JSON records that come one by one, each on a line of `text`. There are `count` of them.
+    pub fn decode_lines(&self, text: &[u8], count: usize) -> Result<Lines> {
+        let (rows, good, bad, is_deleted) =
+            self.decode(text, &Framing::Json(json::Layout::Lines), None, count)?;
+        let bad = bad.into_iter().map(|(span, error)| (span.line as usize, error)).collect();
+        Ok(Lines { rows, lines: good.iter().map(|it| it.line as usize).collect(), bad, is_deleted })
+    }
+
+    fn decode(
+        &self,
+        text: &[u8],
+        framing: &Framing,
+        spans: Option<&[Range<usize>]>,
+        most_rows: usize,
+    ) -> Result<Parts> {
+        let most_rows = most_rows.min(self.max_rows + 1);
+        let mut rows = Rows {
+            columns: self.plans.iter().map(|plan| Column::new(plan, most_rows)).collect(),
+            good: Vec::with_capacity(most_rows),
+            bad: Vec::new(),
+            most_rows,
+            most_bytes: text.len(),
+        };
+        let settings = &self.settings;
+        let mut is_deleted = None;
+        match framing {
+            Framing::Json(_) if let Some(images) = &self.images => {
+                is_deleted = Some(debezium::decode_rows(text, spans, images, settings, &mut rows));
+            }
+            Framing::Json(_) => {
+                let members = Members::new(&self.keys);
+                json::decode_rows(text, spans, members, &settings.spelling, &mut rows);
+            }
+            Framing::Csv(header) => csv::decode_rows(text, header, &self.keys, settings, &mut rows),
+        }
+        let Rows { columns, good, bad, .. } = rows;
+        let columns = columns.into_iter().map(Column::finish).collect::<Result<_>>()?;
+        let options = RecordBatchOptions::new().with_row_count(Some(good.len()));
+        let rows = RecordBatch::try_new_with_options(self.wanted.clone(), columns, &options)?;
+        Ok((rows, good, bad, is_deleted))
+    }
+
     pub(crate) fn for_inference(format: Format, options: &TextOptions) -> Result<Self> {
         if format == Format::Parquet {
             return Err(Error::internal("Parquet can't be read as text"));
@@ -107,6 +149,19 @@ impl TextDecoder {
     }
 }
 
+/// The rows, where each lies, the bad records and, for change events, which rows go.
+type Parts = (RecordBatch, Vec<Span>, Vec<(Span, String)>, Option<Vec<bool>>);
+
+/// What became of some lines, which are counted from 0. A blank one is left out.
+pub struct Lines {
+    pub rows: RecordBatch,
+    /// Each row's line.
+    pub lines: Vec<usize>,
+    pub bad: Vec<(usize, String)>,
+    /// For change events, whether each row is the image of one that goes.
+    pub is_deleted: Option<Vec<bool>>,
+}
+
 /// Whole records, not yet decoded. There may be none, if only the position moved.
 pub struct Chunk {
     pub(super) name: Arc<str>,
@@ -122,33 +177,8 @@ pub struct Chunk {
 impl Chunk {
     pub fn decode(self) -> Result<(Decoded, Option<Places>)> {
         let Self { name, decoder, text, start, most_rows, framing, spans } = self;
-        let most_rows = most_rows.min(decoder.max_rows + 1);
-        let mut rows = Rows {
-            columns: decoder.plans.iter().map(|plan| Column::new(plan, most_rows)).collect(),
-            good: Vec::with_capacity(most_rows),
-            bad: Vec::new(),
-            most_rows,
-            most_bytes: text.len(),
-        };
-        let settings = &decoder.settings;
-        let mut is_deleted = None;
-        match &framing {
-            Framing::Json(_) if let Some(images) = &decoder.images => {
-                let spans = spans.as_deref();
-                is_deleted = Some(debezium::decode_rows(&text, spans, images, settings, &mut rows));
-            }
-            Framing::Json(_) => {
-                let members = Members::new(&decoder.keys);
-                json::decode_rows(&text, spans.as_deref(), members, &settings.spelling, &mut rows);
-            }
-            Framing::Csv(header) => {
-                csv::decode_rows(&text, header, &decoder.keys, settings, &mut rows)
-            }
-        }
-        let Rows { columns, good, bad, .. } = rows;
-        let columns = columns.into_iter().map(Column::finish).collect::<Result<_>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(good.len()));
-        let rows = RecordBatch::try_new_with_options(decoder.wanted.clone(), columns, &options)?;
+        let (rows, good, bad, is_deleted) =
+            decoder.decode(&text, &framing, spans.as_deref(), most_rows)?;
         let places = decoder.places.then(|| Places {
             lines: good.iter().map(|it| (start.line + u64::from(it.line) + 1) as i64).collect(),
             offsets: good.iter().map(|it| (start.offset + u64::from(it.start)) as i64).collect(),

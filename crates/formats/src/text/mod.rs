@@ -5,7 +5,7 @@ mod chunk;
 mod reader;
 mod stream;
 
-pub use chunk::{Chunk, Rows, TextDecoder};
+pub use chunk::{Chunk, Lines, Rows, TextDecoder};
 pub use reader::{Framing, TextPosition, TextReader};
 pub use stream::Input;
 

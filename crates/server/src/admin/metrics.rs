@@ -68,7 +68,44 @@ pub fn render(freshet: &Freshet) -> Result<String> {
     freshet.observe().iter().for_each(|it| pipeline(&mut all, it));
     freshet.load().iter().for_each(|it| server(&mut all, it));
     freshet.table_health().iter().for_each(|it| table(&mut all, it));
+    streams(&mut all, freshet);
     TextEncoder::new().encode_to_string(&Vec::from_iter(all.0.into_values()))
+}
+
+fn streams(all: &mut Families, freshet: &Freshet) {
+    let is_writable = freshet.is_server().then(|| f64::from(freshet.streams_trouble().is_none()));
+    all.add(
+        "streams_writable",
+        "0 while the streams can't be opened, or their disk fails.",
+        &[],
+        is_writable,
+    );
+    let (streams, cursors) = freshet.observe_streams();
+    for it in &streams {
+        let own = &[("stream", it.name.as_str())];
+        all.add(
+            "stream_records_total",
+            "Records that it has taken.",
+            own,
+            it.records_written as f64,
+        );
+        all.add(
+            "stream_size_bytes",
+            "What it keeps, on the disk and in the tier.",
+            own,
+            it.bytes as f64,
+        );
+        all.add("stream_tiered_bytes", "What it keeps in the tier.", own, it.tiered_bytes as f64);
+    }
+    for it in &cursors {
+        let own = &[("stream", it.stream.as_str()), ("cursor", &it.cursor)];
+        all.add(
+            "cursor_lag_records",
+            "Records that the cursor has yet to pass.",
+            own,
+            it.lag as f64,
+        );
+    }
 }
 
 fn table(all: &mut Families, it: &HealthRow) {

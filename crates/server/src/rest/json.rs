@@ -121,7 +121,7 @@ impl Document {
         let head = match &self.gives {
             Gives::Table => format!(r#"{{"columns":{},"rows":["#, json!(Vec::from_iter(columns))),
             Gives::Many(key, _) => format!(r#"{{"{key}":["#),
-            Gives::One(_) | Gives::Nothing => String::new(),
+            Gives::One(_) | Gives::Nothing | Gives::Other(..) => String::new(),
         };
         self.text.extend(head.bytes());
         self.is_open = true;

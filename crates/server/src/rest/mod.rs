@@ -2,11 +2,14 @@
 
 mod bodies;
 mod iceberg;
+mod ingest;
 mod json;
 mod openapi;
 mod problem;
 mod route;
 mod routes;
+mod streams;
+mod tail;
 
 use std::sync::Arc;
 
@@ -16,14 +19,16 @@ use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use axum::routing::{MethodFilter, get, on};
 use bytes::Bytes;
-use freshet_control::Principal;
+use freshet_control::{Principal, Session};
 use freshet_core::options::Size;
 use freshet_core::{Cause, Error, Result};
 use futures::{StreamExt, stream};
 use tonic::codegen::Service;
 
+use self::ingest::Room;
 pub use self::problem::Problem;
-use self::route::Route;
+use self::route::{Handler, Route, Visit};
+pub use self::tail::Follow;
 use crate::calls::{Answer, Caller};
 use crate::gate::Gate;
 use crate::http::{self, Peer, READ_TIMEOUT};
@@ -31,6 +36,7 @@ use crate::listener::Listener;
 use crate::{Shared, relay, status};
 
 const PREFIX: &str = "/api/v1";
+const DOOR: &str = "rest";
 const JSON: &str = "application/json";
 
 pub(crate) async fn serve(listener: Listener, shared: Shared) {
@@ -44,7 +50,7 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
 }
 
 fn router(shared: &Shared, url: Option<String>) -> Router {
-    let routes = routes::all();
+    let (routes, room) = (routes::all(), Room::new(shared.freshet.config().settings()));
     let document = Bytes::from(openapi::document(&routes, url).to_string());
     let describe = get(async move || respond(StatusCode::OK, JSON, document.into()));
     let router = routes.into_iter().fold(
@@ -52,9 +58,11 @@ fn router(shared: &Shared, url: Option<String>) -> Router {
         |router, route| {
             let (path, filter) =
                 (format!("{PREFIX}{}", route.path), MethodFilter::try_from(route.method.clone()));
-            let (route, shared) = (Arc::new(route), shared.clone());
+            let (route, shared, room) = (Arc::new(route), shared.clone(), room.clone());
             let handle = async move |request| {
-                answer(&route, &shared, request).await.unwrap_or_else(|it| refusal(&route, &it))
+                answer(&route, shared, room, request)
+                    .await
+                    .unwrap_or_else(|it| refusal(&route, &it))
             };
             router.route(&path, on(filter.unwrap_or(MethodFilter::GET), handle))
         },
@@ -102,24 +110,41 @@ async fn guarded(
         [
             (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
             (header::ACCESS_CONTROL_ALLOW_METHODS, text("GET, POST, PUT, DELETE")),
-            (header::ACCESS_CONTROL_ALLOW_HEADERS, text("authorization, content-type")),
+            (
+                header::ACCESS_CONTROL_ALLOW_HEADERS,
+                text(
+                    "authorization, content-type, content-encoding, idempotency-key, last-event-id",
+                ),
+            ),
             (header::ACCESS_CONTROL_EXPOSE_HEADERS, text("retry-after")),
         ]
     }));
     response
 }
 
-async fn answer(route: &Route, shared: &Shared, request: Request<Body>) -> Result<Response<Body>> {
+async fn answer(
+    route: &Route,
+    shared: Shared,
+    room: Room,
+    request: Request<Body>,
+) -> Result<Response<Body>> {
     let (mut head, body) = request.into_parts();
     let names = RawPathParams::from_request_parts(&mut head, &()).await.map_err(Error::invalid)?;
     let names = Vec::from_iter(names.iter().map(|it| it.1.to_owned()));
-    let body = read(body, shared.freshet.config().settings().api.max_body_size).await?;
-    let mut asks = (route.asks)(&names, &head.uri, &body)?;
     let principal = head
         .extensions
         .remove::<Principal>()
         .ok_or_else(|| Error::internal("a request has no principal"))?;
-    let caller = Caller::new(&shared.freshet, principal, "rest");
+    let asks = match &route.handler {
+        Handler::Asks(asks) => asks,
+        Handler::Direct(answer) => {
+            let session = Session::new(shared.freshet.clone(), principal, DOOR);
+            return answer(Visit { session, names, head, body, shared, room }).await;
+        }
+    };
+    let body = read(body, shared.freshet.config().settings().api.max_body_size).await?;
+    let mut asks = asks(&names, &head.uri, &body)?;
+    let caller = Caller::new(&shared.freshet, principal, DOOR);
     if head.headers.get(header::ACCEPT).is_some_and(|it| it == relay::MEDIA_TYPE) {
         return Ok(relayed(caller.ask(asks.remove(0))));
     }
@@ -139,31 +164,58 @@ fn refusal(route: &Route, error: &Error) -> Response<Body> {
 }
 
 async fn read(body: Body, limit: Size) -> Result<Vec<u8>> {
-    let (mut chunks, mut bytes, mut seen) = (body.into_data_stream(), Vec::new(), 0);
-    // One that is too large is read on for a while, since its sender would miss the refusal otherwise.
+    read_within(body, limit, (), |(), _| Ok(())).await.map(|it| it.0)
+}
+
+/// `grow` adds each piece's size to `share`, and may refuse it.
+async fn read_within<T>(
+    body: Body,
+    limit: Size,
+    share: T,
+    grow: impl Fn(&mut T, usize) -> Result<()>,
+) -> Result<(Vec<u8>, T)> {
+    let mut chunks = body.into_data_stream();
     let all = async {
-        while let Some(chunk) =
-            chunks.next().await.filter(|_| seen <= limit.bytes().saturating_mul(8))
-        {
+        let (mut bytes, mut share) = (Vec::new(), share);
+        while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|it| Error::invalid(format!("could not read the body: {it}")))?;
-            seen += chunk.len();
-            bytes.extend_from_slice(if seen <= limit.bytes() { &chunk } else { &[] });
+            if bytes.len() + chunk.len() > limit.bytes() {
+                return Err(too_large(limit));
+            }
+            grow(&mut share, chunk.len())?;
+            bytes.extend_from_slice(&chunk);
         }
-        Ok::<_, Error>(())
+        Ok((bytes, share))
     };
     let slow = |_| {
         Error::invalid(format!("the body took more than {READ_TIMEOUT:?} to arrive"))
             .because(Cause::TimedOut)
     };
-    tokio::time::timeout(READ_TIMEOUT, all).await.map_err(slow)??;
-    if seen > limit.bytes() {
-        return Err(Error::invalid(format!(
-            "the body is larger than `api.max-body-size`, {limit}"
-        ))
-        .because(Cause::TooLarge));
+    let read = tokio::time::timeout(READ_TIMEOUT, all).await.map_err(slow)?;
+    if read.is_err() {
+        drain(Body::from_stream(chunks)).await;
     }
-    Ok(bytes)
+    read
+}
+
+fn too_large(limit: Size) -> Error {
+    Error::invalid(format!("the body is larger than `api.max-body-size`, {limit}"))
+        .because(Cause::TooLarge)
+}
+
+/// Reads a body that is refused, for a while, since its sender would miss the refusal otherwise.
+async fn drain(body: Body) {
+    const MAX_BYTES: usize = 256 << 20;
+    let (mut chunks, mut seen) = (body.into_data_stream(), 0);
+    let all = async {
+        while seen < MAX_BYTES
+            && let Some(Ok(chunk)) = chunks.next().await
+        {
+            seen += chunk.len();
+        }
+    };
+    _ = tokio::time::timeout(READ_TIMEOUT, all).await;
 }
 
 fn relayed(answer: Answer) -> Response<Body> {

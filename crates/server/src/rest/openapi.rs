@@ -5,10 +5,10 @@ use freshet_control::answers::DESCRIPTION;
 use freshet_core::options::schema_of;
 use serde_json::{Map, Value, json};
 
-use super::route::{Gives, Route, has_body};
+use super::route::{Gives, Route};
 use super::{JSON, PREFIX, Problem, problem};
 
-const PROBLEMS: [(u16, &str); 10] = [
+const PROBLEMS: [(u16, &str); 11] = [
     (400, "The request or its SQL is wrong"),
     (401, "The key is missing or wrong"),
     (403, "It is denied"),
@@ -16,6 +16,7 @@ const PROBLEMS: [(u16, &str); 10] = [
     (408, "It took too long"),
     (409, "It conflicts with the object's state, or was cancelled"),
     (413, "The body is too large"),
+    (415, "The body has an unknown encoding"),
     (422, "It failed while it ran"),
     (429, "Too many are asking; see `Retry-After`"),
     (503, "The server or a system behind it is unavailable for now; see `Retry-After`"),
@@ -46,7 +47,7 @@ pub fn document(routes: &[Route], url: Option<String>) -> Value {
     })
 }
 
-fn bare(mut schema: schemars::Schema) -> Value {
+pub fn bare(mut schema: schemars::Schema) -> Value {
     schema.remove("$schema");
     schema.remove("title");
     schema.into()
@@ -56,11 +57,14 @@ fn operation(route: &Route) -> Value {
     let words = || route.path.split('/').filter(|it| !it.is_empty());
     let names = words().filter_map(|it| it.strip_prefix('{')?.strip_suffix('}'));
     let in_path = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string", "minLength": 1}});
-    let (mut parameters, input) = (Vec::from_iter(names.map(in_path)), bare(route.input.clone()));
+    let in_header = |(name, meaning): &(&str, &str)| json!({"name": name, "in": "header", "description": meaning, "schema": {"type": "string"}});
+    let mut parameters =
+        Vec::from_iter(names.map(in_path).chain(route.headers.iter().map(in_header)));
+    let media_type = if let Gives::Other(media_type, _) = route.gives { media_type } else { JSON };
     let mut responses = Map::new();
     responses.insert(
         route.status.as_str().into(),
-        json!({"description": "Done", "content": {JSON: {"schema": answer(&route.gives)}}}),
+        json!({"description": "Done", "content": {media_type: {"schema": answer(&route.gives)}}}),
     );
     responses.extend(PROBLEMS.map(|(status, _)| {
         (status.to_string(), json!({"$ref": format!("#/components/responses/{status}")}))
@@ -70,9 +74,11 @@ fn operation(route: &Route) -> Value {
         .chain(words())
         .map(|it| it.replace(['{', '}'], "").to_lowercase());
     let mut operation = json!({"operationId": Vec::from_iter(id).join("_"), "summary": route.summary, "responses": responses});
-    if has_body(&route.method) {
-        operation["requestBody"] = json!({"required": input.get("required").is_some(), "content": {JSON: {"schema": input}}});
-    } else {
+    for (media_type, body) in &route.bodies {
+        operation["requestBody"]["required"] = body.get("required").is_some().into();
+        operation["requestBody"]["content"][media_type] = json!({"schema": bare(body.clone())});
+    }
+    if let Some(input) = route.query.clone().map(bare) {
         for (name, schema) in input["properties"].as_object().into_iter().flatten() {
             // A query has no null.
             let mut schema = schema.clone();
@@ -84,7 +90,7 @@ fn operation(route: &Route) -> Value {
     operation
 }
 
-fn object(properties: Value) -> Value {
+pub fn object(properties: Value) -> Value {
     let required = Vec::from_iter(properties.as_object().into_iter().flat_map(Map::keys));
     json!({"type": "object", "required": required, "properties": properties})
 }
@@ -100,12 +106,13 @@ fn answer(gives: &Gives) -> Value {
         Gives::One(columns) => row(columns),
         Gives::Many(key, columns) => object(json!({*key: list(row(columns))})),
         Gives::Nothing => object(json!({})),
+        Gives::Other(_, schema) => return schema.clone(),
     };
     schema["properties"]["notices"] = json!({"type": "array", "items": text, "description": "What there is to know, if anything."});
     schema
 }
 
-fn row(columns: &Schema) -> Value {
+pub fn row(columns: &Schema) -> Value {
     object(columns.fields().iter().map(|it| (it.name().clone(), column(it))).collect())
 }
 

@@ -1,4 +1,4 @@
-//! The routes. Each is one of the SQL commands, under another spelling.
+//! The routes. But for those of streams, each is one of the SQL commands, under another spelling.
 
 use freshet_control::answers::*;
 use freshet_control::{Apply, Script};
@@ -11,7 +11,10 @@ use super::route::{Gives, Route, many, one};
 use crate::calls::Ask;
 
 pub fn all() -> Vec<Route> {
-    [statements(), pipelines(), jobs(), others()].into_iter().flatten().collect()
+    [statements(), pipelines(), super::streams::routes(), jobs(), others()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn only(command: Command) -> Result<Vec<Ask>> {

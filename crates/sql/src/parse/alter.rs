@@ -1,6 +1,7 @@
-//! `ALTER`. Of a connection, a declared table or a view, it makes a new declaration of the old.
+//! `ALTER`. Of a connection, a declared table, a stream or a view, it makes a new declaration of the old.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use freshet_core::options::Options;
 use freshet_core::{Error, Result, did_you_mean};
 use itertools::Itertools;
 use serde_json::Value;
@@ -140,15 +141,24 @@ impl Alteration {
             }
             Self::Query(_) => return Err(Error::internal("only a view has a query")),
         }
-        let options =
-            options.iter().map(|(key, it)| format!("{} = {}", Planner::quoted(key), spell(it)));
-        let (options, mut text) = (format!("({})", { options }.join(", ")), old.text.clone());
+        let (options, mut text) = (spell_options(&options), old.text.clone());
         match with.span {
             Some(span) => text.replace_range(Lines::new(&old.text).range(span), &options),
             None => text += &format!(" WITH {options}"),
         }
         Ok(text)
     }
+}
+
+/// As they stand after `WITH` or `SET`.
+pub fn spell_options(options: &Options) -> String {
+    format!(
+        "({})",
+        options
+            .iter()
+            .map(|(key, it)| format!("{} = {}", Planner::quoted(key), spell(it)))
+            .join(", ")
+    )
 }
 
 fn spell(value: &Value) -> String {

@@ -18,6 +18,15 @@ impl Grammar<'_> {
             let if_exists = self.if_exists(replace)?;
             return Ok(Statement::CreateTable(Box::new(self.table(if_exists)?)));
         }
+        if self.eat("STREAM") {
+            let if_exists = self.if_exists(replace)?;
+            let table = CreateTable { is_stream: true, ..self.table(if_exists)? };
+            if table.query.is_some() {
+                let help = "declare its columns, and then `INSERT INTO` it";
+                return Err(not_built("CREATE STREAM … AS").with_help(help).at(table.name.span));
+            }
+            return Ok(Statement::CreateTable(Box::new(table)));
+        }
         if self.eat("VIEW") {
             let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
             let columns = if self.at_list() { self.list(Self::word)? } else { Vec::new() };
@@ -43,10 +52,10 @@ impl Grammar<'_> {
         }
         let next = self.0.peek_token().token.to_string().to_uppercase();
         let unknown =
-            self.expected("TABLE, VIEW, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
+            self.expected("TABLE, VIEW, STREAM, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
         let refusal = match next.as_str() {
             "MATERIALIZED" => not_built("CREATE MATERIALIZED VIEW"),
-            "STREAM" | "FUNCTION" => not_built(format!("CREATE {next}")),
+            "FUNCTION" => not_built("CREATE FUNCTION"),
             "SCHEMA" | "NAMESPACE" | "DATABASE" => not_built(format!("CREATE {next}"))
                 .with_help("leave it out: a namespace is created with its first table"),
             "EXTERNAL" => not_built("CREATE EXTERNAL TABLE")
@@ -75,6 +84,7 @@ impl Grammar<'_> {
     fn table(&mut self, if_exists: IfExists) -> Result<CreateTable> {
         let mut table = CreateTable {
             name: self.name()?,
+            is_stream: false,
             if_exists,
             columns: Vec::new(),
             key: Vec::new(),

@@ -17,6 +17,7 @@ mod text;
 mod travel;
 mod values;
 
+pub use alter::spell_options;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
@@ -24,7 +25,7 @@ use freshet_core::{Cause, Error, Result, Span};
 pub use modify::{Action, FILE, MODIFIED, Modify, POSITION, ROW_ID};
 pub(crate) use statement::Grammar;
 pub use syntax::*;
-pub use text::{Lines, hide_secrets, is_complete, literal, mentions, split};
+pub use text::{Lines, hide_secrets, is_complete, literal, mentions, split, words};
 pub use travel::AsOf;
 
 use crate::error;

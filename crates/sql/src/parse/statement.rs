@@ -145,10 +145,11 @@ impl Grammar<'_> {
     }
 
     pub fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
-        let kinds = [ObjectKind::Connection, ObjectKind::Table, ObjectKind::View];
+        let kinds =
+            [ObjectKind::Connection, ObjectKind::Table, ObjectKind::View, ObjectKind::Stream];
         kinds.into_iter().find(|kind| self.eat(&format!("{kind}{plural}"))).ok_or_else(|| {
             self.expected(&format!(
-                "TABLE{plural}, VIEW{plural} or CONNECTION{plural} after {verb}"
+                "TABLE{plural}, VIEW{plural}, STREAM{plural} or CONNECTION{plural} after {verb}"
             ))
         })
     }

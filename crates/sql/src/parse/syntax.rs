@@ -146,6 +146,7 @@ pub enum ObjectKind {
     Connection,
     Table,
     View,
+    Stream,
 }
 
 impl fmt::Display for ObjectKind {
@@ -154,6 +155,7 @@ impl fmt::Display for ObjectKind {
             Self::Connection => "connection",
             Self::Table => "table",
             Self::View => "view",
+            Self::Stream => "stream",
         })
     }
 }
@@ -240,6 +242,8 @@ pub struct CreateView {
 #[derive(Clone, Debug)]
 pub struct CreateTable {
     pub name: Name,
+    /// It is a `CREATE STREAM`.
+    pub is_stream: bool,
     pub if_exists: IfExists,
     pub columns: Vec<ColumnDef>,
     /// Its `PRIMARY KEY`; empty if it has none.

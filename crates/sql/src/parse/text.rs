@@ -87,6 +87,16 @@ pub fn mentions(text: &str, connection: &str) -> bool {
     })
 }
 
+/// All that could be a name in it, in lower case unless it is quoted.
+pub fn words(text: &str) -> Vec<String> {
+    let word = |it: Token| match it {
+        Token::Word(Word { value, quote_style: None, .. }) => Some(value.to_ascii_lowercase()),
+        Token::Word(Word { value, .. }) => Some(value),
+        _ => None,
+    };
+    super::tokenize(text).unwrap_or_default().into_iter().filter_map(|it| word(it.token)).collect()
+}
+
 /// Stars out the literal credentials of each connection and the value of each secret, leaving every
 /// other character where it is. The text need not parse: that is when it gets shown.
 pub fn hide_secrets(text: &str) -> String {

@@ -151,7 +151,14 @@ impl<'a> Checker<'a> {
     pub fn check_together(&self, steps: &[(ChangeRow, Step)]) -> Result<()> {
         let names = || {
             steps.iter().map(|(it, _)| {
-                (if it.kind == "view" { "table" } else { it.kind.as_str() }, &it.name)
+                (
+                    if ["view", "stream"].contains(&it.kind.as_str()) {
+                        "table"
+                    } else {
+                        it.kind.as_str()
+                    },
+                    &it.name,
+                )
             })
         };
         if let Some((kind, name)) = names().duplicates().next() {
@@ -214,7 +221,8 @@ impl<'a> Checker<'a> {
         for old in self
             .stored
             .iter()
-            .filter(|it| !is_declared(it))
+            // A stream holds data, as a lake table does.
+            .filter(|it| !is_declared(it) && usage::kind_of(it) != "stream")
             .sorted_by_key(|it| it.kind == CONNECTION)
         {
             let is_used = |step: &(ChangeRow, Step)| match &step.1 {

@@ -40,7 +40,7 @@ impl fmt::Display for Apply {
 
 rows! {
     pub struct ChangeRow {
-        /// `connection`, `table`, `view`, `lake table`, `secret`, `pipeline` or `job`.
+        /// `connection`, `table`, `stream`, `view`, `lake table`, `secret`, `pipeline` or `job`.
         kind: String,
         name: String,
         /// `create`, `update`, `drop` or `none`.
@@ -114,7 +114,7 @@ pub(crate) fn apply(
             CONNECTION => {
                 usage::tell_of_restarts(&stale(usage::of_connection(freshet, &row.name)?), reply)
             }
-            "table" | "view" => {
+            "table" | "view" | "stream" => {
                 usage::tell_of_deploys(&stale(usage::of_relation(freshet, &row.name)?), reply)
             }
             _ => {}

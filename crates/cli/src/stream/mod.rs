@@ -1,0 +1,156 @@
+//! `freshet stream produce` and `tail`, through a server or on the data directory.
+
+mod input;
+
+use std::io::{BufRead, BufReader, Write};
+use std::time::Duration;
+
+use backon::BlockingRetryable;
+use freshet_control::{Opened, Produce, Produced, Reply};
+use freshet_core::retry::backoff;
+use freshet_core::{Error, ErrorKind, Result};
+use freshet_server::Follow;
+use freshet_server::relay::Problem;
+use freshet_streams::StreamFormat;
+use reqwest::Method;
+use serde::Deserialize;
+use tokio::runtime::Runtime;
+use uuid::Uuid;
+
+use crate::Target;
+use crate::args::{ProduceArgs, TailArgs};
+use crate::remote::Remote;
+
+/// With the usual delays, that is about half a minute.
+const ATTEMPTS: usize = 10;
+const LAST_RECORDS: i64 = 10;
+
+enum Stream<'a> {
+    Here(Opened),
+    Server(&'a Remote, &'a str),
+}
+
+#[derive(Deserialize)]
+struct Description {
+    format: StreamFormat,
+}
+
+impl<'a> Stream<'a> {
+    fn open(target: &'a Target, name: &'a str, writes: bool) -> Result<Self> {
+        match target {
+            Target::Here(session) => {
+                session.open_streams().and_then(|()| session.stream(name, writes)).map(Self::Here)
+            }
+            Target::Server(remote) => {
+                freshet_log::check_name(name).map(|()| Self::Server(remote, name))
+            }
+        }
+    }
+}
+
+pub fn produce(
+    args: &ProduceArgs,
+    target: &Target,
+    runtime: &Runtime,
+    reply: &mut dyn Reply,
+) -> Result<()> {
+    let stream = Stream::open(target, &args.name, true)?;
+    let format = match &stream {
+        Stream::Here(opened) => opened.layout.format,
+        Stream::Server(remote, name) => {
+            remote
+                .json::<Description>(remote.request(Method::GET, &format!("streams/{name}")))?
+                .format
+        }
+    };
+    let how = Produce {
+        partition: args.partition,
+        key: args.key.clone(),
+        expected_offset: None,
+        envelope: args.envelope,
+    };
+    let mut stored = 0;
+    let sent = input::bodies(
+        args.file.as_deref(),
+        format == StreamFormat::Raw && !args.envelope,
+        |body, count| {
+            // With its key, a body can be sent again whatever became of it.
+            let key = Uuid::new_v4().to_string();
+            let send = || match &stream {
+                Stream::Here(opened) => runtime.block_on(opened.produce(opened.prepare(
+                    &how,
+                    &body,
+                    Some(key.clone()),
+                    |_| Ok(()),
+                )?)),
+                Stream::Server(remote, name) => {
+                    let request = remote
+                        .request(Method::POST, &format!("streams/{name}/records"))
+                        .query(&how);
+                    remote.json::<Produced>(
+                        request.header("Idempotency-Key", &key).body(body.clone()),
+                    )
+                }
+            };
+            let again =
+                |error: &Error, delay: Duration| tracing::warn!(%error, ?delay, "trying again");
+            send.retry(backoff(ATTEMPTS))
+                .when(|it| it.kind() == ErrorKind::Unavailable)
+                .notify(again)
+                .call()?;
+            stored += count;
+            Ok(())
+        },
+    );
+    reply.notice(&format!("{stored} records written to {}", args.name));
+    sent
+}
+
+pub fn tail(args: &TailArgs, target: &Target, runtime: &Runtime) -> Result<()> {
+    let asked = Follow {
+        partition: args.partition,
+        offset: args.offset.or(args.from.is_none().then_some(-LAST_RECORDS)),
+        time: args.from.clone(),
+        cursor: None,
+        follow: Some(!args.no_follow),
+    };
+    let (mut output, mut left) =
+        (std::io::stdout().lock(), args.limit.map_or(usize::MAX, usize::from));
+    // False once enough have been printed.
+    let mut print = |record: &[u8]| {
+        output.write_all(&[record, b"\n"].concat())?;
+        left -= 1;
+        Ok::<_, Error>(left > 0)
+    };
+    match Stream::open(target, &args.name, false)? {
+        Stream::Here(opened) => runtime.block_on(async {
+            let mut tail = opened.tail(asked.partition, &asked.place(), None, false).await?;
+            while let Some(event) = tail.next().await? {
+                for (_, record) in event.records {
+                    if !print(&record)? {
+                        return Ok(());
+                    }
+                }
+            }
+            Ok(())
+        }),
+        Stream::Server(remote, name) => {
+            let events = remote
+                .open(remote.request(Method::GET, &format!("streams/{name}/tail")).query(&asked))?;
+            let mut is_error = false;
+            for line in BufReader::new(events).split(b'\n') {
+                let line =
+                    line.map_err(|it| Error::unavailable(format!("the server has gone: {it}")))?;
+                match line.strip_prefix(b"data: ") {
+                    Some(problem) if is_error => {
+                        return Err(serde_json::from_slice::<Problem>(problem)
+                            .map_or_else(Error::failed, Into::into));
+                    }
+                    Some(record) if !print(record)? => return Ok(()),
+                    _ => is_error = line == b"event: error",
+                }
+            }
+            if args.no_follow { Ok(()) } else { Err(Error::unavailable("the server has stopped")) }
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! A stream as a sink. Writers stage batches in *parts*, and a commit moves those into the stream in one step.
+//!
+//! A part is batches, each after its partition and its length as big-endian `u32`s.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use bytes::{Buf, Bytes};
+use freshet_core::sink::{Changes, Commit, Prepared, Sink, SinkWriter, Target, WriteRequest};
+use freshet_core::{Error, Result};
+use freshet_log::{Batch, Stream};
+use freshet_store::Store;
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::decode::is_raw;
+use crate::options::Delivery;
+use crate::writer::Writer;
+use crate::{Layout, StreamFormat, StreamOptions, StreamTable};
+
+/// The folder of statements' parts, beside each pipeline's. No pipeline's name begins with a dot.
+pub const STATEMENTS: &str = ".statements";
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Work {
+    format: u32,
+    parts: Vec<String>,
+}
+
+pub struct StreamSink {
+    table: StreamTable,
+    columns: SchemaRef,
+    key: Vec<usize>,
+    waits: bool,
+}
+
+pub fn prepared(parts: Vec<String>) -> Result<Prepared> {
+    serde_json::to_value(Work { format: FORMAT, parts }).map(Prepared).map_err(Error::internal)
+}
+
+pub fn write_part(batches: &[(u32, Batch)]) -> Bytes {
+    let mut part = Vec::with_capacity(batches.iter().map(|it| it.1.bytes().len() + 8).sum());
+    for (partition, batch) in batches {
+        part.extend([*partition, batch.bytes().len() as u32].map(u32::to_be_bytes).as_flattened());
+        part.extend_from_slice(batch.bytes());
+    }
+    part.into()
+}
+
+async fn read_part(store: Store, name: String) -> Result<Vec<Result<(u32, Batch)>>> {
+    let unfit = |why| Error::data(why).context(store.child(&name).location());
+    let (mut part, mut batches) =
+        (store.get(&name).await?.ok_or_else(|| unfit("it is missing"))?, Vec::new());
+    while !part.is_empty() {
+        let header = part
+            .try_get_u32()
+            .ok()
+            .zip(part.try_get_u32().ok())
+            .filter(|it| it.1 as usize <= part.len());
+        let batch = header.and_then(|(partition, length)| {
+            Some((partition, Batch::parse(part.split_to(length as usize)).ok()?))
+        });
+        batches.push(Ok(batch.ok_or_else(|| unfit("it is damaged"))?));
+    }
+    Ok(batches)
+}
+
+impl StreamSink {
+    pub fn new(
+        mut table: StreamTable,
+        columns: SchemaRef,
+        options: &StreamOptions,
+    ) -> Result<Self> {
+        if !table.has_columns {
+            table.layout = Layout { format: StreamFormat::Raw, key: Vec::new() };
+        }
+        if table.layout.format == StreamFormat::Raw && !is_raw(&columns) {
+            return Err(Error::invalid(format!(
+                "{} is a raw stream, and takes one VARCHAR or BYTEA column",
+                table.stream
+            )));
+        }
+        let position = |name: &String| {
+            let found = columns.index_of(name).ok().or_else(|| {
+                columns.fields().iter().position(|it| it.name().eq_ignore_ascii_case(name))
+            });
+            found.ok_or_else(|| {
+                Error::invalid(format!("option `key`: there is no stored column `{name}`"))
+            })
+        };
+        let key = table.layout.key.iter().map(position).try_collect()?;
+        Ok(Self { table, columns, key, waits: options.delivery != Some(Delivery::AtLeastOnce) })
+    }
+
+    async fn find(&self) -> Result<Option<Arc<dyn Stream>>> {
+        let find = self.table.find.clone();
+        self.table.runtime.spawn_blocking(move || find()).await?
+    }
+
+    async fn get(&self) -> Result<Arc<dyn Stream>> {
+        let table = self.table.clone();
+        self.table.runtime.spawn_blocking(move || table.get()).await?
+    }
+
+    /// A pipeline may write one stream under two names, and commits to each apart.
+    fn writer(&self, pipeline: &str) -> String {
+        format!("{pipeline}/{}", self.table.table)
+    }
+
+    fn staging(&self, pipeline: Option<&str>) -> Store {
+        let table = self.table.table.replace('%', "%25").replace('/', "%2F");
+        self.table.staging.child(pipeline.unwrap_or(STATEMENTS)).child(&table)
+    }
+}
+
+#[async_trait]
+impl Sink for StreamSink {
+    fn schema(&self) -> SchemaRef {
+        self.columns.clone()
+    }
+
+    fn describe(&self) -> String {
+        format!(
+            "the stream {}, {}",
+            self.table.stream,
+            if self.waits { "exactly once" } else { "at least once" }
+        )
+    }
+
+    fn is_stored(&self) -> bool {
+        true
+    }
+
+    fn is_ordered(&self) -> bool {
+        true
+    }
+
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        let names = |key: &[usize]| key.iter().map(|it| self.columns.field(*it).name()).join(", ");
+        let help = match (changes, self.table.layout.format) {
+            (Changes::Appends, _) => return Ok(()),
+            // The stream's key may have further columns, as long as it tells the rows apart.
+            (Changes::Keyed(key), _)
+                if !self.key.is_empty() && key.iter().all(|it| self.key.contains(it)) =>
+            {
+                return Ok(());
+            }
+            (_, StreamFormat::DebeziumJson) if self.key.is_empty() => return Ok(()),
+            (Changes::Keyed(key), _) if !key.is_empty() => format!(
+                "give the stream `PRIMARY KEY ({})`, or select from `changes(…)`",
+                names(key)
+            ),
+            _ => {
+                "give the stream `format = 'debezium_json'` and no key, or select from `changes(…)`"
+                    .into()
+            }
+        };
+        Err(Error::invalid(
+            "the query's rows change, and this stream's key doesn't tell them apart",
+        )
+        .with_help(help))
+    }
+
+    async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {
+        let Some(stream) = self.find().await? else { return Ok(self.waits.then(Target::default)) };
+        let has_rows = stream.extents()?.iter().any(|it| it.end > it.start);
+        Ok(self.waits.then_some(Target {
+            exists: true,
+            created_here: false,
+            has_rows,
+            stamp: stream.stamp(&self.writer(pipeline))?,
+        }))
+    }
+
+    async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
+        if request.replace {
+            return Err(Error::invalid("a stream's records can't be replaced")
+                .with_help("add to it with `INSERT INTO`"));
+        }
+        let (stream, staging) = (self.get().await?, self.staging(request.pipeline.as_deref()));
+        stream.check_writable(false)?;
+        // What a checkpoint holds has been committed by now.
+        for name in if request.pipeline.is_some() { staging.list().await? } else { Vec::new() } {
+            staging.delete(&name).await?;
+        }
+        let staging = (self.waits || request.pipeline.is_none()).then_some(staging);
+        let writer = |nth| {
+            Box::new(Writer::new(&self.table, stream.clone(), &self.key, staging.clone(), nth)) as _
+        };
+        Ok((0..request.writers as u32).map(writer).collect())
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let parts = |it: &Prepared| match Work::deserialize(&it.0) {
+            Ok(Work { format: FORMAT, parts }) => Ok(parts),
+            _ => Err(Error::failed(
+                "the rows for a stream were prepared by a newer version of Freshet",
+            )),
+        };
+        let parts: Vec<String> = commit.work.iter().map(parts).flatten_ok().try_collect()?;
+        let staging = self.staging(commit.pipeline.as_deref());
+        let store = staging.clone();
+        let batches = stream::iter(parts.clone())
+            .then(move |it| read_part(store.clone(), it))
+            .map_ok(stream::iter)
+            .try_flatten();
+        let own = Commit {
+            pipeline: commit.pipeline.as_deref().map(|it| self.writer(it)),
+            ..commit.clone()
+        };
+        let committed = self.get().await?.commit(&own, batches.boxed()).await;
+        for name in parts.iter().filter(|_| committed.is_ok() || commit.pipeline.is_none()) {
+            staging
+                .delete(name)
+                .await
+                .unwrap_or_else(|error| tracing::warn!(%error, "could not delete a staged file"));
+        }
+        committed
+    }
+}

@@ -1,0 +1,305 @@
+//! The data directory's durable streams.
+//!
+//! A stream is a stored declaration, like a table's, and the log has its records. One process at a time has
+//! the log: a server, or else the first command that needs it, until that ends.
+
+mod activity;
+mod declaration;
+mod door;
+mod reading;
+mod rows;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use freshet_core::{Cause, Error, ErrorKind, Result};
+use freshet_log::{Cursor, LocalLog, Log, Setup, Stream};
+use freshet_meta::Definition;
+use freshet_sql::parse::{CreateTable, Located};
+use freshet_store::Store;
+use freshet_streams::{Finder, Layout, STATEMENTS};
+use parking_lot::{Mutex, RwLock};
+
+pub(crate) use self::activity::{ACTIVITY, declaration as activity};
+pub(crate) use self::declaration::{Declaration, STREAM, of_definition};
+pub use self::door::{Opened, Produce, Produced, Written};
+pub use self::reading::{Event, Place, Tail};
+pub use self::rows::{CursorRow, PartitionRow, StreamRow};
+pub(crate) use self::rows::{cursors, partitions, streams};
+use crate::locks::{CHANGES, Lock, STREAMS};
+use crate::{Freshet, server_of};
+
+/// Within the data directory.
+pub(crate) const FOLDER: &str = "streams";
+/// For another command to be done with the log.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Streams {
+    open: OnceLock<Open>,
+    /// Held while the log is opened. It keeps why that last failed.
+    opening: Mutex<Option<Error>>,
+    /// Held while a stream's declaration changes.
+    changing: Mutex<()>,
+}
+
+pub(crate) struct Open {
+    log: Box<dyn Log>,
+    /// For each declared stream; or why its declaration doesn't hold under today's settings.
+    layouts: RwLock<BTreeMap<String, Result<Layout>>>,
+    _lock: Lock,
+}
+
+impl Open {
+    fn get(&self, name: &str) -> Result<Option<(Arc<dyn Stream>, Layout)>> {
+        let layout = self.layouts.read().get(name).cloned().transpose()?;
+        Ok(self.log.stream(name).zip(layout))
+    }
+}
+
+/// What it takes to open the log, apart from any one request.
+#[derive(Clone)]
+struct Opener {
+    streams: Arc<Streams>,
+    config: freshet_config::Config,
+    stores: freshet_store::Stores,
+    meta: freshet_meta::Meta,
+    clock: freshet_core::time::Clock,
+    is_server: bool,
+}
+
+impl Opener {
+    /// It blocks.
+    fn open(&self) -> Result<&Open> {
+        if let Some(open) = self.streams.open.get() {
+            return Ok(open);
+        }
+        let mut failure = self.streams.opening.lock();
+        match self.streams.open.get() {
+            Some(open) => Ok(open),
+            None if let Some(damage) =
+                failure.as_ref().filter(|it| it.kind() == ErrorKind::Data) =>
+            {
+                Err(damage.clone())
+            }
+            None => {
+                let opened = self.recover().map_err(|it| it.context("the streams can't be opened"));
+                *failure = opened.as_ref().err().cloned();
+                opened.map(|it| self.streams.open.get_or_init(|| it))
+            }
+        }
+    }
+
+    fn lock(&self) -> Result<Lock> {
+        let (data_dir, deadline) = (&self.config.settings().data_dir, Instant::now() + PATIENCE);
+        loop {
+            if let Some(lock) = Lock::exclusive(data_dir, STREAMS)? {
+                return Ok(lock);
+            } else if let Some(url) = server_of(data_dir).filter(|_| !self.is_server) {
+                let help =
+                    format!("add `--url {url}`; a pipeline runs on it with `freshet apply FILE`");
+                return Err(Error::invalid("the server has them")
+                    .with_help(help)
+                    .because(Cause::Conflict));
+            } else if Instant::now() > deadline {
+                return Err(Error::unavailable("another command has them")
+                    .with_help("several can share them through `freshet serve`"));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    fn recover(&self) -> Result<Open> {
+        let (settings, runtime, lock) =
+            (self.config.settings(), self.stores.runtime(), self.lock()?);
+        let data_dir = settings.data_dir.clone();
+        let log = LocalLog::open(Setup {
+            folder: data_dir.join(FOLDER),
+            settings: settings.streams.clone(),
+            disk: self.stores.disk().clone(),
+            stores: self.stores.clone(),
+            clock: self.clock.clone(),
+            keep_still: Box::new(move || Ok(Box::new(Lock::shared(&data_dir, CHANGES)?))),
+        })?;
+        // A stream's declaration holds no secret, so it is stored as it is.
+        let stored: Vec<Definition> = runtime.block_on(self.meta.list(&[]))?;
+        let mut layouts = BTreeMap::new();
+        for table in stored.iter().filter_map(of_definition).chain(activity::table()) {
+            let name = table.name.to_string();
+            let declared = Declaration::of(&table, settings)
+                .and_then(|it| runtime.block_on(log.declare(&name, it.policy)).map(|_| it.layout));
+            let declared =
+                declared.map_err(|it| it.without_span().context(format!("the stream {name}")));
+            layouts.insert(
+                name,
+                declared.inspect_err(|error| tracing::warn!(%error, "a stream is out of use")),
+            );
+        }
+        delete_all(&staging(&self.stores, settings)?.child(STATEMENTS), runtime);
+        Ok(Open { log: Box::new(log), layouts: layouts.into(), _lock: lock })
+    }
+}
+
+fn staging(stores: &freshet_store::Stores, settings: &freshet_config::Settings) -> Result<Store> {
+    stores.open(&settings.data_dir.join("staged").to_string_lossy())
+}
+
+/// Nothing refers to what is staged there, so a failure only wastes space.
+fn delete_all(staged: &Store, runtime: &tokio::runtime::Handle) {
+    let names = runtime.block_on(staged.list()).unwrap_or_default();
+    names.iter().for_each(|it| _ = runtime.block_on(staged.delete(it)));
+}
+
+impl Freshet {
+    fn opener(&self) -> Opener {
+        let (streams, config, stores) =
+            (self.streams.clone(), self.config.clone(), self.stores.clone());
+        Opener {
+            streams,
+            config,
+            stores,
+            meta: self.meta.clone(),
+            clock: self.clock.clone(),
+            is_server: self.is_server(),
+        }
+    }
+
+    /// Opens the log, unless this process has it already.
+    pub fn open_streams(&self) -> Result<()> {
+        self.opener().open().map(drop)
+    }
+
+    /// Flushes the log, if this process has it.
+    pub fn close_streams(&self) {
+        self.streams.open.get().inspect(|it| it.log.close());
+    }
+
+    /// It doesn't block.
+    fn opened(&self) -> Result<&Open> {
+        self.streams.open.get().ok_or_else(|| {
+            let failure = self.streams.opening.try_lock().and_then(|it| it.clone());
+            failure
+                .unwrap_or(Error::unavailable("the streams are not open yet"))
+                .with_kind(ErrorKind::Unavailable)
+        })
+    }
+
+    /// Why streams can't be written, if they can't.
+    pub fn streams_trouble(&self) -> Option<String> {
+        self.opened().map_or_else(|it| Some(it.to_string()), |it| it.log.trouble())
+    }
+
+    pub(crate) fn stream_finder(&self, name: &str) -> Finder {
+        let (opener, name) = (self.opener(), name.to_owned());
+        Arc::new(move || Ok(opener.open()?.get(&name)?.map(|it| it.0)))
+    }
+
+    pub(crate) fn stream_staging(&self) -> Result<Store> {
+        staging(&self.stores, self.config.settings())
+    }
+
+    /// Refuses a declaration that can't take the place of the one that its stream has.
+    pub(crate) fn check_stream(&self, table: &CreateTable) -> Result<()> {
+        let (name, declaration) =
+            (table.name.to_string(), Declaration::of(table, self.config.settings())?);
+        freshet_log::check_name(&name)?;
+        if name.starts_with("__") {
+            return Err(Error::invalid("streams whose names begin with `__` are Freshet's own"));
+        }
+        let found = self.streams.open.get().and_then(|it| it.log.stream(&name));
+        declaration.policy.check_growth(&name, found.map_or(Ok(0), |it| it.partitions())?)
+    }
+
+    /// Gives the log a stream, or its new policy, and then has `store` keep its declaration.
+    pub(crate) fn define_stream(
+        &self,
+        table: &CreateTable,
+        sql: &str,
+        store: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.open_streams()?;
+        let (_alone, open, name) =
+            (self.streams.changing.lock(), self.opened()?, table.name.to_string());
+        let Declaration { policy, layout, .. } = Declaration::of(table, self.config.settings())?;
+        let old = open.log.stream(&name).map(|it| it.policy());
+        self.wait(open.log.declare(&name, policy))?;
+        if let Err(error) = store() {
+            old.map(|it| {
+                self.wait(
+                    open.log
+                        .declare(&name, freshet_log::Policy { partitions: None, ..(*it).clone() }),
+                )
+            });
+            return Err(error);
+        }
+        let is_new = open.layouts.write().insert(name.clone(), Ok(layout)).is_none();
+        self.announce(STREAM, &name, if is_new { "created" } else { "altered" }, Some(sql));
+        Ok(())
+    }
+
+    /// Its records go first: after a crash in between, it is empty, and can be dropped again.
+    pub(crate) fn undefine_stream(
+        &self,
+        name: &str,
+        forget: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.open_streams()?;
+        let (_alone, open) = (self.streams.changing.lock(), self.opened()?);
+        self.wait(open.log.remove(name))?;
+        forget()?;
+        open.layouts.write().remove(name);
+        self.announce(STREAM, name, "dropped", None);
+        Ok(())
+    }
+
+    /// Creates a stream that a pipeline's script declares, unless it exists.
+    pub(crate) fn ensure_stream(&self, located: &Located) -> Result<()> {
+        let new = crate::scope::definition_of(located)?;
+        match self
+            .definitions()?
+            .into_iter()
+            .find(|it| (&it.kind, &it.name) == (&new.kind, &new.name))
+        {
+            None => self.define(new),
+            Some(old) if of_definition(&old).is_none() => {
+                Err(Error::invalid(format!("{} exists, and is no stream", old.name))
+                    .because(Cause::Conflict))
+            }
+            Some(old) if crate::deploy::is_same_sql(&old.sql, &new.sql) => Ok(()),
+            Some(old) => {
+                tracing::warn!(
+                    "the stream {} exists, and is kept as it is declared there, not as in this script",
+                    old.name
+                );
+                Ok(())
+            }
+        }
+    }
+
+    /// Frees what a pipeline holds of streams, but for the cursors that are `kept`.
+    pub(crate) fn release_streams(&self, pipeline: &str, kept: &[(String, String)]) -> Result<()> {
+        let Some(open) = self.streams.open.get() else { return Ok(()) };
+        let own = format!("{}{pipeline}/", Cursor::PIPELINE);
+        for stream in open.log.streams() {
+            let is_kept =
+                |cursor: &String| kept.iter().any(|it| it.0 == stream.name() && it.1 == *cursor);
+            let cursors = stream.cursors().unwrap_or_default().into_iter().map(|it| it.0);
+            cursors
+                .filter(|it| it.starts_with(&own) && !is_kept(it))
+                .try_for_each(|it| self.wait(stream.drop_cursor(&it)))?;
+        }
+        Ok(())
+    }
+
+    /// For a pipeline that is dropped.
+    pub(crate) fn leave_streams(&self, pipeline: &str) -> Result<()> {
+        if self.config.settings().data_dir.join(FOLDER).exists()
+            && let Err(error) = self.open_streams()
+        {
+            tracing::warn!(%error, "any cursors that it has on streams stay");
+        }
+        delete_all(&self.stream_staging()?.child(pipeline), &self.around.runtime);
+        self.release_streams(pipeline, &[])
+    }
+}

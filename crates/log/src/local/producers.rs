@@ -1,0 +1,110 @@
+//! What a partition remembers of Kafka's idempotent producers, to tell a retry from a new batch.
+//!
+//! A producer's id is the time at which it was given, in microseconds.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use freshet_core::time::Micros;
+use serde::{Deserialize, Serialize};
+
+use crate::batch::Producer;
+use crate::{Appended, Batch, Offset};
+
+/// A producer has no more batches under way.
+const BATCHES_KEPT: usize = 5;
+/// One that has been silent for a day is forgotten.
+const MEMORY: Micros = 86_400_000_000;
+/// Past so many in a partition, so is the one that has been silent for longest.
+const MAX_PRODUCERS: usize = 10_000;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Producers(BTreeMap<i64, Session>);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Session {
+    epoch: i16,
+    arrived: Micros,
+    /// The first and last sequence numbers of its last batches, and their offsets.
+    batches: VecDeque<((i32, i32), Offset)>,
+}
+
+impl Producers {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, id: i64) -> Option<&Session> {
+        self.0.get(&id)
+    }
+
+    pub fn note(&mut self, batch: &Batch) {
+        let Some(producer) = batch.producer() else { return };
+        self.0.entry(producer.id).or_default().note(producer, batch.first(), batch.arrived);
+        if self.0.len() > MAX_PRODUCERS {
+            let oldest = self.0.iter().min_by_key(|it| it.1.arrived).map(|it| *it.0);
+            oldest.map(|it| self.0.remove(&it));
+        }
+    }
+
+    pub fn expire(&mut self, now: Micros) {
+        self.0.retain(|_, it| now - it.arrived < MEMORY);
+    }
+}
+
+impl Session {
+    pub fn note(&mut self, producer: Producer, offset: Offset, arrived: Micros) {
+        if producer.epoch != self.epoch {
+            self.batches.clear();
+        }
+        self.batches.drain(..self.batches.len().saturating_sub(BATCHES_KEPT - 1));
+        self.batches.push_back((producer.sequences, offset));
+        (self.epoch, self.arrived) = (producer.epoch, arrived);
+    }
+}
+
+/// Why a batch must not be stored, if it mustn't.
+///
+/// An unknown producer may have been forgotten, and then goes on from any number. But one that is younger
+/// than the stream and than our memory has lost its first batch, which its second must not overtake.
+pub fn judge(
+    known: Option<&Session>,
+    new: Producer,
+    created_at: Micros,
+    now: Micros,
+) -> Option<Appended> {
+    let expected = match known {
+        None if new.id < created_at.max(now - MEMORY) => return None,
+        Some(known) if new.epoch < known.epoch => return Some(Appended::StaleEpoch),
+        Some(known) if new.epoch == known.epoch => {
+            if let Some((_, offset)) = known.batches.iter().find(|it| it.0 == new.sequences) {
+                return Some(Appended::Repeated(Some(*offset)));
+            }
+            known.batches.back().map_or(0, |it| it.0.1.checked_add(1).unwrap_or(0))
+        }
+        _ => 0,
+    };
+    (new.sequences.0 != expected).then_some(Appended::OutOfOrder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_new_only_right_after_its_producers_last() {
+        let batch = |epoch, first, last| Producer { id: 100, epoch, sequences: (first, last) };
+        let mut known = Session::default();
+        known.note(batch(1, 0, 4), 20, 100);
+        known.note(batch(1, 5, i32::MAX), 25, 100);
+        let of_known = |it| judge(Some(&known), it, 0, 200);
+        assert_eq!(of_known(batch(1, 0, 4)), Some(Appended::Repeated(Some(20))));
+        assert_eq!(of_known(batch(1, 0, 9)), None);
+        assert_eq!(of_known(batch(1, 7, 9)), Some(Appended::OutOfOrder));
+        assert_eq!(of_known(batch(0, 0, 9)), Some(Appended::StaleEpoch));
+        assert_eq!(of_known(batch(2, 0, 4)), None);
+        assert_eq!(of_known(batch(2, 5, 6)), Some(Appended::OutOfOrder));
+        assert_eq!(judge(None, batch(0, 5, 6), 0, 200), Some(Appended::OutOfOrder));
+        assert_eq!(judge(None, batch(0, 5, 6), 150, 200), None);
+        assert_eq!(judge(None, batch(0, 5, 6), 0, 200 + MEMORY), None);
+    }
+}

@@ -1,0 +1,401 @@
+"""Durable streams over HTTP, in SQL and on the command line."""
+
+import gzip
+import json
+import resource
+import shutil
+import signal
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import requests
+
+from conftest import Bucket
+from harness import DEADLINE, Project, Row, jsonl, until
+from served import Served, serving
+
+CLICKS = "CREATE STREAM s (n BIGINT, url VARCHAR)"
+QUICK: dict[str, object] = {"streams.cleaner-interval": "50ms"}
+
+
+def numbers(ns: range) -> str:
+    return jsonl({"n": n} for n in ns)
+
+
+def values(server: Served, query: str = "", stream: str = "s") -> list[object]:
+    return [it["value"] for it in server.call(f"GET /streams/{stream}/records?{query}")["records"]]
+
+
+def events(response: requests.Response) -> Iterator[dict[str, str]]:
+    event: dict[str, str] = {}
+    for line in response.iter_lines(chunk_size=None):
+        if line:
+            event.update([line.decode().split(": ", 1)])
+        elif event:
+            yield event
+            event = {}
+
+
+def test_each_spelling_of_a_body_gives_the_same_records(server: Served) -> None:
+    server.sql(CLICKS)
+    rows = [{"n": 1, "url": "ä\n"}, {"n": 9007199254740993}]
+    bodies = [jsonl(rows), json.dumps(rows), json.dumps(rows, indent=2), "\ufeff" + jsonl(rows).replace("\n", "\r\n\r\n"),
+              "".join(json.dumps(it, indent=1) for it in rows)]
+    for body in bodies:
+        assert server.produce("s", body)["records"] == 2
+    zipped = gzip.compress(jsonl(rows[:1]).encode()) + gzip.compress(jsonl(rows[1:]).encode())
+    written = server.produce("s", zipped, {"Content-Encoding": "gzip"})
+    assert written == {"records": 2, "duplicate": False, "offsets": [{"partition": 0, "first": 10, "last": 11}]}
+    assert values(server) == rows * 6
+    assert server.sql("SELECT * FROM s") == [{"url": None} | it for it in rows] * 6
+
+
+def test_a_request_is_stored_whole_or_not_at_all(project: Project) -> None:
+    with serving(project, {"api.max-body-size": "1MiB"}) as server:
+        server.sql(f"{CLICKS} WITH (partitions = 4, key = 'n')")
+        good, zipped = numbers(range(100)), {"Content-Encoding": "gzip"}
+        refusals = [
+            (good + "{broken\n", {}, 400, "line 101"),
+            (good.encode() + b'"\xff"', {}, 400, "line 101"),
+            (gzip.compress(good.encode())[:-9], zipped, 400, "gzip"),
+            (good * 2000, {}, 413, "max-body-size"),
+            (gzip.compress(b" " * 50_000_000), zipped, 413, "decompressed"),
+            (good, {"Content-Encoding": "br"}, 415, "gzip"),
+            (good, {"Idempotency-Key": "k" * 2000}, 400, "Idempotency-Key"),
+        ]
+        for body, headers, status, words in refusals:
+            assert words in server.produce("s", body, headers, status)["detail"]
+        assert "partition 7" in server.produce("s?envelope=true", '{"value": 1} {"value": 1, "partition": 7}', status=404)["detail"]
+        assert "did you mean `s`" in server.produce("ss", good, status=404)["help"]
+        assert server.value("SELECT count(*) FROM s") == 0
+        assert len(server.produce("s", good)["offsets"]) == 4
+
+
+def test_an_idempotency_key_survives_a_kill_and_a_stop(server: Served) -> None:
+    server.sql(f"{CLICKS}; CREATE STREAM other")
+    for how in None, signal.SIGKILL, signal.SIGTERM:
+        if how:
+            server.restart(how)
+        assert server.produce("s", "1", {"Idempotency-Key": "a"})["duplicate"] == bool(how)
+    assert not server.produce("other", "1", {"Idempotency-Key": "a"})["duplicate"]
+    assert values(server) == [1]
+
+
+def test_reading_by_offset_time_and_cursor(server: Served) -> None:
+    server.sql(CLICKS)
+    server.produce("s?envelope=true", jsonl({"value": n, "timestamp": 1000 * n, "key": f"k{n}"} for n in range(10)))
+    page = server.call("GET /streams/s/records?partition=0&offset=3&limit=1")
+    record = {"partition": 0, "offset": 3, "timestamp": "1970-01-01T00:00:03.000Z", "key": "k3", "value": 3}
+    assert page == {"records": [record], "next_offset": 4, "end_offset": 10}
+    assert values(server, "time=1970-01-01T00:00:07.5Z") == values(server, "time=7001") == values(server, "offset=-2") == [8, 9]
+    assert values(server, "offset=99") == values(server, "time=15m") == []
+
+    assert server.call("PUT /streams/s/cursors/app", {"offsets": {"0": 7}})["lag"] == 3
+    server.call("PUT /streams/s/cursors/app", {"offsets": {"0": 11}}, 400)
+    server.call("PUT /streams/s/cursors/pipeline:p", {"time": "latest"}, 409)
+    server.restart()
+    assert values(server, "cursor=app") == [7, 8, 9]
+    assert server.sql("SELECT cursor, lag FROM system.cursors") == [{"cursor": "app", "lag": 3}]
+    assert server.metrics()['freshet_cursor_lag_records{stream="s",cursor="app"}'] == 3
+    server.call("DELETE /streams/s/cursors/app")
+    server.call("GET /streams/s/cursors/app", status=404)
+
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(requests.get, f"{server.url()}/api/v1/streams/s/records?offset=10&wait=50s")
+        server.produce("s", "10")
+        assert waiting.result().json()["next_offset"] == 11
+    server.call("DELETE /streams/s/records?before=9")
+    assert "0 to 8" in server.call("GET /streams/s/records?offset=0", status=409)["detail"]
+
+
+def test_what_is_read_can_be_written_again(server: Served) -> None:
+    server.sql("CREATE STREAM s; CREATE STREAM copy")
+    odd = [
+        {"key": "/w==", "key_encoding": "base64", "value": "/wA=", "value_encoding": "base64"},
+        {"key": "gone", "value": None, "headers": {"a": "1", "b": None}},
+        {"key": None, "value": "not JSON", "value_encoding": "text"},
+        {"key": "", "value": "a JSON string", "headers": {"a": "/w=="}, "headers_encoding": "base64"},
+    ]
+    server.produce("s?envelope=true", jsonl(odd))
+    read = server.call("GET /streams/s/records")["records"]
+    assert all(given.items() <= got.items() for given, got in zip(odd, read, strict=True))
+    server.produce("copy?envelope=true", jsonl(read))
+    assert server.call("GET /streams/copy/records")["records"] == read
+
+
+def test_a_tail_goes_on_from_its_last_event(server: Served) -> None:
+    server.sql(f"{CLICKS} WITH (partitions = 2)")
+    server.produce("s?partition=0", "0")
+    with server.send("GET /streams/s/tail", stream=True) as response:
+        tail = events(response)
+        assert next(tail) == {"id": "0:1,1:0"}
+        server.produce("s?partition=1", "1 2")
+        first = next(tail)
+    server.sql("ALTER STREAM s SET (partitions = 3)")
+    server.produce("s?partition=2", "3")
+    with server.send("GET /streams/s/tail", headers={"Last-Event-ID": first["id"]}, stream=True) as response:
+        tail = (it for it in events(response) if "data" in it)
+        assert [json.loads(it["data"])["value"] for it in (first, next(tail), next(tail))] == [1, 2, 3]
+        server.sql("DROP STREAM s")
+        assert next(tail)["event"] == "error"
+
+
+def test_expected_offsets_and_read_only(server: Served) -> None:
+    server.sql(f"{CLICKS} WITH (require_expected_offset = true)")
+    server.produce("s", "1", status=409)
+    server.produce("s?expected_offset=0", "1 2")
+    assert "is 2, and not 0" in server.produce("s?expected_offset=0", "3", status=409)["detail"]
+    server.sql("ALTER STREAM s RESET (require_expected_offset); ALTER STREAM s SET (read_only = true)")
+    assert "read-only" in server.produce("s", "3", status=409)["detail"]
+    assert "read-only" in server.refusal("INSERT INTO s VALUES (3, 'a')", 409)
+    server.sql("ALTER STREAM s SET (read_only = false); ALTER SYSTEM MAINTENANCE ON")
+    server.produce("s", "3", status=503)
+    assert values(server) == [1, 2]
+
+
+def test_a_full_disk_refuses_writes_and_loses_none(project: Project) -> None:
+    # Files may grow no further, and the signal for that is ignored here, as it is in a child of Python's.
+    with serving(project) as server:
+        server.sql(CLICKS)
+        server.produce("s", numbers(range(10)))
+        server.stop()
+        server.start(restore_signals=False)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        refusal = server.send("POST /streams/s/records", data=numbers(range(20_000)))
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "5")
+        assert server.metrics()["freshet_streams_writable"] == 0
+        assert len(values(server)) == 10
+        server.produce("s", numbers(range(10, 20)))
+        server.restart()
+        assert values(server) == [{"n": n} for n in range(20)]
+
+
+def test_a_flood_gets_429s_and_only_what_got_200_is_stored(project: Project) -> None:
+    with serving(project, {"api.max-body-size": "1MiB", "streams.max-buffer": "1MiB"}) as server:
+        server.sql(CLICKS)
+        body, url = jsonl([{"url": "x" * 1000}] * 900), f"{server.url()}/api/v1/streams/s/records"
+        with ThreadPoolExecutor(32) as pool:
+            answers = list(pool.map(lambda _: requests.post(url, body, timeout=DEADLINE), range(200)))
+        assert {(it.status_code, "retry-after" in it.headers) for it in answers} == {(200, False), (429, True)}
+        assert server.value("SELECT records FROM system.streams WHERE name = 's'") == 900 * sum(it.ok for it in answers)
+
+
+def test_a_record_that_does_not_fit_is_a_reject_and_can_be_replayed(server: Served) -> None:
+    server.sql(f"{CLICKS}; CREATE PIPELINE p AS CREATE TABLE copy AS SELECT n, 10 / n AS x FROM s")
+    server.produce("s", '{"n": 1} {"n": 1.5} 42 {"n": 0}')
+    odd = [{"value": it, "value_encoding": "text"} for it in ['{"n":', '{"n": 2} x', " ", '{\n"n": 5\n}']]
+    server.produce("s?envelope=true", jsonl([*odd, {"value": None}]))
+    server.until(rows_read=8)
+    assert server.project.column("public.copy", "n") == [1, 5]
+    reasons = {1: "decode", 2: "decode", 3: "expression", 4: "decode", 5: "decode", 6: "decode"}
+    assert server.project.rejects() == [(f"s/0@{offset}", it) for offset, it in reasons.items()]
+    assert "s/0@1" in server.refusal("SELECT n FROM s", 422)
+    mended = """SELECT source, position, '{"n": 2}' AS payload FROM lake.freshet.rejects WHERE position = 's/0@1'"""
+    server.cli("pipeline", "replay", "p", "--query", mended)
+    until(lambda: server.project.count("public.copy") == 3)
+
+
+def test_a_query_reads_only_the_offsets_and_times_that_it_asks_for(server: Served) -> None:
+    server.sql("""CREATE STREAM s (n BIGINT NOT NULL, o BIGINT METADATA FROM 'offset', t TIMESTAMP METADATA FROM 'timestamp',
+        p BIGINT METADATA FROM 'partition', h METADATA FROM 'headers') WITH (partitions = 2)""")
+    for n, value in enumerate(["bad", {"n": 1}, {"n": 2}, "bad"]):
+        server.produce("s?envelope=true&partition=0", jsonl([{"value": value, "timestamp": 1000 * n, "headers": {"a": "b"}}]))
+    server.produce("s?partition=1", "0 1 2")
+    # A bad record that was read would fail the query.
+    for where in "o > 0 AND o < 3", "o IN (1, 2)", "t BETWEEN '1970-01-01 00:00:01' AND '1970-01-01 00:00:02'":
+        assert server.sql(f"SELECT n, h['a'] AS a FROM s WHERE p = 0 AND {where}") == [{"n": n, "a": "b"} for n in (1, 2)]
+    assert server.value('SELECT n FROM "s$records" WHERE _partition = 0 AND _offset = 2') == 2
+
+
+def test_an_updating_result_goes_through_a_keyed_stream(server: Served) -> None:
+    totals = "SELECT url, sum(n) AS total FROM s GROUP BY url HAVING sum(n) > 0"
+    server.sql(f"""{CLICKS}; CREATE STREAM plain (url VARCHAR, total BIGINT);
+        CREATE STREAM totals (url VARCHAR PRIMARY KEY, total BIGINT) WITH (partitions = 3, compact = true);
+        CREATE STREAM changes (url VARCHAR, total BIGINT) WITH (format = 'debezium_json')""")
+    assert "PRIMARY KEY (url)" in server.refusal(f"CREATE PIPELINE p AS INSERT INTO plain {totals}")
+    assert "its own records" in server.refusal("CREATE PIPELINE p AS INSERT INTO s SELECT * FROM s")
+    server.deploy(f"INSERT INTO totals {totals}; INSERT INTO changes {totals}")
+    server.deploy("CREATE TABLE copy AS SELECT * FROM totals", "q")
+    for rows, expected in [({"a": 1, "b": 2}, {"a": 1, "b": 2}), ({"a": -1, "b": 3}, {"b": 5})]:
+        server.produce("s", jsonl({"url": url, "n": n} for url, n in rows.items()))
+        wanted = [{"url": url, "total": it} for url, it in expected.items()]
+        for table in "totals", "changes", "copy":
+            until(lambda table=table, wanted=wanted: server.sql(f"SELECT * FROM {table} ORDER BY url") == wanted, table)
+    assert server.value("SELECT records FROM system.streams WHERE name = 'totals'") == 4
+    assert "the pipeline p, the pipeline q use" in server.refusal("DROP STREAM totals", 409)
+
+
+def test_start_is_where_the_pipeline_first_found_it(project: Project) -> None:
+    with serving(project, {"default-checkpoint-interval": "1h"}) as server:
+        server.sql(f"{CLICKS}; CREATE TABLE recent WITH (stream = 's', start = 'latest')")
+        server.produce("s", numbers(range(3)))
+        server.deploy("CREATE TABLE copy AS SELECT n FROM recent")
+        server.produce("s", numbers(range(3, 5)))
+        server.sql("ALTER STREAM s SET (partitions = 2)")
+        server.produce("s?partition=1", numbers(range(5, 7)))
+        server.restart()
+        until(lambda: server.value("SELECT coalesce(sum(records), 0) FROM system.sources") == 4)
+        server.sql("STOP PIPELINE p")
+        assert project.column("public.copy", "n") == [3, 4, 5, 6]
+
+
+def test_retention_waits_for_a_pipeline_which_then_reports_the_gap(project: Project) -> None:
+    with serving(project, QUICK | {"pipeline.allowed-restarts": 0}) as server:
+        server.sql(f"{CLICKS} WITH (retention_messages = 2); CREATE STREAM unread WITH (retention_messages = 2)")
+        script = "CREATE TABLE copy AS SELECT n FROM s"
+        server.deploy(script)
+        server.sql("STOP PIPELINE p")
+        for stream in "s", "unread":
+            server.produce(stream, numbers(range(10)))
+        until(lambda: len(values(server, stream="unread")) == 2)
+        assert len(values(server)) == 10
+        server.sql("START PIPELINE p")
+        until(lambda: len(values(server)) == 2)
+        assert "can no longer give" in server.call("POST /pipelines/p/reset", status=409)["detail"]
+
+        server.sql("STOP PIPELINE p; ALTER STREAM s SET (hold_age = '0s', retention_age = '1ms')")
+        server.produce("s", numbers(range(10, 20)))
+        server.restart(signal.SIGTERM)
+        until(lambda: values(server) == [])
+        server.sql("ALTER STREAM s RESET (retention_age, hold_age); START PIPELINE p")
+        assert "offsets 10 to 19 of partition 0 of s" in server.until(state="failed")["error"]
+        server.sql("ALTER STREAM s SET (on_gap = 'skip')")
+        server.deploy(script)
+        server.produce("s", numbers(range(20, 21)))
+        server.until(rows_read=11)
+        server.sql("DROP PIPELINE p")
+        assert server.sql("SELECT * FROM system.cursors") == []
+
+
+def test_one_fast_clock_makes_no_one_late(server: Served) -> None:
+    server.sql("CREATE STREAM s (ts TIMESTAMPTZ, WATERMARK FOR ts AS ts - INTERVAL '10 minutes')")
+    now = datetime.now(UTC)
+    times = [now - timedelta(hours=3), now + timedelta(hours=20), now, now - timedelta(hours=1)]
+    server.produce("s", jsonl({"ts": it.isoformat()} for it in times))
+    server.deploy("CREATE TABLE counts AS SELECT count(*) AS n FROM tumble(s, ts, INTERVAL '1 minute') GROUP BY window_start")
+    server.until(rows_read=4)
+    assert server.project.rejects() == [("s/0@3", "late")]
+    assert server.project.column("public.counts", "n") == [1]
+
+
+def test_segments_in_a_bucket_are_read_unnoticed(project: Project, bucket: Bucket) -> None:
+    bucket.hold(project)
+    with serving(project, QUICK | {"streams.tier-url": f"s3://{bucket.name}/tier"}) as server:
+        server.sql(f"{CLICKS} WITH (segment_bytes = '9MiB', tier_age = '0s')")
+        for first in range(0, 30_000, 1000):
+            server.produce("s", jsonl({"n": n, "url": "x" * 900} for n in range(first, first + 1000)))
+        until(lambda: len(list(project.dir.glob(".freshet/streams/*/0-*.log"))) <= 2 and len(bucket.keys("tier")) >= 4)
+        server.restart()
+        assert server.value("SELECT sum(n) FROM s") == sum(range(30_000))
+        assert values(server, "offset=777&limit=1")[0]["n"] == 777
+        server.sql("DROP STREAM s")
+        until(lambda: bucket.keys("tier") == [])
+
+
+def test_damage_is_reported_and_harms_nothing_else(server: Served) -> None:
+    server.sql(f"{CLICKS}; CREATE STREAM other")
+    server.produce("s", jsonl([{"url": "needle"}]))
+    server.produce("other", "1")
+    server.stop()
+    [file] = (it for it in server.project.dir.glob(".freshet/streams/*/*.log") if b"needle" in it.read_bytes())
+    file.write_bytes(file.read_bytes().replace(b"needle", b"noodle"))
+    server.start()
+    assert f"{file.name} is damaged" in server.call("GET /streams/s/records", status=422)["detail"]
+    assert f"{file.name} is damaged" in server.refusal("SELECT * FROM s", 422)
+    assert values(server, stream="other") == [1]
+    server.stop()
+    server.project.write(".freshet/streams/state", "x", "a")
+    server.start()
+    assert "state: it is damaged" in server.produce("s", "1", status=503)["detail"]
+    assert server.value("SELECT 1") == 1
+
+
+def test_activity(server: Served) -> None:
+    server.sql(f"{CLICKS}; CREATE PIPELINE p AS CREATE TABLE copy AS SELECT n FROM s")
+    server.sql("ALTER STREAM s SET (retention_age = '1h'); DROP PIPELINE p; DROP STREAM s")
+    assert [" ".join(it.values()) for it in server.sql("SELECT kind, name, action FROM __activity")] == [
+        "stream s created", "pipeline p deployed", "pipeline p started", "stream s altered", "pipeline p stopped",
+        "pipeline p dropped", "stream s dropped",
+    ]
+    server.produce("__activity", "1", status=403)
+    server.refusal("INSERT INTO __activity (name) VALUES ('x')", 403)
+
+
+@pytest.mark.parametrize(
+    ("sql", "words"),
+    [
+        ("CREATE STREAM t (n INT) WITH (partition = 2)", "did you mean `partitions`"),
+        ("CREATE STREAM t (n INT) WITH (partitions = 0)", "from 1 to 10000"),
+        ("CREATE STREAM t (n INT) WITH (key = 'm')", "no stored column `m`"),
+        ("CREATE STREAM t (n INT) WITH (format = 'avro')", "avro"),
+        ("CREATE STREAM t (n INT) WITH (format = 'raw')", "VARCHAR or BYTEA"),
+        ("CREATE STREAM t (n INT) WITH (tier_age = '1h')", "streams.tier-url"),
+        ("CREATE STREAM t (n INT) WITH (start = 'soon')", "'earliest', 'latest'"),
+        ('CREATE STREAM "../t" (n INT)', "can't be a stream's name"),
+        ("CREATE STREAM s (n INT); CREATE STREAM s (m INT)", "declared otherwise"),
+        ("CREATE STREAM s WITH (partitions = 2); ALTER STREAM s SET (partitions = 1)", "can't have fewer"),
+        ("CREATE STREAM s; DROP TABLE s", "s is a stream"),
+        ("CREATE STREAM s; CREATE TABLE t WITH (stream = 's'); DROP STREAM s", "the table t uses"),
+    ],
+)
+def test_wrong_statements_are_refused(project: Project, sql: str, words: str) -> None:
+    assert words in " ".join(project.sql(sql, code=2).err.split())
+
+
+def test_the_commands_work_with_and_without_a_server(project: Project) -> None:
+    def tail(*args: object) -> list[Row]:
+        return [it["value"] for it in project.freshet("stream", "tail", "s", *args).rows]
+
+    project.sql(f"{CLICKS}; INSERT INTO s (n) SELECT value FROM generate_series(0, 19)")
+    project.write("more.json", json.dumps([{"n": 20}], indent=2).encode("utf-16"))
+    assert "1 records" in project.freshet("stream", "produce", "s", "more.json").err
+    assert [it["n"] for it in tail()] == list(range(11, 21))
+    project.run("CREATE TABLE copy AS SELECT n FROM s", "--until-caught-up")
+    assert project.column("public.copy", "n") == list(range(21))
+    with serving(project):
+        assert "line 2" in project.freshet("stream", "produce", "s", stdin='{"n": 21}\n{]', code=1).err
+        assert tail("--offset", 21, "--limit", 1) == tail("--offset", -1, "--no-follow") == [{"n": 21}]
+        assert project.sql("SELECT count(*) AS n FROM s").rows == [{"n": 22}]
+        listed = project.freshet("stream", "list", "--format", "json").rows
+        assert [(it["name"], it["records"]) for it in listed] == [("__activity", 3), ("s", 22)]
+        assert "freshet apply" in project.freshet("run", "p.sql", code=2).err
+
+
+def test_apply_creates_and_changes_streams_and_prunes_none(server: Served) -> None:
+    server.sql("CREATE STREAM other")
+    for partitions, change in (1, "create"), (1, "none"), (2, "update"):
+        server.project.write("a.sql", f"{CLICKS} WITH (partitions = {partitions}); CREATE TABLE copy AS SELECT n FROM s")
+        changes = server.cli("apply", "a.sql", "--prune").rows
+        assert [(it["kind"], it["change"]) for it in changes] == [("stream", change), ("pipeline", change)]
+        server.produce("s", numbers(range(1)))
+    server.until("a", rows_read=3)
+    assert values(server, stream="other") == []
+
+
+def test_a_backup_has_the_streams_in_step_with_their_pipelines(server: Served, tmp_path_factory: pytest.TempPathFactory) -> None:
+    project, file = server.project, tmp_path_factory.mktemp("backup") / "all.tar"
+    server.sql(f"{CLICKS}; CREATE STREAM copy (n BIGINT); CREATE PIPELINE p AS INSERT INTO copy SELECT n FROM s")
+    with ThreadPoolExecutor() as pool:
+        backup, sent = None, 0
+        while not (backup and backup.done()):
+            server.produce("s", numbers(range(sent, sent := sent + 10)))
+            if not backup and server.status()["rows_read"] > 100:
+                backup = pool.submit(project.freshet, "backup", file)
+        backup.result()
+    server.stop()
+    shutil.rmtree(project.dir / ".freshet")
+    project.freshet("restore", file)
+    server.start()
+    kept = server.value("SELECT count(*) FROM s")
+    server.until(rows_read=kept, restarts=0)
+    until(lambda: server.value("SELECT count(*) FROM copy") == kept)
+    assert server.value("SELECT count(DISTINCT n) FROM copy") == kept > 100
+
+
+def test_a_test_stands_in_for_a_stream(project: Project) -> None:
+    project.write("p.sql", f"{CLICKS}; CREATE STREAM doubled (n BIGINT); INSERT INTO doubled SELECT 2 * n FROM s")
+    project.write("p.test", "test it doubles\ninsert into s\n  n\n  2\nexpect\n  n\n  4\n")
+    project.freshet("test")
+    assert not (project.dir / ".freshet").exists()
