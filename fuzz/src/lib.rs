@@ -1,7 +1,7 @@
 //! What must hold for any bytes at all: nothing panics, every array is valid, and neither the size
 //! of the chunks nor resuming after each changes the result.
 //!
-//! From the repository's root, with `cargo-fuzz` installed, and likewise for `csv`:
+//! From the repository's root, with `cargo-fuzz` installed, and likewise for `csv`, `segment` and `kafka`:
 //!
 //! ```text
 //! mkdir -p fuzz/corpus/json

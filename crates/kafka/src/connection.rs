@@ -36,7 +36,7 @@ impl Kafka {
         socket: impl AsyncRead + AsyncWrite,
         client: Client,
         closing: &CancellationToken,
-    ) {
+    ) -> Result<()> {
         let ((input, mut output), client) = (tokio::io::split(socket), Arc::new(client));
         let ((queue, mut answers), ending) = (mpsc::channel(MAX_UNANSWERED), closing.child_token());
         let reading = async {
@@ -60,15 +60,10 @@ impl Kafka {
             _ = timeout(LOGIN_TIMEOUT, output.shutdown()).await;
             Ok(())
         };
-        match tokio::join!(reading, writing) {
-            (Err(error), _) | (_, Err(error)) if error.kind() == ErrorKind::Internal => {
-                tracing::error!(%error, "a Kafka request met a bug in Freshet")
-            }
-            (Err(error), _) | (_, Err(error)) if error.kind() != ErrorKind::Closed => {
-                tracing::warn!(client = client.host, %error, "closed a Kafka client's connection")
-            }
-            _ => {}
-        }
+        let (read, written) = tokio::join!(reading, writing);
+        written
+            .and(read)
+            .or_else(|it: Error| if it.kind() == ErrorKind::Closed { Ok(()) } else { Err(it) })
     }
 
     async fn read_all(

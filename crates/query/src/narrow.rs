@@ -1,10 +1,10 @@
-//! Tells each source of the filter right above it, so that a database can leave rows out. The filter
+//! Tells each source of the filter right above it, so that a database or a stream can leave rows out. The filter
 //! stays, so a source may give more.
 
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion::common::tree_node::{Transformed, TransformedResult};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::{BinaryExpr, Expr, Filter, LogicalPlan, Operator, TableScan, lit};
 use freshet_core::Result;
@@ -16,21 +16,38 @@ use freshet_sql::error::planning;
 pub(crate) fn sources(plan: LogicalPlan) -> Result<LogicalPlan> {
     let narrowed = plan.transform_up_with_subqueries(|plan| {
         let LogicalPlan::Filter(filter) = &plan else { return Ok(Transformed::no(plan)) };
-        let Some(scan) = narrow(filter) else { return Ok(Transformed::no(plan)) };
-        let scan = Arc::new(LogicalPlan::TableScan(scan));
-        Filter::try_new(filter.predicate.clone(), scan)
+        let Some(input) = narrow(&filter.predicate, &filter.input) else {
+            return Ok(Transformed::no(plan));
+        };
+        Filter::try_new(filter.predicate.clone(), Arc::new(input))
             .map(LogicalPlan::Filter)
             .map(Transformed::yes)
     });
     narrowed.data().map_err(planning)
 }
 
-fn narrow(filter: &Filter) -> Option<TableScan> {
-    let LogicalPlan::TableScan(scan) = filter.input.as_ref() else { return None };
-    let table = SourceTable::of(scan)?;
-    let source = table.source.filtered(&condition(&filter.predicate, &table)?)?;
-    let source = Arc::new(SourceTable { source, ..table.as_ref().clone() });
-    Some(TableScan { source, ..scan.clone() })
+fn narrow(predicate: &Expr, input: &LogicalPlan) -> Option<LogicalPlan> {
+    match input {
+        LogicalPlan::TableScan(scan) => {
+            let table = SourceTable::of(scan)?;
+            let source = table.source.filtered(&condition(predicate, &table)?)?;
+            let source = Arc::new(SourceTable { source, ..table.as_ref().clone() });
+            Some(LogicalPlan::TableScan(TableScan { source, ..scan.clone() }))
+        }
+        // DataFusion moves the reading of a field, or of a map's value, below a filter.
+        LogicalPlan::Projection(projection) => {
+            let inlined = predicate.clone().transform_up(|expr| match &expr {
+                Expr::Column(it) => Ok(Transformed::yes(
+                    projection.expr[projection.schema.index_of_column(it)?].clone().unalias(),
+                )),
+                _ => Ok(Transformed::no(expr)),
+            });
+            let mut projection = projection.clone();
+            projection.input = Arc::new(narrow(&inlined.data().ok()?, &projection.input)?);
+            Some(LogicalPlan::Projection(projection))
+        }
+        _ => None,
+    }
 }
 
 /// One that holds wherever `expr` does.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use axum::http::uri::Authority;
 use freshet_control::{Freshet, Principal, Session};
-use freshet_core::Result;
+use freshet_core::{ErrorKind, Result};
 use freshet_kafka::{Broker, Change, Client, Kafka};
 use freshet_log::Stream;
 use freshet_sql::Planner;
@@ -53,13 +53,15 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
                 let session = Session::new(freshet.clone(), principal.clone(), DOOR);
                 Ok(Arc::new(Topics { freshet: freshet.clone(), principal, session }) as _)
             });
-            kafka
-                .converse(
-                    socket,
-                    Client { host: peer.ip().to_string(), advertised, admit },
-                    &closing,
-                )
-                .await;
+            let client = Client { host: peer.ip().to_string(), advertised, admit };
+            match kafka.converse(socket, client, &closing).await.err()? {
+                error if error.kind() == ErrorKind::Internal => {
+                    tracing::error!(%error, "a request met a bug in Freshet")
+                }
+                error => {
+                    tracing::warn!(client = %peer, %error, "closed a Kafka client's connection")
+                }
+            }
             Some(())
         });
     }

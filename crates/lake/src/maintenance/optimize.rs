@@ -209,6 +209,8 @@ impl Table {
         let written = written.and_then(|()| writer.close_files());
         let (files, uploaded) = writer.take_files();
         let trail = writer.take_trail().ok_or_else(|| Error::internal("a rewrite has no trail"))?;
+        // After a failure it may have a file open, whose upload ends only with it.
+        drop(writer);
         let rewritten = Rewritten { sources, files, trail };
         match written.and(self.wait(uploaded)).and_then(|()| rewritten.check()) {
             Ok(()) => Ok(rewritten),

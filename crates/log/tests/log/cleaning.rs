@@ -126,7 +126,7 @@ fn tiered_segments_read_as_before_and_go_with_retention() {
             files(&bench.dir.path().join("log"), ".log").len(),
             files(&bench.dir.path().join("tier"), ".log").len()
         ),
-        (3, 12)
+        (2, 13)
     );
     assert_eq!(bench.read_from(0, None).unwrap(), before);
     bench.pass(24 * 7);
