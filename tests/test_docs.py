@@ -20,7 +20,7 @@ from served import Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_POSTGRES = ["mirrors", "postgres"]
-ON_A_SERVER = ["server", "deploys", "clients", "operations"]
+ON_A_SERVER = ["server", "deploys", "clients", "operations", "durable-streams", "kafka"]
 
 
 def follow(page: Path, project: Project) -> None:
@@ -68,7 +68,7 @@ def test_page(page: Path, project: Project) -> None:
 
 @pytest.mark.parametrize("name", ON_A_SERVER)
 def test_page_on_a_server(name: str, server: Served) -> None:
-    server.project.env["FRESHET_URL"] = server.url()
+    server.project.env |= {"FRESHET_URL": server.url(), "BROKER": server.kafka()}
     test_page(ROOT / f"docs/{name}.md", server.project)
 
 

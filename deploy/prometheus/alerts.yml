@@ -65,3 +65,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.table }} is out of shape; system.table_health says why"
+
+      - alert: FreshetStreamsUnwritable
+        expr: freshet_streams_writable == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Streams take no writes; the server's log says why"
