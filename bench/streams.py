@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import statistics
+import struct
 import subprocess
 import sys
 import threading
@@ -19,13 +20,16 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from confluent_kafka import Producer
+from kafka.record.default_records import DefaultRecordBatchBuilder  # type: ignore[import-untyped]
 
 from footprint import processor_seconds
 from prepare import scratch
 from server import Server, milliseconds, serving
 
-RECORDS, BATCH = 5_000_000, 1000
+RECORDS, BATCH, PAGE = 5_000_000, 1000, 10_000
 HTTP_CLIENTS = 4
+# How many batches may be unacknowledged.
+WINDOW = 4
 
 
 def record(n: int) -> bytes:
@@ -36,7 +40,9 @@ BODY = b"\n".join(map(record, range(BATCH)))
 
 
 def post(connection: HTTPConnection, path: str, body: bytes, key: str | None = None) -> int:
-    connection.request("POST", f"/api/v1/streams/{path}", body, {"Idempotency-Key": key} if key else {})
+    connection.request(
+        "POST", f"/api/v1/streams/{path}", body, {"Idempotency-Key": key} if key else {}
+    )
     with connection.getresponse() as response:
         response.read()
         return response.status
@@ -46,7 +52,10 @@ def rate(pid: int, work: Callable[[], object], records: int = RECORDS) -> tuple[
     used = processor_seconds(pid)
     seconds = milliseconds(work) / 1000
     share = (processor_seconds(pid) - used) / seconds
-    return records / seconds, f"{records / seconds:,.0f} records a second, the server on {share:.0%} of a core"
+    return (
+        records / seconds,
+        f"{records / seconds:,.0f} records a second, the server on {share:.0%} of a core",
+    )
 
 
 def on_jetstream(folder: Path) -> tuple[float, str]:
@@ -60,7 +69,10 @@ def on_jetstream(folder: Path) -> tuple[float, str]:
         try:
             while b"Server is ready" not in nats.stderr.readline():
                 pass
-            client, window = socket.create_connection(("127.0.0.1", port)), threading.Semaphore(4)
+            client, window = (
+                socket.create_connection(("127.0.0.1", port)),
+                threading.Semaphore(WINDOW),
+            )
             stream = json.dumps({"name": "s", "subjects": ["s"], "storage": "file"}).encode()
             client.sendall(b'CONNECT {"verbose":false}\r\nSUB acks 1\r\n')
             client.sendall(b"PUB $JS.API.STREAM.CREATE.s acks %d\r\n%s\r\n" % (len(stream), stream))
@@ -88,6 +100,24 @@ def on_jetstream(folder: Path) -> tuple[float, str]:
             nats.kill()
 
 
+def by_hand(port: int, topic: str) -> None:
+    """The same as for JetStream: whole batches that are ready, and as many of them unacknowledged."""
+    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 20)
+    for n in range(BATCH):
+        builder.append(n, None, None, record(n), [])
+    batch = bytes(builder.build())
+    # Version 3 of Produce, with acks from all, to partition 0.
+    head = struct.pack(">hhihhhiih", 0, 3, 0, -1, -1, -1, 30_000, 1, len(topic)) + topic.encode()
+    request = head + struct.pack(">iii", 1, 0, len(batch)) + batch
+    with socket.create_connection(("127.0.0.1", port)) as client, client.makefile("rb") as answers:
+        for nth in range(RECORDS // BATCH + WINDOW):
+            if nth >= WINDOW:
+                answer = answers.read(int.from_bytes(answers.read(4)))
+                assert struct.unpack(">hq", answer[-22:-12]) == (0, (nth - WINDOW) * BATCH)
+            if nth < RECORDS // BATCH:
+                client.sendall(len(request).to_bytes(4) + request)
+
+
 def speed(binary: Path, folder: Path) -> None:
     file = folder / "records"
     file.write_bytes((BODY + b"\n") * (RECORDS // BATCH))
@@ -95,15 +125,27 @@ def speed(binary: Path, folder: Path) -> None:
     theirs, shown = on_jetstream(folder / "nats")
     print(f"JetStream, unsynced: {shown}")
     with serving(binary, folder / "data") as server:
-        server.sql("; ".join(f"CREATE STREAM {it} (id BIGINT, pad VARCHAR)" for it in ("kcat", "python", "http")))
+        server.sql(
+            "; ".join(
+                f"CREATE STREAM {it} (id BIGINT, pad VARCHAR)"
+                for it in ("plain", "kcat", "python", "http")
+            )
+        )
         broker = f"127.0.0.1:{server.ports['kafka']}"
         settings = {"enable.idempotence": "true", "batch.num.messages": str(BATCH)}
 
         def kcat(*args: str) -> None:
-            subprocess.run(["kcat", "-q", "-b", broker, "-t", "kcat", *args], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(
+                ["kcat", "-q", "-b", broker, "-t", "kcat", *args],
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
 
         def from_python() -> None:
-            producer, records = Producer({"bootstrap.servers": broker} | settings), BODY.split(b"\n")
+            producer, records = (
+                Producer({"bootstrap.servers": broker} | settings),
+                BODY.split(b"\n"),
+            )
             for _ in range(RECORDS // BATCH):
                 while len(producer) > 50 * BATCH:
                     producer.poll(0.001)
@@ -116,33 +158,49 @@ def speed(binary: Path, folder: Path) -> None:
             for batch in range(nth, RECORDS // BATCH, HTTP_CLIENTS):
                 assert post(connection, "http/records", BODY, str(batch)) == 200
 
-        def page() -> None:
-            connection, offset = server.http(), 0
-            while offset < RECORDS:
-                connection.request("GET", f"/api/v1/streams/http/records?limit=100000&offset={offset}")
-                offset = int(connection.getresponse().read().rpartition(b'"next_offset":')[2].partition(b",")[0])
+        def page(nth: int) -> None:
+            connection, share = server.http(), RECORDS // HTTP_CLIENTS
+            for offset in range(nth * share, (nth + 1) * share, PAGE):
+                connection.request(
+                    "GET", f"/api/v1/streams/http/records?limit={PAGE}&offset={offset}"
+                )
+                assert (
+                    b'"next_offset":%d' % (offset + PAGE) in connection.getresponse().read()[-60:]
+                )
 
         prefetching = ["-Xqueued.min.messages=1000000", "-Xqueued.max.messages.kbytes=1000000"]
         works: dict[str, Callable[[], object]] = {
-            "Kafka, from kcat": lambda: kcat("-P", "-l", *(f"-X{k}={v}" for k, v in settings.items()), str(file)),
+            "Kafka, as JetStream is driven": lambda: by_hand(server.ports["kafka"], "plain"),
+            "Kafka, from kcat": lambda: kcat(
+                "-P", "-l", *(f"-X{k}={v}" for k, v in settings.items()), str(file)
+            ),
             "Kafka, from confluent-kafka": from_python,
             "HTTP": lambda: list(ThreadPoolExecutor(HTTP_CLIENTS).map(send, range(HTTP_CLIENTS))),
             "Reading, by kcat": lambda: kcat("-C", "-c", str(RECORDS), *prefetching),
-            "Reading, over HTTP": page,
+            "Reading, over HTTP": lambda: list(
+                ThreadPoolExecutor(HTTP_CLIENTS).map(page, range(HTTP_CLIENTS))
+            ),
             "Reading, by SQL": lambda: server.sql("SELECT sum(id), max(pad) FROM http"),
         }
         for name, work in works.items():
             ours, shown = rate(server.process.pid, work)
             print(f"{name}: {shown}; {ours / theirs:.1f} times JetStream's writes")
-        assert server.sql("SELECT DISTINCT records FROM system.streams WHERE name <> '__activity'") == [{"records": RECORDS}]
+        assert server.sql(
+            "SELECT DISTINCT records FROM system.streams WHERE name <> '__activity'"
+        ) == [{"records": RECORDS}]
         print(f"At most {server.megabytes('VmHWM'):.0f} MB")
 
 
 def latency(binary: Path, folder: Path) -> None:
-    with serving(binary, folder / "data") as server, (folder / "probe").open("ab", buffering=0) as file:
+    with (
+        serving(binary, folder / "data") as server,
+        (folder / "probe").open("ab", buffering=0) as file,
+    ):
         server.sql("CREATE STREAM s")
         connection = server.http()
-        producer = Producer({"bootstrap.servers": f"127.0.0.1:{server.ports['kafka']}", "linger.ms": 0})
+        producer = Producer(
+            {"bootstrap.servers": f"127.0.0.1:{server.ports['kafka']}", "linger.ms": 0}
+        )
 
         def sync() -> None:
             file.write(record(0))
@@ -152,26 +210,39 @@ def latency(binary: Path, folder: Path) -> None:
             producer.produce("s", record(0), on_delivery=lambda *_: None)
             producer.poll(10)
 
-        works = {"A write and a sync": sync, "HTTP": lambda: post(connection, "s/records", record(0)), "Kafka": produce}
+        works = {
+            "A write and a sync": sync,
+            "HTTP": lambda: post(connection, "s/records", record(0)),
+            "Kafka": produce,
+        }
         rounds = [[milliseconds(it) for it in works.values()] for _ in range(2000)]
         for name, times in zip(works, zip(*rounds, strict=True), strict=True):
-            print(f"{name}: median {statistics.median(times):.2f} ms, 99% within {statistics.quantiles(times, n=100)[-1]:.2f} ms")
+            print(
+                f"{name}: median {statistics.median(times):.2f} ms, 99% within {statistics.quantiles(times, n=100)[-1]:.2f} ms"
+            )
 
 
 def open_files(server: Server) -> int:
-    return sum("/streams/" in os.path.realpath(it) for it in Path(f"/proc/{server.process.pid}/fd").iterdir())
+    return sum(
+        "/streams/" in os.path.realpath(it)
+        for it in Path(f"/proc/{server.process.pid}/fd").iterdir()
+    )
 
 
 def idle(binary: Path, folder: Path) -> None:
     for streams, partitions in (10, 1000), (10, 10_000):
         with serving(binary, folder / str(partitions), "streams.pause-after=5s") as server:
-            body = b"".join(b'{"partition":%d,"value":%s}' % (n, record(n)) for n in range(partitions))
+            body = b"".join(
+                b'{"partition":%d,"value":%s}' % (n, record(n)) for n in range(partitions)
+            )
             for nth in range(streams):
                 server.sql(f"CREATE STREAM s{nth} WITH (partitions = {partitions})")
                 assert post(server.http(), f"s{nth}/records?envelope=true", body) == 200
             while any((folder / str(partitions) / "streams/wal").iterdir()):
                 time.sleep(1)
-            print(f"{streams * partitions:,} partitions with a record each: {server.idle()}, {open_files(server)} files open")
+            print(
+                f"{streams * partitions:,} partitions with a record each: {server.idle()}, {open_files(server)} files open"
+            )
         with serving(binary, folder / str(partitions)) as server:
             print(f"  after a kill: ready in {server.seconds_to_ready:.2f} s, {server.idle()}")
 
@@ -187,13 +258,22 @@ def recovery(binary: Path, folder: Path) -> None:
                 while post(connection, "s/records", body, str(batch)) != 200:
                     pass
 
-        print("Writing:", rate(server.process.pid, lambda: list(ThreadPoolExecutor().map(send, range(HTTP_CLIENTS))), requests * 10 * BATCH)[1])
+        print(
+            "Writing:",
+            rate(
+                server.process.pid,
+                lambda: list(ThreadPoolExecutor().map(send, range(HTTP_CLIENTS))),
+                requests * 10 * BATCH,
+            )[1],
+        )
     for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("rb") as cached:
             os.posix_fadvise(cached.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with serving(binary, folder) as server:
         held = server.sql("SELECT records, bytes FROM system.streams WHERE name = 's'")
-        print(f"After a kill, with nothing cached: ready in {server.seconds_to_ready:.2f} s, holding {held}")
+        print(
+            f"After a kill, with nothing cached: ready in {server.seconds_to_ready:.2f} s, holding {held}"
+        )
 
 
 def flood(binary: Path, folder: Path) -> None:
@@ -202,8 +282,12 @@ def flood(binary: Path, folder: Path) -> None:
         body = b"\n".join([BODY] * 40)
         for clients in 50, 500:
             with ThreadPoolExecutor(clients) as pool:
-                answers = Counter(pool.map(lambda _: post(server.http(), "s/records", body), range(2000)))
-            print(f"{clients} clients with bodies of 4 MB: {dict(answers)}, at most {server.megabytes('VmHWM'):.0f} MB")
+                answers = Counter(
+                    pool.map(lambda _: post(server.http(), "s/records", body), range(2000))
+                )
+            print(
+                f"{clients} clients with bodies of 4 MB: {dict(answers)}, at most {server.megabytes('VmHWM'):.0f} MB"
+            )
 
 
 if __name__ == "__main__":

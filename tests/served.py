@@ -79,7 +79,13 @@ class Served:
         assert response.status_code == status if status else response.ok, response.text
         return dict(response.json())
 
-    def produce(self, stream: str, body: str | bytes, headers: dict[str, str] | None = None, status: int = 200) -> Row:
+    def produce(
+        self,
+        stream: str,
+        body: str | bytes,
+        headers: dict[str, str] | None = None,
+        status: int = 200,
+    ) -> Row:
         """`stream` may end in a query."""
         name, _, query = stream.partition("?")
         data = body.encode() if isinstance(body, str) else body

@@ -271,3 +271,18 @@ def test_a_pipeline_is_rolled_back_past_maintenance(server: Served) -> None:
     server.until(rows_written=5)
     server.sql(f"STOP PIPELINE p; OPTIMIZE t; VACUUM t WITH ({AT_ONCE}); ALTER PIPELINE p ROLLBACK TO SAVEPOINT s")  # fmt: skip
     assert server.project.column("public.t", "id") == [0, 1, 2]
+
+
+def test_a_rewrite_that_fails_with_a_file_open_ends(project: Project) -> None:
+    project.sql("CREATE TABLE t (n BIGINT)")
+    for _ in range(3):
+        project.sql("INSERT INTO t SELECT value FROM generate_series(1, 300000)")
+    files = [
+        Path(it.file.file_path.removeprefix("file://"))
+        for it in project.table("public.t").scan().plan_files()
+    ]
+    for file in files:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-100])
+        assert file.name in project.sql("OPTIMIZE t", code=1).err.replace("\n", "")
+        file.write_bytes(whole)

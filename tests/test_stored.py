@@ -10,6 +10,7 @@ from pathlib import Path
 
 from conftest import Bucket
 from harness import ROOT, Project, jsonl
+from served import serving
 
 
 def restore(name: str, project: Project, bucket: Bucket) -> Path:
@@ -47,3 +48,13 @@ def test_the_state_of_each_keyed_operator(project: Project, bucket: Bucket) -> N
     for table, columns in ("results", "*"), ("latest", "n, id"):
         expected = project.batch(f"{views} SELECT {columns} FROM {table}").rows
         assert sorted(map(str, project.rows(f"n.{table}"))) == sorted(map(str, expected))
+
+
+def test_streams_with_segments_and_a_write_ahead_log(project: Project) -> None:
+    shutil.copytree(ROOT / "tests/stored/1-streams", project.dir / ".freshet")
+    with serving(project) as server:
+        assert server.sql("SELECT * FROM s ORDER BY id") == [
+            {"id": 2, "v": "b"},
+            {"id": 3, "v": "c"},
+        ]
+        assert server.call("GET /streams/s/cursors/reader")["lag"] == 3

@@ -26,11 +26,16 @@ SCRIPT = """
 def over_http(server: Served, writer: int, done: threading.Event) -> int:
     url, sent = f"{server.url()}/api/v1/streams/s/records", 0
     while not done.is_set():
-        body, key = jsonl({"writer": writer, "n": n} for n in range(sent, sent + BATCH)), f"{writer} {sent}"
+        body, key = (
+            jsonl({"writer": writer, "n": n} for n in range(sent, sent + BATCH)),
+            f"{writer} {sent}",
+        )
 
         def is_stored(body: str = body, key: str = key) -> bool:
             with suppress(requests.RequestException):
-                return requests.post(url, body, headers={"Idempotency-Key": key}, timeout=DEADLINE).ok
+                return requests.post(
+                    url, body, headers={"Idempotency-Key": key}, timeout=DEADLINE
+                ).ok
             return False
 
         until(is_stored)
@@ -40,10 +45,19 @@ def over_http(server: Served, writer: int, done: threading.Event) -> int:
 
 def by_librdkafka(server: Served, writer: int, done: threading.Event) -> int:
     quick = {"reconnect.backoff.max.ms": 100, "retry.backoff.max.ms": 100, "log_level": 0}
-    producer, errors, sent = Producer({"bootstrap.servers": server.kafka(), "enable.idempotence": True} | quick), [], 0
+    producer, errors, sent = (
+        Producer({"bootstrap.servers": server.kafka(), "enable.idempotence": True} | quick),
+        [],
+        0,
+    )
     while not done.is_set():
         for n in range(sent, sent := sent + BATCH):
-            producer.produce("s", json.dumps({"writer": writer, "n": n}), str(n), on_delivery=lambda it, _: errors.append(it))
+            producer.produce(
+                "s",
+                json.dumps({"writer": writer, "n": n}),
+                str(n),
+                on_delivery=lambda it, _: errors.append(it),
+            )
         producer.poll(0)
         done.wait(0.005)
     assert producer.flush(DEADLINE) == 0
@@ -52,9 +66,14 @@ def by_librdkafka(server: Served, writer: int, done: threading.Event) -> int:
 
 
 def by_kafka_python(server: Served, writer: int, done: threading.Event) -> int:
-    producer, sent = kafka.KafkaProducer(bootstrap_servers=server.kafka(), reconnect_backoff_max_ms=100), 0
+    producer, sent = (
+        kafka.KafkaProducer(bootstrap_servers=server.kafka(), reconnect_backoff_max_ms=100),
+        0,
+    )
     while not done.is_set():
-        records = (json.dumps({"writer": writer, "n": n}).encode() for n in range(sent, sent + BATCH))
+        records = (
+            json.dumps({"writer": writer, "n": n}).encode() for n in range(sent, sent + BATCH)
+        )
         for pending in [producer.send("s", it, partition=0) for it in records]:
             pending.get(DEADLINE)
         sent += BATCH
@@ -65,14 +84,24 @@ def by_kafka_python(server: Served, writer: int, done: threading.Event) -> int:
 def free_port() -> int:
     """One below those that the system gives to clients, so that none takes it while the server is down."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port := random.randrange(20_000, 32_000))):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port := random.randrange(20_000, 32_000))),
+        ):
             return port
 
 
-def test_each_acknowledged_record_is_there_once_and_in_order(project: Project, request: pytest.FixtureRequest) -> None:
+def test_each_acknowledged_record_is_there_once_and_in_order(
+    project: Project, request: pytest.FixtureRequest
+) -> None:
     rng, done = random.Random(request.config.getoption("seed")), threading.Event()
-    settings = {"api.http-port": free_port(), "kafka.port": free_port(), "streams.max-buffer": "1MiB",
-                "streams.cleaner-interval": "200ms", "streams.tier-url": str(project.dir / "tier")}
+    settings = {
+        "api.http-port": free_port(),
+        "kafka.port": free_port(),
+        "streams.max-buffer": "1MiB",
+        "streams.cleaner-interval": "200ms",
+        "streams.tier-url": str(project.dir / "tier"),
+    }
     with serving(project, settings) as server, ThreadPoolExecutor() as pool:
         server.sql("""CREATE STREAM s (writer INT, n BIGINT) WITH (partitions = 4, key = 'n', segment_bytes = '256KiB', tier_age = '1s');
             CREATE STREAM second (writer INT, n BIGINT) WITH (partitions = 2, key = 'n')""")
@@ -90,7 +119,12 @@ def test_each_acknowledged_record_is_there_once_and_in_order(project: Project, r
         server.until(rows_read=sum(counts), restarts=0)
         server.sql("STOP PIPELINE p")
         with server.flight() as connection, connection.cursor() as cursor:
-            tables = [cursor.execute(f'SELECT writer, n, _partition, _offset FROM "{it}$records"').fetch_arrow_table() for it in ("s", "second")]
+            tables = [
+                cursor.execute(
+                    f'SELECT writer, n, _partition, _offset FROM "{it}$records"'
+                ).fetch_arrow_table()
+                for it in ("s", "second")
+            ]
     stream, second = map(in_order, tables)
     assert in_order(project.table("public.copy").scan().to_arrow()) == stream
     for writer, count in enumerate(counts):

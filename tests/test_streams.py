@@ -5,6 +5,7 @@ import json
 import resource
 import shutil
 import signal
+import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -13,7 +14,7 @@ import pytest
 import requests
 
 from conftest import Bucket
-from harness import DEADLINE, Project, Row, jsonl, until
+from harness import BINARY, DEADLINE, Project, Row, jsonl, until
 from served import Served, serving
 
 CLICKS = "CREATE STREAM s (n BIGINT, url VARCHAR)"
@@ -41,13 +42,22 @@ def events(response: requests.Response) -> Iterator[dict[str, str]]:
 def test_each_spelling_of_a_body_gives_the_same_records(server: Served) -> None:
     server.sql(CLICKS)
     rows = [{"n": 1, "url": "ä\n"}, {"n": 9007199254740993}]
-    bodies = [jsonl(rows), json.dumps(rows), json.dumps(rows, indent=2), "\ufeff" + jsonl(rows).replace("\n", "\r\n\r\n"),
-              "".join(json.dumps(it, indent=1) for it in rows)]
+    bodies = [
+        jsonl(rows),
+        json.dumps(rows),
+        json.dumps(rows, indent=2),
+        "\ufeff" + jsonl(rows).replace("\n", "\r\n\r\n"),
+        "".join(json.dumps(it, indent=1) for it in rows),
+    ]
     for body in bodies:
         assert server.produce("s", body)["records"] == 2
     zipped = gzip.compress(jsonl(rows[:1]).encode()) + gzip.compress(jsonl(rows[1:]).encode())
     written = server.produce("s", zipped, {"Content-Encoding": "gzip"})
-    assert written == {"records": 2, "duplicate": False, "offsets": [{"partition": 0, "first": 10, "last": 11}]}
+    assert written == {
+        "records": 2,
+        "duplicate": False,
+        "offsets": [{"partition": 0, "first": 10, "last": 11}],
+    }
     assert values(server) == rows * 6
     assert server.sql("SELECT * FROM s") == [{"url": None} | it for it in rows] * 6
 
@@ -67,7 +77,12 @@ def test_a_request_is_stored_whole_or_not_at_all(project: Project) -> None:
         ]
         for body, headers, status, words in refusals:
             assert words in server.produce("s", body, headers, status)["detail"]
-        assert "partition 7" in server.produce("s?envelope=true", '{"value": 1} {"value": 1, "partition": 7}', status=404)["detail"]
+        assert (
+            "partition 7"
+            in server.produce(
+                "s?envelope=true", '{"value": 1} {"value": 1, "partition": 7}', status=404
+            )["detail"]
+        )
         assert "did you mean `s`" in server.produce("ss", good, status=404)["help"]
         assert server.value("SELECT count(*) FROM s") == 0
         assert len(server.produce("s", good)["offsets"]) == 4
@@ -85,12 +100,27 @@ def test_an_idempotency_key_survives_a_kill_and_a_stop(server: Served) -> None:
 
 def test_reading_by_offset_time_and_cursor(server: Served) -> None:
     server.sql(CLICKS)
-    server.produce("s?envelope=true", jsonl({"value": n, "timestamp": 1000 * n, "key": f"k{n}"} for n in range(10)))
+    server.produce(
+        "s?envelope=true",
+        jsonl({"value": n, "timestamp": 1000 * n, "key": f"k{n}"} for n in range(10)),
+    )
     page = server.call("GET /streams/s/records?partition=0&offset=3&limit=1")
-    record = {"partition": 0, "offset": 3, "timestamp": "1970-01-01T00:00:03.000Z", "key": "k3", "value": 3}
+    record = {
+        "partition": 0,
+        "offset": 3,
+        "timestamp": "1970-01-01T00:00:03.000Z",
+        "key": "k3",
+        "value": 3,
+    }
     assert page == {"records": [record], "next_offset": 4, "end_offset": 10}
-    assert values(server, "time=1970-01-01T00:00:07.5Z") == values(server, "time=7001") == values(server, "offset=-2") == [8, 9]
-    assert values(server, "offset=99") == values(server, "time=15m") == []
+    assert (
+        values(server, "time=1970-01-01T00:00:07.5Z")
+        == values(server, "time=7001")
+        == values(server, "offset=-2")
+        == [8, 9]
+    )
+    assert values(server, "offset=10") == values(server, "time=15m") == []
+    server.call("GET /streams/s/records?offset=11", status=409)
 
     assert server.call("PUT /streams/s/cursors/app", {"offsets": {"0": 7}})["lag"] == 3
     server.call("PUT /streams/s/cursors/app", {"offsets": {"0": 11}}, 400)
@@ -103,7 +133,9 @@ def test_reading_by_offset_time_and_cursor(server: Served) -> None:
     server.call("GET /streams/s/cursors/app", status=404)
 
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(requests.get, f"{server.url()}/api/v1/streams/s/records?offset=10&wait=50s")
+        waiting = pool.submit(
+            requests.get, f"{server.url()}/api/v1/streams/s/records?offset=10&wait=50s"
+        )
         server.produce("s", "10")
         assert waiting.result().json()["next_offset"] == 11
     server.call("DELETE /streams/s/records?before=9")
@@ -116,7 +148,12 @@ def test_what_is_read_can_be_written_again(server: Served) -> None:
         {"key": "/w==", "key_encoding": "base64", "value": "/wA=", "value_encoding": "base64"},
         {"key": "gone", "value": None, "headers": {"a": "1", "b": None}},
         {"key": None, "value": "not JSON", "value_encoding": "text"},
-        {"key": "", "value": "a JSON string", "headers": {"a": "/w=="}, "headers_encoding": "base64"},
+        {
+            "key": "",
+            "value": "a JSON string",
+            "headers": {"a": "/w=="},
+            "headers_encoding": "base64",
+        },
     ]
     server.produce("s?envelope=true", jsonl(odd))
     read = server.call("GET /streams/s/records")["records"]
@@ -135,9 +172,15 @@ def test_a_tail_goes_on_from_its_last_event(server: Served) -> None:
         first = next(tail)
     server.sql("ALTER STREAM s SET (partitions = 3)")
     server.produce("s?partition=2", "3")
-    with server.send("GET /streams/s/tail", headers={"Last-Event-ID": first["id"]}, stream=True) as response:
+    with server.send(
+        "GET /streams/s/tail", headers={"Last-Event-ID": first["id"]}, stream=True
+    ) as response:
         tail = (it for it in events(response) if "data" in it)
-        assert [json.loads(it["data"])["value"] for it in (first, next(tail), next(tail))] == [1, 2, 3]
+        assert [json.loads(it["data"])["value"] for it in (first, next(tail), next(tail))] == [
+            1,
+            2,
+            3,
+        ]
         server.sql("DROP STREAM s")
         assert next(tail)["event"] == "error"
 
@@ -147,7 +190,9 @@ def test_expected_offsets_and_read_only(server: Served) -> None:
     server.produce("s", "1", status=409)
     server.produce("s?expected_offset=0", "1 2")
     assert "is 2, and not 0" in server.produce("s?expected_offset=0", "3", status=409)["detail"]
-    server.sql("ALTER STREAM s RESET (require_expected_offset); ALTER STREAM s SET (read_only = true)")
+    server.sql(
+        "ALTER STREAM s RESET (require_expected_offset); ALTER STREAM s SET (read_only = true)"
+    )
     assert "read-only" in server.produce("s", "3", status=409)["detail"]
     assert "read-only" in server.refusal("INSERT INTO s VALUES (3, 'a')", 409)
     server.sql("ALTER STREAM s SET (read_only = false); ALTER SYSTEM MAINTENANCE ON")
@@ -162,7 +207,9 @@ def test_a_full_disk_refuses_writes_and_loses_none(project: Project) -> None:
         server.produce("s", numbers(range(10)))
         server.stop()
         server.start(restore_signals=False)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        resource.prlimit(
+            server.process.pid, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY)
+        )
         refusal = server.send("POST /streams/s/records", data=numbers(range(20_000)))
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "5")
         assert server.metrics()["freshet_streams_writable"] == 0
@@ -172,20 +219,45 @@ def test_a_full_disk_refuses_writes_and_loses_none(project: Project) -> None:
         assert values(server) == [{"n": n} for n in range(20)]
 
 
+def test_what_is_deleted_on_a_full_disk_stays_deleted(project: Project) -> None:
+    with serving(project) as server:
+        server.sql(CLICKS)
+        server.produce("s", numbers(range(10)))
+        server.stop()
+        server.start(restore_signals=False)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+        server.call("DELETE /streams/s/records?before=10", status=503)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        server.produce("s", numbers(range(10, 12)))
+        for how in signal.SIGKILL, signal.SIGTERM:
+            server.restart(how)
+            assert values(server) == [{"n": 10}, {"n": 11}]
+
+
 def test_a_flood_gets_429s_and_only_what_got_200_is_stored(project: Project) -> None:
     with serving(project, {"api.max-body-size": "1MiB", "streams.max-buffer": "1MiB"}) as server:
         server.sql(CLICKS)
         body, url = jsonl([{"url": "x" * 1000}] * 900), f"{server.url()}/api/v1/streams/s/records"
         with ThreadPoolExecutor(32) as pool:
-            answers = list(pool.map(lambda _: requests.post(url, body, timeout=DEADLINE), range(200)))
-        assert {(it.status_code, "retry-after" in it.headers) for it in answers} == {(200, False), (429, True)}
-        assert server.value("SELECT records FROM system.streams WHERE name = 's'") == 900 * sum(it.ok for it in answers)
+            answers = list(
+                pool.map(lambda _: requests.post(url, body, timeout=DEADLINE), range(200))
+            )
+        assert {(it.status_code, "retry-after" in it.headers) for it in answers} == {
+            (200, False),
+            (429, True),
+        }
+        assert server.value("SELECT records FROM system.streams WHERE name = 's'") == 900 * sum(
+            it.ok for it in answers
+        )
 
 
 def test_a_record_that_does_not_fit_is_a_reject_and_can_be_replayed(server: Served) -> None:
     server.sql(f"{CLICKS}; CREATE PIPELINE p AS CREATE TABLE copy AS SELECT n, 10 / n AS x FROM s")
     server.produce("s", '{"n": 1} {"n": 1.5} 42 {"n": 0}')
-    odd = [{"value": it, "value_encoding": "text"} for it in ['{"n":', '{"n": 2} x', " ", '{\n"n": 5\n}']]
+    odd = [
+        {"value": it, "value_encoding": "text"}
+        for it in ['{"n":', '{"n": 2} x', " ", '{\n"n": 5\n}']
+    ]
     server.produce("s?envelope=true", jsonl([*odd, {"value": None}]))
     server.until(rows_read=8)
     assert server.project.column("public.copy", "n") == [1, 5]
@@ -201,11 +273,20 @@ def test_a_query_reads_only_the_offsets_and_times_that_it_asks_for(server: Serve
     server.sql("""CREATE STREAM s (n BIGINT NOT NULL, o BIGINT METADATA FROM 'offset', t TIMESTAMP METADATA FROM 'timestamp',
         p BIGINT METADATA FROM 'partition', h METADATA FROM 'headers') WITH (partitions = 2)""")
     for n, value in enumerate(["bad", {"n": 1}, {"n": 2}, "bad"]):
-        server.produce("s?envelope=true&partition=0", jsonl([{"value": value, "timestamp": 1000 * n, "headers": {"a": "b"}}]))
+        server.produce(
+            "s?envelope=true&partition=0",
+            jsonl([{"value": value, "timestamp": 1000 * n, "headers": {"a": "b"}}]),
+        )
     server.produce("s?partition=1", "0 1 2")
     # A bad record that was read would fail the query.
-    for where in "o > 0 AND o < 3", "o IN (1, 2)", "t BETWEEN '1970-01-01 00:00:01' AND '1970-01-01 00:00:02'":
-        assert server.sql(f"SELECT n, h['a'] AS a FROM s WHERE p = 0 AND {where}") == [{"n": n, "a": "b"} for n in (1, 2)]
+    for where in (
+        "o > 0 AND o < 3",
+        "o IN (1, 2)",
+        "t BETWEEN '1970-01-01 00:00:01' AND '1970-01-01 00:00:02'",
+    ):
+        assert server.sql(f"SELECT n, h['a'] AS a FROM s WHERE p = 0 AND {where}") == [
+            {"n": n, "a": "b"} for n in (1, 2)
+        ]
     assert server.value('SELECT n FROM "s$records" WHERE _partition = 0 AND _offset = 2') == 2
 
 
@@ -222,9 +303,95 @@ def test_an_updating_result_goes_through_a_keyed_stream(server: Served) -> None:
         server.produce("s", jsonl({"url": url, "n": n} for url, n in rows.items()))
         wanted = [{"url": url, "total": it} for url, it in expected.items()]
         for table in "totals", "changes", "copy":
-            until(lambda table=table, wanted=wanted: server.sql(f"SELECT * FROM {table} ORDER BY url") == wanted, table)
+            until(
+                lambda table=table, wanted=wanted: (
+                    server.sql(f"SELECT * FROM {table} ORDER BY url") == wanted
+                ),
+                table,
+            )
     assert server.value("SELECT records FROM system.streams WHERE name = 'totals'") == 4
     assert "the pipeline p, the pipeline q use" in server.refusal("DROP STREAM totals", 409)
+
+
+def test_a_row_has_one_key_however_it_is_spelled(server: Served) -> None:
+    server.sql("""CREATE STREAM k (id BIGINT, at TIMESTAMPTZ, v VARCHAR, PRIMARY KEY (id, at))
+            WITH (partitions = 8, on_error = 'skip');
+        INSERT INTO k VALUES (7, '2026-03-01T12:00:00Z', 'first')""")
+    rows = [(7.0, "2026-03-01 13:00:00+01:00"), ("07", "2026-03-01T12:00:00.000Z")]
+    server.produce("k", jsonl({"id": id, "at": at, "v": str(id)} for id, at in rows) + "42")
+    assert server.sql("SELECT v FROM k") == [{"v": "07"}]
+    tombstone = {"key": {"at": rows[0][1], "id": "7"}, "value": None}
+    server.produce("k?envelope=true", json.dumps(tombstone))
+    assert server.sql("SELECT v FROM k") == []
+    assert (
+        server.value("SELECT max(end_offset) FROM system.stream_partitions WHERE stream = 'k'") >= 4
+    )
+    other = server.send(
+        "POST /streams/k/records?key=all", data=json.dumps({"id": 1, "at": rows[0][1]})
+    )
+    assert (other.status_code, "not its PRIMARY KEY" in other.text) == (400, True)
+
+
+def test_nothing_changes_how_a_stream_is_kept_or_written_by_the_way(server: Served) -> None:
+    server.sql(f"""{CLICKS} WITH (retention_age = '0s');
+        CREATE TABLE bytes (v VARCHAR) WITH (stream = 's', format = 'raw')""")
+    assert "`retention_age`" in server.refusal("CREATE OR REPLACE STREAM s (n BIGINT)")
+    assert "only in its own" in server.refusal("INSERT INTO bytes VALUES ('{}')")
+    script = f"{CLICKS} WITH (format = 'debezium_json'); INSERT INTO s VALUES (1, 'a')"
+    refusal = server.send("PUT /pipelines/q", {"sql": script})
+    assert (refusal.status_code, "another format or key" in refusal.text) == (409, True)
+    server.deploy("CREATE TABLE copy AS SELECT n FROM s")
+    until(lambda: server.sql("SELECT * FROM system.cursors"))
+    server.call("DELETE /streams/s/cursors/pipeline:p%2Fs", status=409)
+    server.sql("ALTER STREAM s SET (read_only = true)")
+    server.call("DELETE /streams/s/records?before=0", status=409)
+
+
+def test_a_rollback_reads_added_partitions_and_misses_no_tombstone(project: Project) -> None:
+    with serving(project, QUICK) as server:
+        server.sql(
+            "CREATE STREAM s (n BIGINT PRIMARY KEY) WITH (start = 'latest'); CREATE STREAM k (n BIGINT PRIMARY KEY)"
+        )
+        server.sql(
+            "ALTER STREAM k SET (compact = true, segment_age = '1ms', tombstone_age = '1ms')"
+        )
+        for stream, pipeline in ("s", "p"), ("k", "q"):
+            server.deploy(f"CREATE TABLE copy_{stream} AS SELECT n FROM {stream}", pipeline)
+            until(
+                lambda it=stream: server.sql(f"SELECT * FROM system.cursors WHERE stream = '{it}'")
+            )
+            server.produce(stream, numbers(range(1)))
+            until(
+                lambda it=stream: server.sql(
+                    f"SELECT * FROM system.cursors WHERE stream = '{it}' AND lag = 0"
+                )
+            )
+            server.sql(f"ALTER PIPELINE {pipeline} SAVEPOINT one")
+        server.sql("ALTER STREAM s SET (partitions = 2)")
+        server.produce("s?partition=1", numbers(range(1, 2)))
+        server.call("POST /pipelines/p/rollback", {"savepoint": "one"})
+        until(lambda: server.value("SELECT count(*) FROM copy_s") == 2)
+
+        server.produce("k?envelope=true", '{"key": 0, "value": null} {"value": {"n": 1}}')
+        until(lambda: values(server, stream="k") == [{"n": 1}])
+        assert (
+            "k/0"
+            in server.call("POST /pipelines/q/rollback", {"savepoint": "one"}, status=409)["detail"]
+        )
+
+
+def test_tail_goes_on_through_a_restart(server: Served) -> None:
+    server.sql(CLICKS)
+    server.produce("s", numbers(range(1)))
+    server.settings["api.http-port"] = server.ports["api"]
+    command = [BINARY, "stream", "tail", "s", "--limit", "2", "--url", server.url()]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=server.project.environment()
+    ) as tail:
+        assert json.loads(tail.stdout.readline())["value"] == {"n": 0}
+        server.restart()
+        server.produce("s", numbers(range(1, 2)))
+        assert json.loads(tail.stdout.readline())["value"] == {"n": 1}
 
 
 def test_start_is_where_the_pipeline_first_found_it(project: Project) -> None:
@@ -243,7 +410,9 @@ def test_start_is_where_the_pipeline_first_found_it(project: Project) -> None:
 
 def test_retention_waits_for_a_pipeline_which_then_reports_the_gap(project: Project) -> None:
     with serving(project, QUICK | {"pipeline.allowed-restarts": 0}) as server:
-        server.sql(f"{CLICKS} WITH (retention_messages = 2); CREATE STREAM unread WITH (retention_messages = 2)")
+        server.sql(
+            f"{CLICKS} WITH (retention_messages = 2); CREATE STREAM unread WITH (retention_messages = 2)"
+        )
         script = "CREATE TABLE copy AS SELECT n FROM s"
         server.deploy(script)
         server.sql("STOP PIPELINE p")
@@ -274,7 +443,9 @@ def test_one_fast_clock_makes_no_one_late(server: Served) -> None:
     now = datetime.now(UTC)
     times = [now - timedelta(hours=3), now + timedelta(hours=20), now, now - timedelta(hours=1)]
     server.produce("s", jsonl({"ts": it.isoformat()} for it in times))
-    server.deploy("CREATE TABLE counts AS SELECT count(*) AS n FROM tumble(s, ts, INTERVAL '1 minute') GROUP BY window_start")
+    server.deploy(
+        "CREATE TABLE counts AS SELECT count(*) AS n FROM tumble(s, ts, INTERVAL '1 minute') GROUP BY window_start"
+    )
     server.until(rows_read=4)
     assert server.project.rejects() == [("s/0@3", "late")]
     assert server.project.column("public.counts", "n") == [1]
@@ -285,8 +456,15 @@ def test_segments_in_a_bucket_are_read_unnoticed(project: Project, bucket: Bucke
     with serving(project, QUICK | {"streams.tier-url": f"s3://{bucket.name}/tier"}) as server:
         server.sql(f"{CLICKS} WITH (segment_bytes = '9MiB', tier_age = '0s')")
         for first in range(0, 30_000, 1000):
-            server.produce("s", jsonl({"n": n, "url": "x" * 900} for n in range(first, first + 1000)))
-        until(lambda: len(list(project.dir.glob(".freshet/streams/*/0-*.log"))) <= 2 and len(bucket.keys("tier")) >= 4)
+            server.produce(
+                "s", jsonl({"n": n, "url": "x" * 900} for n in range(first, first + 1000))
+            )
+        until(
+            lambda: (
+                len(list(project.dir.glob(".freshet/streams/*/0-*.log"))) <= 2
+                and len(bucket.keys("tier")) >= 4
+            )
+        )
         server.restart()
         assert server.value("SELECT sum(n) FROM s") == sum(range(30_000))
         assert values(server, "offset=777&limit=1")[0]["n"] == 777
@@ -299,7 +477,11 @@ def test_damage_is_reported_and_harms_nothing_else(server: Served) -> None:
     server.produce("s", jsonl([{"url": "needle"}]))
     server.produce("other", "1")
     server.stop()
-    [file] = (it for it in server.project.dir.glob(".freshet/streams/*/*.log") if b"needle" in it.read_bytes())
+    [file] = (
+        it
+        for it in server.project.dir.glob(".freshet/streams/*/*.log")
+        if b"needle" in it.read_bytes()
+    )
     file.write_bytes(file.read_bytes().replace(b"needle", b"noodle"))
     server.start()
     assert f"{file.name} is damaged" in server.call("GET /streams/s/records", status=422)["detail"]
@@ -315,9 +497,16 @@ def test_damage_is_reported_and_harms_nothing_else(server: Served) -> None:
 def test_activity(server: Served) -> None:
     server.sql(f"{CLICKS}; CREATE PIPELINE p AS CREATE TABLE copy AS SELECT n FROM s")
     server.sql("ALTER STREAM s SET (retention_age = '1h'); DROP PIPELINE p; DROP STREAM s")
-    assert [" ".join(it.values()) for it in server.sql("SELECT kind, name, action FROM __activity")] == [
-        "stream s created", "pipeline p deployed", "pipeline p started", "stream s altered", "pipeline p stopped",
-        "pipeline p dropped", "stream s dropped",
+    assert [
+        " ".join(it.values()) for it in server.sql("SELECT kind, name, action FROM __activity")
+    ] == [
+        "stream s created",
+        "pipeline p deployed",
+        "pipeline p started",
+        "stream s altered",
+        "pipeline p stopped",
+        "pipeline p dropped",
+        "stream s dropped",
     ]
     server.produce("__activity", "1", status=403)
     server.refusal("INSERT INTO __activity (name) VALUES ('x')", 403)
@@ -335,7 +524,10 @@ def test_activity(server: Served) -> None:
         ("CREATE STREAM t (n INT) WITH (start = 'soon')", "'earliest', 'latest'"),
         ('CREATE STREAM "../t" (n INT)', "can't be a stream's name"),
         ("CREATE STREAM s (n INT); CREATE STREAM s (m INT)", "declared otherwise"),
-        ("CREATE STREAM s WITH (partitions = 2); ALTER STREAM s SET (partitions = 1)", "can't have fewer"),
+        (
+            "CREATE STREAM s WITH (partitions = 2); ALTER STREAM s SET (partitions = 1)",
+            "can't have fewer",
+        ),
         ("CREATE STREAM s; DROP TABLE s", "s is a stream"),
         ("CREATE STREAM s; CREATE TABLE t WITH (stream = 's'); DROP STREAM s", "the table t uses"),
     ],
@@ -355,8 +547,12 @@ def test_the_commands_work_with_and_without_a_server(project: Project) -> None:
     project.run("CREATE TABLE copy AS SELECT n FROM s", "--until-caught-up")
     assert project.column("public.copy", "n") == list(range(21))
     with serving(project):
-        assert "line 2" in project.freshet("stream", "produce", "s", stdin='{"n": 21}\n{]', code=1).err
-        assert tail("--offset", 21, "--limit", 1) == tail("--offset", -1, "--no-follow") == [{"n": 21}]
+        assert (
+            "line 2" in project.freshet("stream", "produce", "s", stdin='{"n": 21}\n{]', code=1).err
+        )
+        assert (
+            tail("--offset", 21, "--limit", 1) == tail("--offset", -1, "--no-follow") == [{"n": 21}]
+        )
         assert project.sql("SELECT count(*) AS n FROM s").rows == [{"n": 22}]
         listed = project.freshet("stream", "list", "--format", "json").rows
         assert [(it["name"], it["records"]) for it in listed] == [("__activity", 3), ("s", 22)]
@@ -366,17 +562,27 @@ def test_the_commands_work_with_and_without_a_server(project: Project) -> None:
 def test_apply_creates_and_changes_streams_and_prunes_none(server: Served) -> None:
     server.sql("CREATE STREAM other")
     for partitions, change in (1, "create"), (1, "none"), (2, "update"):
-        server.project.write("a.sql", f"{CLICKS} WITH (partitions = {partitions}); CREATE TABLE copy AS SELECT n FROM s")
+        server.project.write(
+            "a.sql",
+            f"{CLICKS} WITH (partitions = {partitions}); CREATE TABLE copy AS SELECT n FROM s",
+        )
         changes = server.cli("apply", "a.sql", "--prune").rows
-        assert [(it["kind"], it["change"]) for it in changes] == [("stream", change), ("pipeline", change)]
+        assert [(it["kind"], it["change"]) for it in changes] == [
+            ("stream", change),
+            ("pipeline", change),
+        ]
         server.produce("s", numbers(range(1)))
     server.until("a", rows_read=3)
     assert values(server, stream="other") == []
 
 
-def test_a_backup_has_the_streams_in_step_with_their_pipelines(server: Served, tmp_path_factory: pytest.TempPathFactory) -> None:
+def test_a_backup_has_the_streams_in_step_with_their_pipelines(
+    server: Served, tmp_path_factory: pytest.TempPathFactory
+) -> None:
     project, file = server.project, tmp_path_factory.mktemp("backup") / "all.tar"
-    server.sql(f"{CLICKS}; CREATE STREAM copy (n BIGINT); CREATE PIPELINE p AS INSERT INTO copy SELECT n FROM s")
+    server.sql(
+        f"{CLICKS}; CREATE STREAM copy (n BIGINT); CREATE PIPELINE p AS INSERT INTO copy SELECT n FROM s"
+    )
     with ThreadPoolExecutor() as pool:
         backup, sent = None, 0
         while not (backup and backup.done()):
@@ -395,7 +601,10 @@ def test_a_backup_has_the_streams_in_step_with_their_pipelines(server: Served, t
 
 
 def test_a_test_stands_in_for_a_stream(project: Project) -> None:
-    project.write("p.sql", f"{CLICKS}; CREATE STREAM doubled (n BIGINT); INSERT INTO doubled SELECT 2 * n FROM s")
+    project.write(
+        "p.sql",
+        f"{CLICKS}; CREATE STREAM doubled (n BIGINT); INSERT INTO doubled SELECT 2 * n FROM s",
+    )
     project.write("p.test", "test it doubles\ninsert into s\n  n\n  2\nexpect\n  n\n  4\n")
     project.freshet("test")
     assert not (project.dir / ".freshet").exists()

@@ -18,7 +18,7 @@ fn walk(batch: &Batch) -> Option<u32> {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut frame = input.to_vec();
-    if input.len() % 4 != 0 && input.len() >= FRAME_HEADER + BATCH_HEADER {
+    if !input.len().is_multiple_of(4) && input.len() >= FRAME_HEADER + BATCH_HEADER {
         let batch = &mut frame[FRAME_HEADER..];
         let (length, crc) = (batch.len() as u32, crc32c::crc32c(&batch[21..]));
         batch[8..12].copy_from_slice(&(length - 12).to_be_bytes());

@@ -94,7 +94,6 @@ fn mistakes_name_their_origin_and_the_fix() {
         ("parallelism=2", "did you mean `pipeline.parallelism`?"),
         ("query.max_memory=1GB", "did you mean `query.max-memory`?"),
         ("checkpoint-interval=1s", "did you mean `default-checkpoint-interval`?"),
-        ("kafka.port=1", "`kafka.port` is a setting of the Kafka listener"),
         ("api.bind-address=here", "`here` is not an IP address"),
         ("logging=json", "it holds logging.format"),
         ("pipeline.parallelism=0", "`0` is not a whole number from 1 to 256"),

@@ -263,9 +263,7 @@ impl Scope<'_> {
         table: &CreateTable,
         columns: Schema,
     ) -> Result<Target> {
-        let sink = self
-            .connection_of(table)
-            .and_then(|(connection, options)| connection.sink(Arc::new(columns), &options));
+        let sink = self.sink_of(table, columns);
         let sink = sink.map_err(|error| table.with.blame(error).at(table.name.span))?;
         Ok(Target { name, role: Role::Insert, sink, table: None, shape: None })
     }

@@ -48,8 +48,14 @@ pub trait Source: Send + Sync {
     /// Whether the input ends. If not, [`Self::watch`] tells of more.
     fn is_bounded(&self) -> bool;
 
-    /// Tells it, before anything is listed, which pipeline reads it. A reset gives that another `life`.
-    fn subscribe(&self, _pipeline: &str, _life: Uuid) -> Result<()> {
+    /// Tells it, before anything is listed, which pipeline reads it. A reset or a rollback gives that
+    /// another `life`. `saved` are the positions that it goes on from, by partition.
+    fn subscribe(
+        &self,
+        _pipeline: &str,
+        _life: Uuid,
+        _saved: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Result<()> {
         Ok(())
     }
 
@@ -95,8 +101,9 @@ pub trait Source: Send + Sync {
     /// Whether a partition that was once read can still be read, whatever [`Self::list`] matches.
     fn still_has(&self, key: &str) -> Result<bool>;
 
-    /// Whether a partition that is listed has lost its first records.
-    fn is_trimmed(&self, _key: &str) -> Result<bool> {
+    /// Whether a partition that is listed has lost records after a position, or after its beginning,
+    /// that a reader wouldn't miss.
+    fn has_lost(&self, _key: &str, _after: Option<&Position>) -> Result<bool> {
         Ok(false)
     }
 }

@@ -125,7 +125,7 @@ impl Rejects {
         if on_error == OnError::Fail {
             let help = match feed.is_some_and(|it| it.table.source.log_columns().count() > 0) {
                 true => {
-                    "mend the record; `on_error = 'quarantine'` goes on, but leaves its row wrong"
+                    "mend the record; the table's option `on_error = 'quarantine'` goes on, but leaves its row wrong"
                 }
                 false => "to go on without such rows, set `on_error` to 'quarantine' or 'skip'",
             };

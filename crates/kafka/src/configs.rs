@@ -1,5 +1,6 @@
 //! A stream's options, under the names of Kafka's topic configs.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use freshet_core::Result;
@@ -26,6 +27,9 @@ const OF_THE_TOPIC: i8 = 1;
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const CLEANUP: &str = "cleanup.policy";
+const BOTH: &str = "compact,delete";
+/// Kafka's default retention.
+const WEEK: Duration = Duration::from_secs(7 * 86_400);
 
 /// A config, its option and unit, and its value; `None` is -1, for no limit.
 type Number = (&'static str, &'static str, &'static str, fn(&Policy) -> Option<u64>);
@@ -52,8 +56,42 @@ fn fixed() -> [(&'static str, String); 4] {
     ]
 }
 
+/// The options that configs set, for a stream that is new or has `policy`. As in Kafka, retention counts only
+/// where the cleanup policy has `delete`, and the age of tombstones where it has `compact`.
+pub fn options<'a>(
+    configs: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+    policy: Option<&Policy>,
+) -> Result<Options, Refusal> {
+    let (mut options, before) = (Options::new(), policy.map_or("delete", cleanup_of));
+    let mut cleanup = before;
+    for (name, value) in configs {
+        options.extend(option(name, value)?);
+        cleanup = if name == CLEANUP { value.unwrap_or("delete") } else { cleanup };
+    }
+    if !cleanup.contains("compact") {
+        options.insert("tombstone_age".into(), Value::Null);
+    } else if !cleanup.contains("delete") {
+        options.extend([
+            ("retention_age".into(), Value::Null),
+            ("retention_bytes".into(), "0B".into()),
+        ]);
+    } else if before != BOTH {
+        let age = policy.filter(|it| !it.compact).map_or(Some(WEEK), |it| it.retention_age);
+        options.entry("retention_age").or_insert(format!("{}ms", age.map_or(0, millis)).into());
+    }
+    Ok(options)
+}
+
+fn cleanup_of(policy: &Policy) -> &'static str {
+    match (policy.compact, policy.retention_age.is_some() || policy.retention_bytes.is_some()) {
+        (true, true) => BOTH,
+        (true, false) => "compact",
+        (false, _) => "delete",
+    }
+}
+
 /// The option that a config sets, if any. Without a value, it is null.
-pub fn option(name: &str, value: Option<&str>) -> Result<Option<(String, Value)>, Refusal> {
+fn option(name: &str, value: Option<&str>) -> Result<Option<(String, Value)>, Refusal> {
     let refuse = |why: &str| Err(Refusal(Code::InvalidConfig, format!("`{name}` {why}")));
     if let Some((_, option, unit, _)) = NUMBERS.iter().find(|it| it.0 == name) {
         let is_limit = name.starts_with("retention.");
@@ -91,19 +129,11 @@ impl Call {
             BROKER => return Ok(Vec::new()),
             _ => return Err(Refusal(Code::InvalidRequest, "only topics have configs".into())),
         };
-        let cleanup = match (
-            policy.compact,
-            policy.retention_age.is_some() || policy.retention_bytes.is_some(),
-        ) {
-            (true, true) => "compact,delete",
-            (true, false) => "compact",
-            (false, _) => "delete",
-        };
         let numbers = NUMBERS
             .iter()
             .map(|it| (it.0, it.3(&policy).map_or("-1".into(), |it| it.to_string()), false));
         let all = numbers
-            .chain([(CLEANUP, cleanup.into(), false)])
+            .chain([(CLEANUP, cleanup_of(&policy).into(), false)])
             .chain(fixed().map(|it| (it.0, it.1, true)));
         let keys = resource.configuration_keys.as_ref().filter(|it| !it.is_empty());
         let result = |(name, value, is_fixed): (&str, String, bool)| {
@@ -131,14 +161,11 @@ impl Call {
                 "only a topic's configs can be changed, by setting or deleting them".into(),
             ));
         }
-        let (stream, mut options) =
-            (self.broker.stream(&resource.resource_name, false)?, Options::new());
-        for it in &resource.configs {
-            options.extend(option(
-                &it.name,
-                it.value.as_deref().filter(|_| it.config_operation == SET),
-            )?);
-        }
+        let stream = self.broker.stream(&resource.resource_name, false)?;
+        let configs = resource.configs.iter().map(|it| {
+            (it.name.as_str(), it.value.as_deref().filter(|_| it.config_operation == SET))
+        });
+        let options = options(configs, Some(&stream.policy()))?;
         let altered = self.broker.change(stream.name(), Change::Alter(options), only_check).await;
         altered.map_err(|it| Refusal::from(it).instead(Code::InvalidRequest, Code::InvalidConfig))
     }
@@ -157,8 +184,12 @@ pub async fn describe(
             .with_resource_name(it.resource_name)
             .with_configs(configs.unwrap_or_default())
     };
-    Ok(DescribeConfigsResponse::default()
-        .with_results(asked.resources.into_iter().map(result).collect()))
+    let mut seen = HashSet::new();
+    let resources = asked
+        .resources
+        .into_iter()
+        .filter(|it| seen.insert((it.resource_type, it.resource_name.clone())));
+    Ok(DescribeConfigsResponse::default().with_results(resources.map(result).collect()))
 }
 
 pub async fn alter(

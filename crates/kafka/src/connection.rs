@@ -24,6 +24,8 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// For the rest of a request once it has begun, and for taking an answer.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(60);
+/// For the next bytes of a request that holds room, which others may be waiting for.
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn too_slow(_: tokio::time::error::Elapsed) -> Error {
     Error::new(ErrorKind::Closed, "the client is too slow")
@@ -75,7 +77,7 @@ impl Kafka {
     ) -> Result<()> {
         let (mut login, began) = (Login::new(client), Instant::now());
         loop {
-            let Ok(place) = queue.reserve().await else { return Ok(()) };
+            let Ok(Ok(place)) = timeout(IDLE_TIMEOUT, queue.reserve()).await else { return Ok(()) };
             let (deadline, limit) = match login.is_done() {
                 true => (Instant::now() + IDLE_TIMEOUT, self.max_request),
                 false => (began + LOGIN_TIMEOUT, SMALL_BYTES),
@@ -116,7 +118,11 @@ impl Kafka {
             // it gives its room back too, and no more is read until its turn has come.
             place.send(answer);
             if room.is_some_and(|_| api != ApiKey::Produce) {
-                _ = queue.reserve_many(MAX_UNANSWERED).await;
+                drop(
+                    timeout(IDLE_TIMEOUT, queue.reserve_many(MAX_UNANSWERED))
+                        .await
+                        .map_err(too_slow)?,
+                );
             }
         }
     }
@@ -128,10 +134,10 @@ impl Kafka {
         length: usize,
     ) -> Result<(Bytes, Option<OwnedSemaphorePermit>)> {
         let (mut frame, mut room) = (Vec::new(), None);
-        fill(input, &mut frame, length.min(SMALL_BYTES)).await?;
+        fill(input, &mut frame, length.min(SMALL_BYTES), TRANSFER_TIMEOUT).await?;
         if length > SMALL_BYTES {
             room = self.room.clone().acquire_many_owned(length as u32).await.ok();
-            fill(input, &mut frame, length).await?;
+            fill(input, &mut frame, length, STALL_TIMEOUT).await?;
         }
         Ok((frame.into(), room))
     }
@@ -141,6 +147,7 @@ async fn fill(
     input: &mut (impl AsyncRead + Unpin),
     frame: &mut Vec<u8>,
     length: usize,
+    stall: Duration,
 ) -> Result<()> {
     let deadline = Instant::now() + TRANSFER_TIMEOUT;
     while frame.len() < length {
@@ -148,9 +155,12 @@ async fn fill(
         if frame.len() == frame.capacity() {
             frame.reserve_exact(missing.min((3 * frame.len()).max(4 << 10)));
         }
-        let read = timeout_at(deadline, input.read_buf(&mut (&mut *frame).limit(missing)))
-            .await
-            .map_err(too_slow)?;
+        let read = timeout_at(
+            deadline.min(Instant::now() + stall),
+            input.read_buf(&mut (&mut *frame).limit(missing)),
+        )
+        .await
+        .map_err(too_slow)?;
         read.ok()
             .filter(|it| *it > 0)
             .ok_or_else(|| Error::new(ErrorKind::Closed, "the client has left"))?;

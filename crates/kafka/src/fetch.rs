@@ -1,6 +1,7 @@
 //! Reads. There are no fetch sessions: each request names all its partitions, as clients then expect.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use freshet_core::{Cause, Error, ErrorKind, Result};
@@ -22,6 +23,7 @@ use crate::{Call, Refusal, code, millis};
 
 /// Of an answer, unless its one batch is larger.
 const MAX_BYTES: usize = 8 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(30);
 const LATEST: Millis = -1;
 const EARLIEST: Millis = -2;
 
@@ -38,16 +40,21 @@ pub async fn fetch(call: Call, asked: FetchRequest) -> Result<FetchResponse> {
     let streams: Vec<Found> =
         asked.topics.iter().map(|it| call.broker.stream(&it.topic, false)).collect();
     let mut changes = Vec::from_iter(streams.iter().flatten().map(|it| it.changes()));
-    let deadline = Instant::now() + millis(asked.max_wait_ms);
+    let deadline = Instant::now() + millis(asked.max_wait_ms).min(MAX_WAIT);
     loop {
         let (mut response, mut bytes, mut is_urgent) =
             (FetchResponse::default(), 0, changes.is_empty());
+        let mut limit = size(asked.max_bytes);
         for (topic, stream) in asked.topics.iter().zip(&streams) {
             let mut own = FetchableTopicResponse::default().with_topic(topic.topic.clone());
             for it in &topic.partitions {
-                let room =
-                    size(asked.max_bytes).saturating_sub(bytes).min(size(it.partition_max_bytes));
-                let read = read(stream, it, room, bytes == 0).await;
+                tokio::task::consume_budget().await;
+                let (left, own_limit) = (limit.saturating_sub(bytes), size(it.partition_max_bytes));
+                let read = read(stream, it, left.min(own_limit), bytes == 0).await;
+                // Once a batch has been read for nothing, the answer is full.
+                if read.as_ref().is_ok_and(|it| it.1.is_empty() && it.2 && own_limit > 0) {
+                    limit = 0;
+                }
                 let data = PartitionData::default()
                     .with_partition_index(it.partition)
                     .with_error_code(code(&read));
@@ -99,12 +106,12 @@ async fn read(
             Err(error) if error.cause() == Some(Cause::Conflict) => return Err(out_of_range()),
             page => page.inspect_err(report)?,
         };
-        let records = Vec::from_iter(page.batches.iter().map(|it| &it.bytes()[..])).concat();
-        if records.len() > room && !is_first {
+        let records = Vec::from_iter(page.batches.iter().map(|it| &it.bytes()[..]));
+        if records.iter().map(|it| it.len()).sum::<usize>() > room && !is_first {
             break;
         } else if !records.is_empty() {
             let extent = stream.extent(partition)?;
-            return Ok((extent, records.into(), page.next < extent.end));
+            return Ok((extent, records.concat().into(), page.next < extent.end));
         }
         from = page.next;
     }

@@ -1,6 +1,6 @@
 //! Groups' committed offsets, which are cursors. A group exists while it has members or a cursor.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use freshet_core::Result;
 use freshet_log::{Cursor, Mark};
@@ -98,7 +98,7 @@ impl Call {
     }
 
     async fn delete(&self, group: &str) -> Result<(), Refusal> {
-        if self.kafka.groups.describe(group).is_some() {
+        if group.starts_with(Cursor::PIPELINE) || self.kafka.groups.describe(group).is_some() {
             return Err(Refusal(Code::NonEmptyGroup, String::new()));
         }
         let mut outcome = Err(Refusal(Code::GroupIdNotFound, String::new()));
@@ -138,7 +138,11 @@ pub async fn fetch(call: Call, asked: OffsetFetchRequest) -> Result<OffsetFetchR
     };
     let topics: Result<Vec<_>> = match asked.topics.clone() {
         Some(named) => {
-            named.into_iter().map(|it| topic(it.name, Some(it.partition_indexes))).collect()
+            let mut all = BTreeMap::<_, Vec<_>>::new();
+            named
+                .into_iter()
+                .for_each(|it| all.entry(it.name).or_default().extend(it.partition_indexes));
+            all.into_iter().map(|(name, partitions)| topic(name, Some(partitions))).collect()
         }
         None => {
             let all =

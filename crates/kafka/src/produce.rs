@@ -40,6 +40,7 @@ pub async fn produce(call: Call, mut request: Request) -> Result<Answer> {
     for topic in asked.topic_data {
         let mut partitions = Vec::new();
         for it in topic.partition_data {
+            tokio::task::consume_budget().await;
             let begun = match asked.acks {
                 _ if asked.transactional_id.is_some() => {
                     Err(Refusal(Code::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS.into()))

@@ -120,13 +120,8 @@ impl Call {
             -1 => {}
             count => options.extend(partitions(count, 0)?),
         }
-        for it in &topic.configs {
-            options.extend(
-                configs::option(&it.name, it.value.as_deref())?
-                    .into_iter()
-                    .filter(|it| !it.1.is_null()),
-            );
-        }
+        let given = topic.configs.iter().map(|it| (it.name.as_str(), it.value.as_deref()));
+        options.extend(configs::options(given, None)?.into_iter().filter(|it| !it.1.is_null()));
         let created = self.broker.change(name, Change::Create(options), only_check).await;
         created.map_err(|it| {
             Refusal::from(it)

@@ -70,6 +70,12 @@ pub struct Extent {
     pub start: Offset,
     /// The offset of the next record.
     pub end: Offset,
+    /// After compaction, they are fewer than the offsets.
+    pub records: u64,
+    /// Compaction has dropped what the records before this offset replace.
+    pub compacted: Offset,
+    /// No tombstone from here on has been dropped.
+    pub buried: Offset,
     /// On the disk and in the tier.
     pub bytes: u64,
     pub tiered_bytes: u64,

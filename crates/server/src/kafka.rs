@@ -80,7 +80,7 @@ impl Broker for Topics {
     }
 
     fn stream(&self, name: &str, writes: bool) -> Result<Arc<dyn Stream>> {
-        self.session.stream(name, writes).map(|it| it.stream)
+        self.session.stream_quickly(name, writes).map(|it| it.stream)
     }
 
     fn streams(&self) -> Result<Vec<Arc<dyn Stream>>> {

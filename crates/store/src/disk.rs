@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 use freshet_core::{Error, Result};
 use parking_lot::Mutex;
 
-/// Files are named rather than held open, so any number of uploads take no file descriptors.
+/// Files are named rather than held open, so any number of uploads take no file descriptors. This
+/// relies on Linux 4.17 or later, where a sync reports a failed write also to a later opener of the file.
 pub trait Disk: Debug + Send + Sync {
     fn create_dir(&self, path: &Path) -> io::Result<()>;
 

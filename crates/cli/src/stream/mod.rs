@@ -14,6 +14,7 @@ use freshet_server::relay::Problem;
 use freshet_streams::StreamFormat;
 use reqwest::Method;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokio::runtime::Runtime;
 use uuid::Uuid;
 
@@ -33,6 +34,8 @@ enum Stream<'a> {
 #[derive(Deserialize)]
 struct Description {
     format: StreamFormat,
+    key: Vec<String>,
+    partitions: Vec<IgnoredAny>,
 }
 
 impl<'a> Stream<'a> {
@@ -48,6 +51,14 @@ impl<'a> Stream<'a> {
     }
 }
 
+fn patiently<T>(work: impl FnMut() -> Result<T>) -> Result<T> {
+    let again = |error: &Error, delay: Duration| tracing::warn!(%error, ?delay, "trying again");
+    work.retry(backoff(ATTEMPTS))
+        .when(|it| it.kind() == ErrorKind::Unavailable)
+        .notify(again)
+        .call()
+}
+
 pub fn produce(
     args: &ProduceArgs,
     target: &Target,
@@ -55,16 +66,22 @@ pub fn produce(
     reply: &mut dyn Reply,
 ) -> Result<()> {
     let stream = Stream::open(target, &args.name, true)?;
-    let format = match &stream {
-        Stream::Here(opened) => opened.layout.format,
+    let (format, is_keyed, partitions) = match &stream {
+        Stream::Here(Opened { layout, stream, .. }) => {
+            (layout.format, !layout.key.is_empty(), stream.partitions()?)
+        }
         Stream::Server(remote, name) => {
-            remote
-                .json::<Description>(remote.request(Method::GET, &format!("streams/{name}")))?
-                .format
+            let it: Description =
+                remote.json(remote.request(Method::GET, &format!("streams/{name}")))?;
+            (it.format, !it.key.is_empty(), it.partitions.len() as u32)
         }
     };
+    // Records without keys stay in order, in any one partition.
+    let any = std::process::id().checked_rem(partitions);
     let how = Produce {
-        partition: args.partition,
+        partition: args
+            .partition
+            .or(any.filter(|_| !is_keyed && args.key.is_none() && !args.envelope)),
         key: args.key.clone(),
         expected_offset: None,
         envelope: args.envelope,
@@ -92,12 +109,7 @@ pub fn produce(
                     )
                 }
             };
-            let again =
-                |error: &Error, delay: Duration| tracing::warn!(%error, ?delay, "trying again");
-            send.retry(backoff(ATTEMPTS))
-                .when(|it| it.kind() == ErrorKind::Unavailable)
-                .notify(again)
-                .call()?;
+            patiently(send)?;
             stored += count;
             Ok(())
         },
@@ -135,22 +147,39 @@ pub fn tail(args: &TailArgs, target: &Target, runtime: &Runtime) -> Result<()> {
             Ok(())
         }),
         Stream::Server(remote, name) => {
-            let events = remote
-                .open(remote.request(Method::GET, &format!("streams/{name}/tail")).query(&asked))?;
-            let mut is_error = false;
-            for line in BufReader::new(events).split(b'\n') {
-                let line =
-                    line.map_err(|it| Error::unavailable(format!("the server has gone: {it}")))?;
-                match line.strip_prefix(b"data: ") {
-                    Some(problem) if is_error => {
-                        return Err(serde_json::from_slice::<Problem>(problem)
-                            .map_or_else(Error::failed, Into::into));
+            let mut last_id = Vec::new();
+            let open = |last_id: &[u8]| {
+                let request = remote.request(Method::GET, &format!("streams/{name}/tail"));
+                remote.open(request.query(&asked).header("Last-Event-ID", last_id))
+            };
+            let mut events = open(&last_id)?;
+            loop {
+                let (mut lines, mut is_error, mut id) = (BufReader::new(events), false, Vec::new());
+                let mut line = Vec::new();
+                // A line that the connection's end cuts short is left out.
+                let is_whole = loop {
+                    line.clear();
+                    let read = lines.read_until(b'\n', &mut line);
+                    let Some(line) = line.strip_suffix(b"\n") else { break read.is_ok() };
+                    match line.split_at_checked(
+                        line.iter().position(|it| *it == b' ').map_or(0, |it| it + 1),
+                    ) {
+                        Some((b"data: ", problem)) if is_error => {
+                            return Err(serde_json::from_slice::<Problem>(problem)
+                                .map_or_else(Error::failed, Into::into));
+                        }
+                        Some((b"data: ", record)) if !print(record)? => return Ok(()),
+                        Some((b"id: ", own)) => id = own.into(),
+                        Some((b"event: ", _)) => is_error = true,
+                        _ if !id.is_empty() => last_id = std::mem::take(&mut id),
+                        _ => {}
                     }
-                    Some(record) if !print(record)? => return Ok(()),
-                    _ => is_error = line == b"event: error",
+                };
+                if args.no_follow && is_whole {
+                    return Ok(());
                 }
+                events = patiently(|| open(&last_id))?;
             }
-            if args.no_follow { Ok(()) } else { Err(Error::unavailable("the server has stopped")) }
         }
     }
 }

@@ -88,9 +88,11 @@ impl Ingest<'_> {
             each_value(body, |value| match self.has_envelopes {
                 true => count(self.push_envelope(value, &mut router)),
                 false => {
-                    let own =
-                        self.key.is_none().then(|| keys::of_json(self.layout, value)).flatten();
-                    let key = self.key.or(own.as_deref()).map(str::as_bytes);
+                    let key = match self.key {
+                        Some(key) => Some(keys::checked(self.layout, key.into(), value)?),
+                        None => keys::of_json(self.layout, value).map(Vec::from),
+                    };
+                    let key = key.as_deref();
                     count(router.builder(self.partition, key).push(
                         self.now,
                         key,
@@ -107,9 +109,10 @@ impl Ingest<'_> {
         let own: Envelope = serde_json::from_str(json.get()).map_err(Error::invalid)?;
         let key =
             own.key.map(|it| own.key_encoding.unwrap_or(Encoding::Text).decode(keys::text_of(it)));
-        let otherwise =
-            || self.key.map(String::from).or_else(|| keys::of_json(self.layout, own.value));
-        let key = key.transpose()?.or_else(|| otherwise().map(Vec::from));
+        let key = match key.transpose()?.or(self.key.map(Vec::from)) {
+            Some(key) => Some(keys::checked(self.layout, key, own.value)?),
+            None => keys::of_json(self.layout, own.value).map(Vec::from),
+        };
         let value = match own
             .value_encoding
             .or((self.layout.format == StreamFormat::Raw).then_some(Encoding::Text))

@@ -4,15 +4,17 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use freshet_core::Result;
-use freshet_formats::encode;
+use arrow::datatypes::{Field, Schema};
+use freshet_core::{Error, Result};
+use freshet_formats::{Format, TextDecoder, encode};
 use freshet_log::{Batch, BatchBuilder};
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use crate::{Layout, StreamFormat};
+use crate::{Layout, StreamFormat, StreamOptions};
 
 type Object<'a> = IndexMap<Cow<'a, str>, &'a RawValue>;
 
@@ -44,6 +46,67 @@ impl Router {
     }
 }
 
+/// Reads a key by its columns' types, so that one row has one key however it is spelled.
+#[derive(Clone)]
+pub struct PrimaryKey(Arc<TextDecoder>);
+
+impl PrimaryKey {
+    pub fn new(columns: Vec<Field>, options: &StreamOptions) -> Result<Self> {
+        let (all, columns) = (Vec::from_iter(0..columns.len()), Schema::new(columns).into());
+        TextDecoder::with_key(Format::Json, &options.text(), columns, None, &all, false).map(Self)
+    }
+
+    /// Whether the key's values are already written as SQL would write them, as most are.
+    fn is_plain(&self, row: &Object) -> bool {
+        self.0.schema().fields().iter().all(|field| {
+            match member(row, field.name()).map(|it| it.get()) {
+                Some(text) if field.data_type().is_string() => text.starts_with('"'),
+                Some(text) => {
+                    field.data_type().is_integer() && text.bytes().all(|it| it.is_ascii_digit())
+                }
+                None => false,
+            }
+        })
+    }
+
+    /// `None` if the record doesn't fit.
+    fn of(&self, record: &RawValue) -> Option<String> {
+        let line = record.get().replace('\n', " ") + "\n";
+        of_rows(&self.0.decode_lines(line.as_bytes(), 1).ok()?.rows).ok()?.pop()
+    }
+}
+
+impl PartialEq for PrimaryKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.schema() == other.0.schema()
+    }
+}
+
+impl std::fmt::Debug for PrimaryKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.schema().fmt(f)
+    }
+}
+
+/// The key to store for a record, where its writer has `given` one. With a `PRIMARY KEY` that must be the
+/// row's own, since compaction would otherwise take one row for another.
+pub fn checked(layout: &Layout, given: Vec<u8>, value: &RawValue) -> Result<Vec<u8>> {
+    if layout.primary.is_none() {
+        return Ok(given);
+    }
+    let record = as_record(&layout.key, &given);
+    let given = serde_json::from_slice(&record)
+        .ok()
+        .and_then(|it| of_json(layout, it))
+        .map_or(given.clone(), Vec::from);
+    match of_json(layout, value) {
+        Some(own) if own.as_bytes() != given => {
+            Err(Error::invalid("its key is not its PRIMARY KEY").with_help("leave `key` out"))
+        }
+        _ => Ok(given),
+    }
+}
+
 fn member<'a>(object: &Object<'a>, name: &str) -> Option<&'a RawValue> {
     let alike = || object.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1);
     object.get(name).or_else(alike).copied()
@@ -62,6 +125,11 @@ pub fn of_json(layout: &Layout, record: &RawValue) -> Option<String> {
     if layout.format == StreamFormat::DebeziumJson {
         let event = row.get("payload").and_then(|it| object(it)).unwrap_or(row);
         row = ["after", "before"].iter().find_map(|it| object(event.get(*it)?))?;
+    }
+    if let Some(key) =
+        layout.primary.as_ref().filter(|it| !it.is_plain(&row)).and_then(|it| it.of(record))
+    {
+        return Some(key);
     }
     match member(&row, first)? {
         only if layout.key.len() == 1 && only.get() != "null" => Some(text_of(only)),
@@ -117,8 +185,6 @@ pub fn as_record<'a>(names: &[String], key: &'a [u8]) -> Cow<'a, [u8]> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use arrow::array::{ArrayRef, Int64Array, StringArray};
 
     use super::*;

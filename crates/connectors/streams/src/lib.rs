@@ -28,6 +28,7 @@ use freshet_store::Store;
 
 pub use crate::columns::{METADATA, raw_column};
 pub use crate::ingest::Ingest;
+pub use crate::keys::PrimaryKey;
 pub use crate::options::{Layout, StreamFormat, StreamOptions};
 pub use crate::render::{RecordJson, Rendered, render};
 pub use crate::sink::STATEMENTS;

@@ -5,6 +5,8 @@ use freshet_formats::{DecimalFormat, Format, TextOptions};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::keys::PrimaryKey;
+
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 pub struct StreamOptions {
     /// What the records' values are. By default `json`.
@@ -52,11 +54,13 @@ pub enum Delivery {
 }
 
 /// What all who write a stream must agree on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
     pub format: StreamFormat,
     /// The names of the fields that make a record's key.
     pub key: Vec<String>,
+    /// Set if those are the `PRIMARY KEY` of a JSON stream.
+    pub primary: Option<PrimaryKey>,
 }
 
 impl StreamFormat {

@@ -12,15 +12,18 @@ use crate::columns::{Columns, Metadata};
 
 const PRUNED: [Metadata; 3] = [Metadata::Partition, Metadata::Offset, Metadata::Timestamp];
 
-/// The least and the greatest value of each of [`PRUNED`].
+/// The least and the greatest value.
+type Span = (i64, i64);
+
+/// A span for each of [`PRUNED`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Bounds([(i64, i64); 3]);
+pub struct Bounds([Span; 3]);
 
 impl Bounds {
     pub const ALL: Self = Self([(i64::MIN, i64::MAX); 3]);
 
     pub fn of(condition: &Condition, columns: &Columns) -> Self {
-        let join = |all: &[Condition], how: fn((i64, i64), (i64, i64)) -> (i64, i64)| {
+        let join = |all: &[Condition], how: fn(Span, Span) -> Span| {
             let both = |a: Self, b: Self| Self(std::array::from_fn(|it| how(a.0[it], b.0[it])));
             all.iter().map(|it| Self::of(it, columns)).reduce(both)
         };

@@ -50,6 +50,8 @@ pub struct Reader {
     pub end: Offset,
     /// A checkpoint should know where a pipeline stands even in a partition that has given nothing.
     pub owes_position: bool,
+    /// A query of each key's last record reads on as far as the records that have replaced those it wanted.
+    pub outruns_compaction: bool,
     pub skips_gaps: bool,
     /// What is left of the last page, and where that ends.
     pub batches: VecDeque<Batch>,
@@ -60,6 +62,9 @@ pub struct Reader {
 impl Reader {
     fn next(&mut self) -> Result<Option<Block>> {
         let is_owed = std::mem::take(&mut self.owes_position);
+        if self.outruns_compaction {
+            self.end = self.end.max(self.stream.extent(self.read.partition)?.compacted);
+        }
         if self.read.from.is_none_or(|it| it < self.end) {
             self.fill()?;
         } else if !is_owed {
@@ -98,10 +103,10 @@ impl Reader {
                 tracing::warn!(%error, "going on after the gap");
                 read(Read { from: None, ..self.read.clone() })
             }
-            Some(Cause::Conflict) => {
-                Err(Error::failed(format!("there is a gap: {error} before they were read"))
-                    .with_help("to go on without them, declare the stream with `on_gap = 'skip'`"))
-            }
+            Some(Cause::Conflict) => Err(Error::failed(format!(
+                "there is a gap, and `on_gap` is not 'skip': {error} before they were read"
+            ))
+            .with_help("to go on without them, set that option, and deploy the pipeline again")),
             _ => Err(error),
         })?;
         (self.read.from, self.page_end, self.batches) =

@@ -22,7 +22,7 @@ pub struct RecordJson<'a> {
     offset: Offset,
     /// The producer's; or else when it was written.
     #[schemars(extend("format" = "date-time"))]
-    timestamp: String,
+    timestamp: &'a str,
     key: Option<Cow<'a, str>>,
     /// JSON as it was written; any other value as a string; `null` for a tombstone.
     #[schemars(with = "serde_json::Value")]
@@ -67,6 +67,8 @@ fn text<'a>(bytes: &'a [u8], encoding: Option<&str>) -> Cow<'a, str> {
 /// Up to `limit` of a page's records.
 pub fn render(page: &Page, partition: u32, format: StreamFormat, limit: usize) -> Result<Rendered> {
     let (mut records, mut bytes) = (Vec::new(), 0);
+    // Records that were written together mostly have one time.
+    let mut time = (None, String::new());
     for batch in &page.batches {
         for record in batch.records()?.iter() {
             let record = record?;
@@ -75,10 +77,17 @@ pub fn render(page: &Page, partition: u32, format: StreamFormat, limit: usize) -
             } else if records.len() == limit || bytes > MAX_BYTES {
                 return Ok(Rendered { records, next: record.offset });
             }
-            let mut line = serde_json::to_vec(&RecordJson::new(&record, partition, format))
+            if time.0.replace(record.timestamp) != Some(record.timestamp) {
+                let own = DateTime::from_timestamp_millis(record.timestamp).unwrap_or_default();
+                time.1 = own.to_rfc3339_opts(SecondsFormat::Millis, true);
+            }
+            let mut line = Vec::with_capacity(128 + record.value.map_or(0, <[u8]>::len));
+            serde_json::to_writer(&mut line, &RecordJson::new(&record, &time.1, partition, format))
                 .map_err(freshet_core::Error::internal)?;
             // In JSON, a line break is only ever space.
-            line.retain(|it| !matches!(it, b'\n' | b'\r'));
+            if memchr::memchr2(b'\n', b'\r', &line).is_some() {
+                line.retain(|it| !matches!(it, b'\n' | b'\r'));
+            }
             bytes += line.len();
             records.push((record.offset, line));
         }
@@ -87,7 +96,7 @@ pub fn render(page: &Page, partition: u32, format: StreamFormat, limit: usize) -
 }
 
 impl<'a> RecordJson<'a> {
-    fn new(record: &Record<'a>, partition: u32, format: StreamFormat) -> Self {
+    fn new(record: &Record<'a>, timestamp: &'a str, partition: u32, format: StreamFormat) -> Self {
         let json = record
             .value
             .filter(|_| format != StreamFormat::Raw)
@@ -98,11 +107,10 @@ impl<'a> RecordJson<'a> {
         let (key_encoding, value_encoding) =
             (encoding(record.key.into_iter()), encoding(other.into_iter()));
         let headers_encoding = encoding(record.headers().filter_map(|it| it.1));
-        let time = DateTime::from_timestamp_millis(record.timestamp).unwrap_or_default();
         Self {
             partition,
             offset: record.offset,
-            timestamp: time.to_rfc3339_opts(SecondsFormat::Millis, true),
+            timestamp,
             key: record.key.map(|it| text(it, key_encoding)),
             value: json.map(Value::Json).or(other.map(|it| Value::Text(text(it, value_encoding)))),
             headers: record

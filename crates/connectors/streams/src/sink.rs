@@ -75,7 +75,10 @@ impl StreamSink {
         options: &StreamOptions,
     ) -> Result<Self> {
         if !table.has_columns {
-            table.layout = Layout { format: StreamFormat::Raw, key: Vec::new() };
+            table.layout = Layout { format: StreamFormat::Raw, ..Layout::default() };
+        } else if options.format.unwrap_or_default() != table.layout.format {
+            let why = format!("option `format`: {} is written only in its own", table.stream);
+            return Err(Error::invalid(why));
         }
         if table.layout.format == StreamFormat::Raw && !is_raw(&columns) {
             return Err(Error::invalid(format!(

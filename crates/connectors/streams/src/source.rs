@@ -97,6 +97,19 @@ impl StreamSource {
         key.strip_prefix(&self.table.stream)?.strip_prefix('/')?.parse().ok()
     }
 
+    /// Those of the positions that are in this stream, by partition.
+    fn offsets(
+        &self,
+        stream: &dyn Stream,
+        positions: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Vec<(u32, Offset)> {
+        let own = |(key, position)| {
+            let (id, offset) = read_position(position).ok()?;
+            self.number(key).filter(|_| id == stream.id()).zip(Some(offset))
+        };
+        positions.filter_map(own).collect()
+    }
+
     async fn beginning(
         &self,
         stream: &Arc<dyn Stream>,
@@ -148,6 +161,9 @@ impl StreamSource {
             },
             end: end.min(wanted.end),
             owes_position: request.from.is_none() && held.is_some(),
+            outruns_compaction: held.is_none()
+                && self.log_columns().count() > 0
+                && self.bounds == Bounds::ALL,
             skips_gaps: self.skips_gaps,
             batches: VecDeque::new(),
             page_end: 0,
@@ -190,13 +206,21 @@ impl Source for StreamSource {
         false
     }
 
-    fn subscribe(&self, pipeline: &str, life: Uuid) -> Result<()> {
+    fn subscribe(
+        &self,
+        pipeline: &str,
+        life: Uuid,
+        saved: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Result<()> {
         let (stream, name) = (self.stream()?, cursor_of(pipeline, &self.table.table));
         let cursor = match stream.cursor(&name)?.filter(|it| it.holder == Some(life)) {
             Some(cursor) => cursor,
             None => self.table.runtime.block_on(async {
-                let mut offsets = Vec::new();
-                for (number, extent) in (0..).zip(stream.extents()?) {
+                // After a rollback, a partition without a position has been added since.
+                let mut offsets = self.offsets(stream.as_ref(), saved);
+                for (number, extent) in
+                    (0..).zip(if offsets.is_empty() { stream.extents()? } else { Vec::new() })
+                {
                     offsets.push((number, self.beginning(stream, number, &extent).await?));
                 }
                 let cursor = Cursor { holder: Some(life), ..Cursor::at(offsets) };
@@ -215,14 +239,9 @@ impl Source for StreamSource {
             self.stream.get()?.clone(),
             self.hold.lock().as_ref().map(|it| (it.0.clone(), it.1.holder))?,
         );
-        let own = |(key, position)| {
-            Some((
-                self.number(key)?,
-                read_position(position).ok().filter(|it| it.0 == stream.id())?.1,
-            ))
-        };
-        let cursor = Some(Cursor { holder, ..Cursor::at(positions.filter_map(own)) })
-            .filter(|it| !it.marks.is_empty())?;
+        let cursor =
+            Some(Cursor { holder, ..Cursor::at(self.offsets(stream.as_ref(), positions)) })
+                .filter(|it| !it.marks.is_empty())?;
         Some(async move { stream.move_cursor(&name, cursor).await }.boxed())
     }
 
@@ -283,7 +302,11 @@ impl Source for StreamSource {
         Ok(false)
     }
 
-    fn is_trimmed(&self, key: &str) -> Result<bool> {
-        self.number(key).map_or(Ok(false), |it| Ok(self.stream()?.extent(it)?.start > 0))
+    fn has_lost(&self, key: &str, after: Option<&Position>) -> Result<bool> {
+        let Some(number) = self.number(key) else { return Ok(false) };
+        let Extent { start, buried, .. } = self.stream()?.extent(number)?;
+        after.map_or(Ok(start > 0), |it| {
+            Ok(self.log_columns().has_deletes && read_position(it)?.1 < buried)
+        })
     }
 }

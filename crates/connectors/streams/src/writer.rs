@@ -94,6 +94,19 @@ impl Writer {
     }
 }
 
+impl Drop for Writer {
+    /// No commit knows of the parts that it still has.
+    fn drop(&mut self) {
+        let parts = std::mem::take(&mut self.parts);
+        let Some(staging) = self.staging.take().filter(|_| !parts.is_empty()) else { return };
+        self.table.runtime.spawn(async move {
+            for name in parts {
+                _ = staging.delete(&name).await;
+            }
+        });
+    }
+}
+
 impl SinkWriter for Writer {
     fn write(&mut self, rows: &RecordBatch) -> Result<()> {
         self.change(rows, &vec![1; rows.num_rows()])

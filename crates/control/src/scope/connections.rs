@@ -3,11 +3,14 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use freshet_core::connector::{Connection, Surroundings};
 use freshet_core::database::{Database, TableId};
 use freshet_core::options::Options;
+use freshet_core::sink::Sink;
 use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_lake::Lake;
+use freshet_sql::ReadOptions;
 use freshet_sql::parse::{CreateTable, Name, ObjectKind, Statement};
 use itertools::Itertools;
 
@@ -28,6 +31,15 @@ impl Scope<'_> {
         let mut options = table.with.options.clone();
         options.shift_remove("connection");
         Ok((self.connection(&self.connection_name(table)?)?, options))
+    }
+
+    pub fn sink_of(&self, table: &CreateTable, columns: Schema) -> Result<Arc<dyn Sink>> {
+        let (connection, mut options) = self.connection_of(table)?;
+        // A stream is read too.
+        if super::stream_of(table).is_some() {
+            freshet_core::options::take::<ReadOptions>(&mut options)?;
+        }
+        connection.sink(Arc::new(columns), &options)
     }
 
     /// As it was declared.

@@ -13,7 +13,7 @@ use freshet_sql::parse::{
 };
 
 use super::{CONNECTION, Declared, RELATION, Scope, space, stream_of};
-use crate::streams::{ACTIVITY, of_definition};
+use crate::streams::{ACTIVITY, check_replacement, of_definition};
 use crate::target::is_in_lake;
 use crate::{Freshet, Reply, usage};
 
@@ -121,6 +121,16 @@ impl Scope<'_> {
                 return Err(error.with_help(help).because(Cause::Conflict).at(span));
             }
             _ => {}
+        }
+        if let (None, Some(Statement::CreateTable(old)), Statement::CreateTable(new)) =
+            (instead, self.declared.get(&key).map(|it| &it.located.statement), &located.statement)
+            && old.is_stream
+            && new.is_stream
+        {
+            match is_lasting {
+                true => check_replacement(old, new)?,
+                false => self.freshet.check_namesake(old, new)?,
+            }
         }
         self.sources.get_mut().remove(name);
         let old = Arc::make_mut(&mut self.declared).insert(key.clone(), new);

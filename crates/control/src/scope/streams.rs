@@ -1,7 +1,7 @@
 //! Streams as tables: a stream itself, a table that names one, and `"stream$records"`.
 
 use std::borrow::Cow;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use arrow::datatypes::Schema;
 use freshet_core::options::Options;
@@ -90,8 +90,7 @@ impl Scope<'_> {
     ) -> Result<(StreamTable, Options)> {
         let freshet = self.freshet;
         let stream = if table.is_stream { table } else { self.stream(&name)? };
-        let Declaration { layout, mut options, .. } =
-            Declaration::of(stream, freshet.config.settings())?;
+        let Declaration { layout, mut options, .. } = freshet.declaration(stream)?;
         if !table.is_stream {
             if table.with.options.contains_key("key") {
                 return Err(Error::invalid(
@@ -146,9 +145,7 @@ impl Scope<'_> {
 
     pub(super) fn check_stream(&self, stream: &CreateTable) -> Result<()> {
         self.freshet.check_stream(stream)?;
-        let (connection, options) = self.connection_of(stream)?;
-        self.stream_columns(stream)?
-            .map_or(Ok(()), |it| connection.sink(Arc::new(it), &options).map(drop))
+        self.stream_columns(stream)?.map_or(Ok(()), |it| self.sink_of(stream, it).map(drop))
     }
 
     /// `"stream$records"` has a row for each record, with its partition, offset, timestamp, key and headers.

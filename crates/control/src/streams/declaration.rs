@@ -1,13 +1,15 @@
 //! Takes a `CREATE STREAM` apart.
 
+use std::time::Duration;
+
 use freshet_config::Settings;
-use freshet_core::options::{self, Options, schema_of};
+use freshet_core::options::{self, Options, Period, schema_of};
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_log::{Policy, PolicyOptions};
 use freshet_meta::Definition;
-use freshet_sql::ReadOptions;
 use freshet_sql::parse::{self, ColumnValue, CreateTable, Statement};
-use freshet_streams::{Layout, StreamFormat, StreamOptions};
+use freshet_sql::{Planner, ReadOptions};
+use freshet_streams::{Layout, PrimaryKey, StreamFormat, StreamOptions};
 
 /// The option by which a table names the stream that it is over.
 pub(crate) const STREAM: &str = "stream";
@@ -20,7 +22,7 @@ pub(crate) struct Declaration {
 }
 
 impl Declaration {
-    pub fn of(stream: &CreateTable, settings: &Settings) -> Result<Self> {
+    pub fn of(stream: &CreateTable, settings: &Settings, planner: &Planner) -> Result<Self> {
         let mut options = stream.with.options.clone();
         let schemas = [
             schema_of::<PolicyOptions>(),
@@ -33,14 +35,25 @@ impl Declaration {
             return Err(Error::invalid(format!("unknown option `{key}`"))
                 .with_help(did_you_mean(key, known).unwrap_or(all)));
         }
-        let policy = Policy::new(&options::take(&mut options)?, &settings.streams)?;
-        let StreamOptions { format, key, .. } = options::take(&mut options.clone())?;
+        let mut policy: PolicyOptions = options::take(&mut options)?;
+        // A table's rows don't expire unasked.
+        policy.retention_age =
+            policy.retention_age.or((!stream.key.is_empty()).then_some(Period(Duration::ZERO)));
+        let policy = Policy::new(&policy, &settings.streams)?;
+        let own: StreamOptions = options::take(&mut options.clone())?;
         let has_columns = stream.columns.iter().any(|it| it.value == ColumnValue::Stored);
         let primary = Vec::from_iter(stream.key.iter().map(|it| it.text.clone()));
-        let layout = Layout {
-            format: format.unwrap_or_default(),
-            key: key.map_or(primary.clone(), |it| it.0),
+        let (format, key) =
+            (own.format.unwrap_or_default(), own.key.clone().map_or(primary.clone(), |it| it.0));
+        // What is wrong with the columns is told where they are bound.
+        let field = |name: &String| {
+            let column = stream.columns.iter().find(|it| it.name.text == *name)?;
+            planner.stored_column(&column.name, column.data_type.as_ref()?).ok()
         };
+        let fields = primary.iter().map(field).collect::<Option<Vec<_>>>();
+        let fields = fields.filter(|it| !it.is_empty() && format == StreamFormat::Json);
+        let layout =
+            Layout { format, key, primary: fields.and_then(|it| PrimaryKey::new(it, &own).ok()) };
         let is_primary = |own: &[String]| {
             own.len() == primary.len()
                 && own.iter().zip(&primary).all(|(a, b)| a.eq_ignore_ascii_case(b))
@@ -56,6 +69,24 @@ impl Declaration {
         }
         Ok(Self { policy, layout, options })
     }
+}
+
+/// Refuses a replacement that leaves out an option by which the stream keeps its records.
+pub(crate) fn check_replacement(old: &CreateTable, new: &CreateTable) -> Result<()> {
+    let keeps = |key: &&String| key.starts_with("retention_") || *key == "compact";
+    let Some(key) =
+        old.with.options.keys().filter(keeps).find(|it| !new.with.options.contains_key(*it))
+    else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "{} has the option `{key}`, and without it may lose records",
+        old.name
+    ))
+    .with_help(
+        "repeat the options that `SHOW CREATE STREAM` gives, or `ALTER STREAM … RESET` them first",
+    )
+    .at(new.name.span))
 }
 
 /// The stream that a stored declaration is of, if it is of one.

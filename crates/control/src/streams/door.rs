@@ -9,7 +9,7 @@ use std::time::Duration;
 use freshet_core::options::Options;
 use freshet_core::time::Clock;
 use freshet_core::{Cause, Error, Result, did_you_mean};
-use freshet_log::{Append, Appended, Offset, Stream};
+use freshet_log::{Append, Appended, Cursor, Offset, Stream};
 use freshet_sql::Planner;
 use freshet_sql::parse::{self, ObjectKind, Statement, spell_options, words};
 use freshet_streams::{Ingest, Layout};
@@ -70,15 +70,24 @@ impl Session {
 
     /// To read it and move its cursors or, if it `writes`, to change its records. It doesn't block.
     pub fn stream(&self, name: &str, writes: bool) -> Result<Opened> {
+        self.stream_quickly(name, writes).or_else(|error| {
+            if error.cause() != Some(Cause::Missing) {
+                return Err(error);
+            }
+            let (all, name) = (self.streams()?, &name[..name.floor_char_boundary(300)]);
+            let help = did_you_mean(name, all.iter().map(|it| it.name()).take(1000));
+            Err(error.with_help(help.unwrap_or("`CREATE STREAM` makes one".into())))
+        })
+    }
+
+    /// The same, without a guess at what a missing name meant.
+    pub fn stream_quickly(&self, name: &str, writes: bool) -> Result<Opened> {
         let freshet = self.admit_to_streams(writes)?;
-        let open = freshet.opened()?;
-        let Some((stream, layout)) = open.get(name)? else {
+        let Some((stream, layout)) = freshet.opened()?.get(name)? else {
             let name = &name[..name.floor_char_boundary(300)];
-            let help = did_you_mean(name, open.layouts.read().keys().take(1000))
-                .unwrap_or("`CREATE STREAM` makes one".into());
-            return Err(Error::invalid(format!("no stream is named {name}"))
-                .with_help(help)
-                .because(Cause::Missing));
+            return Err(
+                Error::invalid(format!("no stream is named {name}")).because(Cause::Missing)
+            );
         };
         if writes && name == ACTIVITY {
             return Err(
@@ -103,6 +112,23 @@ impl Session {
 impl Freshet {
     pub fn streams_id(&self) -> Result<Uuid> {
         Ok(self.opened()?.log.id())
+    }
+
+    /// Refuses to delete the cursor of a pipeline that exists. It blocks.
+    pub fn check_cursor_is_free(&self, cursor: &str) -> Result<()> {
+        let Some((name, _)) =
+            cursor.strip_prefix(Cursor::PIPELINE).and_then(|it| it.split_once('/'))
+        else {
+            return Ok(());
+        };
+        match crate::pipeline::find(self, name) {
+            Err(error) if error.cause() == Some(Cause::Missing) => Ok(()),
+            found => {
+                found.and(Err(Error::invalid(format!("the pipeline {name} holds this cursor"))
+                    .with_help("it goes when the pipeline is dropped")
+                    .because(Cause::Conflict)))
+            }
+        }
     }
 
     /// Checks a stream without columns, and gives the SQL that creates it.

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_log::{Cursor, LocalLog, Log, Setup, Stream};
+use freshet_log::{Cursor, LocalLog, Log, Policy, Setup, Stream};
 use freshet_meta::Definition;
 use freshet_sql::parse::{CreateTable, Located};
 use freshet_store::Store;
@@ -22,7 +22,7 @@ use freshet_streams::{Finder, Layout, STATEMENTS};
 use parking_lot::{Mutex, RwLock};
 
 pub(crate) use self::activity::{ACTIVITY, declaration as activity};
-pub(crate) use self::declaration::{Declaration, STREAM, of_definition};
+pub(crate) use self::declaration::{Declaration, STREAM, check_replacement, of_definition};
 pub use self::door::{Opened, Produce, Produced, Written};
 pub use self::reading::{Event, Place, Tail};
 pub use self::rows::{CursorRow, PartitionRow, StreamRow};
@@ -66,6 +66,7 @@ struct Opener {
     stores: freshet_store::Stores,
     meta: freshet_meta::Meta,
     clock: freshet_core::time::Clock,
+    planner: freshet_sql::Planner,
     is_server: bool,
 }
 
@@ -127,8 +128,18 @@ impl Opener {
         let mut layouts = BTreeMap::new();
         for table in stored.iter().filter_map(of_definition).chain(activity::table()) {
             let name = table.name.to_string();
-            let declared = Declaration::of(&table, settings)
-                .and_then(|it| runtime.block_on(log.declare(&name, it.policy)).map(|_| it.layout));
+            let declared = Declaration::of(&table, settings, &self.planner).and_then(
+                |Declaration { policy, layout, .. }| {
+                    let declare = |policy| runtime.block_on(log.declare(&name, policy));
+                    // The log gets new partitions before their number is stored, and a crash can come between.
+                    declare(policy.clone())
+                        .or_else(|error| match error.kind() {
+                            ErrorKind::Invalid => declare(Policy { partitions: None, ..policy }),
+                            _ => Err(error),
+                        })
+                        .map(|_| layout)
+                },
+            );
             let declared =
                 declared.map_err(|it| it.without_span().context(format!("the stream {name}")));
             layouts.insert(
@@ -161,8 +172,13 @@ impl Freshet {
             stores,
             meta: self.meta.clone(),
             clock: self.clock.clone(),
+            planner: self.planner.clone(),
             is_server: self.is_server(),
         }
+    }
+
+    pub(crate) fn declaration(&self, stream: &CreateTable) -> Result<Declaration> {
+        Declaration::of(stream, self.config.settings(), &self.planner)
     }
 
     /// Opens the log, unless this process has it already.
@@ -201,8 +217,7 @@ impl Freshet {
 
     /// Refuses a declaration that can't take the place of the one that its stream has.
     pub(crate) fn check_stream(&self, table: &CreateTable) -> Result<()> {
-        let (name, declaration) =
-            (table.name.to_string(), Declaration::of(table, self.config.settings())?);
+        let (name, declaration) = (table.name.to_string(), self.declaration(table)?);
         freshet_log::check_name(&name)?;
         if name.starts_with("__") {
             return Err(Error::invalid("streams whose names begin with `__` are Freshet's own"));
@@ -221,15 +236,12 @@ impl Freshet {
         self.open_streams()?;
         let (_alone, open, name) =
             (self.streams.changing.lock(), self.opened()?, table.name.to_string());
-        let Declaration { policy, layout, .. } = Declaration::of(table, self.config.settings())?;
+        let Declaration { policy, layout, .. } = self.declaration(table)?;
         let old = open.log.stream(&name).map(|it| it.policy());
         self.wait(open.log.declare(&name, policy))?;
         if let Err(error) = store() {
             old.map(|it| {
-                self.wait(
-                    open.log
-                        .declare(&name, freshet_log::Policy { partitions: None, ..(*it).clone() }),
-                )
+                self.wait(open.log.declare(&name, Policy { partitions: None, ..(*it).clone() }))
             });
             return Err(error);
         }
@@ -251,6 +263,17 @@ impl Freshet {
         open.layouts.write().remove(name);
         self.announce(STREAM, name, "dropped", None);
         Ok(())
+    }
+
+    /// Refuses a script's own declaration of a stream, if it would write it in another way.
+    pub(crate) fn check_namesake(&self, stored: &CreateTable, own: &CreateTable) -> Result<()> {
+        if self.declaration(stored)?.layout == self.declaration(own)?.layout {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("the stream {} exists, with another format or key", own.name))
+            .with_help("leave its declaration out of the script, or make them the same")
+            .because(Cause::Conflict)
+            .at(own.name.span))
     }
 
     /// Creates a stream that a pipeline's script declares, unless it exists.

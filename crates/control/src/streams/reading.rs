@@ -48,6 +48,11 @@ impl Opened {
             (None, None | Some("earliest"), None) => extent.start,
             (None, Some("latest"), None) => extent.end,
             (Some(back @ ..0), None, None) => (extent.end + back).max(extent.start),
+            (Some(offset), None, None) if offset > extent.end => {
+                let past =
+                    format!("partition {partition} ends at offset {}, before {offset}", extent.end);
+                return Err(Error::invalid(past).because(Cause::Conflict));
+            }
             (Some(offset), None, None) => offset,
             (None, None, Some(name)) => self
                 .stream
@@ -104,15 +109,22 @@ impl Opened {
     ) -> Result<Tail> {
         let (changes, mut offsets, mut due) =
             (follows.then(|| self.stream.changes()), BTreeMap::new(), VecDeque::new());
+        // A cursor is as large as the stream has partitions, so it is fetched once.
+        let by_cursor = Place { cursor: place.cursor.clone(), ..Place::default() };
+        let cursor = place.cursor.as_ref().filter(|_| *place == by_cursor);
+        let cursor =
+            cursor.map(|it| self.stream.cursor(it).map(Option::unwrap_or_default)).transpose()?;
         for partition in only.map_or(Ok(0..self.stream.partitions()?), |it| {
             self.stream.extent(it).map(|_| it..it + 1)
         })? {
-            let (offset, extent) = match &resumed {
-                Some(resumed) => {
-                    (resumed.get(&partition).copied().unwrap_or(0), self.stream.extent(partition)?)
+            let offset = match (&resumed, &cursor) {
+                (Some(resumed), _) => resumed.get(&partition).copied().unwrap_or(0),
+                (_, Some(cursor)) => {
+                    cursor.offset(partition).unwrap_or(self.stream.extent(partition)?.start)
                 }
-                None => (self.locate(partition, place).await?, self.stream.extent(partition)?),
+                _ => self.locate(partition, place).await?,
             };
+            let extent = self.stream.extent(partition)?;
             if offset < extent.start {
                 let gap = format!(
                     "partition {partition} begins at offset {}, so what was from {offset} on is gone",
@@ -130,6 +142,14 @@ impl Opened {
 impl Tail {
     pub fn offsets(&self) -> &BTreeMap<u32, Offset> {
         &self.offsets
+    }
+
+    /// Whether it has given all that there was when it last looked.
+    pub fn is_caught_up(&mut self) -> bool {
+        let is_done =
+            |it: &mut (u32, Offset)| self.offsets.get(&it.0).is_some_and(|next| *next >= it.1);
+        while self.due.pop_front_if(is_done).is_some() {}
+        self.due.is_empty()
     }
 
     /// `None` at the end, unless it follows. Nothing is lost if this is cancelled.

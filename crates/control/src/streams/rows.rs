@@ -13,7 +13,6 @@ rows! {
     pub struct StreamRow {
         name: String,
         partitions: u64,
-        /// Its offsets that are kept. After compaction, it has fewer records.
         records: u64,
         /// On the disk and in the tier.
         bytes: u64,
@@ -84,7 +83,7 @@ impl Open {
             StreamRow {
                 name,
                 partitions: extents.len() as u64,
-                records: sum(|it| it.end.abs_diff(it.start)),
+                records: sum(|it| it.records),
                 bytes: sum(|it| it.bytes),
                 tiered_bytes: sum(|it| it.tiered_bytes),
                 records_written: sum(|it| it.end.unsigned_abs()),

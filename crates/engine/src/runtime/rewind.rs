@@ -41,7 +41,7 @@ impl Plan {
             for (key, position) in positions(saved, latest.1)? {
                 let is_lost = match listed.get(&key) {
                     _ if before.get(&key) == Some(&position) => false,
-                    Some(_) if !before.contains_key(&key) && source.is_trimmed(&key)? => true,
+                    Some(_) if source.has_lost(&key, before.get(&key))? => true,
                     Some(partition) => {
                         let back = before.get(&key).cloned();
                         let needed = earlier.map(|_| position).into_iter().chain(back);

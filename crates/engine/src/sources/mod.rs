@@ -72,8 +72,6 @@ impl SharedSource {
         let (may_end, clock) = (!job.until_caught_up, job.policy.clock.clone());
         let (feed, is_timed) = (plan.feed.clone(), plan.is_timed());
         let source = &feed.table.source;
-        source.subscribe(&job.policy.pipeline, job.manifest.uuid)?;
-        let listed = source.list()?;
         let mut partitions = Partitions::new(Policy {
             watermark: feed.table.watermark.filter(|_| is_timed),
             is_bounded: source.is_bounded(),
@@ -92,6 +90,9 @@ impl SharedSource {
                 partitions.restore(key, position, max_time)
             })?;
         }
+        let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
+        source.subscribe(pipeline, life, &mut partitions.positions().map(|it| (it.0, it.1)))?;
+        let listed = source.list()?;
         // A crash may have come between the last checkpoint and its acknowledgement.
         let owed = source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1)));
         owed.map_or(Ok(()), |it| job.runtime.block_on(it))?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
@@ -22,6 +22,8 @@ const MAX_MEMBERS: usize = 10_000;
 const MAX_PROTOCOLS: usize = 32;
 const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
 const SESSION_MILLIS: RangeInclusive<i32> = 1_000..=3_600_000;
+/// How long a new group waits for more members. kafka-python relies on it, to learn the partitions first.
+pub const GATHERING: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
@@ -36,6 +38,7 @@ enum Phase {
 #[derive(Default)]
 pub struct Group {
     phase: Phase,
+    gathers_until: Option<Instant>,
     generation: i32,
     kind: StrBytes,
     protocol: StrBytes,
@@ -71,6 +74,18 @@ fn ready<T>(answer: T) -> Receiver<T> {
     receiver
 }
 
+/// A protocol's name, and the part of a consumer's subscription that lists its topics; or all of any other's.
+fn topics_of(protocol: &JoinGroupRequestProtocol) -> (&StrBytes, &[u8]) {
+    let (all, mut rest) = (&protocol.metadata[..], &protocol.metadata[..]);
+    let listed = rest.try_get_i16().and_then(|_| rest.try_get_u32()).ok().and_then(|count| {
+        (0..count).try_for_each(|_| {
+            let length = rest.try_get_u16().ok()?;
+            rest.split_off(..usize::from(length)).map(drop)
+        })
+    });
+    (&protocol.name, listed.map_or(all, |()| &all[..all.len() - rest.len()]))
+}
+
 impl Member {
     fn protocols(&self) -> &[JoinGroupRequestProtocol] {
         &self.joiner.asked.protocols
@@ -95,10 +110,11 @@ impl Member {
 
     /// Ends its waits.
     fn tell(&mut self, code: Code) {
-        self.joining.take().map(|it| it.send(refused(code)));
+        self.joining.take().into_iter().for_each(|it| _ = it.send(refused(code)));
         self.syncing
             .take()
-            .map(|it| it.send(SyncGroupResponse::default().with_error_code(code.code())));
+            .into_iter()
+            .for_each(|it| _ = it.send(SyncGroupResponse::default().with_error_code(code.code())));
     }
 }
 
@@ -117,7 +133,7 @@ impl Group {
             it.is_waiting()
                 || (!is_overdue && now < it.heard_at + millis(it.joiner.asked.session_timeout_ms))
         });
-        if self.members.len() < before {
+        if self.gathers_until.take_if(|it| *it <= now).is_some() || self.members.len() < before {
             self.rebalance(now);
         }
     }
@@ -137,7 +153,7 @@ impl Group {
                 .for_each(|it| it.tell(Code::RebalanceInProgress));
         }
         let Some(first) = self.members.keys().next() else { return self.phase = Phase::Stable };
-        if !self.members.values().all(Member::is_joining) {
+        if self.gathers_until.is_some() || !self.members.values().all(Member::is_joining) {
             return;
         }
         if !self.members.contains_key(&self.leader) {
@@ -230,11 +246,18 @@ impl Group {
             self.invited.insert(id.clone(), now + millis(asked.session_timeout_ms));
             return ready(refused(Code::MemberIdRequired).with_member_id(id));
         }
+        if self.members.is_empty() {
+            self.gathers_until = Some(now + GATHERING);
+        }
         let mut old = self.members.remove(&own);
         old.iter_mut().for_each(|it| {
             it.tell(if is_new { Code::FencedInstanceId } else { Code::RebalanceInProgress })
         });
-        let is_same = old.as_ref().is_some_and(|it| it.protocols() == asked.protocols);
+        // A static member that has restarted no longer says that it owns anything.
+        let is_same = old.as_ref().is_some_and(|it| match is_new {
+            true => it.protocols().iter().map(topics_of).eq(asked.protocols.iter().map(topics_of)),
+            false => it.protocols() == asked.protocols,
+        });
         let changes_nothing = match self.phase {
             Phase::Joining(_) => false,
             Phase::Syncing(_) => is_same && !is_new,
@@ -339,10 +362,9 @@ impl Group {
             .with_protocol_type(Some(self.kind.clone()))
             .with_protocol_name(Some(self.protocol.clone()));
         for member in self.members.values_mut().filter(|_| self.phase == Phase::Stable) {
-            member
-                .syncing
-                .take()
-                .map(|it| it.send(response.clone().with_assignment(member.assignment.clone())));
+            member.syncing.take().into_iter().for_each(|it| {
+                _ = it.send(response.clone().with_assignment(member.assignment.clone()))
+            });
         }
         answer
     }

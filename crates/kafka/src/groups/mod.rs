@@ -13,6 +13,7 @@ use freshet_core::{Error, ErrorKind, Result};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::*;
 use parking_lot::Mutex;
@@ -124,10 +125,23 @@ pub async fn join(call: Call, asked: JoinGroupRequest) -> Result<JoinGroupRespon
             Code::GroupMaxSizeReached
         }));
     }
+    // What is kept is copied, so that it doesn't keep the whole request in memory.
+    let protocols = asked.protocols.iter().map(|it| {
+        JoinGroupRequestProtocol::default()
+            .with_name(text(&it.name))
+            .with_metadata(it.metadata.to_vec().into())
+    });
+    let asked = JoinGroupRequest::default()
+        .with_session_timeout_ms(asked.session_timeout_ms)
+        .with_rebalance_timeout_ms(asked.rebalance_timeout_ms)
+        .with_member_id(text(&asked.member_id))
+        .with_group_instance_id(asked.group_instance_id.as_ref().map(text))
+        .with_protocol_type(text(&asked.protocol_type))
+        .with_protocols(protocols.collect());
     let joiner = Joiner {
         asked,
         version: call.version,
-        client_id: call.client_id.clone(),
+        client_id: text(&call.client_id),
         host: text(&call.client.host),
     };
     call.wait(&name, groups.with(&name, |group, now| group.join(joiner, now))).await

@@ -17,7 +17,10 @@ fn joiner(id: &StrBytes, instance: Option<&'static str>) -> Joiner {
 /// A group whose one member has its assignment.
 fn stable(instance: Option<&'static str>, now: Instant) -> (Group, StrBytes) {
     let mut group = Group::default();
-    let id = group.join(joiner(&"".into(), instance), now).try_recv().unwrap().member_id;
+    let mut welcome = group.join(joiner(&"".into(), instance), now - group::GATHERING);
+    assert!(welcome.try_recv().is_err());
+    group.tick(now);
+    let id = welcome.try_recv().unwrap().member_id;
     let share = SyncGroupRequestAssignment::default()
         .with_member_id(id.clone())
         .with_assignment("all".into());

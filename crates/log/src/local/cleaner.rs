@@ -73,35 +73,34 @@ impl Shared {
         let of = |(number, partition)| {
             Some((
                 number,
-                decide(&Outlook { partition, policy, held_from: own.held_from(number), now })?,
+                decide(&Outlook {
+                    partition,
+                    policy,
+                    held_from: own.held_from(number),
+                    has_grown: own.has_grown,
+                    now,
+                })?,
             ))
         };
         partitions.filter_map(of).collect()
     }
 
-    /// Applies retention, and seals old segments, in one frame.
+    /// Applies retention, and seals old segments.
     fn trim(&self, streams: &[Arc<Handle>]) -> Result<()> {
         let (_alone, mut wal) = (self.flushing.lock(), self.wal.lock());
-        let (mut entries, mut frame) = (Vec::new(), wal::new_frame(0));
+        let (mut seals, mut trims) = (wal::new_frame(0), Vec::new());
         for stream in streams {
-            let seals = self.survey(stream, |it| it.is_seal_due().then_some(()));
-            let seals = seals.into_iter().map(|(partition, ())| Change::Seal { partition });
-            let trims = self.survey(stream, |it| it.new_start()).into_iter();
-            let trims = trims.map(|(partition, before)| Change::Trim { partition, before });
-            entries.extend(seals.chain(trims).map(|change| Entry { stream: stream.id, change }));
+            let entry = |change| Entry { stream: stream.id, change };
+            for (partition, ()) in self.survey(stream, |it| it.is_seal_due().then_some(())) {
+                entry(Change::Seal { partition }).write(&mut seals, |_| {})?;
+            }
+            let due = self.survey(stream, |it| it.new_start()).into_iter();
+            trims.extend(due.map(|(partition, before)| entry(Change::Trim { partition, before })));
         }
-        if entries.is_empty() {
-            return Ok(());
+        if !trims.is_empty() {
+            self.record_deletions(&mut wal, trims)?;
         }
-        entries.iter().try_for_each(|it| it.write(&mut frame, |_| {}))?;
-        self.store(&mut wal, frame).or_else(|error| {
-            // Retention is what frees a full disk. If a crash comes before the next flush, it decides the same again.
-            let mut trims =
-                entries.into_iter().filter(|it| matches!(it.change, Change::Trim { .. }));
-            trims
-                .try_for_each(|it| self.state.lock().apply(it, bytes::Bytes::new()))
-                .and(Err(error))
-        })
+        if wal::has_entries(&seals) { self.store(&mut wal, seals) } else { Ok(()) }
     }
 
     fn rewrite(&self, stream: &Handle, number: u32) -> Result<()> {
@@ -116,12 +115,14 @@ impl Shared {
                 segments: segments.clone(),
                 ..Partition::default()
             };
-            let held_from = state.stream(stream.id)?.held_from(number);
+            let own = state.stream(stream.id)?;
+            let (held_from, has_grown) = (own.held_from(number), own.has_grown);
             drop(state);
             work(&Outlook {
                 partition: &partition,
                 policy: &stream.policy(),
                 held_from,
+                has_grown,
                 now: self.clock.now(),
             })
         };
@@ -163,7 +164,7 @@ impl Shared {
         let (old, new) =
             (vec![segment.clone()], vec![Segment { tier: Some(url), ..segment.clone() }]);
         let _alone = self.flushing.lock();
-        self.record(stream, Change::Replace { partition, old, new, compacted: 0 })
+        self.record(stream, Change::Replace { partition, old, new, compacted: 0, buried: 0 })
     }
 
     /// What is in a tier waits while the log is being closed, since that may be out of reach.

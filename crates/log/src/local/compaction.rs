@@ -50,6 +50,7 @@ impl Shared {
             if is_timed { outlook.policy.segment_age } else { std::time::Duration::MAX };
         let policy = Policy { segment_age, ..outlook.policy.clone() };
         let mut writer = SegmentWriter::new(&self.files, (stream, partition), Some(&policy), None);
+        let mut buried = 0;
         for segment in old {
             reader(segment).scan(start, |batch| {
                 let mut tombstone = None;
@@ -64,6 +65,7 @@ impl Shared {
                         value.is_some() || !outlook.is_tombstone_due(batch.arrived, offset);
                     tombstone = tombstone
                         .or((is_kept && value.is_none()).then_some((batch.arrived, offset)));
+                    buried = if is_kept { buried } else { offset + 1 };
                     is_kept
                 })?;
                 if let Some(kept) = kept {
@@ -79,6 +81,6 @@ impl Shared {
         segment::sync(&self.files, stream, &new)?;
         writer.keep();
         let _alone = self.flushing.lock();
-        self.record(stream, Change::Replace { partition, old: old.into(), new, compacted })
+        self.record(stream, Change::Replace { partition, old: old.into(), new, compacted, buried })
     }
 }

@@ -60,6 +60,7 @@ pub enum Change {
         old: Vec<Segment>,
         new: Vec<Segment>,
         compacted: Offset,
+        buried: Offset,
     },
 }
 
@@ -108,6 +109,7 @@ impl State {
         let garbage = |it: Segment| Garbage { stream: id, name: Some(it.name), tier: it.tier };
         match change {
             Change::Declare { partitions, .. } => {
+                stream.has_grown |= stream.partitions.iter().any(|it| it.end > it.start);
                 stream.partitions.resize(partitions as usize, Partition::default())
             }
             Change::Remove => {
@@ -158,16 +160,20 @@ impl State {
                 self.garbage.extend(partition.segments.drain(..gone).map(garbage));
             }
             Change::Seal { partition } => stream.partition(partition)?.seal(),
-            Change::Replace { partition, old, new, compacted } => {
+            Change::Replace { partition, old, new, compacted, buried } => {
+                // A pipeline may have begun, or the stream grown, while tombstones were being dropped.
+                let is_needed =
+                    stream.has_grown || stream.held_from(partition).is_some_and(|it| it < buried);
                 let partition = stream.partition(partition)?;
                 let found = partition.segments.windows(old.len().max(1)).position(|it| it == old);
-                let Some(at) = found else {
+                let Some(at) = found.filter(|_| buried == 0 || !is_needed) else {
                     self.garbage.extend(new.into_iter().map(garbage));
                     return Ok(());
                 };
                 self.garbage
                     .extend(partition.segments.splice(at..at + old.len(), new).map(garbage));
                 partition.compacted = partition.compacted.max(compacted);
+                partition.buried = partition.buried.max(buried);
             }
         }
         Ok(())

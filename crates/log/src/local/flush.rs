@@ -28,6 +28,7 @@ impl Shared {
     }
 
     pub(super) fn flush(&self) -> Result<()> {
+        self.settle()?;
         if self.wal.lock().is_flushed() {
             return Ok(());
         }
@@ -51,12 +52,8 @@ impl Shared {
             for (number, partition) in
                 (0..).zip(&mut stream.partitions).filter(|it| !it.1.tail.is_empty())
             {
-                let mut writer = SegmentWriter::new(
-                    files,
-                    (*id, number),
-                    policy.as_deref(),
-                    partition.open_segment().cloned(),
-                );
+                let open = partition.open_segment().cloned();
+                let mut writer = SegmentWriter::new(files, (*id, number), policy.as_deref(), open);
                 partition.tail.iter().try_for_each(|it| writer.push(it).map(drop))?;
                 let segments = writer.finish()?;
                 partition.flushed(&segments);

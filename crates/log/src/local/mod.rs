@@ -179,8 +179,10 @@ impl Shared {
             policy.partitions.or(found.map(|it| it.2)).unwrap_or(self.settings.partitions);
         policy.check_growth(name, before)?;
         if partitions > before {
-            let all: usize = state.streams.values().map(|it| it.partitions.len()).sum();
-            let streams = state.streams.len() + usize::from(found.is_none());
+            // Freshet's own don't count.
+            let counted = state.streams.values().filter(|it| !it.name.starts_with("__"));
+            let all: usize = counted.clone().map(|it| it.partitions.len()).sum();
+            let streams = counted.count() + usize::from(found.is_none());
             if streams > MAX_STREAMS || all + (partitions - before) as usize > MAX_ALL_PARTITIONS {
                 return Err(Error::invalid(format!(
                     "there may be {MAX_STREAMS} streams, with {MAX_ALL_PARTITIONS} partitions together"
@@ -203,12 +205,16 @@ impl Shared {
     fn remove(&self, name: &str) -> Result<()> {
         {
             let (_alone, mut wal) = (self.flushing.lock(), self.wal.lock());
-            let Some(id) = self.state.lock().named(name).map(|it| it.0) else { return Ok(()) };
-            self.record_in(&mut wal, Entry { stream: id, change: Change::Remove })?;
+            let found = self.state.lock().named(name).map(|it| it.0);
+            let Some(id) = found else {
+                drop((_alone, wal));
+                return self.settle();
+            };
+            self.record_deletions(&mut wal, vec![Entry { stream: id, change: Change::Remove }])?;
             self.handles.write().remove(name).inspect(|it| it.changed.send_replace(()));
         }
         _ = self.cleaner.try_send(());
-        Ok(())
+        self.settle()
     }
 }
 

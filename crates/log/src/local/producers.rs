@@ -18,7 +18,11 @@ const MEMORY: Micros = 86_400_000_000;
 const MAX_PRODUCERS: usize = 10_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Producers(BTreeMap<i64, Session>);
+pub struct Producers {
+    sessions: BTreeMap<i64, Session>,
+    /// All that were forgotten to make room have ids below this.
+    pub evicted: i64,
+}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Session {
@@ -30,24 +34,26 @@ pub struct Session {
 
 impl Producers {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.sessions.is_empty()
     }
 
     pub fn get(&self, id: i64) -> Option<&Session> {
-        self.0.get(&id)
+        self.sessions.get(&id)
     }
 
     pub fn note(&mut self, batch: &Batch) {
         let Some(producer) = batch.producer() else { return };
-        self.0.entry(producer.id).or_default().note(producer, batch.first(), batch.arrived);
-        if self.0.len() > MAX_PRODUCERS {
-            let oldest = self.0.iter().min_by_key(|it| it.1.arrived).map(|it| *it.0);
-            oldest.map(|it| self.0.remove(&it));
+        self.sessions.entry(producer.id).or_default().note(producer, batch.first(), batch.arrived);
+        if self.sessions.len() > MAX_PRODUCERS
+            && let Some((&oldest, _)) = self.sessions.iter().min_by_key(|it| it.1.arrived)
+        {
+            self.sessions.remove(&oldest);
+            self.evicted = self.evicted.max(oldest.saturating_add(1));
         }
     }
 
     pub fn expire(&mut self, now: Micros) {
-        self.0.retain(|_, it| now - it.arrived < MEMORY);
+        self.sessions.retain(|_, it| now - it.arrived < MEMORY);
     }
 }
 
@@ -65,15 +71,15 @@ impl Session {
 /// Why a batch must not be stored, if it mustn't.
 ///
 /// An unknown producer may have been forgotten, and then goes on from any number. But one that is younger
-/// than the stream and than our memory has lost its first batch, which its second must not overtake.
+/// than our memory, which goes back to `since` or a day, has lost its first batch, which its second must not overtake.
 pub fn judge(
     known: Option<&Session>,
     new: Producer,
-    created_at: Micros,
+    since: Micros,
     now: Micros,
 ) -> Option<Appended> {
     let expected = match known {
-        None if new.id < created_at.max(now - MEMORY) => return None,
+        None if new.id < since.max(now - MEMORY) => return None,
         Some(known) if new.epoch < known.epoch => return Some(Appended::StaleEpoch),
         Some(known) if new.epoch == known.epoch => {
             if let Some((_, offset)) = known.batches.iter().find(|it| it.0 == new.sequences) {

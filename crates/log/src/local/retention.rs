@@ -12,6 +12,7 @@ pub struct Outlook<'a> {
     pub policy: &'a Policy,
     /// The least offset that a pipeline has yet to read.
     pub held_from: Option<Offset>,
+    pub has_grown: bool,
     pub now: Micros,
 }
 
@@ -88,9 +89,11 @@ impl Outlook<'_> {
         if new_bytes >= old_bytes || has_waited || has_tombstone { ready } else { &[] }
     }
 
-    /// A pipeline that missed a tombstone would keep its row for ever, so one waits without a limit.
+    /// A pipeline that missed a tombstone would keep its row for ever, so one waits without a limit. In a
+    /// stream that has grown, the row may be in another partition, and would come back.
     pub fn is_tombstone_due(&self, arrived: Micros, offset: Offset) -> bool {
-        self.is_older(arrived, self.policy.tombstone_age)
+        !self.has_grown
+            && self.is_older(arrived, self.policy.tombstone_age)
             && self.held_from.is_none_or(|it| offset < it)
     }
 

@@ -12,7 +12,7 @@ use freshet_core::time::{Micros, micros};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::files::{Files, named};
+use super::files::{Files, named, unless_gone};
 use super::frame;
 use super::state::Garbage;
 use crate::{Batch, Millis, Offset, Policy};
@@ -88,7 +88,7 @@ pub struct SegmentWriter<'a> {
 }
 
 impl<'a> SegmentWriter<'a> {
-    /// It goes on in the `open` segment, if there is one.
+    /// It goes on in the `open` segment, if there is one, and its file is all there.
     pub fn new(
         files: &'a Files,
         (stream, partition): (Uuid, u32),
@@ -97,6 +97,11 @@ impl<'a> SegmentWriter<'a> {
     ) -> Self {
         let (max_bytes, max_age) =
             policy.map_or((u64::MAX, Micros::MAX), |it| (it.segment_bytes, micros(it.segment_age)));
+        let is_short = |it: &Segment| {
+            !std::fs::metadata(&paths(files, stream, it)[0])
+                .is_ok_and(|file| file.len() >= it.bytes)
+        };
+        let open = open.map(|it| Segment { is_sealed: is_short(&it), ..it });
         let (segments, buffer, chunks) = (Vec::from_iter(open), Vec::new(), Vec::new());
         Self {
             files,
@@ -115,7 +120,9 @@ impl<'a> SegmentWriter<'a> {
     pub fn push(&mut self, batch: &Batch) -> Result<&mut Segment> {
         let size = frame::size(batch) as u64;
         let fits = |it: &Segment| {
-            it.bytes + size <= self.max_bytes && batch.arrived - it.arrived.0 < self.max_age
+            !it.is_sealed
+                && it.bytes + size <= self.max_bytes
+                && batch.arrived - it.arrived.0 < self.max_age
         };
         if !self.segments.last().is_some_and(fits) {
             self.write_out(true)?;
@@ -150,7 +157,9 @@ impl<'a> SegmentWriter<'a> {
 
     /// Frees its buffer.
     pub fn write_out(&mut self, with_index: bool) -> Result<()> {
-        let Some(segment) = self.segments.last_mut() else { return Ok(()) };
+        let Some(segment) = self.segments.last_mut().filter(|_| !self.chunks.is_empty()) else {
+            return Ok(());
+        };
         let [log, index] = paths(self.files, self.stream, segment);
         let buffer = std::mem::take(&mut self.buffer);
         self.files
@@ -207,7 +216,8 @@ pub fn sync<'a>(
 ) -> Result<()> {
     let mut is_any = false;
     for path in segments.into_iter().flat_map(|it| paths(files, stream, it)) {
-        files.disk.sync_file(&path).map_err(named(&path))?;
+        // One that is missing has had nothing written to it, and is reported where it is read.
+        files.disk.sync_file(&path).or_else(unless_gone).map_err(named(&path))?;
         is_any = true;
     }
     let folders = [files.of_stream(stream), files.folder.clone()];

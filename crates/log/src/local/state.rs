@@ -34,6 +34,8 @@ pub struct StreamState {
     pub name: String,
     pub created_at: Micros,
     pub partitions: Vec<Partition>,
+    /// Partitions were added when it had records, so keys have moved.
+    pub has_grown: bool,
     pub cursors: BTreeMap<String, Cursor>,
     /// By pipeline.
     pub stamps: BTreeMap<String, Stamp>,
@@ -53,6 +55,9 @@ pub struct Partition {
     /// Below this, no two records have the same key.
     #[serde(skip_serializing_if = "is_zero")]
     pub compacted: Offset,
+    /// No tombstone from here on has been dropped.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub buried: Offset,
     /// In order. Only the last may be unsealed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub segments: Vec<Segment>,
@@ -128,9 +133,14 @@ impl Partition {
         };
         let in_tail =
             self.tail.front().map_or(0, |it| self.written - it.written + frame::size(it) as u64);
+        let records = self.segments.iter().map(|it| it.records).sum::<u64>()
+            + self.tail.front().map_or(0, |it| self.end.abs_diff(it.first()));
         Extent {
+            records: records.min(self.end.abs_diff(self.start)),
             start: self.start,
             end: self.end,
+            compacted: self.compacted,
+            buried: self.buried,
             bytes: bytes(false) + bytes(true) + in_tail,
             tiered_bytes: bytes(true),
             segments: self.segments.len(),

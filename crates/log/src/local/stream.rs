@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, oneshot, watch};
 use uuid::Uuid;
 
-use super::entry::Change;
+use super::entry::{Change, Entry};
 use super::reader::{Filling, SegmentReader};
 use super::segment::{Chunk, Segment};
 use super::writer::{Job, Work};
@@ -294,6 +294,7 @@ impl Stream for LocalStream {
     }
 
     async fn trim(&self, partition: u32, before: Offset) -> Result<()> {
+        self.check_writable(true)?;
         let (stream, end) = (self.id(), self.extent(partition)?.end);
         if !(0..=end).contains(&before) {
             let message = format!(
@@ -303,8 +304,10 @@ impl Stream for LocalStream {
             return Err(Error::invalid(message).because(Cause::Conflict));
         }
         let trim = move |shared: &Shared| {
-            let _alone = shared.flushing.lock();
-            shared.record(stream, Change::Trim { partition, before })
+            let (alone, change) = (shared.flushing.lock(), Change::Trim { partition, before });
+            shared.record_deletions(&mut shared.wal.lock(), vec![Entry { stream, change }])?;
+            drop(alone);
+            shared.settle()
         };
         self.shared.blocking(trim).await
     }

@@ -28,6 +28,8 @@ pub struct Wal {
     pub room_taken: usize,
     /// The frame that the stored state goes on from.
     pub flushed: u64,
+    /// Entries that were applied though the disk refused them. They lead the next frame.
+    pub owed: Vec<u8>,
 }
 
 /// A frame with no entries yet.
@@ -66,11 +68,13 @@ impl Wal {
             replay(bytes.into(), all.get(nth + 1).map(|it| it.0), state, path)?;
         }
         files.disk.sync_dir(&folder).map_err(named(&folder))?;
-        Ok(Self { salt: state.salt, next_frame: state.next_frame, file: None, room_taken, flushed })
+        let State { salt, next_frame, .. } = *state;
+        Ok(Self { salt, next_frame, file: None, room_taken, flushed, owed: Vec::new() })
     }
 
     /// Makes a frame durable, and gives its entries.
     pub fn append(&mut self, files: &Files, mut frame: Vec<u8>) -> Result<Bytes> {
+        frame.splice(HEADER..HEADER, self.owed.iter().copied());
         let (header, entries) = frame.split_at_mut(HEADER);
         header[..8].copy_from_slice(&self.next_frame.to_le_bytes());
         header[8..12].copy_from_slice(&(entries.len() as u32).to_le_bytes());
@@ -95,6 +99,7 @@ impl Wal {
         }
         (self.file, self.next_frame) =
             (Some((path, length + frame.len() as u64)), self.next_frame + 1);
+        self.owed = Vec::new();
         Ok(Bytes::from(frame).slice(HEADER..))
     }
 

@@ -126,7 +126,32 @@ impl Shared {
         self.store(wal, frame)
     }
 
-    /// The same, for a change of segments, by the holder of `flushing`.
+    /// Stores entries that delete records, for the holder of `flushing`. They are what frees a full disk, so
+    /// they are applied even if it refuses them, and are then owed to it.
+    pub(super) fn record_deletions(&self, wal: &mut Wal, entries: Vec<Entry>) -> Result<()> {
+        if self.is_closed() {
+            return Err(closed());
+        }
+        let mut bytes = Vec::new();
+        entries.iter().try_for_each(|it| it.write(&mut bytes, |_| {}))?;
+        if self.store(wal, [&wal::new_frame(0), &bytes[..]].concat()).is_ok() {
+            return Ok(());
+        }
+        wal.owed.extend(bytes);
+        entries.into_iter().try_for_each(|it| self.state.lock().apply(it, bytes::Bytes::new()))
+    }
+
+    /// Stores the deletions that are owed, once their files have made room.
+    pub(super) fn settle(&self) -> Result<()> {
+        if self.wal.lock().owed.is_empty() {
+            return Ok(());
+        }
+        let freed = self.collect_garbage();
+        let _alone = self.flushing.lock();
+        self.store(&mut self.wal.lock(), wal::new_frame(0)).map_err(|it| freed.err().unwrap_or(it))
+    }
+
+    /// Stores one entry, for a change of segments, by the holder of `flushing`.
     pub(super) fn record(&self, stream: Uuid, change: Change) -> Result<()> {
         self.record_in(&mut self.wal.lock(), Entry { stream, change })
     }
@@ -194,9 +219,12 @@ impl Draft<'_> {
                 let (own, stored) =
                     ((stream, *number, producer.id), &state.partition(stream, *number)?.producers);
                 let known = self.sessions.get(&own).or(stored.get(producer.id));
-                if let Some(verdict) =
-                    producers::judge(known, producer, handle.created_at, self.now)
-                {
+                if let Some(verdict) = producers::judge(
+                    known,
+                    producer,
+                    handle.created_at.max(stored.evicted),
+                    self.now,
+                ) {
                     return Ok(verdict);
                 }
                 let mut session = known.cloned().unwrap_or_default();

@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 
 use freshet_core::Cause;
-use freshet_log::Cursor;
+use freshet_log::{Cursor, Log, Policy};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
-use crate::bench::{Bench, files};
+use crate::bench::{Bench, batch, files};
 
 fn hold(bench: &Bench, offset: i64) {
     let cursor = Cursor { holder: Some(uuid::Uuid::nil()), ..Cursor::at([(0, offset)]) };
@@ -142,4 +142,15 @@ fn an_idle_partition_is_paused_until_it_is_used() {
     bench.pass(1);
     assert!(is_paused(&bench));
     assert_eq!((bench.offsets(), is_paused(&bench)), (vec![0], false));
+}
+
+#[test]
+fn tombstones_stay_once_keys_have_moved() {
+    let bench = Bench::new(json!({"compact": true, "segment_age": "1h"}));
+    bench.write(&[("a", Some("1"))]);
+    let policy = Policy { partitions: Some(2), ..(*bench.stream.policy()).clone() };
+    bench.runtime.block_on(bench.log.declare("s", policy)).unwrap();
+    bench.append(batch(1, 0, &[("a", None), ("b", Some("2"))])).unwrap();
+    (0..2).for_each(|_| bench.pass(100));
+    assert_eq!(bench.read_from(1, None).unwrap()[0], (0, "a".into(), None));
 }

@@ -23,7 +23,8 @@ fn with_three_in_the_wal() -> Bench {
 #[test]
 fn a_torn_tail_is_cut_off_for_good() {
     let bench = with_three_in_the_wal();
-    let tears: [(fn(&mut Vec<u8>), i64); 4] = [
+    type Tear = fn(&mut Vec<u8>);
+    let tears: [(Tear, i64); 4] = [
         (|it| it.truncate(it.len() - 1), 2),
         (|it| it.truncate(10), 0),
         (|it| it.iter_mut().rev().take(600).skip(100).for_each(|it| *it = 0), 2),
@@ -89,4 +90,19 @@ fn a_state_that_is_damaged_missing_or_newer_is_refused() {
     assert!(refusal(&|it| change(it, "state", |it| it[60] ^= 1)).contains("damaged"));
     assert!(refusal(&|it| change(it, "state", |it| it[16] = b'2')).contains("newer version"));
     assert!(refusal(&|it| std::fs::remove_file(it.join("log/state")).unwrap()).contains("missing"));
+}
+
+#[test]
+fn a_missing_open_segment_takes_no_later_record_with_it() {
+    let bench = Bench::new(json!({}));
+    bench.fill(2);
+    bench.pass(0);
+    let gone = |folder: &Path| {
+        files(folder, "/0-").iter().for_each(|it| std::fs::remove_file(it).unwrap())
+    };
+    let bench = bench.crashed(gone).unwrap();
+    bench.write(&[("new", Some("1"))]);
+    bench.pass(0);
+    assert!(bench.read_from(0, None).unwrap_err().to_string().contains("missing"));
+    assert_eq!(bench.read_from(0, Some(2)).unwrap(), [(2, "new".into(), Some("1".into()))]);
 }

@@ -49,7 +49,7 @@ struct Page {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Trim {
-    /// By default, 0.
+    /// It can be left out if there is only one.
     partition: Option<u32>,
     /// The offset that is to be the first.
     before: Offset,
@@ -96,7 +96,7 @@ pub fn routes() -> Vec<Route> {
             "GET /streams/{name}",
             "Give a stream's format and partitions",
             object(
-                json!({"name": {"type": "string"}, "format": bare(schema_of::<StreamFormat>()), "partitions": list(row(&PartitionRow::schema()))}),
+                json!({"name": {"type": "string"}, "format": bare(schema_of::<StreamFormat>()), "key": list(json!({"type": "string"})), "partitions": list(row(&PartitionRow::schema()))}),
             ),
             describe,
         ),
@@ -182,7 +182,7 @@ impl Visit {
 async fn describe(visit: Visit, Nothing {}: Nothing) -> Result<Response<Body>> {
     let Opened { stream, layout, .. } = visit.stream()?;
     json(
-        &json!({"name": stream.name(), "format": layout.format, "partitions": objects(PartitionRow::of(stream.as_ref())?)?}),
+        &json!({"name": stream.name(), "format": layout.format, "key": layout.key, "partitions": objects(PartitionRow::of(stream.as_ref())?)?}),
     )
 }
 
@@ -219,6 +219,9 @@ async fn page(
 
 async fn trim(visit: Visit, Trim { partition, before }: Trim) -> Result<Response<Body>> {
     let opened = visit.session.stream(&visit.names[0], true)?;
+    if partition.is_none() && opened.stream.partitions()? > 1 {
+        return Err(Error::invalid("give `partition`, since the stream has several"));
+    }
     opened.stream.trim(partition.unwrap_or(0), before).await?;
     json(&json!({}))
 }
@@ -289,6 +292,8 @@ async fn move_cursor(mut visit: Visit, Nothing {}: Nothing) -> Result<Response<B
 async fn drop_cursor(visit: Visit, Nothing {}: Nothing) -> Result<Response<Body>> {
     let opened = visit.stream()?;
     visit.cursor(&opened)?;
+    let (freshet, name) = (visit.shared.freshet.clone(), visit.names[1].clone());
+    tokio::task::spawn_blocking(move || freshet.check_cursor_is_free(&name)).await??;
     opened.stream.drop_cursor(&visit.names[1]).await?;
     json(&json!({}))
 }

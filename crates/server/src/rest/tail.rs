@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{Response, StatusCode};
-use freshet_control::{Event, Place};
+use freshet_control::{Event, Place, Tail};
 use freshet_core::{Error, Result};
 use freshet_log::Offset;
 use futures::{StreamExt, stream};
@@ -22,7 +22,7 @@ pub const MEDIA_TYPE: &str = "text/event-stream";
 pub const LAST_EVENT_ID: &str = "Last-Event-ID";
 /// Proxies close a connection that is silent, and only a write shows that a client has gone.
 const HEARTBEAT: Duration = Duration::from_secs(15);
-/// With more partitions, ids are long, and only the last of the records that are sent together has one.
+/// With more partitions, ids are long. One is then sent on catching up, or after about as many bytes of records.
 const MAX_SHORT_ID: usize = 32;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -65,13 +65,22 @@ fn offsets_of(id: &[u8]) -> Result<BTreeMap<u32, Offset>> {
     offsets.ok_or_else(|| Error::invalid(format!("`{LAST_EVENT_ID}` is no event's id")))
 }
 
-/// `after` is where the tail stands after the event.
-fn messages(Event { partition, records }: Event, after: &BTreeMap<u32, Offset>) -> Result<Vec<u8>> {
-    let (mut text, mut offsets, count) = (Vec::new(), after.clone(), records.len());
+/// `unmarked` counts the bytes of records since the last id.
+fn messages(
+    Event { partition, records }: Event,
+    tail: &mut Tail,
+    unmarked: &mut usize,
+) -> Result<Vec<u8>> {
+    let (mut text, count, is_caught_up) = (Vec::new(), records.len(), tail.is_caught_up());
+    let after = tail.offsets();
     for (nth, (offset, json)) in records.into_iter().enumerate() {
-        if offsets.len() <= MAX_SHORT_ID || nth + 1 == count {
+        *unmarked += json.len();
+        let is_due = nth + 1 == count && (is_caught_up || *unmarked >= 16 * after.len());
+        if after.len() <= MAX_SHORT_ID || is_due {
+            let mut offsets = after.clone();
             offsets.insert(partition, offset + 1);
             writeln!(text, "id: {}", id_of(&offsets))?;
+            *unmarked = 0;
         }
         text.extend([b"data: ", &json[..], b"\n\n"].concat());
     }
@@ -91,13 +100,13 @@ pub(super) async fn follow(visit: Visit, asked: Follow) -> Result<Response<Body>
         opened.tail(asked.partition, &asked.place(), resumed, asked.follow != Some(false)).await?;
     // A client that is cut off before its first record goes on from here all the same.
     let first = format!("id: {}\n\n", id_of(tail.offsets())).into_bytes();
-    let rest = stream::unfold(Some(tail), async |tail| {
-        let mut tail = tail?;
+    let rest = stream::unfold(Some((tail, 0)), async |tail| {
+        let (mut tail, mut unmarked) = tail?;
         let Ok(next) = tokio::time::timeout(HEARTBEAT, tail.next()).await else {
-            return Some((b":\n\n".to_vec(), Some(tail)));
+            return Some((b":\n\n".to_vec(), Some((tail, unmarked))));
         };
-        Some(match next.transpose()?.and_then(|it| messages(it, tail.offsets())) {
-            Ok(text) => (text, Some(tail)),
+        Some(match next.transpose()?.and_then(|it| messages(it, &mut tail, &mut unmarked)) {
+            Ok(text) => (text, Some((tail, unmarked))),
             Err(error) => (
                 format!("event: error\ndata: {}\n\n", serde_json::json!(Problem::new(&error)))
                     .into_bytes(),
