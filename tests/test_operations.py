@@ -324,6 +324,8 @@ def test_backups_of_a_busy_server_restore_exactly(
 def test_schemathesis_finds_no_fault(server: Served, tmp_path: Path) -> None:
     server.deploy(SUMS, "0")
     server.sql('CREATE JOB "0" AS SELECT 1; CREATE STREAM "0" (n INT)')
+    # Otherwise a read would rightly wait.
+    server.produce("0", "{}")
     # SQL can't be generated, so most of what the schema allows is rightly refused.
     checks = ["--checks=all", "--exclude-checks=positive_data_acceptance"]
     # A tail never ends.

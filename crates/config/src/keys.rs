@@ -92,12 +92,6 @@ pub fn canonical(key: &str) -> Result<String> {
         return Err(Error::invalid(format!("`{key}` is not an option of a connection"))
             .with_help("write `connections.<name>.<option>`, like `connections.raw.type`"));
     }
-    if section == "kafka" {
-        return Err(Error::invalid(format!(
-            "`{key}` is a setting of the Kafka listener, which this version of Freshet doesn't have"
-        ))
-        .with_help("remove it"));
-    }
     if is_section(key) {
         let inner = known().iter().filter(|it| it.starts_with(&format!("{key}.")));
         return Err(Error::invalid(format!("`{key}` is a section, not a setting"))
