@@ -29,6 +29,7 @@ use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
 use freshet_files::{BucketConnector, FileConnector};
+use freshet_generator::GeneratorConnector;
 use freshet_postgres::PostgresConnector;
 use freshet_server::Admin;
 use freshet_sql::command::{self, PipelineAction, Reset};
@@ -177,6 +178,7 @@ fn wiring(cli: &Cli) -> Wiring {
             Arc::new(BucketConnector::Gcs),
             Arc::new(BucketConnector::Azure),
             Arc::new(PostgresConnector),
+            Arc::new(GeneratorConnector),
         ],
         outlets: vec![
             ("stdout", Arc::new(Stdout::new(cli.global.format))),

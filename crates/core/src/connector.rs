@@ -68,6 +68,16 @@ pub trait Connection: Any + Send + Sync {
     /// The table as something to write, or an error that says why it can't be written.
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
 
+    /// The same for a table that is `PARTITIONED BY` some columns, each after its transform.
+    fn partitioned_sink(
+        &self,
+        _columns: SchemaRef,
+        _by: &[(&str, &str)],
+        _options: &Options,
+    ) -> Result<Arc<dyn Sink>> {
+        Err(Error::invalid("only a lake table, or one of files, is partitioned"))
+    }
+
     /// Writes one file, which appears once the writer has been prepared.
     fn export(
         &self,

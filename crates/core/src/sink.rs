@@ -14,6 +14,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::time::Micros;
 use crate::{Error, Result};
 
 #[async_trait]
@@ -32,6 +33,11 @@ pub trait Sink: Send + Sync {
     /// Whether the order of the target's rows means something, so that a statement has one writer.
     fn is_ordered(&self) -> bool {
         !self.is_stored()
+    }
+
+    /// Set if a pipeline can write this place under only one name, since it has room for one stamp.
+    fn place(&self) -> Option<String> {
+        None
     }
 
     /// Refuses changes that this sink can't apply. Asked while planning.
@@ -122,6 +128,12 @@ pub trait SinkWriter: Send {
     /// No more rows are ready for now. A sink that sends at once must have sent them on return.
     fn end_tick(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Tells a pipeline's writer the time, at the end of each tick, and whether the run ends with it. It gives
+    /// the time at which it wants a checkpoint, even if no more rows come.
+    fn keep_time(&mut self, _now: Micros, _is_last: bool) -> Option<Micros> {
+        None
     }
 
     /// Hands over all rows written since the last call, if any. The future resolves once they are

@@ -18,6 +18,7 @@ use tokio::runtime::Handle;
 use crate::export::Export;
 use crate::local::Local;
 use crate::s3::Bucket;
+use crate::sink::{FileSink, WriteOptions};
 use crate::source::Files;
 use crate::storage::Storage;
 
@@ -46,6 +47,8 @@ pub struct FileTableOptions {
     pub poll_interval: Option<Period>,
     #[serde(flatten)]
     pub text: TextOptions,
+    #[serde(flatten)]
+    pub writing: WriteOptions,
 }
 
 impl FileTableOptions {
@@ -62,6 +65,7 @@ impl FileTableOptions {
         }
         // A flattened option's mistake would not name it, so those are first read on their own.
         options::take::<TextOptions>(&mut written.clone())?;
+        options::take::<WriteOptions>(&mut written.clone())?;
         let table: Self = options::parse(&written)?;
         match table.poll_interval {
             _ if table.path.is_empty() => Err(Error::invalid("option `path` is empty")
@@ -109,12 +113,7 @@ impl Connector for FileConnector {
             around.confinement.check(&root)?;
             Ok(Arc::new(Local::new(&root, around.confinement.clone())) as _)
         };
-        Ok(Arc::new(FileConnection {
-            kind: self.kind(),
-            open: Arc::new(open),
-            place: Box::new(place),
-            runtime,
-        }))
+        Ok(Arc::new(FileConnection { open: Arc::new(open), place: Arc::new(place), runtime }))
     }
 }
 
@@ -161,9 +160,8 @@ impl Connector for BucketConnector {
         };
         let place = move |path: &str| Ok(root()?.child(path));
         Ok(Arc::new(FileConnection {
-            kind: self.kind(),
             open: Arc::new(open),
-            place: Box::new(place),
+            place: Arc::new(place),
             runtime: around.runtime,
         }))
     }
@@ -173,14 +171,13 @@ impl Connector for BucketConnector {
 pub(crate) type OpenStorage = Arc<dyn Fn() -> Result<Arc<dyn Storage>> + Send + Sync>;
 
 struct FileConnection {
-    kind: &'static str,
     open: OpenStorage,
-    place: Box<Place>,
+    place: Arc<Place>,
     runtime: Handle,
 }
 
 /// Where the file of some path is written.
-type Place = dyn Fn(&str) -> Result<Store> + Send + Sync;
+pub(crate) type Place = dyn Fn(&str) -> Result<Store> + Send + Sync;
 
 impl Connection for FileConnection {
     fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>> {
@@ -213,11 +210,17 @@ impl Connection for FileConnection {
         )?))
     }
 
-    fn sink(&self, _: SchemaRef, _: &Options) -> Result<Arc<dyn Sink>> {
-        let kind = self.kind;
-        Err(Error::invalid(format!(
-            "this version can read `{kind}` connections, but not write them"
-        ))
-        .with_help("write to a `lake` table, or write one file with `COPY … TO`"))
+    fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>> {
+        self.partitioned_sink(columns, &[], options)
+    }
+
+    fn partitioned_sink(
+        &self,
+        columns: SchemaRef,
+        by: &[(&str, &str)],
+        options: &Options,
+    ) -> Result<Arc<dyn Sink>> {
+        let (place, options) = (self.place.clone(), FileTableOptions::read(options)?);
+        Ok(Arc::new(FileSink::new(place, columns, by, options, self.runtime.clone())?))
     }
 }

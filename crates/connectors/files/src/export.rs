@@ -1,4 +1,4 @@
-//! One file that `COPY … TO` writes. It appears whole or not at all.
+//! One file, of `COPY … TO` or of a sink. It appears whole or not at all.
 
 use std::io::Write;
 
@@ -65,6 +65,7 @@ struct Upload {
     file: Store,
     /// Until it is finished. Dropped before, it is abandoned.
     writer: Option<BufWriter>,
+    sent: u64,
     runtime: Handle,
 }
 
@@ -124,7 +125,8 @@ impl Export {
         }
         let writer =
             BufWriter::with_capacity(file.objects().clone(), file.root().clone(), PART_BYTES);
-        let upload = Upload { file, writer: Some(writer.with_max_concurrency(2)), runtime };
+        let upload =
+            Upload { file, writer: Some(writer.with_max_concurrency(2)), sent: 0, runtime };
         let mut export = Self { format, encoder: Some(encoder), upload };
         export.encode(&RecordBatch::new_empty(columns), header != Some(false))?;
         Ok(export)
@@ -137,15 +139,29 @@ impl Export {
             Format::Csv => encode::csv(rows, header, &mut text)?,
             Format::Parquet => {}
         }
+        if let Some(Encoder::Parquet(it)) = &mut self.encoder {
+            it.write(rows).map_err(Error::failed)?;
+        }
+        self.write_text(&text)
+    }
+
+    /// Adds rows that are encoded already, unless the file is Parquet.
+    pub fn write_text(&mut self, text: &[u8]) -> Result<()> {
         let bytes = match self.encoder.as_mut().ok_or_else(finished)? {
-            Encoder::Parquet(it) => {
-                it.write(rows).map(|()| it.inner_mut()).map_err(Error::failed)?
-            }
-            Encoder::Plain(it) => Write::write_all(it, &text).map(|()| it)?,
-            Encoder::Gzip(it) => it.write_all(&text).map(|()| it.get_mut())?,
-            Encoder::Zstd(it) => it.write_all(&text).map(|()| it.get_mut())?,
+            Encoder::Parquet(it) => it.inner_mut(),
+            Encoder::Plain(it) => Write::write_all(it, text).map(|()| it)?,
+            Encoder::Gzip(it) => it.write_all(text).map(|()| it.get_mut())?,
+            Encoder::Zstd(it) => it.write_all(text).map(|()| it.get_mut())?,
         };
         self.upload.send(std::mem::take(bytes))
+    }
+
+    /// The file's size: about so far, and exactly once it is prepared.
+    pub fn bytes(&self) -> u64 {
+        match &self.encoder {
+            Some(Encoder::Parquet(it)) => self.upload.sent + it.in_progress_size() as u64,
+            _ => self.upload.sent,
+        }
     }
 }
 
@@ -177,6 +193,7 @@ impl SinkWriter for Export {
 
 impl Upload {
     fn send(&mut self, bytes: Vec<u8>) -> Result<()> {
+        self.sent += bytes.len() as u64;
         let sent =
             self.runtime.block_on(self.writer.as_mut().ok_or_else(finished)?.put(bytes.into()));
         sent.map_err(|error| self.file.explain("", error))

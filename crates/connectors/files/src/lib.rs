@@ -1,4 +1,4 @@
-//! Files as a source, in a folder or a bucket. Each file is a partition.
+//! Files as a source and as a sink, in a folder or a bucket. Each file that is read is a partition.
 //!
 //! A table's `path` becomes a `Selection`, which a `Storage` scans and, under `follow`, watches.
 //! Reading goes through `freshet-formats`; what this crate adds is the proof, kept in each
@@ -21,6 +21,7 @@ mod replay;
 mod s3;
 mod seen;
 mod selection;
+mod sink;
 mod source;
 mod storage;
 #[cfg(test)]

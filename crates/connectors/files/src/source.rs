@@ -100,7 +100,7 @@ impl Files {
         options: FileTableOptions,
         request: &TableRequest,
     ) -> Result<Self> {
-        let FileTableOptions { path, format, follow, poll_interval, mut text } = options;
+        let FileTableOptions { path, format, follow, poll_interval, mut text, .. } = options;
         let place = LazyPlace { open, path: path.clone(), place: Mutex::default() };
         let stated = format.or_else(|| Format::of_path(&path));
         let found = match (stated, &request.columns) {

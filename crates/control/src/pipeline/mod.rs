@@ -171,6 +171,11 @@ impl<'a> Pipeline<'a> {
                 "add a SELECT, an INSERT INTO, a MIRROR, or a CREATE TABLE … AS SELECT",
             ));
         }
+        let places = targets.iter().unique_by(|it| &it.name).filter_map(|it| it.sink.place());
+        if let Some(place) = places.duplicates().next() {
+            return Err(Error::invalid(format!("two of the script's tables write to {place}"))
+                .with_help("give each its own `path`, or insert into one of them twice"));
+        }
         let Binder { scope, config, mirrors, to_create, .. } = binder;
         let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
         let settings = &config.settings().pipeline;

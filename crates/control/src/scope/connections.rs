@@ -39,7 +39,12 @@ impl Scope<'_> {
         if super::stream_of(table).is_some() {
             freshet_core::options::take::<ReadOptions>(&mut options)?;
         }
-        connection.sink(Arc::new(columns), &options)
+        let by =
+            table.partitioned_by.iter().map(|it| (it.transform.as_str(), it.column.text.as_str()));
+        match by.collect_vec().as_slice() {
+            [] => connection.sink(Arc::new(columns), &options),
+            by => connection.partitioned_sink(Arc::new(columns), by, &options),
+        }
     }
 
     /// As it was declared.

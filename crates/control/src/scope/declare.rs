@@ -155,10 +155,8 @@ impl Scope<'_> {
             Statement::CreateTable(it) if it.is_stream => {
                 self.check_stream(it).and_then(|()| self.find(&it.name).map(drop))
             }
-            Statement::CreateTable(it) if self.is_outlet(it) => {
-                let (connection, options) = self.connection_of(it)?;
-                let columns = self.freshet.planner.stored_columns(it)?;
-                connection.sink(Arc::new(columns), &options).map(drop)
+            Statement::CreateTable(it) if self.is_outlet(it) || !it.partitioned_by.is_empty() => {
+                self.sink_of(it, self.freshet.planner.stored_columns(it)?).map(drop)
             }
             // One that is to be written needn't exist yet.
             Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
@@ -305,9 +303,6 @@ pub(crate) fn connected_name(table: &CreateTable) -> Result<&str> {
         return Err(Error::invalid("a stream has a name of one word, and no PARTITIONED BY")
             .with_help(help)
             .at(table.name.span));
-    }
-    if let Some(partition) = table.partitioned_by.first() {
-        return Err(Error::invalid("only a lake table is partitioned").at(partition.column.span));
     }
     if let Some(term) = table.sorted_by.first() {
         return Err(Error::invalid("only a lake table is sorted").at(term.column.span));

@@ -57,6 +57,7 @@ fn the_reference_is_current() {
         ("Every source table", schema_of::<ReadOptions>()),
         ("Tables of files", FileConnector.table_options()),
         ("Tables of Postgres", PostgresConnector.table_options()),
+        ("Tables of a generator", freshet_generator::GeneratorConnector.table_options()),
         ("Streams: what is kept", schema_of::<freshet_log::PolicyOptions>()),
         ("Streams, and tables over them: records", schema_of::<freshet_streams::StreamOptions>()),
         ("Lake tables, and mirrors", schema_of::<TableOptions>()),

@@ -108,6 +108,8 @@ pub(crate) struct Context {
     pub outgoing: Vec<(usize, Rows)>,
     /// When an operator wants a tick, even without input.
     pub wake: Option<Micros>,
+    /// Before its time.
+    pub wants_checkpoint: bool,
 }
 
 impl Context {

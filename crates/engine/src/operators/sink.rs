@@ -31,7 +31,12 @@ impl Operator for SinkOperator {
         }
     }
 
-    fn end_tick(&mut self, _: &mut Context) -> Result<()> {
+    fn end_tick(&mut self, context: &mut Context) -> Result<()> {
+        match self.writer.keep_time(context.tick.now, context.tick.is_last) {
+            Some(due) if due <= context.tick.now => context.wants_checkpoint = true,
+            Some(due) => context.wake_by(due),
+            None => {}
+        }
         self.writer.end_tick()
     }
 

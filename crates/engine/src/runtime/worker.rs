@@ -98,6 +98,7 @@ impl Worker {
             latest: vec![Micros::MIN; plan.horizons],
             outgoing: Vec::new(),
             wake: None,
+            wants_checkpoint: false,
         };
         let owned = KeyGroups::of_worker(setup.index, context.workers);
         let windows =
@@ -307,7 +308,12 @@ impl Worker {
         if self.index == 0 {
             self.sources.iter().try_for_each(|(feed, _)| feed.check_quality(tick.is_at_end))?;
         }
+        let wants_checkpoint = std::mem::take(&mut self.nodes.context.wants_checkpoint);
         if !tick.checkpoints {
+            if wants_checkpoint {
+                self.shared.is_urgent.store(true, std::sync::atomic::Ordering::SeqCst);
+                self.shared.note_change();
+            }
             return Ok(());
         }
         let mut handover = Handover { totals, ..Handover::default() };
