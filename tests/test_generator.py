@@ -1,5 +1,7 @@
 """Rows that are made up."""
 
+import itertools
+
 import pytest
 
 from harness import Project
@@ -35,9 +37,7 @@ def test_a_pipeline_goes_on_in_number_and_time(project: Project) -> None:
             running.until(lambda least=least: project.count("public.copy") > least)
     rows = sorted(project.rows("public.copy"), key=lambda it: it["n"])
     assert [it["n"] for it in rows] == list(range(len(rows)))
-    assert {(b["at"] - a["at"]).total_seconds() for a, b in zip(rows, rows[1:], strict=False)} == {
-        0.005
-    }
+    assert {(b["at"] - a["at"]).total_seconds() for a, b in itertools.pairwise(rows)} == {0.005}
 
 
 def test_nexmarks_tables_belong_together(project: Project) -> None:
