@@ -121,8 +121,27 @@ def test_a_reset_replaces_only_its_own_files(project: Project) -> None:
     project.run(script.format(0))
     assert "didn't create it" in project.run(script.format(0), "--name", "other", code=2).err
     project.write("out/p-mine.json", jsonl([{"n": 99}]))
+    [old] = project.dir.glob("out/p-*0.json")
+    kept = [
+        project.write(it, old.read_text())
+        for it in (f"out/_old/{old.name}", f"out/_old/k=1/{old.name}", f"out/{old.name}.bak")
+    ]
     project.run(script.format(10), "--reset")
+    for it in kept:
+        it.unlink()
     assert numbers(project) == [10, 11, 12, 99]
+
+
+def test_rows_that_wait_are_not_lost_in_silence(project: Project) -> None:
+    other = f"SET checkpoint_interval = '20ms'; {FOLLOWED} CREATE TABLE other AS SELECT * FROM t;"
+    script = f"{other} CREATE TABLE copy WITH (path = 'out', format = 'csv', roll_interval = '1000d') AS SELECT * FROM t WHERE n = 1"
+    with project.start(script) as running:
+        for n in 1, 2:
+            project.append("in/a.json", jsonl([{"n": n}]))
+            running.until(lambda n=n: project.count("public.other") == n)
+    assert "may still owe it rows" in project.run(other, "--until-caught-up", code=2).err
+    staged(project)[0].unlink()
+    assert "are gone" in project.run(script, "--until-caught-up", code=1).err
 
 
 def test_in_a_bucket(project: Project, bucket: Bucket) -> None:
@@ -147,6 +166,7 @@ def test_in_a_bucket(project: Project, bucket: Bucket) -> None:
         ("WITH (path = 'out', format = 'parquet', compression = 'gzip')", "always compressed"),
         ("WITH (path = 'out', format = 'json', roll_size = '3GiB')", "from 1KiB to 2GiB"),
         ("PARTITIONED BY (day(n)) WITH (path = 'out', format = 'json')", "in this way"),
+        ("PARTITIONED BY (n, n) WITH (path = 'out', format = 'json')", "`n` twice"),
         ("PARTITIONED BY (m) WITH (path = 'out', format = 'json')", "no column `m`"),
         (
             "PARTITIONED BY (n) WITH (connection = 'blackhole')",

@@ -2,7 +2,7 @@
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{cast, take, take_record_batch};
-use arrow::datatypes::{DataType, Schema, TimeUnit, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Date32Type, Schema, TimeUnit, TimestampMicrosecondType};
 use arrow::row::{RowConverter, SortField};
 use chrono::DateTime;
 use freshet_core::time::Micros;
@@ -58,7 +58,18 @@ impl Folders {
                 .with_help("name a plain column, or `hour`, `day`, `month` or `year` of a time")),
             }
         };
-        by.iter().map(level).collect::<Result<_>>().map(Self)
+        let levels = by.iter().map(level).collect::<Result<Vec<_>>>()?;
+        let clashes = |(nth, it): &(usize, &Level)| {
+            levels[..*nth].iter().any(|other| other.name == it.name)
+                || (it.time.is_some() && columns.index_of(&it.name).is_ok())
+        };
+        match levels.iter().enumerate().find(clashes) {
+            Some((_, it)) => Err(Error::invalid(format!(
+                "readers would find `{}` twice, in the folders' names or the columns",
+                it.name
+            ))),
+            None => Ok(Self(levels)),
+        }
     }
 
     /// The rows by folder. A folder may come more than once.
@@ -92,6 +103,11 @@ impl Level {
     fn keys(&self, rows: &RecordBatch) -> Result<ArrayRef> {
         let column = rows.column(self.column);
         let Some((step, _)) = self.time else { return Ok(column.clone()) };
+        if let Some(days) = column.as_primitive_opt::<Date32Type>() {
+            return Ok(std::sync::Arc::new(days.unary::<_, TimestampMicrosecondType>(|it| {
+                step.saturating_mul(i64::from(it) * (24 * HOUR / step))
+            })));
+        }
         let times = cast(column, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
         let times = times.as_primitive::<TimestampMicrosecondType>();
         Ok(std::sync::Arc::new(

@@ -10,6 +10,7 @@ use freshet_core::{Error, Result};
 use freshet_store::Store;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const LEDGERS: &str = "ledger";
 pub const PIECES: &str = "pieces";
@@ -78,7 +79,7 @@ pub struct Group {
     pub folder: String,
     pub kind: Kind,
     pub pieces: Vec<String>,
-    bytes: u64,
+    pub bytes: u64,
     since: Micros,
 }
 
@@ -88,8 +89,11 @@ pub struct Ledger {
     /// 0 if none is stored.
     pub sequence: u64,
     pub stamp: Option<Stamp>,
-    /// The files of the pipeline's earlier lives are to be deleted.
-    pub replaces: bool,
+    /// A hash of the last commit's work.
+    work: u64,
+    /// The lives of the pipeline that have files here, and those whose files the last commit deletes.
+    lives: Vec<String>,
+    pub replaced: Vec<String>,
     waiting: Vec<Group>,
     /// By the last commit. One has been published if its first piece is gone.
     pub due: Vec<Group>,
@@ -99,7 +103,40 @@ fn newer() -> Error {
     Error::failed("the files were staged by a newer version of Freshet")
 }
 
+fn hash_of(commit: &Commit) -> u64 {
+    commit.work.iter().fold(0, |hash, it| xxh3_64_with_seed(it.0.to_string().as_bytes(), hash))
+}
+
+/// What tells a pipeline's files from those before its reset.
+pub fn life_of(stamp: Stamp) -> String {
+    format!("{:08x}", stamp.uuid.as_u128() as u32)
+}
+
 impl Ledger {
+    /// Refuses a commit that only seems to have been taken, since another table's has its stamp.
+    pub fn check_repeat(&self, commit: &Commit) -> Result<()> {
+        if self.stamp == Some(commit.stamp) && self.work != hash_of(commit) {
+            return Err(Error::failed("two of the pipeline's tables write to this folder"));
+        }
+        Ok(())
+    }
+
+    /// Once it is stored, a piece that is missing counts as published. So none may be missing before.
+    pub async fn check_pieces(&self, own: &Store) -> Result<()> {
+        let found = HashSet::<_>::from_iter(own.child(PIECES).list().await?);
+        if self
+            .due
+            .iter()
+            .chain(&self.waiting)
+            .flat_map(|it| &it.pieces)
+            .all(|it| found.contains(it))
+        {
+            return Ok(());
+        }
+        Err(Error::failed(format!("rows that were staged in {} are gone", own.location()))
+            .with_help("another pipeline of this name may write here; give this one its own name, and start it over"))
+    }
+
     pub async fn read(own: &Store) -> Result<Self> {
         let ledgers = own.child(LEDGERS);
         let Some(name) = ledgers.list().await?.into_iter().rfind(|it| it.parse::<u64>().is_ok())
@@ -164,7 +201,11 @@ impl Ledger {
         let mut waiting = IndexMap::<_, _>::from_iter(
             before.map(|it| ((it.folder.clone(), it.kind.clone()), it)),
         );
-        (self.stamp, self.replaces, self.due) = (Some(commit.stamp), commit.replace, Vec::new());
+        (self.stamp, self.work, self.due) = (Some(commit.stamp), hash_of(commit), Vec::new());
+        let life = life_of(commit.stamp);
+        self.lives.retain(|it| *it != life);
+        self.replaced = if commit.replace { std::mem::take(&mut self.lives) } else { Vec::new() };
+        self.lives.push(life);
         let (mut last, mut may_wait) = (None, true);
         for prepared in &commit.work {
             let work = Work::deserialize(&prepared.0).ok().filter(|it| it.format == FORMAT);

@@ -160,7 +160,11 @@ impl Sink for FileSink {
     }
 
     fn place(&self) -> Option<String> {
-        (self.place)(&self.path).ok().map(|it| it.location())
+        (self.place)(&self.path).ok().map(|it| {
+            let real =
+                it.bucket().is_none().then(|| std::fs::canonicalize(it.location()).ok()).flatten();
+            real.map_or(it.location(), |it| it.display().to_string())
+        })
     }
 
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {
@@ -202,13 +206,16 @@ impl Sink for FileSink {
         let Some(pipeline) = &commit.pipeline else {
             let mut ledger = Ledger::default();
             ledger.enter(commit)?;
+            ledger.check_pieces(&own).await?;
             return publish::all(&ledger, "", stores, runtime).await;
         };
         let mut ledger = Ledger::read(&own).await?;
         if commit.is_due(ledger.stamp)? {
             ledger.enter(commit)?;
+            ledger.check_pieces(&own).await?;
             ledger.write(&own).await?;
         }
+        ledger.check_repeat(commit)?;
         publish::all(&ledger, pipeline, stores, runtime).await
     }
 }

@@ -17,11 +17,13 @@ use object_store::ObjectStoreExt;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use tokio::runtime::Handle;
 
-use super::ledger::{Group, Kind, Ledger, PIECES};
+use super::ledger::{Group, Kind, Ledger, PIECES, life_of};
 use crate::export::Export;
 use crate::names::file_name;
 
 const AT_ONCE: usize = 4;
+/// A piece is in memory while it is joined, so larger files take turns.
+const LARGE_BYTES: u64 = 32 << 20;
 
 /// `pipeline` is empty for a statement.
 pub async fn all(
@@ -31,10 +33,11 @@ pub async fn all(
     runtime: &Handle,
 ) -> Result<()> {
     let Some(stamp) = ledger.stamp else { return Ok(()) };
-    let (id, pieces) = (stamp.uuid.simple().to_string(), own.child(PIECES));
-    let life = &id[id.len() - 8..];
-    for name in if ledger.replaces { folder.list().await? } else { Vec::new() } {
-        if life_of(file_name(&name), pipeline).is_some_and(|it| it != life) {
+    let (id, life, pieces) = (stamp.uuid.simple(), life_of(stamp), own.child(PIECES));
+    for name in if ledger.replaced.is_empty() { Vec::new() } else { folder.list().await? } {
+        if writer_of(&name, pipeline)
+            .is_some_and(|life| ledger.replaced.iter().any(|it| it == life))
+        {
             folder.delete(&name).await?;
         }
     }
@@ -46,12 +49,20 @@ pub async fn all(
         let to = folder.child(&format!("{}{stem}-{nth:05}.{}", group.folder, group.kind.extension));
         one(group.clone(), pieces.clone(), to, runtime.clone())
     }));
-    stream::iter(files).buffer_unordered(AT_ONCE).try_collect().await
+    let is_large = ledger.due.iter().any(|it| it.pieces.len() > 1 && it.bytes > LARGE_BYTES);
+    stream::iter(files).buffer_unordered(if is_large { 1 } else { AT_ONCE }).try_collect().await
 }
 
-/// Of a file, if this pipeline wrote it.
-fn life_of<'a>(name: &'a str, pipeline: &str) -> Option<&'a str> {
-    let rest = name.strip_prefix(pipeline)?.strip_prefix('-')?.split('.').next()?;
+/// The life of this pipeline that wrote a file, unless that has been moved or renamed.
+fn writer_of<'a>(path: &'a str, pipeline: &str) -> Option<&'a str> {
+    let (rest, extension) =
+        file_name(path).strip_prefix(pipeline)?.strip_prefix('-')?.split_once('.')?;
+    let format = extension.trim_end_matches(".gz").trim_end_matches(".zst");
+    if !["json", "csv", "parquet"].contains(&format)
+        || !path.rsplit('/').skip(1).all(|it| it.contains('='))
+    {
+        return None;
+    }
     let is_number =
         |it: &str, digits| it.len() >= digits && it.bytes().all(|it| it.is_ascii_digit());
     match rest.split('-').collect::<Vec<_>>()[..] {

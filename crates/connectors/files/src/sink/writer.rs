@@ -152,7 +152,8 @@ impl SinkWriter for Writer {
         self.held.clear();
         let (Plan { kind, rolling, .. }, pieces) = (&*self.plan, std::mem::take(&mut self.pieces));
         let is_due = self.due.take_if(|due| self.now.is_none_or(|now| *due <= now)).is_some();
-        if pieces.is_empty() && !is_due {
+        // While rows wait, each checkpoint owes the folder a commit, so that no edit can leave them behind.
+        if pieces.is_empty() && !is_due && self.due.is_none() {
             return Ok(None);
         }
         let work = Work::prepared(kind.clone(), *rolling, self.now.filter(|_| !is_due), pieces)?;
