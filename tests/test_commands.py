@@ -58,7 +58,7 @@ def test_sql_errors_point_at_the_mistake(
         ("WITH RECURSIVE r AS (SELECT 1 n UNION ALL SELECT n FROM r) SELECT * FROM r", "recursive"),
         ("SELECT * FROM t TABLESAMPLE (1 PERCENT)", "TABLESAMPLE"),
         ("SELECT * FROM t FOR VERSION AS OF 1", "AS OF"),
-        ("INSERT INTO t SELECT * FROM t", "not"),
+        ("INSERT INTO t SELECT * FROM t", "must be a folder"),
         ("FROM t", "SELECT *"),
         ("SELECT * FROM hop(t, ts, INTERVAL '2 hours', INTERVAL '1 hour')", "slide comes first"),
         ("DROP TABLE t", "no place in a pipeline"),
