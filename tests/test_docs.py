@@ -20,7 +20,15 @@ from served import Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_POSTGRES = ["mirrors", "postgres"]
-ON_A_SERVER = ["server", "deploys", "clients", "operations", "durable-streams", "kafka"]
+ON_A_SERVER = [
+    "server",
+    "deploys",
+    "clients",
+    "operations",
+    "durable-streams",
+    "kafka",
+    "kafka-connector",
+]
 
 
 def follow(page: Path, project: Project) -> None:

@@ -33,6 +33,7 @@ use freshet_generator::GeneratorConnector;
 use freshet_postgres::PostgresConnector;
 use freshet_server::Admin;
 use freshet_sql::command::{self, PipelineAction, Reset};
+use freshet_topics::KafkaConnector;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
@@ -178,6 +179,7 @@ fn wiring(cli: &Cli) -> Wiring {
             Arc::new(BucketConnector::Gcs),
             Arc::new(BucketConnector::Azure),
             Arc::new(PostgresConnector),
+            Arc::new(KafkaConnector),
             Arc::new(GeneratorConnector),
         ],
         outlets: vec![

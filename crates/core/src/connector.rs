@@ -88,6 +88,11 @@ pub trait Connection: Any + Send + Sync {
         Err(Error::invalid("this connection holds no files"))
     }
 
+    /// Whether its tables have no end, unless they say `follow = false`. A test's stand-in is then the same.
+    fn is_endless(&self) -> bool {
+        false
+    }
+
     /// Reaches the system, and says in a line what it found there.
     fn test(&self) -> Result<String> {
         Ok("it is built in".into())

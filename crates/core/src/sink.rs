@@ -5,6 +5,7 @@
 //! A sink that delivers at least once sends as it goes, prepares nothing, and is never committed.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
@@ -14,6 +15,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::source::BadRecord;
 use crate::time::Micros;
 use crate::{Error, Result};
 
@@ -51,6 +53,9 @@ pub trait Sink: Send + Sync {
         }
     }
 
+    /// Gives it its name in a pipeline, and a shelf of its own, before anything else is asked of it.
+    fn attach(&self, _name: &str, _shelf: Arc<dyn Shelf>) {}
+
     /// What the target knows of `pipeline`; `None` for a sink that keeps no stamps. Changes nothing.
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>>;
 
@@ -74,6 +79,20 @@ pub trait Sink: Send + Sync {
 
     /// How long a call that blocks may wait for the target from now on.
     fn set_patience(&self, _: Duration) {}
+}
+
+/// Named objects that are as durable as a pipeline's checkpoints, and go with the pipeline. A sink keeps there what
+/// its target has no room for.
+#[async_trait]
+pub trait Shelf: Send + Sync {
+    async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()>;
+
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>>;
+
+    /// The names within a folder, in order.
+    async fn list(&self, folder: &str) -> Result<Vec<String>>;
+
+    async fn delete(&self, name: &str) -> Result<()>;
 }
 
 /// A sink's target, as one pipeline finds it.
@@ -128,6 +147,11 @@ pub trait SinkWriter: Send {
     /// No more rows are ready for now. A sink that sends at once must have sent them on return.
     fn end_tick(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// The records since the last call that the target will never take. A pipeline asks after each tick.
+    fn refused(&mut self) -> Vec<BadRecord> {
+        Vec::new()
     }
 
     /// Tells a pipeline's writer the time, at the end of each tick, and whether the run ends with it. It gives

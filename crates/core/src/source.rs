@@ -49,14 +49,19 @@ pub trait Source: Send + Sync {
     fn is_bounded(&self) -> bool;
 
     /// Tells it, before anything is listed, which pipeline reads it. A reset or a rollback gives that
-    /// another `life`. `saved` are the positions that it goes on from, by partition.
+    /// another `life`. `saved` are the positions that it goes on from, by partition, if it has run before.
     fn subscribe(
         &self,
         _pipeline: &str,
         _life: Uuid,
-        _saved: &mut dyn Iterator<Item = (&str, &Position)>,
+        _saved: Option<&mut dyn Iterator<Item = (&str, &Position)>>,
     ) -> Result<()> {
         Ok(())
+    }
+
+    /// Where a pipeline begins in a partition that it has listed, if that must be in its first checkpoint.
+    fn start_of(&self, _key: &str) -> Option<Position> {
+        None
     }
 
     /// What to await once a checkpoint holds these partitions' positions, if the source wants to know.

@@ -24,6 +24,8 @@ pub enum Reason {
     Future,
     /// A window needs its time, which is NULL.
     NoTime,
+    /// A sink's target will never take it.
+    Refused,
 }
 
 impl Reason {
@@ -34,12 +36,13 @@ impl Reason {
             Self::Late => "late",
             Self::Future => "future",
             Self::NoTime => "no_time",
+            Self::Refused => "refused",
         }
     }
 
     /// Streams have such rows in the ordinary course of things. They never fail a run.
     fn is_about_time(self) -> bool {
-        !matches!(self, Self::Decode | Self::Expression)
+        !matches!(self, Self::Decode | Self::Expression | Self::Refused)
     }
 }
 
@@ -105,6 +108,10 @@ impl Rejects {
             block.records.record(place as usize),
             error.to_string(),
         )
+    }
+
+    pub fn refused(&mut self, BadRecord { record, error }: BadRecord) -> Result<()> {
+        self.record(None, Reason::Refused, record, error)
     }
 
     pub(crate) fn record(

@@ -22,6 +22,7 @@ use uuid::Uuid;
 
 pub use crate::batch::{
     Batch, BatchBuilder, Flaw, Header, MAX_BATCH_BYTES, MAX_TIMESTAMP, Millis, Record, Records,
+    RecordsBuilder,
 };
 pub use crate::local::{LocalLog, Setup, WAL_FOLDER, read_frames};
 pub use crate::policy::{MAX_PARTITIONS, Policy, PolicyOptions, check_name};

@@ -142,8 +142,19 @@ impl Checkpoints {
         self.delete(self.store.list().await?.into_iter().filter(is_garbage).collect()).await
     }
 
-    /// Deletes every checkpoint. The latest manifest goes last, so an older one never stands in.
+    /// The folder of its sinks' shelves. It lies apart, so that a backup takes it whole, after the checkpoint.
+    pub fn shelves(&self) -> Store {
+        let mut parts = Vec::from_iter(self.store.root().parts());
+        parts.insert(parts.len().saturating_sub(1), ".shelves".into());
+        self.store.at(parts.into_iter().collect())
+    }
+
+    /// Deletes every checkpoint, and the shelves. The latest manifest goes last, so an older one never stands in.
     pub async fn delete_all(&self) -> Result<()> {
+        let shelves = self.shelves();
+        for name in shelves.list().await? {
+            shelves.delete(&name).await?;
+        }
         let Some(sequence) = self.last_sequence().await? else { return Ok(()) };
         self.clean(&Manifest { sequence, ..Manifest::default() }).await?;
         self.manifests.delete(&manifest_name(sequence)).await

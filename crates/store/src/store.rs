@@ -204,3 +204,22 @@ impl fmt::Debug for Store {
         f.debug_tuple("Store").field(&self.location()).finish()
     }
 }
+
+#[async_trait::async_trait]
+impl freshet_core::sink::Shelf for Store {
+    async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        Store::put(self, name, bytes.into()).await
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        Ok(Store::get(self, name).await?.map(Vec::from))
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        Store::list(&self.child(folder)).await
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        Store::delete(self, name).await
+    }
+}

@@ -121,12 +121,15 @@ impl Columns {
         keys: &[String],
         has_deletes: bool,
         is_keyed: bool,
+        has_arrivals: bool,
     ) -> Result<Self> {
         let named = |key: &String| {
-            METADATA.into_iter().find(|it| it.0 == key).ok_or_else(|| {
-                let names = METADATA.map(|it| it.0);
-                Error::invalid(format!("streams have no metadata `{key}`")).with_help(
-                    did_you_mean(key, names)
+            let mut all =
+                METADATA.into_iter().filter(|it| has_arrivals || it.1 != Metadata::ArrivedAt);
+            let names = Vec::from_iter(all.clone().map(|it| it.0));
+            all.find(|it| it.0 == key).ok_or_else(|| {
+                Error::invalid(format!("its records have no metadata `{key}`")).with_help(
+                    did_you_mean(key, &names)
                         .unwrap_or(format!("the keys are {}", names.join(", "))),
                 )
             })
@@ -139,7 +142,7 @@ impl Columns {
             ("turn", Metadata::Turn),
             ("within", Metadata::Partition),
         ];
-        let order = if is_keyed { &order[..] } else { &[] };
+        let order = if is_keyed { &order[usize::from(!has_arrivals)..] } else { &[] };
         own.extend(order);
         let fields = stored
             .fields()

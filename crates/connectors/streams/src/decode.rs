@@ -22,7 +22,6 @@ use crate::{StreamFormat, StreamOptions, keys};
 
 /// How a table reads its stream's records.
 pub struct Shape {
-    pub stream: String,
     pub format: StreamFormat,
     pub columns: Columns,
     text: TextOptions,
@@ -43,13 +42,15 @@ pub struct Decoder {
 
 /// Some records of a partition: those within `offsets`, of batches that each arrived at one time.
 pub struct Stretch {
+    pub stream: Arc<str>,
     pub partition: u32,
     pub batches: Vec<(Records, Micros)>,
     pub offsets: std::ops::Range<Offset>,
 }
 
 impl Shape {
-    pub fn new(stream: &str, table: &TableRequest, options: &StreamOptions) -> Result<Self> {
+    /// Unless it `has_arrivals`, those of a stretch differ from reading to reading, and only bound event time.
+    pub fn new(table: &TableRequest, options: &StreamOptions, has_arrivals: bool) -> Result<Self> {
         let mut stored =
             table.columns.clone().unwrap_or_else(|| Schema::new(vec![raw_column()]).into());
         let (format, text) = (options.format.unwrap_or_default(), options.text());
@@ -97,8 +98,9 @@ impl Shape {
         });
         let stored = decoder.transpose()?.map_or(stored, |it| it.schema());
         let has_deletes = format == StreamFormat::DebeziumJson || key.is_some();
-        let columns = Columns::new(stored, &table.metadata, has_deletes, key.is_some())?;
-        Ok(Self { stream: stream.into(), format, columns, text, key })
+        let columns =
+            Columns::new(stored, &table.metadata, has_deletes, key.is_some(), has_arrivals)?;
+        Ok(Self { format, columns, text, key })
     }
 }
 
@@ -140,7 +142,7 @@ impl Decoder {
             Some(decoder) => self.json(decoder, &records)?,
             None => self.raw(&records)?,
         };
-        let (stream, partition) = (&self.shape.stream, stretch.partition);
+        let (stream, partition) = (&*stretch.stream, stretch.partition);
         let bad = bad
             .into_iter()
             .map(|(line, error)| BadRecord {
@@ -163,13 +165,7 @@ impl Decoder {
         Ok(Decoded {
             rows,
             bad,
-            records: Box::new(Trace {
-                shape: self.shape.clone(),
-                stretch,
-                lines,
-                arrivals,
-                shown: OnceCell::new(),
-            }),
+            records: Box::new(Trace { stretch, lines, arrivals, shown: OnceCell::new() }),
         })
     }
 
@@ -244,15 +240,15 @@ fn shown(stream: &str, partition: u32, record: &Record) -> source::Record {
     source::Record { position, payload: payload(record.value.or(record.key).unwrap_or_default()) }
 }
 
-/// The partition and the offset in a reject's position.
-pub fn place_of(position: &str) -> Option<(u32, Offset)> {
-    let (partition, offset) = position.rsplit_once('/')?.1.split_once('@')?;
-    partition.parse().ok().zip(offset.parse().ok())
+/// The stream, the partition and the offset in a reject's position.
+pub fn place_of(position: &str) -> Option<(&str, u32, Offset)> {
+    let (stream, rest) = position.rsplit_once('/')?;
+    let (partition, offset) = rest.split_once('@')?;
+    Some((stream, partition.parse().ok()?, offset.parse().ok()?))
 }
 
 /// Leads from a row back to its record. Few rows are ever rejected, so the records are only found then.
 struct Trace {
-    shape: Arc<Shape>,
     stretch: Stretch,
     /// Each row's, among the records of the stretch.
     lines: Vec<usize>,
@@ -262,13 +258,12 @@ struct Trace {
 
 impl source::Records for Trace {
     fn record(&self, row: usize) -> source::Record {
-        let Stretch { partition, batches, offsets } = &self.stretch;
+        let Stretch { stream, partition, batches, offsets } = &self.stretch;
         let all = batches
             .iter()
             .flat_map(|it| it.0.iter().flatten())
             .filter(|it| offsets.contains(&it.offset));
-        self.shown
-            .get_or_init(|| all.map(|it| shown(&self.shape.stream, *partition, &it)).collect())
+        self.shown.get_or_init(|| all.map(|it| shown(stream, *partition, &it)).collect())
             [self.lines[row]]
             .clone()
     }

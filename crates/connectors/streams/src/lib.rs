@@ -1,9 +1,12 @@
-//! What a stream's records mean: as a table to read and write, and as JSON to send and get.
+//! What a stream's records mean: as a table to read and write, and as JSON to send and get. Other
+//! brokers' records mean the same, so their connectors use [`Decoders`] and [`Encoder`].
 //!
 //! This crate knows no SQL, no protocol and nothing of how the log is kept.
 
 mod columns;
 mod decode;
+mod decoders;
+mod encode;
 mod ingest;
 mod keys;
 mod options;
@@ -27,9 +30,12 @@ use freshet_log::{Cursor, Stream};
 use freshet_store::Store;
 
 pub use crate::columns::{METADATA, raw_column};
+pub use crate::decode::{Decoder, Stretch};
+pub use crate::decoders::Decoders;
+pub use crate::encode::Encoder;
 pub use crate::ingest::Ingest;
 pub use crate::keys::PrimaryKey;
-pub use crate::options::{Layout, StreamFormat, StreamOptions};
+pub use crate::options::{Delivery, Layout, OnGap, Start, StreamFormat, StreamOptions};
 pub use crate::render::{RecordJson, Rendered, render};
 pub use crate::sink::STATEMENTS;
 
@@ -73,6 +79,10 @@ impl Connection for StreamTable {
             table,
             any_options::parse(&table.options)?,
         )?))
+    }
+
+    fn is_endless(&self) -> bool {
+        true
     }
 
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>> {

@@ -1,7 +1,10 @@
 //! What a stream, or a table over one, says of its records.
 
+use arrow::compute::kernels::cast_utils::string_to_datetime;
 use freshet_core::options::Names;
+use freshet_core::{Error, Result};
 use freshet_formats::{DecimalFormat, Format, TextOptions};
+use freshet_log::{Millis, Offset};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +17,8 @@ pub struct StreamOptions {
     /// The columns that give a record its key, and so its partition, where it is written by SQL or over
     /// HTTP. By default those of the `PRIMARY KEY`.
     pub key: Option<Names>,
-    /// Where a new pipeline begins: `earliest`, which is the default, `latest`, or a time in ISO 8601.
+    /// Where a new pipeline begins: `earliest`, which is the default, `latest`, a time in ISO 8601, or an offset
+    /// for every partition.
     pub start: Option<String>,
     /// What a pipeline does if records were deleted before it read them. By default, `fail`.
     pub on_gap: Option<OnGap>,
@@ -73,7 +77,26 @@ impl StreamFormat {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Start {
+    Earliest,
+    Latest,
+    At(Millis),
+    Offset(Offset),
+}
+
 impl StreamOptions {
+    pub fn start(&self) -> Result<Start> {
+        match self.start.as_deref().unwrap_or("earliest") {
+            word if word.eq_ignore_ascii_case("earliest") => Ok(Start::Earliest),
+            word if word.eq_ignore_ascii_case("latest") => Ok(Start::Latest),
+            number if let Ok(offset @ 0..) = number.parse() => Ok(Start::Offset(offset)),
+            time => string_to_datetime(&chrono::Utc, time).map(|it| Start::At(it.timestamp_millis().max(0))).map_err(|_| {
+                Error::invalid("option `start`: it must be 'earliest', 'latest', an offset, or a time like '2026-03-01T12:00:00Z'")
+            }),
+        }
+    }
+
     pub(crate) fn text(&self) -> TextOptions {
         let Self { timestamp_format, date_format, decimal_format, .. } = self.clone();
         TextOptions { timestamp_format, date_format, decimal_format, ..TextOptions::default() }

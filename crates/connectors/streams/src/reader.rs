@@ -83,7 +83,12 @@ impl Reader {
         self.read.from = Some(next);
         let (decoder, stretch) = (
             self.decoder.clone(),
-            Stretch { partition: self.read.partition, batches, offsets: from..next },
+            Stretch {
+                stream: self.stream.name().into(),
+                partition: self.read.partition,
+                batches,
+                offsets: from..next,
+            },
         );
         let end = [&[POSITION_FORM], self.stream.id().as_bytes().as_slice(), &next.to_be_bytes()]
             .concat();

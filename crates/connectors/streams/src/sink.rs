@@ -15,10 +15,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::decode::is_raw;
 use crate::options::Delivery;
 use crate::writer::Writer;
-use crate::{Layout, StreamFormat, StreamOptions, StreamTable};
+use crate::{Encoder, Layout, StreamFormat, StreamOptions, StreamTable};
 
 /// The folder of statements' parts, beside each pipeline's. No pipeline's name begins with a dot.
 pub const STATEMENTS: &str = ".statements";
@@ -33,7 +32,7 @@ struct Work {
 pub struct StreamSink {
     table: StreamTable,
     columns: SchemaRef,
-    key: Vec<usize>,
+    encoder: Encoder,
     waits: bool,
 }
 
@@ -80,22 +79,9 @@ impl StreamSink {
             let why = format!("option `format`: {} is written only in its own", table.stream);
             return Err(Error::invalid(why));
         }
-        if table.layout.format == StreamFormat::Raw && !is_raw(&columns) {
-            return Err(Error::invalid(format!(
-                "{} is a raw stream, and takes one VARCHAR or BYTEA column",
-                table.stream
-            )));
-        }
-        let position = |name: &String| {
-            let found = columns.index_of(name).ok().or_else(|| {
-                columns.fields().iter().position(|it| it.name().eq_ignore_ascii_case(name))
-            });
-            found.ok_or_else(|| {
-                Error::invalid(format!("option `key`: there is no stored column `{name}`"))
-            })
-        };
-        let key = table.layout.key.iter().map(position).try_collect()?;
-        Ok(Self { table, columns, key, waits: options.delivery != Some(Delivery::AtLeastOnce) })
+        let encoder =
+            Encoder::new(&table.stream, table.layout.format, &columns, &table.layout.key)?;
+        Ok(Self { table, columns, encoder, waits: options.delivery != Some(Delivery::AtLeastOnce) })
     }
 
     async fn find(&self) -> Result<Option<Arc<dyn Stream>>> {
@@ -143,16 +129,9 @@ impl Sink for StreamSink {
 
     fn accepts(&self, changes: &Changes) -> Result<()> {
         let names = |key: &[usize]| key.iter().map(|it| self.columns.field(*it).name()).join(", ");
-        let help = match (changes, self.table.layout.format) {
-            (Changes::Appends, _) => return Ok(()),
-            // The stream's key may have further columns, as long as it tells the rows apart.
-            (Changes::Keyed(key), _)
-                if !self.key.is_empty() && key.iter().all(|it| self.key.contains(it)) =>
-            {
-                return Ok(());
-            }
-            (_, StreamFormat::DebeziumJson) if self.key.is_empty() => return Ok(()),
-            (Changes::Keyed(key), _) if !key.is_empty() => format!(
+        let help = match changes {
+            _ if self.encoder.takes(changes) => return Ok(()),
+            Changes::Keyed(key) if !key.is_empty() => format!(
                 "give the stream `PRIMARY KEY ({})`, or select from `changes(…)`",
                 names(key)
             ),
@@ -191,7 +170,13 @@ impl Sink for StreamSink {
         }
         let staging = (self.waits || request.pipeline.is_none()).then_some(staging);
         let writer = |nth| {
-            Box::new(Writer::new(&self.table, stream.clone(), &self.key, staging.clone(), nth)) as _
+            Box::new(Writer::new(
+                &self.table,
+                stream.clone(),
+                self.encoder.clone(),
+                staging.clone(),
+                nth,
+            )) as _
         };
         Ok((0..request.writers as u32).map(writer).collect())
     }

@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::SchemaRef;
 use freshet_core::condition::Condition;
 use freshet_core::connector::TableRequest;
@@ -14,16 +13,15 @@ use freshet_core::source::{
     Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record, Source, Watcher,
 };
 use freshet_core::{Error, Result};
-use freshet_log::{Batch, BatchBuilder, Cursor, Extent, Millis, Offset, Read, Stream};
+use freshet_log::{Cursor, Extent, Offset, Read, Stream};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use crate::columns::Metadata;
-use crate::decode::{Decoder, Shape, Stretch, place_of};
-use crate::options::OnGap;
+use crate::decoders::Decoders;
+use crate::options::{OnGap, Start};
 use crate::pruning::Bounds;
 use crate::reader::{Opened, Reader, read_position};
 use crate::{StreamOptions, StreamTable, cursor_of};
@@ -31,18 +29,10 @@ use crate::{StreamOptions, StreamTable, cursor_of};
 /// One request to a tier should be worth its latency.
 const PAGE_BYTES: usize = 2 << 20;
 
-#[derive(Clone, Copy)]
-enum Start {
-    Earliest,
-    Latest,
-    At(Millis),
-}
-
 #[derive(Clone)]
 pub struct StreamSource {
     table: StreamTable,
-    shape: Arc<Shape>,
-    declared: Option<SchemaRef>,
+    decoders: Arc<Decoders>,
     start: Start,
     skips_gaps: bool,
     bounds: Bounds,
@@ -50,30 +40,20 @@ pub struct StreamSource {
     stream: Arc<OnceLock<Arc<dyn Stream>>>,
     /// A pipeline's cursor, and its name.
     hold: Arc<Mutex<Option<(String, Cursor)>>>,
-    /// The last one made.
-    decoder: Arc<Mutex<Option<Arc<Decoder>>>>,
 }
 
 impl StreamSource {
     pub fn new(table: StreamTable, request: &TableRequest, options: StreamOptions) -> Result<Self> {
-        let start = match options.start.as_deref().unwrap_or("earliest") {
-            word if word.eq_ignore_ascii_case("earliest") => Start::Earliest,
-            word if word.eq_ignore_ascii_case("latest") => Start::Latest,
-            time => string_to_datetime(&chrono::Utc, time).map(|it| Start::At(it.timestamp_millis())).map_err(|_| {
-                Error::invalid("option `start`: it must be 'earliest', 'latest', or a time like '2026-03-01T12:00:00Z'")
-            })?,
-        };
-        let (stream, hold, decoder) = Default::default();
+        let start = options.start()?;
+        let (stream, hold) = Default::default();
         Ok(Self {
-            shape: Shape::new(&table.stream, request, &options)?.into(),
-            declared: request.columns.clone(),
+            decoders: Decoders::new(request, &options, true)?.into(),
             skips_gaps: options.on_gap == Some(OnGap::Skip),
             bounds: Bounds::ALL,
             table,
             start,
             stream,
             hold,
-            decoder,
         })
     }
 
@@ -81,16 +61,6 @@ impl StreamSource {
         self.stream
             .get()
             .map_or_else(|| self.table.get().map(|it| self.stream.get_or_init(|| it)), Ok)
-    }
-
-    fn decoder(&self, columns: &Arc<[usize]>) -> Result<Arc<Decoder>> {
-        let mut last = self.decoder.lock();
-        match last.as_ref().filter(|it| it.wanted == *columns) {
-            Some(decoder) => Ok(decoder.clone()),
-            None => Ok(last
-                .insert(Decoder::new(&self.shape, self.declared.as_ref(), columns)?.into())
-                .clone()),
-        }
     }
 
     fn number(&self, key: &str) -> Option<u32> {
@@ -119,6 +89,7 @@ impl StreamSource {
         Ok(match self.start {
             Start::Earliest => extent.start,
             Start::Latest => extent.end,
+            Start::Offset(offset) => offset.clamp(extent.start, extent.end),
             Start::At(time) => {
                 stream.offset_at(partition, time).await?.map_or(extent.end, |it| it.0)
             }
@@ -152,7 +123,7 @@ impl StreamSource {
                 .or(Some(wanted.start).filter(|it| *it > extent.start)),
         };
         Ok(Reader {
-            decoder: self.decoder(&request.columns)?,
+            decoder: self.decoders.of(&request.columns)?,
             runtime: self.table.runtime.clone(),
             read: Read {
                 from: next,
@@ -186,15 +157,15 @@ fn listed(stream: &dyn Stream, number: u32, extent: &Extent) -> Partition {
 
 impl Source for StreamSource {
     fn schema(&self) -> SchemaRef {
-        self.shape.columns.all.clone()
+        self.decoders.schema()
     }
 
     fn log_columns(&self) -> LogColumns {
-        self.shape.columns.log
+        self.decoders.log_columns()
     }
 
     fn filtered(&self, condition: &Condition) -> Option<Arc<dyn Source>> {
-        let bounds = Bounds::of(condition, &self.shape.columns);
+        let bounds = Bounds::of(condition, self.decoders.columns());
         (bounds != Bounds::ALL).then(|| Arc::new(Self { bounds, ..self.clone() }) as _)
     }
 
@@ -210,14 +181,14 @@ impl Source for StreamSource {
         &self,
         pipeline: &str,
         life: Uuid,
-        saved: &mut dyn Iterator<Item = (&str, &Position)>,
+        saved: Option<&mut dyn Iterator<Item = (&str, &Position)>>,
     ) -> Result<()> {
         let (stream, name) = (self.stream()?, cursor_of(pipeline, &self.table.table));
         let cursor = match stream.cursor(&name)?.filter(|it| it.holder == Some(life)) {
             Some(cursor) => cursor,
             None => self.table.runtime.block_on(async {
                 // After a rollback, a partition without a position has been added since.
-                let mut offsets = self.offsets(stream.as_ref(), saved);
+                let mut offsets = saved.map_or(Vec::new(), |it| self.offsets(stream.as_ref(), it));
                 for (number, extent) in
                     (0..).zip(if offsets.is_empty() { stream.extents()? } else { Vec::new() })
                 {
@@ -277,25 +248,7 @@ impl Source for StreamSource {
     }
 
     fn decode_again(&self, record: &Record, columns: &Arc<[usize]>) -> Result<Decoded> {
-        let is_lost = |it: &usize| {
-            self.shape.columns.metadata(*it).is_some_and(|it| {
-                ![Metadata::Partition, Metadata::Offset, Metadata::Topic].contains(&it)
-            })
-        };
-        if self.log_columns().count() > 0 || columns.iter().any(is_lost) {
-            return Err(Error::invalid("a replayed record has no key, headers, time or place among the others, which the query needs")
-                .with_help("write the mended records to the stream"));
-        }
-        let ((partition, offset), mut builder) =
-            (place_of(&record.position).unwrap_or_default(), BatchBuilder::default());
-        builder.push(0, None, Some(record.payload.as_bytes()), &[])?;
-        let records = |it: Batch| Ok((it.records_from(offset)?, self.table.clock.now()));
-        let batches = builder.finish().into_iter().map(records).collect::<Result<_>>()?;
-        self.decoder(columns)?.decode(Stretch {
-            partition,
-            batches,
-            offsets: Offset::MIN..Offset::MAX,
-        })
+        self.decoders.again(record, columns, self.table.clock.now())
     }
 
     fn still_has(&self, _key: &str) -> Result<bool> {

@@ -1,42 +1,38 @@
-//! Makes records of one worker's rows.
+//! Sends or stages the records of one worker's rows.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::array::RecordBatch;
 use freshet_core::Result;
 use freshet_core::sink::{Prepared, SinkWriter};
-use freshet_formats::encode::{Envelopes, json_lines};
-use freshet_log::{Append, Stream};
+use freshet_log::{Append, Millis, Stream};
 use freshet_store::Store;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use indexmap::IndexSet;
 use uuid::Uuid;
 
-use crate::keys::{self, Router};
+use crate::keys::Router;
 use crate::sink::{prepared, write_part};
-use crate::{StreamFormat, StreamTable};
+use crate::{Encoder, StreamTable};
 
 const PART_BYTES: usize = 8 << 20;
-/// Past so many, the keys that have gone wait no longer for their replacements.
-const MAX_GONE: usize = 100_000;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Writer {
+    encoder: Encoder,
+    outlet: Outlet,
+}
+
+struct Outlet {
     table: StreamTable,
     stream: Arc<dyn Stream>,
-    key: Vec<usize>,
     /// Without one, it appends at once.
     staging: Option<Store>,
     /// Its rows that have no key all go to one partition, and so stay in order.
     turn: u32,
     router: Option<Router>,
     bytes: usize,
-    /// The keys whose rows have gone. Each gets a tombstone, unless a new row comes first.
-    gone: IndexSet<String>,
     parts: Vec<String>,
 }
 
@@ -44,37 +40,32 @@ impl Writer {
     pub fn new(
         table: &StreamTable,
         stream: Arc<dyn Stream>,
-        key: &[usize],
+        encoder: Encoder,
         staging: Option<Store>,
         turn: u32,
     ) -> Self {
-        let (router, bytes, gone, parts) = Default::default();
+        let (router, bytes, parts) = Default::default();
         Self {
-            table: table.clone(),
-            stream,
-            key: key.into(),
-            staging,
-            turn,
-            router,
-            bytes,
-            gone,
-            parts,
+            encoder,
+            outlet: Outlet { table: table.clone(), stream, staging, turn, router, bytes, parts },
         }
     }
 
-    fn push(&mut self, now: i64, key: Option<&str>, value: Option<&[u8]>) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
+        let now = self.outlet.table.clock.now() / 1000;
+        self.encoder.bury(&mut |key, value| self.outlet.push(now, key, value))?;
+        self.outlet.send()
+    }
+}
+
+impl Outlet {
+    fn push(&mut self, now: Millis, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<()> {
         let router = match &mut self.router {
             Some(router) => router,
             none => none.insert(Router::new(self.stream.partitions()?, self.turn)),
         };
-        let key = key.map(str::as_bytes);
-        self.bytes += router.builder(None, key).push(now / 1000, key, value, &[])?;
+        self.bytes += router.builder(None, key).push(now, key, value, &[])?;
         if self.bytes >= PART_BYTES { self.send() } else { Ok(()) }
-    }
-
-    fn bury(&mut self) -> Result<()> {
-        let now = self.table.clock.now();
-        std::mem::take(&mut self.gone).iter().try_for_each(|key| self.push(now, Some(key), None))
     }
 
     fn send(&mut self) -> Result<()> {
@@ -94,7 +85,7 @@ impl Writer {
     }
 }
 
-impl Drop for Writer {
+impl Drop for Outlet {
     /// No commit knows of the parts that it still has.
     fn drop(&mut self) {
         let parts = std::mem::take(&mut self.parts);
@@ -113,48 +104,17 @@ impl SinkWriter for Writer {
     }
 
     fn change(&mut self, rows: &RecordBatch, weights: &[i64]) -> Result<()> {
-        let (format, now, mut text) =
-            (self.table.layout.format, self.table.clock.now(), Vec::new());
-        let raw = (format == StreamFormat::Raw)
-            .then(|| cast(rows.column(0), &DataType::Binary))
-            .transpose()?;
-        match format {
-            StreamFormat::Json => json_lines(rows, &mut text)?,
-            StreamFormat::DebeziumJson => Envelopes::new(None).write(
-                rows,
-                &Vec::from_iter(weights.iter().map(|it| *it < 0)),
-                &mut text,
-            )?,
-            StreamFormat::Raw => {}
-        }
-        let keys = if self.key.is_empty() {
-            Vec::new()
-        } else {
-            keys::of_rows(&rows.project(&self.key)?)?
-        };
-        let (mut ends, mut start) = (memchr::memchr_iter(b'\n', &text), 0);
-        let mut raw = raw.iter().flat_map(|it| it.as_binary::<i32>());
-        for (row, weight) in weights.iter().enumerate() {
-            let line = ends.next().map(|end| &text[std::mem::replace(&mut start, end + 1)..end]);
-            let (key, value) = (keys.get(row), line.or(raw.next().flatten()));
-            if *weight < 0 && format != StreamFormat::DebeziumJson {
-                self.gone.extend(key.cloned());
-                continue;
-            }
-            key.map(|it| self.gone.swap_remove(it));
-            (0..weight.abs()).try_for_each(|_| self.push(now, key.map(String::as_str), value))?;
-        }
-        if self.gone.len() > MAX_GONE { self.bury() } else { Ok(()) }
+        let now = self.outlet.table.clock.now() / 1000;
+        self.encoder.change(rows, weights, &mut |key, value| self.outlet.push(now, key, value))
     }
 
     fn end_tick(&mut self) -> Result<()> {
-        if self.staging.is_some() { Ok(()) } else { self.bury().and_then(|()| self.send()) }
+        if self.outlet.staging.is_some() { Ok(()) } else { self.flush() }
     }
 
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
-        self.bury()?;
-        self.send()?;
-        let parts = std::mem::take(&mut self.parts);
+        self.flush()?;
+        let parts = std::mem::take(&mut self.outlet.parts);
         Ok((!parts.is_empty()).then(|| std::future::ready(prepared(parts)).boxed()))
     }
 }

@@ -183,7 +183,9 @@ impl<'a> Scope<'a> {
         }
         let (table, options, connection) = match &self.freshet.stand_ins {
             Some(stand_ins) => {
-                options.extend(stream_of(table).map(|_| ("follow".into(), true.into())));
+                if connection.is_endless() {
+                    options.entry("follow").or_insert(true.into());
+                }
                 let is_followed = self.catalog_named(&name).is_some()
                     && !options.contains_key("version")
                     && options.get("append_only").is_none_or(|it| it != true && it != "true");

@@ -37,7 +37,8 @@ impl Operator for SinkOperator {
             Some(due) => context.wake_by(due),
             None => {}
         }
-        self.writer.end_tick()
+        self.writer.end_tick()?;
+        self.writer.refused().into_iter().try_for_each(|it| context.rejects.refused(it))
     }
 
     fn save(&mut self, handover: &mut Handover, _: &Context) -> Result<()> {

@@ -91,12 +91,18 @@ impl SharedSource {
             })?;
         }
         let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
-        source.subscribe(pipeline, life, &mut partitions.positions().map(|it| (it.0, it.1)))?;
+        let mut saved = partitions.positions().map(|it| (it.0, it.1));
+        source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
+        drop(saved);
         let listed = source.list()?;
         // A crash may have come between the last checkpoint and its acknowledgement.
         let owed = source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1)));
         owed.map_or(Ok(()), |it| job.runtime.block_on(it))?;
         for partition in &listed {
+            source
+                .start_of(&partition.key)
+                .into_iter()
+                .for_each(|it| partitions.begin(partition.key.clone(), it));
             partitions.offer(partition.clone());
         }
         let replays = job.replays.iter().filter(|it| it.source == feed.table.name);

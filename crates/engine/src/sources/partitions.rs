@@ -126,6 +126,15 @@ impl Partitions {
         self.max_time = self.max_time.max(max_time);
     }
 
+    /// Gives a partition a position to be saved, unless it has one.
+    pub fn begin(&mut self, key: Arc<str>, position: Position) {
+        let id = self.id_of(key);
+        if self.all[id].position.is_none() {
+            (self.all[id].position, self.positions) = (Some(position), self.positions + 1);
+            self.changed.insert(id);
+        }
+    }
+
     /// The partition exists, and may hold more than has been read.
     pub fn offer(&mut self, partition: Partition) {
         let id = self.id_of(partition.key.clone());

@@ -4,6 +4,7 @@ use freshet_core::options::Size;
 use freshet_core::{Cause, Error, Result};
 
 use super::{Batch, Header, MAX_BATCH_BYTES, Millis, at, put, seal};
+use crate::Offset;
 
 /// A reader takes whole batches, so they are kept small.
 const TARGET_BYTES: usize = 128 << 10;
@@ -29,12 +30,7 @@ impl BatchBuilder {
         value: Option<&[u8]>,
         headers: &[Header],
     ) -> Result<usize> {
-        let of_headers =
-            headers.iter().map(|it| field_size(Some(it.0.as_bytes())) + field_size(it.1));
-        let fields = field_size(key)
-            + field_size(value)
-            + varint_size(headers.len() as i64)
-            + of_headers.sum::<usize>();
+        let fields = fields_size(key, value, headers);
         if fields > MAX_RECORD_BYTES {
             let limit = Size(MAX_BATCH_BYTES as u64);
             return Err(Error::data(format!("a record must be smaller than {limit}"))
@@ -48,13 +44,8 @@ impl BatchBuilder {
             self.bytes.resize(at::RECORDS, 0);
             (self.base_time, self.times) = (timestamp, (timestamp, timestamp));
         }
-        let (out, deltas) = (&mut self.bytes, [timestamp - self.base_time, self.count.into()]);
-        varint((1 + deltas.map(varint_size).iter().sum::<usize>() + fields) as i64, out);
-        out.push(0);
-        deltas.into_iter().for_each(|it| varint(it, out));
-        [key, value].into_iter().for_each(|it| field(it, out));
-        varint(headers.len() as i64, out);
-        headers.iter().flat_map(|it| [Some(it.0.as_bytes()), it.1]).for_each(|it| field(it, out));
+        let deltas = [timestamp - self.base_time, self.count.into()];
+        put_record(deltas, [key, value], headers, &mut self.bytes);
         (self.count, self.times) =
             (self.count + 1, (self.times.0.min(timestamp), self.times.1.max(timestamp)));
         Ok(self.bytes.len() - before)
@@ -82,6 +73,59 @@ impl BatchBuilder {
             written: 0,
         });
     }
+}
+
+/// Packs records that have their offsets already, with no batch around them.
+#[derive(Default)]
+pub struct RecordsBuilder(Vec<u8>);
+
+impl RecordsBuilder {
+    pub fn push(
+        &mut self,
+        offset: Offset,
+        timestamp: Millis,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[Header],
+    ) {
+        put_record([timestamp, offset], [key, value], headers, &mut self.0);
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// For [`super::Records::packed`].
+    pub fn finish(self) -> Vec<u8> {
+        self.0
+    }
+}
+
+fn fields_size(key: Option<&[u8]>, value: Option<&[u8]>, headers: &[Header]) -> usize {
+    let of_headers = headers.iter().map(|it| field_size(Some(it.0.as_bytes())) + field_size(it.1));
+    field_size(key)
+        + field_size(value)
+        + varint_size(headers.len() as i64)
+        + of_headers.sum::<usize>()
+}
+
+/// `deltas` are of its time and its offset.
+fn put_record(
+    deltas: [i64; 2],
+    [key, value]: [Option<&[u8]>; 2],
+    headers: &[Header],
+    out: &mut Vec<u8>,
+) {
+    varint(
+        (1 + deltas.map(varint_size).iter().sum::<usize>() + fields_size(key, value, headers))
+            as i64,
+        out,
+    );
+    out.push(0);
+    deltas.into_iter().for_each(|it| varint(it, out));
+    [key, value].into_iter().for_each(|it| field(it, out));
+    varint(headers.len() as i64, out);
+    headers.iter().flat_map(|it| [Some(it.0.as_bytes()), it.1]).for_each(|it| field(it, out));
 }
 
 fn zigzag(number: i64) -> u64 {

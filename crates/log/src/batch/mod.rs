@@ -11,7 +11,7 @@ use bytes::Bytes;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 
-pub use self::builder::BatchBuilder;
+pub use self::builder::{BatchBuilder, RecordsBuilder};
 pub use self::records::{Header, Record, Records};
 use crate::Offset;
 

@@ -28,6 +28,11 @@ pub struct Record<'a> {
 pub type Header<'a> = (&'a str, Option<&'a [u8]>);
 
 impl Records {
+    /// Of what a [`super::RecordsBuilder`] has made.
+    pub fn packed(bytes: Bytes) -> Self {
+        Self { bytes, first: 0, time: 0, has_deltas: true }
+    }
+
     /// It ends after a flaw.
     pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, Flaw>> {
         let mut rest = &self.bytes[..];

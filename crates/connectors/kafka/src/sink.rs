@@ -1,0 +1,202 @@
+//! A topic as a sink. Exactly once, its records wait on the pipeline's shelf, and a commit sends them in one
+//! transaction. Its stamps are there too, since Kafka forgets a group's offsets after a week of silence.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use freshet_core::options::Options;
+use freshet_core::sink::{Changes, Commit, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest};
+use freshet_core::{Error, Result};
+use freshet_streams::{Delivery, Encoder, StreamFormat};
+use parking_lot::Mutex;
+
+use crate::client::Cluster;
+use crate::options::{Compression, TableOptions};
+use crate::producer::{Destination, Sender};
+use crate::survey::{Choice, Surveyor};
+use crate::transactions::Transactions;
+use crate::writer::{Outlet, PARTS, Way, Writer, parts_of, read_part};
+
+const STAMPS: &str = "stamps";
+const MESSAGE_BYTES: (usize, usize, usize) = (1_000, 1_000_000, 100 << 20);
+
+pub struct TopicSink {
+    to: Destination,
+    columns: SchemaRef,
+    format: StreamFormat,
+    encoder: Encoder,
+    waits: bool,
+    /// With its name in the pipeline.
+    shelf: Mutex<Option<(String, Arc<dyn Shelf>)>>,
+    /// Those of the last commit, if that went well.
+    transactions: Arc<Mutex<Option<Transactions>>>,
+}
+
+fn name_of(stamp: Stamp) -> String {
+    format!("{STAMPS}/{:020}_{}", stamp.checkpoint, stamp.uuid)
+}
+
+async fn stamp_on(shelf: &dyn Shelf) -> Result<Option<Stamp>> {
+    let stamp = |name: &String| {
+        let (checkpoint, uuid) = name.split_once('_')?;
+        Some(Stamp { uuid: uuid.parse().ok()?, checkpoint: checkpoint.parse().ok()? })
+    };
+    Ok(shelf.list(STAMPS).await?.iter().rev().find_map(stamp))
+}
+
+impl TopicSink {
+    pub fn new(cluster: Cluster, columns: SchemaRef, options: &Options) -> Result<Self> {
+        let (table, (least, usual, most)) = (TableOptions::read(options)?, MESSAGE_BYTES);
+        let ([topic], max_bytes) =
+            (table.topics(), table.max_message_size.map_or(usual, |it| it.bytes()))
+        else {
+            return Err(Error::invalid("a table that is written has one `topic`"));
+        };
+        if !(least..=most).contains(&max_bytes) {
+            return Err(Error::invalid("option `max_message_size`: it must be from 1kB to 100MiB"));
+        }
+        let (format, key) = (table.records.format.unwrap_or_default(), table.records.key.as_ref());
+        let encoder = Encoder::new(topic, format, &columns, key.map_or(&[], |it| &it.0))?;
+        let to = Destination {
+            cluster,
+            topic: topic.clone(),
+            compression: table.compression.unwrap_or(Compression::Lz4),
+            max_bytes,
+        };
+        let (waits, (shelf, transactions)) =
+            (table.records.delivery != Some(Delivery::AtLeastOnce), Default::default());
+        Ok(Self { to, columns, format, encoder, waits, shelf, transactions })
+    }
+
+    /// Without a `key` of its own, it has the query's.
+    fn encoder(&self, changes: &Changes) -> Encoder {
+        let mut encoder = self.encoder.clone();
+        if let (Changes::Keyed(key), [], StreamFormat::Json) =
+            (changes, &encoder.key[..], self.format)
+        {
+            encoder.key.clone_from(key);
+        }
+        encoder
+    }
+
+    fn shelf(&self) -> Result<(String, Arc<dyn Shelf>)> {
+        self.shelf.lock().clone().ok_or_else(|| Error::internal("a sink has no shelf"))
+    }
+
+    /// Kafka is asked on a thread that the runtime needn't wait for at its end.
+    async fn blocking<T: Send + 'static>(
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (done, outcome) = tokio::sync::oneshot::channel();
+        std::thread::Builder::new().name("kafka".into()).spawn(move || _ = done.send(work()))?;
+        outcome.await.map_err(Error::internal)?
+    }
+}
+
+#[async_trait]
+impl Sink for TopicSink {
+    fn schema(&self) -> SchemaRef {
+        self.columns.clone()
+    }
+
+    fn describe(&self) -> String {
+        format!(
+            "Kafka's {}, {}",
+            self.to.topic,
+            if self.waits { "exactly once" } else { "at least once" }
+        )
+    }
+
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        self.encoder(changes).takes(changes).then_some(()).ok_or_else(|| {
+            Error::invalid("the query's rows change, and no key of the records tells them apart")
+                .with_help("leave `key` out; or set `format = 'debezium_json'`, or select from `changes(…)`")
+        })
+    }
+
+    fn attach(&self, name: &str, shelf: Arc<dyn Shelf>) {
+        *self.shelf.lock() = Some((name.into(), shelf));
+    }
+
+    async fn inspect(&self, _: &str) -> Result<Option<Target>> {
+        let Some((_, shelf)) = self.shelf().ok().filter(|_| self.waits) else { return Ok(None) };
+        Ok(Some(Target { exists: true, stamp: stamp_on(&*shelf).await?, ..Target::default() }))
+    }
+
+    async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
+        let to = self.to.clone();
+        Self::blocking(move || {
+            Surveyor::new(&to.cluster)?.partitions(&Choice::Named(vec![to.topic]))
+        })
+        .await?;
+        let shelf = (self.waits && request.pipeline.is_some())
+            .then(|| self.shelf())
+            .transpose()?
+            .map(|it| it.1);
+        // What a checkpoint holds has been committed by now.
+        if let Some(shelf) = &shelf {
+            for name in shelf.list(PARTS).await? {
+                shelf.delete(&format!("{PARTS}/{name}")).await?;
+            }
+        }
+        let writer = |_| {
+            let way = match shelf.clone() {
+                Some(shelf) => {
+                    Way::Staged { shelf, records: Default::default(), parts: Vec::new() }
+                }
+                None => Way::Sent(Sender::new(&self.to, &[])?.into()),
+            };
+            let outlet = Outlet {
+                to: self.to.clone(),
+                way,
+                refused: request.pipeline.as_ref().map(|_| Vec::new()),
+            };
+            Ok(Box::new(Writer { encoder: self.encoder(&request.changes), outlet }) as _)
+        };
+        (0..request.writers).map(writer).collect()
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let ((name, shelf), stamp) = (self.shelf()?, commit.stamp);
+        let parts = commit.work.iter().map(parts_of).collect::<Result<Vec<_>>>()?.concat();
+        if commit.is_due(stamp_on(&*shelf).await?)? {
+            let id = format!(
+                "freshet-{}-{name}-{}",
+                commit.pipeline.as_deref().unwrap_or_default(),
+                stamp.uuid
+            );
+            let (to, kept, own, parts) =
+                (self.to.clone(), self.transactions.clone(), shelf.clone(), parts.clone());
+            Self::blocking(move || {
+                let mut kept = kept.lock();
+                let mut transactions = kept
+                    .take()
+                    .filter(|it| it.id == id)
+                    .map_or_else(|| Transactions::begin(&to, id), Ok)?;
+                transactions.commit(stamp, |sender| {
+                    parts.iter().try_for_each(|name| {
+                        let records =
+                            to.cluster.runtime().block_on(own.get(name))?.and_then(read_part);
+                        let records = records.ok_or_else(|| {
+                            Error::data(format!(
+                                "the staged records in {name} are missing or damaged"
+                            ))
+                        })?;
+                        records.iter().try_for_each(|it| {
+                            it.map_err(Error::from).and_then(|it| sender.send(it.key, it.value))
+                        })
+                    })
+                })?;
+                *kept = Some(transactions);
+                Ok(())
+            })
+            .await?;
+            shelf.put(&name_of(stamp), Vec::new()).await?;
+        }
+        for name in commit.previous.map(name_of).iter().chain(&parts) {
+            shelf.delete(name).await?;
+        }
+        Ok(())
+    }
+}
