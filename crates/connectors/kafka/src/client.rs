@@ -139,6 +139,36 @@ pub struct Context {
     pub undelivered: Mutex<Option<KafkaError>>,
 }
 
+fn may_pass(code: Code) -> bool {
+    use Code::*;
+    match code {
+        Fatal | Fenced | InvalidArgument | BadCompression | BadMessage | UnsupportedFeature
+        | NotImplemented | NotConfigured => false,
+        // The client's own codes are negative, and a broken connection shows as many of them.
+        _ if (code as i32) < Unknown as i32 => true,
+        // A restart tells if a topic is really gone.
+        UnknownTopicOrPartition
+        | RequestTimedOut
+        | NetworkException
+        | BrokerNotAvailable
+        | LeaderNotAvailable
+        | NotLeaderForPartition
+        | ReplicaNotAvailable
+        | NotEnoughReplicas
+        | NotEnoughReplicasAfterAppend
+        | KafkaStorageError
+        | OffsetNotAvailable
+        | FencedLeaderEpoch
+        | UnknownLeaderEpoch
+        | NotCoordinator
+        | CoordinatorNotAvailable
+        | CoordinatorLoadInProgress
+        | ConcurrentTransactions
+        | UnstableOffsetCommit => true,
+        _ => false,
+    }
+}
+
 impl Context {
     /// Set if trying again can't help.
     pub fn refusal(&self) -> Option<Error> {
@@ -159,39 +189,8 @@ impl Context {
     }
 
     pub fn explain(&self, error: &KafkaError) -> Error {
-        use Code::*;
-        let may_pass = matches!(
-            error.rdkafka_error_code(),
-            Some(
-                BrokerTransportFailure
-                    | AllBrokersDown
-                    | Resolve
-                    | SSL
-                    | OperationTimedOut
-                    | TimedOutQueue
-                    | MessageTimedOut
-                    | RequestTimedOut
-                    | NetworkException
-                    | BrokerNotAvailable
-                    | LeaderNotAvailable
-                    | NotLeaderForPartition
-                    | ReplicaNotAvailable
-                    | NotEnoughReplicas
-                    | NotEnoughReplicasAfterAppend
-                    | KafkaStorageError
-                    | OffsetNotAvailable
-                    | FencedLeaderEpoch
-                    | UnknownLeaderEpoch
-                    | WaitingForCoordinator
-                    | NotCoordinator
-                    | CoordinatorNotAvailable
-                    | CoordinatorLoadInProgress
-                    | ConcurrentTransactions
-                    | UnstableOffsetCommit
-                    // Also while a client has no metadata. A restart tells if the topic is really gone.
-                    | UnknownPartition | UnknownTopic | UnknownTopicOrPartition
-            )
-        ) || matches!(error, KafkaError::Transaction(it) if it.is_retriable());
+        let may_pass = error.rdkafka_error_code().is_some_and(may_pass)
+            || matches!(error, KafkaError::Transaction(it) if it.is_retriable());
         let why = || self.trouble.lock().as_ref().map_or(error.to_string(), |it| it.1.clone());
         self.refusal().unwrap_or_else(|| {
             if may_pass { Error::unavailable(why()) } else { Error::failed(error) }.context("Kafka")
