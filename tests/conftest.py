@@ -14,6 +14,7 @@ import boto3
 import pytest
 
 from harness import Project, until
+from peers.base import PASSWORD, Peer
 from postgres import Database, Server
 from served import Served, serving
 from spark import Spark
@@ -39,6 +40,14 @@ def project(tmp_path: Path) -> Project:
 def server(project: Project) -> Iterator[Served]:
     with serving(project) as server:
         yield server
+
+
+@pytest.fixture
+def start(project: Project) -> Iterator[Callable[[type[Peer]], Any]]:
+    """Starts a server that the project has the password of."""
+    project.env["PASSWORD"] = PASSWORD
+    with ExitStack() as stack:
+        yield lambda kind: stack.enter_context(kind(project.dir / kind.__name__))
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,17 @@ def as_json(status: int, body: object) -> Reply:
     return status, {"content-type": "application/json"}, json.dumps(body).encode()
 
 
+def is_signed(request: Request, keys: Credentials, service: str) -> bool:
+    given = request.headers.get("authorization", "")
+    names = given.partition("SignedHeaders=")[2].partition(",")[0].split(";")
+    url = f"http://{request.headers['host']}{request.target}"
+    own = AWSRequest(request.method, url, {it: request.headers[it] for it in names}, request.body)
+    own.context["timestamp"] = request.headers["x-amz-date"]
+    signer = SigV4Auth(keys, service, "eu-west-1")
+    text = signer.string_to_sign(own, signer.canonical_request(own))
+    return given.endswith(f"Signature={signer.signature(text, own)}")
+
+
 def refusal(status: int, message: str) -> Reply:
     return as_json(status, {"error": {"message": message, "type": "Exception", "code": status}})
 
@@ -119,15 +130,7 @@ class Gateway:
         given = request.headers.get("authorization", "")
         if not self.is_signed:
             return given.removeprefix("Bearer ") in self.tokens
-        names = given.partition("SignedHeaders=")[2].partition(",")[0].split(";")
-        url = f"http://{request.headers['host']}{request.target}"
-        own = AWSRequest(
-            request.method, url, {it: request.headers[it] for it in names}, request.body
-        )
-        own.context["timestamp"] = request.headers["x-amz-date"]
-        signer = SigV4Auth(KEYS, "glue", "eu-west-1")
-        text = signer.string_to_sign(own, signer.canonical_request(own))
-        return given.endswith(f"Signature={signer.signature(text, own)}")
+        return is_signed(request, KEYS, "glue")
 
     def forward(self, request: Request) -> Reply:
         url = f"{self.upstream}/v1{request.target.removeprefix(PREFIX)}"

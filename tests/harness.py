@@ -178,5 +178,9 @@ class Project:
             return 0
         return int(snapshot.summary["total-records"]) if snapshot else 0
 
+    def errors(self, reason: str) -> list[str]:
+        rows = self.rows("freshet.rejects") if self.count("freshet.rejects") else []
+        return sorted(row["error"] for row in rows if row["reason"] == reason)
+
     def rejects(self) -> list[tuple[str, str]]:
         return sorted((row["position"], row["reason"]) for row in self.rows("freshet.rejects"))

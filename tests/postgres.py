@@ -37,7 +37,7 @@ on_18 = pytest.mark.parametrize("version", [18])
 
 
 def programs(version: int) -> Path:
-    installed = Path(os.environ.get("FRESHET_POSTGRES", ""), f"postgres-{version}/bin")
+    installed = Path(os.environ.get("FRESHET_SERVERS", ""), f"postgres-{version}/bin")
     return installed if installed.exists() else Path(f"/usr/lib/postgresql/{version}/bin")
 
 

@@ -9,13 +9,24 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
 import duckdb
 import pytest
 
+from broker import Broker
+from gateway import listening
 from harness import BINARY, DEADLINE, ROOT, Project
-from postgres import Server, programs
+from peers.base import LIBRARIES, Peer, Start
+from peers.clickhouse import Chdb, ClickHouse
+from peers.mqtt import Mosquitto
+from peers.nats import Nats
+from peers.opcua import Plant
+from peers.redis import Redis
+from peers.registry import Registry
+from postgres import PASSWORD, Database, Server, free_port, on_18, programs
 from served import Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,14 +42,35 @@ ON_A_SERVER = [
 ]
 
 
-def follow(page: Path, project: Project) -> None:
+# Each with its usual port.
+WITH_PEERS: dict[str, dict[int, type[Peer]]] = {
+    "mqtt": {1883: Mosquitto},
+    "nats": {4222: Nats},
+    "opcua": {4840: Plant},
+    "clickhouse": {8123: ClickHouse},
+    "redis": {6379: Redis},
+    "plant": {1883: Mosquitto, 8123: Chdb},
+}
+
+
+def follow(page: Path, project: Project, ports: dict[int, int] | None = None) -> None:
+    """`ports` take the place of the usual ones."""
+
+    def moved(file: Path) -> str:
+        def port(found: re.Match[str]) -> str:
+            return str((ports or {}).get(int(found[0]), found[0]))
+
+        return re.sub(r"\b[1-9]\d{3}\b", port, file.read_text())
+
     shutil.copytree(
         ROOT / "examples", project.dir / "examples", ignore=shutil.ignore_patterns(".*")
     )
+    for file in (project.dir / "examples" / page.stem).glob("*.[ps]*") if ports else []:
+        file.write_text(moved(file))
     env, cwd = project.environment(), project.dir
     env["PATH"] = f"{BINARY.parent}:{Path(sys.executable).parent}:{env['PATH']}"
     for language, block in re.findall(
-        r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+        r"^```(\w+)\n(.*?)^```", moved(page), re.DOTALL | re.MULTILINE
     ):
         if name := re.match(r"(?:--|#) (\S+\.\w+)\n", block):
             (cwd / name[1]).write_text(block)
@@ -65,11 +97,19 @@ def follow(page: Path, project: Project) -> None:
 
 @pytest.mark.parametrize(
     "page",
-    [it for it in PAGES if it.stem not in ["flights", *ON_POSTGRES, *ON_A_SERVER]],
+    [
+        it
+        for it in PAGES
+        if it.stem not in ["flights", "orders", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
+    ],
     ids=lambda it: it.name,
 )
 def test_page(page: Path, project: Project) -> None:
-    follow(page, project)
+    check(page, project)
+
+
+def check(page: Path, project: Project, ports: dict[int, int] | None = None) -> None:
+    follow(page, project, ports)
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists()
 
@@ -95,6 +135,29 @@ def test_page_on_postgres(name: str, project: Project) -> None:
         project.env["SHOP_URL"] = f"postgresql://freshet:change-me@127.0.0.1:{server.port}/shop"
         project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
         test_page(ROOT / f"docs/{name}.md", project)
+
+
+@pytest.mark.parametrize("name", WITH_PEERS)
+def test_page_with_peers(name: str, project: Project, start: Start) -> None:
+    ports = {4840: free_port(), 8099: free_port()}
+    for usual, kind in WITH_PEERS[name].items():
+        ports[usual] = (peer := start(kind)).port
+        if kind is Nats:
+            peer.ask(lambda it: it.jetstream().add_stream(name="ORDERS", subjects=["orders.>"]))
+    check(ROOT / f"docs/{name}.md", project, ports)
+
+
+@on_18
+def test_the_orders_example(project: Project, db: Database, start: Start) -> None:
+    with listening(Registry()) as registry, ExitStack() as stack:
+        stack.callback((broker := Broker()).stop)
+        broker.create("orders", 2)
+        project.env |= {"BROKER": broker.address(), "REGISTRY_URL": registry}
+        login = f"{db.name}:{quote(PASSWORD, safe='')}"
+        project.env["SHOP_URL"] = f"postgresql://{login}@127.0.0.1:{db.server.port}/{db.name}"
+        project.env["LD_LIBRARY_PATH"] = LIBRARIES
+        project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
+        check(ROOT / "docs/orders.md", project, {6379: start(Redis).port})
 
 
 def test_the_flights_equal_duckdbs_answer(tmp_path: Path) -> None:

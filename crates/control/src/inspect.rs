@@ -137,7 +137,9 @@ fn describe(schema: &SchemaRef) -> Result<RecordBatch> {
 
 pub(crate) fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
     match scope.get(ObjectKind::Table, name).map(|it| &it.located.statement) {
-        Some(Statement::CreateTable(it)) if scope.is_outlet(it) => {
+        Some(Statement::CreateTable(it))
+            if scope.is_outlet(it) || scope.check_outlet(it).is_some() =>
+        {
             scope.freshet.planner.stored_columns(it).map(Arc::new)
         }
         _ => columns_of(scope, scope.find(name).map_err(|it| it.at(name.span))?),

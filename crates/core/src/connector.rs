@@ -30,6 +30,18 @@ impl Surroundings {
     pub fn new(working_dir: PathBuf, secrets: Secrets, runtime: tokio::runtime::Handle) -> Self {
         Self { working_dir, confinement: Confinement::default(), secrets, runtime }
     }
+
+    /// Where the file is that an option names, unless it is out of reach.
+    pub fn path(&self, file: &str) -> Result<PathBuf> {
+        let path = self.working_dir.join(self.secrets.expand(file)?);
+        self.confinement.check(&path).map(|()| path)
+    }
+
+    /// Reads that file.
+    pub fn read(&self, option: &str, file: &str) -> Result<Vec<u8>> {
+        std::fs::read(self.path(file)?)
+            .map_err(|it| Error::invalid(format!("option `{option}`: {file} can't be read: {it}")))
+    }
 }
 
 pub trait Connector: Send + Sync {
@@ -68,7 +80,12 @@ pub trait Connection: Any + Send + Sync {
     /// The table as something to write, or an error that says why it can't be written.
     fn sink(&self, columns: SchemaRef, options: &Options) -> Result<Arc<dyn Sink>>;
 
-    /// The same for a table that is `PARTITIONED BY` some columns, each after its transform.
+    /// Set if a table with these options can only be written, to whether they are right.
+    fn check_outlet(&self, _options: &Options) -> Option<Result<()>> {
+        None
+    }
+
+    /// The sink of a table that is `PARTITIONED BY` some columns, each after its transform.
     fn partitioned_sink(
         &self,
         _columns: SchemaRef,

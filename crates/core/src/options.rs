@@ -23,8 +23,28 @@ pub fn schema_of<T: JsonSchema>() -> Schema {
 
 /// Reads all of `options` as a `T`, and refuses a key that `T` doesn't have.
 pub fn parse<T: DeserializeOwned + JsonSchema>(options: &Options) -> Result<T> {
-    let schema = schema_of::<T>();
-    let known = keys(&schema);
+    check_keys(options, &schema_of::<T>())?;
+    part(options)
+}
+
+/// Reads those of `options` that `T` has.
+pub fn part<T: DeserializeOwned + JsonSchema>(options: &Options) -> Result<T> {
+    take(&mut options.clone())
+}
+
+/// The schema of options that are read in parts.
+pub fn joined(parts: impl IntoIterator<Item = Schema>) -> Schema {
+    let (mut properties, mut required) = (Options::new(), Vec::new());
+    for part in parts.into_iter().map(Schema::to_value) {
+        properties.extend(part["properties"].as_object().cloned().unwrap_or_default());
+        required.extend(part["required"].as_array().cloned().unwrap_or_default());
+    }
+    json_schema!({ "type": "object", "properties": properties, "required": required })
+}
+
+/// Refuses a key that `schema` doesn't have.
+pub fn check_keys(options: &Options, schema: &Schema) -> Result<()> {
+    let known = keys(schema);
     if let Some(key) = options.keys().find(|key| !known.contains(&key.as_str())) {
         let all = match known.as_slice() {
             [] => "no options apply here".to_owned(),
@@ -33,7 +53,7 @@ pub fn parse<T: DeserializeOwned + JsonSchema>(options: &Options) -> Result<T> {
         return Err(Error::invalid(format!("unknown option `{key}`"))
             .with_help(did_you_mean(key, &known).unwrap_or(all)));
     }
-    take(&mut options.clone())
+    Ok(())
 }
 
 /// Removes the keys of `T` from `options`, and reads them as a `T`.

@@ -35,8 +35,10 @@ impl Secret {
     /// Whether an option of this name holds a credential, for text that no type describes yet.
     pub fn is_named_by(key: &str) -> bool {
         let key = key.to_lowercase();
-        ["secret", "password", "token", "key"].iter().any(|word| key.contains(word))
-            || key.split(|it: char| !it.is_ascii_alphabetic()).any(|word| word == "url")
+        ["secret", "password", "token", "key", "headers"].iter().any(|word| key.contains(word))
+            || key
+                .split(|it: char| !it.is_ascii_alphabetic())
+                .any(|word| word == "url" || word == "urls")
     }
 
     /// Whether `${text}` would be a reference.

@@ -2,7 +2,8 @@
 //! see yet. Once a checkpoint holds that work, the sink *commits* it, and does so again after a
 //! crash. Each commit leaves a [`Stamp`] on the target, which is what makes repeating it harmless.
 //!
-//! A sink that delivers at least once sends as it goes, prepares nothing, and is never committed.
+//! A sink that delivers at least once may send as it goes, prepare nothing, and never be committed.
+//! One that sends in the background tells of its [`Backlog`], by which the pipeline paces itself.
 
 use std::fmt;
 use std::sync::Arc;
@@ -79,10 +80,43 @@ pub trait Sink: Send + Sync {
 
     /// How long a call that blocks may wait for the target from now on.
     fn set_patience(&self, _: Duration) {}
+
+    /// Set while a pipeline has it open, if it sends in the background. An error is why it has given up.
+    fn backlog(&self) -> Option<Result<Backlog>> {
+        None
+    }
+}
+
+/// What a sink has taken, and its target hasn't yet.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub bytes: u64,
+    /// It has work left. A run doesn't end before that is done, unless it is stopped.
+    pub is_busy: bool,
+    /// The pipeline should read nothing for now.
+    pub is_full: bool,
+    /// Its last attempt failed.
+    pub is_down: bool,
+    /// A writer has records to give as [`SinkWriter::refused`].
+    pub has_refused: bool,
+}
+
+impl Backlog {
+    /// That of two sinks together.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes + other.bytes,
+            is_busy: self.is_busy || other.is_busy,
+            is_full: self.is_full || other.is_full,
+            is_down: self.is_down || other.is_down,
+            has_refused: self.has_refused || other.has_refused,
+        }
+    }
 }
 
 /// Named objects that are as durable as a pipeline's checkpoints, and go with the pipeline. A sink keeps there what
-/// its target has no room for.
+/// its target has no room for, and a source what can't be read twice.
 #[async_trait]
 pub trait Shelf: Send + Sync {
     async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()>;
@@ -144,7 +178,8 @@ pub trait SinkWriter: Send {
         Err(Error::internal("a sink was given changes that it hadn't accepted"))
     }
 
-    /// No more rows are ready for now. A sink that sends at once must have sent them on return.
+    /// No more rows are ready for now. A sink that sends at once must have sent them on return, or have
+    /// them in its backlog.
     fn end_tick(&mut self) -> Result<()> {
         Ok(())
     }
@@ -178,6 +213,22 @@ pub struct Stamp {
     /// The pipeline's identity, renewed by a reset.
     pub uuid: Uuid,
     pub checkpoint: u64,
+}
+
+impl Stamp {
+    /// Its name on a shelf. A later one sorts after it.
+    pub fn name(self) -> String {
+        format!("{:020}_{}", self.checkpoint, self.uuid)
+    }
+
+    /// The latest among the names in a folder.
+    pub async fn last_on(shelf: &dyn Shelf, folder: &str) -> Result<Option<Self>> {
+        let stamp = |name: &String| {
+            let (checkpoint, uuid) = name.split_once('_')?;
+            Some(Self { uuid: uuid.parse().ok()?, checkpoint: checkpoint.parse().ok()? })
+        };
+        Ok(shelf.list(folder).await?.iter().rev().find_map(stamp))
+    }
 }
 
 impl fmt::Display for Stamp {

@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use crate::condition::Condition;
 use crate::database::Followed;
+use crate::sink::Shelf;
 use crate::time::Micros;
 use crate::{Error, Result};
 
@@ -44,6 +45,19 @@ pub trait Source: Send + Sync {
 
     /// What is read, in a line that holds no secret: `json files at bids/*.json`.
     fn describe(&self) -> String;
+
+    /// How often a record counts in a pipeline, whatever fails.
+    fn guarantee(&self) -> &'static str {
+        "exactly once"
+    }
+
+    /// Whether its readers may tell of [`PartitionReader::gaps`].
+    fn may_have_gaps(&self) -> bool {
+        false
+    }
+
+    /// Gives it a shelf of its own, before [`Self::subscribe`], and says if the run will [`Self::watch`] it.
+    fn attach(&self, _shelf: Arc<dyn Shelf>, _follows: bool) {}
 
     /// Whether the input ends. If not, [`Self::watch`] tells of more.
     fn is_bounded(&self) -> bool;
@@ -169,10 +183,23 @@ pub trait PartitionReader: Send {
         false
     }
 
+    /// The losses that it has come upon since the last call.
+    fn gaps(&mut self) -> Vec<Gap> {
+        Vec::new()
+    }
+
     /// Of the last block.
     fn order(&self) -> Order {
         Order::Kept
     }
+}
+
+/// Records that were, or may have been, lost before they were read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub partition: String,
+    /// Which records, and why.
+    pub what: String,
 }
 
 /// How a block's records stand to each other in time.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::SchemaRef;
 use freshet_config::OnError;
-use freshet_core::source::{BadRecord, Record};
+use freshet_core::source::{BadRecord, Gap, Record};
 use freshet_core::time::{Clock, Micros, UTC};
 use freshet_core::{Error, Result};
 use parking_lot::Mutex;
@@ -26,6 +26,8 @@ pub enum Reason {
     NoTime,
     /// A sink's target will never take it.
     Refused,
+    /// It stands for records that a source has lost.
+    Gap,
 }
 
 impl Reason {
@@ -37,6 +39,7 @@ impl Reason {
             Self::Future => "future",
             Self::NoTime => "no_time",
             Self::Refused => "refused",
+            Self::Gap => "gap",
         }
     }
 
@@ -112,6 +115,20 @@ impl Rejects {
 
     pub fn refused(&mut self, BadRecord { record, error }: BadRecord) -> Result<()> {
         self.record(None, Reason::Refused, record, error)
+    }
+
+    /// A gap is always kept, and is no record to be counted.
+    pub fn gap(&mut self, source: &str, Gap { partition, what }: Gap) {
+        tracing::warn!(source, partition, "there is a gap: {what}");
+        let (record, at) =
+            (Record { position: partition, payload: String::new() }, self.policy.clock.now());
+        self.kept.push(Reject {
+            source: Some(source.into()),
+            reason: Reason::Gap,
+            record,
+            error: what,
+            at,
+        });
     }
 
     pub(crate) fn record(

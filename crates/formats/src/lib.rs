@@ -1,5 +1,5 @@
-//! Bytes to Arrow and back: JSON, CSV, Parquet and Debezium's events in; all but Parquet, and
-//! table cells, out.
+//! Bytes to Arrow and back: JSON, CSV, Parquet, Avro, Protobuf and Debezium's events in; all but
+//! Parquet and Protobuf, and table cells, out.
 //!
 //! Every reader has two halves. The first cuts a file into chunks of whole records, in order and
 //! cheaply. The second decodes a chunk, on any thread. A record that doesn't fit is set aside with
@@ -8,6 +8,7 @@
 //! This crate knows no store, no connector and no SQL engine. It is handed bytes, and starts no
 //! thread.
 
+pub mod binary;
 mod column;
 mod csv;
 mod debezium;

@@ -8,6 +8,7 @@ use freshet_core::{Error, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::binary::protobuf::Message;
 use crate::value::{Spelling, TimeFormat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -20,6 +21,9 @@ pub enum Format {
     #[serde(alias = "PARQUET")]
     Parquet,
     DebeziumJson,
+    Avro,
+    Protobuf,
+    Raw,
 }
 
 impl Format {
@@ -31,6 +35,7 @@ impl Format {
             "json" | "jsonl" | "ndjson" => Some(Self::Json),
             "csv" | "tsv" => Some(Self::Csv),
             "parquet" | "pq" => Some(Self::Parquet),
+            "avro" => Some(Self::Avro),
             _ => None,
         }
     }
@@ -48,6 +53,9 @@ impl fmt::Display for Format {
             Self::Csv => "csv",
             Self::Parquet => "parquet",
             Self::DebeziumJson => "debezium_json",
+            Self::Avro => "avro",
+            Self::Protobuf => "protobuf",
+            Self::Raw => "raw",
         })
     }
 }
@@ -93,6 +101,9 @@ pub struct TextOptions {
     /// How many times its size a compressed file may expand to, over any long stretch, before it
     /// is refused as a compression bomb. By default, 500.
     pub max_compression_ratio: Option<u32>,
+    /// What Protobuf files hold, which whoever can read `schema_file` fills in.
+    #[serde(skip)]
+    pub message: Option<Message>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -140,7 +151,9 @@ impl TextOptions {
             ("max_compression_ratio", self.max_compression_ratio.is_some()),
         ];
         let csv = csv.iter().filter(|_| format != Format::Csv);
-        let text = text.iter().filter(|_| format == Format::Parquet);
+        let is_binary = matches!(format, Format::Avro | Format::Protobuf);
+        let text =
+            text.iter().filter(|it| format == Format::Parquet || (is_binary && it.0 == "encoding"));
         let debezium = [("decimal_format", self.decimal_format.is_some())];
         let debezium = debezium.iter().filter(|_| format != Format::DebeziumJson);
         match csv.chain(text).chain(debezium).find(|(_, is_set)| *is_set) {
@@ -168,6 +181,7 @@ pub(crate) struct Settings {
     pub encoding: Option<&'static Encoding>,
     pub max_record_size: usize,
     pub max_compression_ratio: u32,
+    pub message: Option<Message>,
 }
 
 impl Settings {
@@ -236,6 +250,7 @@ impl Settings {
             encoding: encoding.filter(|it| *it != encoding_rs::UTF_8),
             max_record_size: max_record_size.bytes(),
             max_compression_ratio: options.max_compression_ratio.unwrap_or(500),
+            message: options.message.clone(),
         })
     }
 

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use freshet_core::sink::Shelf;
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_store::Store;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -142,7 +143,11 @@ impl Checkpoints {
         self.delete(self.store.list().await?.into_iter().filter(is_garbage).collect()).await
     }
 
-    /// The folder of its sinks' shelves. It lies apart, so that a backup takes it whole, after the checkpoint.
+    pub fn shelf(&self, name: &str) -> Arc<dyn Shelf> {
+        Arc::new(self.shelves().child(&name.replace('%', "%25").replace('/', "%2F")))
+    }
+
+    /// The folder of its shelves. It lies apart, so that a backup takes it whole, after the checkpoint.
     pub fn shelves(&self) -> Store {
         let mut parts = Vec::from_iter(self.store.root().parts());
         parts.insert(parts.len().saturating_sub(1), ".shelves".into());

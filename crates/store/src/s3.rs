@@ -125,6 +125,10 @@ impl Signer {
         Ok(Self { credentials: Credentials::new(options, &region, secrets)?, region, service })
     }
 
+    pub fn region(&self) -> &str {
+        &self.region
+    }
+
     pub async fn sign(&self, request: &mut HttpRequest) -> Result<()> {
         let credential = self.credentials.get_credential().await.map_err(crate::classify)?;
         AwsAuthorizer::new(&credential, &self.service, &self.region).authorize(request, None);

@@ -9,11 +9,11 @@ use freshet_core::options::{self, Options, Period, schema_of};
 use freshet_core::sink::{Sink, SinkWriter};
 use freshet_core::source::Source;
 use freshet_core::{Error, Result};
+use freshet_formats::binary::protobuf::Message;
 use freshet_formats::{Format, TextOptions};
 use freshet_store::{Access, AzureOptions, GcsOptions, S3Options, Store, Stores};
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
-use tokio::runtime::Handle;
 
 use crate::export::Export;
 use crate::local::Local;
@@ -23,7 +23,6 @@ use crate::source::Files;
 use crate::storage::Storage;
 
 const MIN_POLL_INTERVAL: Period = Period(Duration::from_millis(10));
-const FORMATS_NOT_BUILT: [&str; 3] = ["avro", "protobuf", "raw"];
 
 /// A folder on this machine.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -45,6 +44,10 @@ pub struct FileTableOptions {
     /// Under `follow`, the pause between scans for changes that no notification tells of. By
     /// default one second, or longer where a scan is costly.
     pub poll_interval: Option<Period>,
+    /// Protobuf: a `.proto` file, or a descriptor set, from the working directory.
+    pub schema_file: Option<String>,
+    /// Protobuf: the type of the records, if that file has several.
+    pub message: Option<String>,
     #[serde(flatten)]
     pub text: TextOptions,
     #[serde(flatten)]
@@ -56,18 +59,20 @@ impl FileTableOptions {
         let mut written = written.clone();
         if let Some(serde_json::Value::String(format)) = written.get_mut("format") {
             format.make_ascii_lowercase();
-            if FORMATS_NOT_BUILT.contains(&format.as_str()) {
-                return Err(Error::invalid(format!(
-                    "this version can't read the format `{format}`"
-                ))
-                .with_help("the formats are json, csv, parquet and debezium_json"));
-            }
         }
         // A flattened option's mistake would not name it, so those are first read on their own.
         options::take::<TextOptions>(&mut written.clone())?;
         options::take::<WriteOptions>(&mut written.clone())?;
         let table: Self = options::parse(&written)?;
+        let is_protobuf = table.format == Some(Format::Protobuf);
         match table.poll_interval {
+            _ if is_protobuf != table.schema_file.is_some()
+                || (table.message.is_some() && !is_protobuf) =>
+            {
+                Err(Error::invalid(
+                    "`format = 'protobuf'` needs the option `schema_file`, and no other takes that or `message`",
+                ))
+            }
             _ if table.path.is_empty() => Err(Error::invalid("option `path` is empty")
                 .with_help("write `path = '.'` for all that the connection holds")),
             Some(_) if !table.follow => {
@@ -99,8 +104,7 @@ impl Connector for FileConnector {
 
     fn connect(&self, options: &Options, around: &Surroundings) -> Result<Arc<dyn Connection>> {
         let FileOptions { root } = options::parse(options)?;
-        let (runtime, around, own) =
-            (around.runtime.clone(), around.clone(), (around.clone(), root.clone()));
+        let (kept, around, own) = (around.clone(), around.clone(), (around.clone(), root.clone()));
         let place = move |path: &str| {
             let (around, root) = &own;
             let file = around.working_dir.join(around.secrets.expand(root)?).join(path);
@@ -113,7 +117,7 @@ impl Connector for FileConnector {
             around.confinement.check(&root)?;
             Ok(Arc::new(Local::new(&root, around.confinement.clone())) as _)
         };
-        Ok(Arc::new(FileConnection { open: Arc::new(open), place: Arc::new(place), runtime }))
+        Ok(Arc::new(FileConnection { open: Arc::new(open), place: Arc::new(place), around: kept }))
     }
 }
 
@@ -159,11 +163,7 @@ impl Connector for BucketConnector {
             move || Ok(Arc::new(Bucket::open(&root()?, &runtime)) as _)
         };
         let place = move |path: &str| Ok(root()?.child(path));
-        Ok(Arc::new(FileConnection {
-            open: Arc::new(open),
-            place: Arc::new(place),
-            runtime: around.runtime,
-        }))
+        Ok(Arc::new(FileConnection { open: Arc::new(open), place: Arc::new(place), around }))
     }
 }
 
@@ -173,7 +173,7 @@ pub(crate) type OpenStorage = Arc<dyn Fn() -> Result<Arc<dyn Storage>> + Send + 
 struct FileConnection {
     open: OpenStorage,
     place: Arc<Place>,
-    runtime: Handle,
+    around: Surroundings,
 }
 
 /// Where the file of some path is written.
@@ -181,7 +181,9 @@ pub(crate) type Place = dyn Fn(&str) -> Result<Store> + Send + Sync;
 
 impl Connection for FileConnection {
     fn source(&self, table: &TableRequest) -> Result<Arc<dyn Source>> {
-        let options = FileTableOptions::read(&table.options)?;
+        let mut options = FileTableOptions::read(&table.options)?;
+        let message = |file| Message::of_file(file, options.message.as_deref(), &self.around);
+        options.text.message = options.schema_file.as_deref().map(message).transpose()?;
         Ok(Arc::new(Files::new(self.open.clone(), options, table)?))
     }
 
@@ -206,7 +208,7 @@ impl Connection for FileConnection {
             (self.place)(path)?,
             columns,
             options,
-            self.runtime.clone(),
+            self.around.runtime.clone(),
         )?))
     }
 
@@ -221,6 +223,6 @@ impl Connection for FileConnection {
         options: &Options,
     ) -> Result<Arc<dyn Sink>> {
         let (place, options) = (self.place.clone(), FileTableOptions::read(options)?);
-        Ok(Arc::new(FileSink::new(place, columns, by, options, self.runtime.clone())?))
+        Ok(Arc::new(FileSink::new(place, columns, by, options, self.around.runtime.clone())?))
     }
 }

@@ -8,10 +8,10 @@ use freshet_formats::Format;
 const UNFINISHED: [&str; 6] = [".tmp", ".part", ".partial", ".crdownload", ".inprogress", "~"];
 const COMPRESSED: [&str; 4] = [".gz", ".gzip", ".zst", ".zstd"];
 const NOTES: [&str; 4] = ["readme", "license", "licence", "notice"];
-const NEVER_READ: [&str; 30] = [
-    "arrow", "avro", "bak", "crc", "db", "docx", "feather", "gif", "htm", "html", "ipynb", "jpeg",
-    "jpg", "lock", "md", "md5", "orc", "orig", "pdf", "png", "py", "sh", "sha256", "sql", "toml",
-    "xls", "xlsx", "xml", "yaml", "yml",
+const NEVER_READ: [&str; 29] = [
+    "arrow", "bak", "crc", "db", "docx", "feather", "gif", "htm", "html", "ipynb", "jpeg", "jpg",
+    "lock", "md", "md5", "orc", "orig", "pdf", "png", "py", "sh", "sha256", "sql", "toml", "xls",
+    "xlsx", "xml", "yaml", "yml",
 ];
 
 /// Whether folders and wildcards pass over this name. Hadoop's `_` marks bookkeeping, except in a

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use freshet_core::connector::TableRequest;
 use freshet_core::source::{
     Decoded, LogColumns, Partition, PartitionReader, ReadRequest, Record, Source, Watcher,
 };
 use freshet_core::{Error, Result};
+use freshet_formats::binary::avro;
 use freshet_formats::{Format, Inference, TextDecoder, TextOptions, locate, parquet};
 use parking_lot::Mutex;
 
@@ -112,7 +113,13 @@ impl Files {
         let asked_for = file_name(&path).to_owned();
         let admission = Admission { format, stated: stated.is_some(), asked_for };
         let declared = match &request.columns {
+            Some(columns) if format == Format::Raw && columns.fields().len() != 1 => {
+                return Err(Error::invalid("raw files have one column, which takes each line"));
+            }
             Some(columns) => columns.clone(),
+            None if format == Format::Raw => {
+                Schema::new(vec![Field::new("value", DataType::Utf8, true)]).into()
+            }
             None => {
                 let place = place.get()?;
                 infer(
@@ -161,7 +168,8 @@ fn infer(
     follow: bool,
 ) -> Result<SchemaRef> {
     let mut columns = Arc::new(Schema::empty());
-    let mut inference = (format != Format::Parquet).then(|| Inference::new(format, text));
+    let mut inference =
+        (!matches!(format, Format::Parquet | Format::Avro)).then(|| Inference::new(format, text));
     for file in files.iter().filter(|file| file.bytes > 0).take(MAX_SAMPLED_FILES) {
         let mut sample = || {
             let content = place.storage.open(file, format);
@@ -171,7 +179,10 @@ fn infer(
                 inference.add(&file.key, Box::new(input), follow)?;
                 return Ok(inference.wants_more());
             }
-            if !follow || is_whole(&*content, facts.size)? {
+            if format == Format::Avro {
+                let input = Witness::open(content, facts, Seen::default(), Check::Tail)?;
+                columns = Schema::new(avro::columns_of_file(input)?).into();
+            } else if !follow || is_whole(&*content, facts.size)? {
                 columns = parquet::infer(&file.key, &Pinned(content, facts))?;
             }
             Ok(columns.fields().is_empty())

@@ -1,11 +1,12 @@
 //! Makes librdkafka's clients, and our errors of theirs.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_core::connector::Surroundings;
 use freshet_core::{Error, Result};
+use freshet_messages::Registry;
+use freshet_messages::net::{Net, NetOptions, is_loopback};
 use parking_lot::Mutex;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, ConsumerContext};
@@ -15,26 +16,31 @@ use rdkafka::{ClientConfig, ClientContext};
 
 use crate::options::{ConnectionOptions, Mechanism};
 
-const TIMEOUT: Duration = Duration::from_secs(20);
-
 pub type Client = BaseConsumer<Context>;
 
 #[derive(Clone)]
 pub struct Cluster {
     options: Arc<ConnectionOptions>,
-    around: Surroundings,
+    pub around: Surroundings,
+    pub registry: Option<Registry>,
     pub timeout: Duration,
 }
 
-fn is_loopback(broker: &str) -> bool {
-    let host = broker.trim().rsplit_once(':').map_or(broker, |it| it.0).trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback())
+fn is_local(broker: &str) -> bool {
+    is_loopback(broker.trim().rsplit_once(':').map_or(broker, |it| it.0))
 }
 
 impl Cluster {
     pub fn new(options: ConnectionOptions, around: &Surroundings) -> Result<Self> {
-        let timeout = options.timeout.map_or(TIMEOUT, |it| it.0);
-        let cluster = Self { options: options.into(), around: around.clone(), timeout };
+        let (ca_cert_file, cert_file, key_file) =
+            (options.ca_cert_file.clone(), options.cert_file.clone(), options.key_file.clone());
+        let net = Net::with(
+            NetOptions { ca_cert_file, cert_file, key_file, timeout: options.timeout },
+            around,
+        )?;
+        let timeout = net.timeout;
+        let registry = Registry::new(options.registry.clone(), net, options.allow_plaintext)?;
+        let cluster = Self { options: options.into(), around: around.clone(), registry, timeout };
         let own = &cluster.options;
         let mistake = match () {
             () if own.brokers.trim().is_empty() || own.brokers.contains("://") => {
@@ -43,17 +49,11 @@ impl Cluster {
             () if own.username.is_some() != own.password.is_some() => {
                 "the options `username` and `password` go together"
             }
-            () if own.cert_file.is_some() != own.key_file.is_some() => {
-                "the options `cert_file` and `key_file` go together"
-            }
             () if own.sasl_mechanism.is_some() && own.username.is_none() => {
                 "option `sasl_mechanism`: it needs `username`"
             }
             () if own.tls == Some(false) && cluster.files().next().is_some() => {
                 "option `tls`: certificates need it"
-            }
-            () if !(1..=300).contains(&timeout.as_secs()) => {
-                "option `timeout`: it must be from 1s to 5m"
             }
             () => return Ok(cluster),
         };
@@ -79,14 +79,13 @@ impl Cluster {
         &self,
         settings: &[(&str, &str)],
     ) -> Result<T> {
-        let (own, Surroundings { secrets, working_dir, confinement, .. }) =
-            (&self.options, &self.around);
+        let (own, secrets) = (&self.options, &self.around.secrets);
         let (brokers, mut config) = (secrets.expand(&own.brokers)?, ClientConfig::new());
         let has_tls = own.tls.unwrap_or(self.files().next().is_some());
         if own.password.is_some()
             && !has_tls
             && !own.allow_plaintext
-            && !brokers.split(',').all(is_loopback)
+            && !brokers.split(',').all(is_local)
         {
             return Err(Error::invalid("the password would go to the brokers in the clear")
                 .with_help("add `tls = true`, or else `allow_plaintext = true`"));
@@ -107,9 +106,7 @@ impl Cluster {
             config.set("ssl.ca.location", "probe");
         }
         for (key, file) in self.files() {
-            let file = working_dir.join(secrets.expand(file)?);
-            confinement.check(&file)?;
-            config.set(key, file.to_string_lossy());
+            config.set(key, self.around.path(file)?.to_string_lossy());
         }
         if let Some((username, password)) = own.username.as_ref().zip(own.password.as_ref()) {
             let mechanism = match own.sasl_mechanism.unwrap_or(Mechanism::Plain) {

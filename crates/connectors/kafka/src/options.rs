@@ -2,7 +2,8 @@
 
 use freshet_core::options::{self, Names, Options, Period, Size};
 use freshet_core::{Error, Result, Secret};
-use freshet_streams::StreamOptions;
+use freshet_messages::{Payload, RegistryOptions, Resuming};
+use freshet_streams::Delivery;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -24,12 +25,14 @@ pub struct ConnectionOptions {
     pub password: Option<Secret>,
     /// By default, `plain`.
     pub sasl_mechanism: Option<Mechanism>,
-    /// Send the password without TLS, to brokers on other machines.
+    /// Send the password without TLS, to brokers or a registry on other machines.
     #[serde(default)]
     pub allow_plaintext: bool,
     /// How long the brokers may be silent before they count as down: from 1 second to 5 minutes, and by default
     /// 20 seconds.
     pub timeout: Option<Period>,
+    #[serde(flatten)]
+    pub registry: RegistryOptions,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -60,22 +63,26 @@ pub struct TableOptions {
     pub topic_pattern: Option<String>,
     /// The group to which a pipeline commits its offsets, for others to see. By default `freshet-` and its name.
     pub group: Option<String>,
-    /// If `false`, a pipeline ends after the records that there are when it starts.
-    pub follow: Option<bool>,
     /// How often to look for new topics and partitions. By default, every 5 seconds.
     pub poll_interval: Option<Period>,
     /// Of what is written. By default, `lz4`.
     pub compression: Option<Compression>,
     /// The topic's `max.message.bytes`, by default 1 MB. A larger record follows `on_error`.
     pub max_message_size: Option<Size>,
+    /// The columns that give a record that is written its key. By default none, or those of an updating query.
+    pub key: Option<Names>,
+    /// With `at_least_once`, a pipeline writes without waiting for its checkpoint.
+    pub delivery: Option<Delivery>,
     #[serde(flatten)]
-    pub records: StreamOptions,
+    pub resuming: Resuming,
+    #[serde(flatten)]
+    pub payload: Payload,
 }
 
 impl TableOptions {
     pub fn read(written: &Options) -> Result<Self> {
         // A flattened option's mistake would not name it, so those are first read on their own.
-        options::take::<StreamOptions>(&mut written.clone())?;
+        options::part::<Resuming>(written).and(options::part::<Payload>(written))?;
         let table: Self = options::parse(written)?;
         if table.topics().is_empty() == table.topic_pattern.is_none() {
             return Err(Error::invalid("give either the option `topic` or `topic_pattern`"));

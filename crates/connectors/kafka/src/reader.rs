@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use freshet_core::source::{Block, PartitionReader, Position};
+use freshet_core::source::{Block, Gap, PartitionReader, Position};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_log::{Offset, Records, RecordsBuilder};
@@ -59,6 +59,10 @@ impl PartitionReader for Opened {
         if let Self::Now(it) = self { it.next.unsigned_abs() } else { 0 }
     }
 
+    fn gaps(&mut self) -> Vec<Gap> {
+        if let Self::Now(it) = self { std::mem::take(&mut it.gaps) } else { Vec::new() }
+    }
+
     fn is_cheap_to_reopen(&self) -> bool {
         matches!(self, Self::Now(it) if it.follows)
     }
@@ -78,6 +82,7 @@ pub struct Reader {
     /// A checkpoint should know where a pipeline stands even in a partition that has given nothing.
     pub owes_position: bool,
     pub blocks: usize,
+    pub gaps: Vec<Gap>,
     pub heard_at: Instant,
 }
 
@@ -159,7 +164,7 @@ impl Reader {
         Ok(Records::packed(records.finish().into()))
     }
 
-    fn after_gap(&self, wanted: Offset) -> Result<Offset> {
+    fn after_gap(&mut self, wanted: Offset) -> Result<Offset> {
         let start = self
             .shared
             .surveyor()?
@@ -172,11 +177,8 @@ impl Reader {
             ))
             .with_help("start the pipeline over, with a reset"))
         } else if self.shared.skips_gaps {
-            tracing::warn!(
-                topic = &*self.slot.place.0,
-                partition = self.slot.place.1,
-                "going on after a gap: {gap}"
-            );
+            let (topic, number) = &self.slot.place;
+            self.gaps.push(Gap { partition: format!("{topic}/{number}"), what: gap });
             Ok(start)
         } else {
             Err(Error::failed(format!("there is a gap, and `on_gap` is not 'skip': {gap}")))

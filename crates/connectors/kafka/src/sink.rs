@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use freshet_core::options::Options;
 use freshet_core::sink::{Changes, Commit, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest};
 use freshet_core::{Error, Result};
-use freshet_streams::{Delivery, Encoder, StreamFormat};
+use freshet_log::Records;
+use freshet_messages::{MessageFormat, Payload, unseal};
+use freshet_streams::{Delivery, Encoder};
 use parking_lot::Mutex;
 
 use crate::client::Cluster;
@@ -16,7 +18,7 @@ use crate::options::{Compression, TableOptions};
 use crate::producer::{Destination, Sender};
 use crate::survey::{Choice, Surveyor};
 use crate::transactions::Transactions;
-use crate::writer::{Outlet, PARTS, Way, Writer, parts_of, read_part};
+use crate::writer::{Outlet, PARTS, Way, Writer, parts_of};
 
 const STAMPS: &str = "stamps";
 const MESSAGE_BYTES: (usize, usize, usize) = (1_000, 1_000_000, 100 << 20);
@@ -24,7 +26,6 @@ const MESSAGE_BYTES: (usize, usize, usize) = (1_000, 1_000_000, 100 << 20);
 pub struct TopicSink {
     to: Destination,
     columns: SchemaRef,
-    format: StreamFormat,
     encoder: Encoder,
     waits: bool,
     /// With its name in the pipeline.
@@ -34,15 +35,7 @@ pub struct TopicSink {
 }
 
 fn name_of(stamp: Stamp) -> String {
-    format!("{STAMPS}/{:020}_{}", stamp.checkpoint, stamp.uuid)
-}
-
-async fn stamp_on(shelf: &dyn Shelf) -> Result<Option<Stamp>> {
-    let stamp = |name: &String| {
-        let (checkpoint, uuid) = name.split_once('_')?;
-        Some(Stamp { uuid: uuid.parse().ok()?, checkpoint: checkpoint.parse().ok()? })
-    };
-    Ok(shelf.list(STAMPS).await?.iter().rev().find_map(stamp))
+    format!("{STAMPS}/{}", stamp.name())
 }
 
 impl TopicSink {
@@ -56,8 +49,20 @@ impl TopicSink {
         if !(least..=most).contains(&max_bytes) {
             return Err(Error::invalid("option `max_message_size`: it must be from 1kB to 100MiB"));
         }
-        let (format, key) = (table.records.format.unwrap_or_default(), table.records.key.as_ref());
-        let encoder = Encoder::new(topic, format, &columns, key.map_or(&[], |it| &it.0))?;
+        let (payload, key) = (&table.payload, table.key.as_ref());
+        let encoder = match cluster
+            .registry
+            .as_ref()
+            .filter(|_| payload.is(MessageFormat::Avro) && payload.schema_file.is_none())
+        {
+            Some(registry) => {
+                let mut encoder = Payload::default().encoder(&columns, key)?;
+                encoder.spelling =
+                    Some(registry.spelling(format!("{topic}-value"), columns.fields())?);
+                encoder
+            }
+            None => payload.encoder(&columns, key)?,
+        };
         let to = Destination {
             cluster,
             topic: topic.clone(),
@@ -65,19 +70,8 @@ impl TopicSink {
             max_bytes,
         };
         let (waits, (shelf, transactions)) =
-            (table.records.delivery != Some(Delivery::AtLeastOnce), Default::default());
-        Ok(Self { to, columns, format, encoder, waits, shelf, transactions })
-    }
-
-    /// Without a `key` of its own, it has the query's.
-    fn encoder(&self, changes: &Changes) -> Encoder {
-        let mut encoder = self.encoder.clone();
-        if let (Changes::Keyed(key), [], StreamFormat::Json) =
-            (changes, &encoder.key[..], self.format)
-        {
-            encoder.key.clone_from(key);
-        }
-        encoder
+            (table.delivery != Some(Delivery::AtLeastOnce), Default::default());
+        Ok(Self { to, columns, encoder, waits, shelf, transactions })
     }
 
     fn shelf(&self) -> Result<(String, Arc<dyn Shelf>)> {
@@ -109,7 +103,7 @@ impl Sink for TopicSink {
     }
 
     fn accepts(&self, changes: &Changes) -> Result<()> {
-        self.encoder(changes).takes(changes).then_some(()).ok_or_else(|| {
+        self.encoder.keyed_like(changes).takes(changes).then_some(()).ok_or_else(|| {
             Error::invalid("the query's rows change, and no key of the records tells them apart")
                 .with_help("leave `key` out; or set `format = 'debezium_json'`, or select from `changes(…)`")
         })
@@ -121,7 +115,11 @@ impl Sink for TopicSink {
 
     async fn inspect(&self, _: &str) -> Result<Option<Target>> {
         let Some((_, shelf)) = self.shelf().ok().filter(|_| self.waits) else { return Ok(None) };
-        Ok(Some(Target { exists: true, stamp: stamp_on(&*shelf).await?, ..Target::default() }))
+        Ok(Some(Target {
+            exists: true,
+            stamp: Stamp::last_on(&*shelf, STAMPS).await?,
+            ..Target::default()
+        }))
     }
 
     async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
@@ -152,7 +150,7 @@ impl Sink for TopicSink {
                 way,
                 refused: request.pipeline.as_ref().map(|_| Vec::new()),
             };
-            Ok(Box::new(Writer { encoder: self.encoder(&request.changes), outlet }) as _)
+            Ok(Box::new(Writer { encoder: self.encoder.keyed_like(&request.changes), outlet }) as _)
         };
         (0..request.writers).map(writer).collect()
     }
@@ -160,7 +158,7 @@ impl Sink for TopicSink {
     async fn commit(&self, commit: &Commit) -> Result<()> {
         let ((name, shelf), stamp) = (self.shelf()?, commit.stamp);
         let parts = commit.work.iter().map(parts_of).collect::<Result<Vec<_>>>()?.concat();
-        if commit.is_due(stamp_on(&*shelf).await?)? {
+        if commit.is_due(Stamp::last_on(&*shelf, STAMPS).await?)? {
             let id = format!(
                 "freshet-{}-{name}-{}",
                 commit.pipeline.as_deref().unwrap_or_default(),
@@ -177,12 +175,7 @@ impl Sink for TopicSink {
                 transactions.commit(stamp, |sender| {
                     parts.iter().try_for_each(|name| {
                         let records =
-                            to.cluster.runtime().block_on(own.get(name))?.and_then(read_part);
-                        let records = records.ok_or_else(|| {
-                            Error::data(format!(
-                                "the staged records in {name} are missing or damaged"
-                            ))
-                        })?;
+                            Records::packed(to.cluster.runtime().block_on(unseal(&*own, name))?);
                         records.iter().try_for_each(|it| {
                             it.map_err(Error::from).and_then(|it| sender.send(it.key, it.value))
                         })

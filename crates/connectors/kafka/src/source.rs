@@ -13,7 +13,7 @@ use freshet_core::source::{
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_log::Offset;
-use freshet_streams::{Decoders, OnGap, Start};
+use freshet_streams::{Decoders, METADATA, OnGap, Origin, Start};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -33,6 +33,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
 /// How soon a watch notices that it is over.
 const STEP: Duration = Duration::from_millis(200);
+
+const ORIGIN: Origin = Origin {
+    metadata: METADATA.split_at(7).0,
+    has_arrivals: false,
+    has_facts: false,
+    transcoder: None,
+};
 
 pub struct Topics(Arc<Shared>);
 
@@ -90,10 +97,12 @@ impl Topics {
                 "a table with a PRIMARY KEY reads one topic, since no order holds between several",
             ));
         }
-        let (decoders, start) =
-            (Decoders::new(table, &options.records, false)?, options.records.start()?);
+        let (decoders, start) = (
+            options.payload.decoders(table, ORIGIN, cluster.registry.as_ref(), &cluster.around)?,
+            options.resuming.start()?,
+        );
         let (skips_gaps, (surveyor, run, committing)) =
-            (options.records.on_gap == Some(OnGap::Skip), Default::default());
+            (options.resuming.on_gap == Some(OnGap::Skip), Default::default());
         Ok(Self(
             Shared {
                 cluster,
@@ -120,7 +129,7 @@ impl Shared {
     }
 
     fn follows(&self, run: &Run) -> bool {
-        run.group.is_some() && self.options.follow != Some(false)
+        run.group.is_some() && self.options.resuming.follow != Some(false)
     }
 
     fn feed(&self, run: &mut Run) -> Result<Arc<Feed>> {
@@ -206,6 +215,7 @@ impl Shared {
             is_peek: request.peek,
             owes_position: is_pipeline && is_new && !request.peek,
             blocks: 0,
+            gaps: Vec::new(),
             heard_at: Instant::now(),
             feed,
             slot,
@@ -228,11 +238,15 @@ impl Source for Topics {
     fn describe(&self) -> String {
         let topics =
             self.0.options.topic_pattern.clone().unwrap_or(self.0.options.topics().join(", "));
-        format!("Kafka's {topics}, exactly once")
+        format!("Kafka's {topics}")
+    }
+
+    fn may_have_gaps(&self) -> bool {
+        self.0.skips_gaps
     }
 
     fn is_bounded(&self) -> bool {
-        self.0.options.follow == Some(false)
+        self.0.options.resuming.follow == Some(false)
     }
 
     fn subscribe(

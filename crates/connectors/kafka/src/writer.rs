@@ -1,4 +1,4 @@
-//! Sends the records of one worker's rows, or stages them in *parts*: packed records, and then their CRC-32.
+//! Sends the records of one worker's rows, or stages them in *parts* of packed records.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use freshet_core::sink::{Prepared, Shelf, SinkWriter};
 use freshet_core::source::{BadRecord, Record};
 use freshet_core::{Error, Result};
 use freshet_formats::payload;
-use freshet_log::{Records, RecordsBuilder};
+use freshet_log::RecordsBuilder;
+use freshet_messages::seal;
 use freshet_streams::Encoder;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -32,11 +33,6 @@ pub fn parts_of(prepared: &Prepared) -> Result<Vec<String>> {
         Ok(Work { format: FORMAT, parts }) => Ok(parts),
         _ => Err(Error::failed("the records for Kafka were staged by a newer version of Freshet")),
     }
-}
-
-pub fn read_part(mut bytes: Vec<u8>) -> Option<Records> {
-    let crc = bytes.split_off(bytes.len().checked_sub(4)?);
-    (crc == crc32fast::hash(&bytes).to_le_bytes()).then(|| Records::packed(bytes.into()))
 }
 
 pub enum Way {
@@ -86,13 +82,12 @@ impl Outlet {
             Way::Sent(sender) => sender.flush(),
             Way::Staged { records, .. } if records.size() == 0 => Ok(()),
             Way::Staged { shelf, records, parts } => {
-                let (name, mut bytes) =
+                let (name, bytes) =
                     (format!("{PARTS}/{}", uuid::Uuid::new_v4()), std::mem::take(records).finish());
-                bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
                 self.to
                     .cluster
                     .runtime()
-                    .block_on(shelf.put(&name, bytes))
+                    .block_on(seal(&**shelf, &name, &[&bytes]))
                     .map(|()| parts.push(name))
             }
         }

@@ -14,6 +14,8 @@ use freshet_core::{Error, Result, did_you_mean};
 use freshet_formats::payload;
 use freshet_log::Record;
 
+use crate::Origin;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Metadata {
     Partition,
@@ -24,12 +26,30 @@ pub enum Metadata {
     KeyBytes,
     ArrivedAt,
     Topic,
+    /// The fact of this name, as text.
+    Text(&'static str),
+    /// Whether there is a fact of this name.
+    Flag(&'static str),
     IsDeleted,
     /// Where an image comes within its partition.
     Turn,
 }
 
-/// The keys of `METADATA FROM`.
+/// What a broker says of a message, beside its own headers, is kept in *facts*: headers whose names begin with NUL.
+pub mod fact {
+    /// Its topic, subject or channel.
+    pub const ADDRESS: &str = "\0address";
+    /// What the broker knows it by.
+    pub const ID: &str = "\0id";
+    /// Why it is a reject, whatever the table.
+    pub const FLAW: &str = "\0flaw";
+
+    pub fn of<'a>(record: &freshet_log::Record<'a>, name: &str) -> Option<&'a [u8]> {
+        record.headers().find(|it| it.0 == name)?.1
+    }
+}
+
+/// The keys of `METADATA FROM`. Kafka has all but the last.
 pub const METADATA: [(&str, Metadata); 8] = [
     ("partition", Metadata::Partition),
     ("offset", Metadata::Offset),
@@ -37,8 +57,8 @@ pub const METADATA: [(&str, Metadata); 8] = [
     ("key", Metadata::Key),
     ("headers", Metadata::Headers),
     ("key_bytes", Metadata::KeyBytes),
-    ("arrived_at", Metadata::ArrivedAt),
     ("topic", Metadata::Topic),
+    ("arrived_at", Metadata::ArrivedAt),
 ];
 
 /// The one column of a stream that declares none: each value as text.
@@ -68,6 +88,12 @@ impl Metadata {
             Self::KeyBytes => Arc::new(BinaryArray::from_iter(records.map(|it| it.key))),
             Self::ArrivedAt => times(of.arrivals.into()),
             Self::Topic => Arc::new(StringArray::new_repeated(of.stream, rows)),
+            Self::Text(name) => {
+                Arc::new(StringArray::from_iter(records.map(|it| fact::of(it, name).map(payload))))
+            }
+            Self::Flag(name) => Arc::new(BooleanArray::from_iter(
+                records.map(|it| Some(fact::of(it, name).is_some())),
+            )),
             Self::IsDeleted => Arc::new(BooleanArray::from(of.is_deleted.clone())),
             // Of an update's two images, the one that goes is the earlier.
             Self::Turn => {
@@ -84,7 +110,8 @@ impl Metadata {
                 let mut map =
                     MapBuilder::new(Some(names), StringBuilder::new(), StringBuilder::new());
                 for record in records {
-                    for (name, value) in indexmap::IndexMap::<_, _>::from_iter(record.headers()) {
+                    let headers = record.headers().filter(|it| !it.0.starts_with('\0'));
+                    for (name, value) in indexmap::IndexMap::<_, _>::from_iter(headers) {
                         map.keys().append_value(name);
                         map.values().append_option(value.map(payload));
                     }
@@ -103,7 +130,7 @@ impl Metadata {
             arrivals: &[],
             is_deleted: Vec::new(),
         };
-        let is_nullable = matches!(self, Self::Key | Self::KeyBytes);
+        let is_nullable = matches!(self, Self::Key | Self::KeyBytes | Self::Text(_));
         Ok(Arc::new(Field::new(name, self.column(&none)?.data_type().clone(), is_nullable)))
     }
 }
@@ -121,11 +148,10 @@ impl Columns {
         keys: &[String],
         has_deletes: bool,
         is_keyed: bool,
-        has_arrivals: bool,
+        origin: &Origin,
     ) -> Result<Self> {
         let named = |key: &String| {
-            let mut all =
-                METADATA.into_iter().filter(|it| has_arrivals || it.1 != Metadata::ArrivedAt);
+            let mut all = origin.metadata.iter().copied();
             let names = Vec::from_iter(all.clone().map(|it| it.0));
             all.find(|it| it.0 == key).ok_or_else(|| {
                 Error::invalid(format!("its records have no metadata `{key}`")).with_help(
@@ -142,7 +168,7 @@ impl Columns {
             ("turn", Metadata::Turn),
             ("within", Metadata::Partition),
         ];
-        let order = if is_keyed { &order[usize::from(!has_arrivals)..] } else { &[] };
+        let order = if is_keyed { &order[usize::from(!origin.has_arrivals)..] } else { &[] };
         own.extend(order);
         let fields = stored
             .fields()

@@ -14,16 +14,19 @@ use freshet_core::connector::TableRequest;
 use freshet_core::source::{self, BadRecord, Decoded};
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result, did_you_mean};
+use freshet_formats::binary::Bare;
 use freshet_formats::{Lines, TextDecoder, TextOptions, payload};
 use freshet_log::{Offset, Record, Records};
 
-use crate::columns::{Columns, Metadata, Origins, raw_column};
+use crate::columns::{Columns, Metadata, Origins, fact, raw_column};
+use crate::origin::{Origin, transcoded};
 use crate::{StreamFormat, StreamOptions, keys};
 
 /// How a table reads its stream's records.
 pub struct Shape {
     pub format: StreamFormat,
     pub columns: Columns,
+    pub origin: Origin,
     text: TextOptions,
     /// The `PRIMARY KEY`, among the stored columns.
     key: Option<Vec<usize>>,
@@ -49,12 +52,18 @@ pub struct Stretch {
 }
 
 impl Shape {
-    /// Unless it `has_arrivals`, those of a stretch differ from reading to reading, and only bound event time.
-    pub fn new(table: &TableRequest, options: &StreamOptions, has_arrivals: bool) -> Result<Self> {
+    pub fn new(table: &TableRequest, options: &StreamOptions, mut origin: Origin) -> Result<Self> {
         let mut stored =
             table.columns.clone().unwrap_or_else(|| Schema::new(vec![raw_column()]).into());
         let (format, text) = (options.format.unwrap_or_default(), options.text());
         let format = if table.columns.is_some() { format } else { StreamFormat::Raw };
+        let format = match &stored.fields()[..] {
+            [only] if format == StreamFormat::Raw && !is_raw(&stored) && table.key.is_empty() => {
+                origin.transcoder = Some(Arc::new(Bare(only.name().clone())));
+                StreamFormat::Json
+            }
+            _ => format,
+        };
         let position = |name: &String| {
             let names = || stored.fields().iter().map(|it| it.name());
             stored.index_of(name).map_err(|_| {
@@ -68,9 +77,7 @@ impl Shape {
             .filter(|it| !it.is_empty());
         match (format, &key) {
             (StreamFormat::Raw, _) if !is_raw(&stored) || key.is_some() => {
-                return Err(Error::invalid(
-                    "a raw stream has one VARCHAR or BYTEA column, and no PRIMARY KEY",
-                ));
+                return Err(Error::invalid("raw records have one column, and no PRIMARY KEY"));
             }
             (StreamFormat::Raw, _) if text != TextOptions::default() => {
                 return Err(Error::invalid(
@@ -98,9 +105,8 @@ impl Shape {
         });
         let stored = decoder.transpose()?.map_or(stored, |it| it.schema());
         let has_deletes = format == StreamFormat::DebeziumJson || key.is_some();
-        let columns =
-            Columns::new(stored, &table.metadata, has_deletes, key.is_some(), has_arrivals)?;
-        Ok(Self { format, columns, text, key })
+        let columns = Columns::new(stored, &table.metadata, has_deletes, key.is_some(), &origin)?;
+        Ok(Self { format, columns, origin, text, key })
     }
 }
 
@@ -130,7 +136,17 @@ impl Decoder {
         })
     }
 
-    pub fn decode(&self, stretch: Stretch) -> Result<Decoded> {
+    pub fn decode(&self, mut stretch: Stretch) -> Result<Decoded> {
+        if let Some(transcoder) = &self.shape.origin.transcoder {
+            for (records, _) in &mut stretch.batches {
+                *records = transcoded(records, transcoder.as_ref())?;
+            }
+        }
+        self.decode_transcoded(stretch)
+    }
+
+    pub(crate) fn decode_transcoded(&self, stretch: Stretch) -> Result<Decoded> {
+        let has_facts = self.shape.origin.has_facts;
         let (mut records, mut arrivals) = (Vec::new(), Vec::new());
         for (batch, arrived) in &stretch.batches {
             for record in batch.iter() {
@@ -150,7 +166,10 @@ impl Decoder {
                 error,
             })
             .collect();
-        let arrivals = Vec::from_iter(lines.iter().map(|it| arrivals[*it]));
+        let arrival = |line: &usize| {
+            if has_facts { records[*line].timestamp.saturating_mul(1000) } else { arrivals[*line] }
+        };
+        let arrivals = Vec::from_iter(lines.iter().map(arrival));
         let mut columns = rows.columns().to_vec();
         if !self.metadata.is_empty() {
             let records = Vec::from_iter(lines.iter().map(|it| records[*it]));
@@ -169,6 +188,12 @@ impl Decoder {
         })
     }
 
+    fn flaw<'a>(&self, record: &Record<'a>) -> Option<&'a str> {
+        let Origin { has_facts, transcoder, .. } = &self.shape.origin;
+        str::from_utf8((*has_facts || transcoder.is_some()).then(|| fact::of(record, fact::FLAW))??)
+            .ok()
+    }
+
     fn json(&self, decoder: &TextDecoder, records: &[Record]) -> Result<Lines> {
         let Shape { key, columns, format, .. } = self.shape.as_ref();
         let key = key.iter().flatten().filter(|_| *format == StreamFormat::Json);
@@ -183,9 +208,10 @@ impl Decoder {
                 .map(|it| keys::as_record(&key, it));
             let (start, value) = (text.len(), record.value.or(deleted.as_deref()));
             text.extend_from_slice(value.unwrap_or_default());
-            if value.is_some_and(|it| it.trim_ascii().is_empty()) {
+            let is_empty = value.is_some_and(|it| it.trim_ascii().is_empty());
+            if let Some(flaw) = self.flaw(record).or(is_empty.then_some("the value is empty")) {
                 text.truncate(start);
-                blank.push((line, "the value is empty".to_owned()));
+                blank.push((line, flaw.to_owned()));
             }
             // To JSON, both are space between values and a fault within a string.
             if memchr::memchr(b'\n', &text[start..]).is_some() {
@@ -214,7 +240,7 @@ impl Decoder {
         };
         let (mut lines, mut bad) = (Vec::new(), Vec::new());
         for (line, record) in records.iter().enumerate() {
-            match flaw(record) {
+            match self.flaw(record).or_else(|| flaw(record)) {
                 Some(flaw) => bad.push((line, format!("column `{}`: {flaw}", field.name()))),
                 None => lines.push(line),
             }
@@ -236,7 +262,13 @@ impl Decoder {
 }
 
 fn shown(stream: &str, partition: u32, record: &Record) -> source::Record {
-    let position = format!("{stream}/{partition}@{}", record.offset);
+    let position = match fact::of(record, fact::ADDRESS).map(payload) {
+        Some(address) => format!(
+            "{address}@{}",
+            fact::of(record, fact::ID).map_or(record.offset.to_string(), payload)
+        ),
+        None => format!("{stream}/{partition}@{}", record.offset),
+    };
     source::Record { position, payload: payload(record.value.or(record.key).unwrap_or_default()) }
 }
 

@@ -10,9 +10,9 @@ use freshet_core::{Error, Result};
 use freshet_log::{Offset, Records, RecordsBuilder};
 use parking_lot::Mutex;
 
-use crate::StreamOptions;
-use crate::columns::{Columns, Metadata};
+use crate::columns::{Columns, Metadata, fact};
 use crate::decode::{Decoder, Shape, Stretch, place_of};
+use crate::{Origin, StreamOptions};
 
 pub struct Decoders {
     shape: Arc<Shape>,
@@ -21,9 +21,8 @@ pub struct Decoders {
 }
 
 impl Decoders {
-    /// As for [`Shape::new`].
-    pub fn new(table: &TableRequest, options: &StreamOptions, has_arrivals: bool) -> Result<Self> {
-        let shape = Shape::new(table, options, has_arrivals)?.into();
+    pub fn new(table: &TableRequest, options: &StreamOptions, origin: Origin) -> Result<Self> {
+        let shape = Shape::new(table, options, origin)?.into();
         Ok(Self { shape, declared: table.columns.clone(), last: Mutex::default() })
     }
 
@@ -55,20 +54,25 @@ impl Decoders {
 
     /// Decodes a reject.
     pub fn again(&self, record: &Record, columns: &Arc<[usize]>, now: Micros) -> Result<Decoded> {
-        let is_lost = |it: &usize| {
-            self.columns().metadata(*it).is_some_and(|it| {
-                ![Metadata::Partition, Metadata::Offset, Metadata::Topic].contains(&it)
-            })
+        let has_facts = self.shape.origin.has_facts;
+        let kept: &[_] = match has_facts {
+            true => &[Metadata::Text(fact::ADDRESS)],
+            false => &[Metadata::Partition, Metadata::Offset, Metadata::Topic],
         };
+        let is_lost =
+            |it: &usize| self.columns().metadata(*it).is_some_and(|it| !kept.contains(&it));
         if self.log_columns().count() > 0 || columns.iter().any(is_lost) {
             return Err(Error::invalid("a replayed record has no key, headers, time or place among the others, which the query needs")
                 .with_help("write the mended records to where they came from"));
         }
         let ((stream, partition, offset), mut builder) =
             (place_of(&record.position).unwrap_or_default(), RecordsBuilder::default());
-        builder.push(offset, 0, None, Some(record.payload.as_bytes()), &[]);
+        let place = record.position.rsplit_once('@').filter(|_| has_facts);
+        let facts = place.iter().flat_map(|it| [(fact::ADDRESS, it.0), (fact::ID, it.1)]);
+        let facts = Vec::from_iter(facts.map(|it| (it.0, Some(it.1.as_bytes()))));
+        builder.push(offset, now / 1000, None, Some(record.payload.as_bytes()), &facts);
         let batches = vec![(Records::packed(builder.finish().into()), now)];
-        self.of(columns)?.decode(Stretch {
+        self.of(columns)?.decode_transcoded(Stretch {
             stream: stream.into(),
             partition,
             batches,

@@ -171,6 +171,12 @@ pub fn of_rows(keys: &RecordBatch) -> Result<Vec<String>> {
     Ok(String::from_utf8_lossy(&lines).lines().map(String::from).collect())
 }
 
+/// The key that a transcoder has given as the one field `value`, since it is no record.
+pub fn unwrapped(json: &[u8]) -> Option<Vec<u8>> {
+    let only = serde_json::from_slice::<Object>(json).ok().filter(|it| it.len() == 1)?;
+    only.get("value").map(|it| text_of(it).into())
+}
+
 /// A tombstone's key as a record that has only the key's fields.
 pub fn as_record<'a>(names: &[String], key: &'a [u8]) -> Cow<'a, [u8]> {
     let is_object =

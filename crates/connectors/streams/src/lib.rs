@@ -10,6 +10,7 @@ mod encode;
 mod ingest;
 mod keys;
 mod options;
+mod origin;
 mod pruning;
 mod reader;
 mod render;
@@ -29,13 +30,14 @@ use freshet_core::{Cause, Error, Result};
 use freshet_log::{Cursor, Stream};
 use freshet_store::Store;
 
-pub use crate::columns::{METADATA, raw_column};
+pub use crate::columns::{METADATA, Metadata, fact, raw_column};
 pub use crate::decode::{Decoder, Stretch};
 pub use crate::decoders::Decoders;
-pub use crate::encode::Encoder;
+pub use crate::encode::{Encoder, Push, Spelling};
 pub use crate::ingest::Ingest;
 pub use crate::keys::PrimaryKey;
 pub use crate::options::{Delivery, Layout, OnGap, Start, StreamFormat, StreamOptions};
+pub use crate::origin::Origin;
 pub use crate::render::{RecordJson, Rendered, render};
 pub use crate::sink::STATEMENTS;
 

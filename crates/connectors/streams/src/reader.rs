@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Buf;
-use freshet_core::source::{Block, PartitionReader, Position};
+use freshet_core::source::{Block, Gap, PartitionReader, Position};
 use freshet_core::{Cause, Error, Result};
 use freshet_log::{Batch, Offset, Read, Stream};
 use uuid::Uuid;
@@ -36,6 +36,10 @@ impl PartitionReader for Opened {
         self.0.as_ref().map_or(0, |it| it.bytes_done)
     }
 
+    fn gaps(&mut self) -> Vec<Gap> {
+        self.0.as_mut().map(|it| std::mem::take(&mut it.gaps)).unwrap_or_default()
+    }
+
     fn is_cheap_to_reopen(&self) -> bool {
         self.0.as_ref().is_ok_and(|it| it.batches.is_empty())
     }
@@ -57,6 +61,7 @@ pub struct Reader {
     pub batches: VecDeque<Batch>,
     pub page_end: Offset,
     pub bytes_done: u64,
+    pub gaps: Vec<Gap>,
 }
 
 impl Reader {
@@ -105,7 +110,8 @@ impl Reader {
         let read = |read: Read| self.runtime.block_on(self.stream.read(read));
         let page = read(self.read.clone()).or_else(|error| match error.cause() {
             Some(Cause::Conflict) if self.skips_gaps => {
-                tracing::warn!(%error, "going on after the gap");
+                let partition = format!("{}/{}", self.stream.name(), self.read.partition);
+                self.gaps.push(Gap { partition, what: format!("{error} before they were read") });
                 read(Read { from: None, ..self.read.clone() })
             }
             Some(Cause::Conflict) => Err(Error::failed(format!(

@@ -47,7 +47,7 @@ impl StreamSource {
         let start = options.start()?;
         let (stream, hold) = Default::default();
         Ok(Self {
-            decoders: Decoders::new(request, &options, true)?.into(),
+            decoders: Decoders::new(request, &options, crate::Origin::STREAM)?.into(),
             skips_gaps: options.on_gap == Some(OnGap::Skip),
             bounds: Bounds::ALL,
             table,
@@ -138,6 +138,7 @@ impl StreamSource {
             skips_gaps: self.skips_gaps,
             batches: VecDeque::new(),
             page_end: 0,
+            gaps: Vec::new(),
             bytes_done: 0,
             stream,
         })
@@ -171,6 +172,10 @@ impl Source for StreamSource {
 
     fn describe(&self) -> String {
         format!("the stream {}", self.table.stream)
+    }
+
+    fn may_have_gaps(&self) -> bool {
+        self.skips_gaps
     }
 
     fn is_bounded(&self) -> bool {

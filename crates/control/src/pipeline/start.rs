@@ -41,8 +41,7 @@ impl Pipeline<'_> {
 
     pub(super) fn claim_in<'a>(&self, name: &'a str, checkpoints: Checkpoints) -> Claim<'a> {
         for (name, sink) in self.targets.iter().map(|it| (&it.name, &it.sink)) {
-            let folder = name.replace('%', "%25").replace('/', "%2F");
-            sink.attach(name, Arc::new(checkpoints.shelves().child(&folder)));
+            sink.attach(name, checkpoints.shelf(name));
         }
         Claim {
             name,

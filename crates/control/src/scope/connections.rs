@@ -35,8 +35,8 @@ impl Scope<'_> {
 
     pub fn sink_of(&self, table: &CreateTable, columns: Schema) -> Result<Arc<dyn Sink>> {
         let (connection, mut options) = self.connection_of(table)?;
-        // A stream is read too.
-        if super::stream_of(table).is_some() {
+        // A stream or a topic is read too.
+        if connection.is_endless() {
             freshet_core::options::take::<ReadOptions>(&mut options)?;
         }
         let by =
@@ -117,6 +117,12 @@ impl Scope<'_> {
             .outlets
             .iter()
             .any(|(outlet, _)| name.is_some_and(|it| it.eq_ignore_ascii_case(outlet)))
+    }
+
+    /// Set if a table's options say that it is only written, to whether they are right.
+    pub fn check_outlet(&self, table: &CreateTable) -> Option<Result<()>> {
+        let (connection, options) = self.connection_of(table).ok()?;
+        Some(connection.check_outlet(&options)?.map_err(|it| table.with.blame(it)))
     }
 
     pub fn connection(&self, name: &str) -> Result<Arc<dyn Connection>> {

@@ -158,6 +158,7 @@ impl Scope<'_> {
             Statement::CreateTable(it) if self.is_outlet(it) || !it.partitioned_by.is_empty() => {
                 self.sink_of(it, self.freshet.planner.stored_columns(it)?).map(drop)
             }
+            Statement::CreateTable(it) if let Some(checked) = self.check_outlet(it) => checked,
             // One that is to be written needn't exist yet.
             Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
             _ => self.find(&Name { parts: vec![name.clone()], span: None }).map(drop),

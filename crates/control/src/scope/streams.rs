@@ -117,10 +117,17 @@ impl Scope<'_> {
         Ok((own, options))
     }
 
-    /// The columns that are written, if a table is over a stream.
+    /// The columns that are written, if a table is over a stream or a topic, and so may be read too.
     pub fn stream_columns(&self, table: &CreateTable) -> Result<Option<Schema>> {
-        let Some(name) = stream_of(table) else { return Ok(None) };
-        if name == ACTIVITY {
+        let name = stream_of(table);
+        let is_topic = || {
+            table.key.is_empty()
+                && has_columns(table)
+                && self.connection_of(table).is_ok_and(|it| it.0.is_endless())
+        };
+        if name.is_none() && !is_topic() {
+            return Ok(None);
+        } else if name.as_deref() == Some(ACTIVITY) {
             return Err(
                 Error::invalid(format!("only Freshet writes {ACTIVITY}")).because(Cause::Denied)
             );

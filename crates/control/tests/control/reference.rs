@@ -72,7 +72,21 @@ fn the_reference_is_current() {
         ("Tables on `stdout`", schema_of::<StdoutOptions>()),
     ];
     let mut page = "# Reference\n\nEvery setting and option. This page is generated from their declarations.\n".to_owned();
-    for (title, schema) in sections {
+    let kinds = [
+        freshet_mqtt::MQTT,
+        freshet_nats::NATS,
+        freshet_opcua::OPCUA,
+        freshet_clickhouse::CLICKHOUSE,
+        freshet_redis::REDIS,
+        freshet_http::HTTP,
+        freshet_kinesis::KINESIS,
+        freshet_opensearch::OPENSEARCH,
+    ];
+    let of_kinds = kinds.iter().flat_map(|it| {
+        let title = |what| format!("{what} of type `{}`", it.name);
+        [(title("Connections"), it.connection_options()), (title("Tables"), it.table_options())]
+    });
+    for (title, schema) in sections.map(|it| (it.0.to_owned(), it.1)).into_iter().chain(of_kinds) {
         write!(page, "\n## {title}\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
         rows("", schema.as_value(), &mut page);
     }

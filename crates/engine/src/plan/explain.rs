@@ -94,5 +94,5 @@ fn source_label(source: &SourcePlan, reader: &Reader) -> String {
         let delay = Period::micros(watermark.delay);
         label += &format!("\nwatermark: {} - {delay}", table.schema.field(watermark.column).name());
     }
-    label + "\nstate: a position for each partition"
+    format!("{label}\nstate: a position for each partition; read {}", table.source.guarantee())
 }

@@ -189,9 +189,11 @@ impl Plan {
         let mut consumers = self.journals.iter().flat_map(|it| &it.consumers);
         self.has_gates
             || consumers.any(|it| it.on_error().unwrap_or(on_error) == OnError::Quarantine)
-            || (self.depth > 0 && on_error == OnError::Quarantine)
+            || (!self.nodes.is_empty() && on_error == OnError::Quarantine)
             || tables.any(|it| {
-                it.watermark.is_some() || it.on_error.unwrap_or(on_error) == OnError::Quarantine
+                it.watermark.is_some()
+                    || it.source.may_have_gaps()
+                    || it.on_error.unwrap_or(on_error) == OnError::Quarantine
             })
     }
 

@@ -1,5 +1,6 @@
 //! What a run shows of itself while it goes.
 
+use freshet_core::sink::Backlog;
 use freshet_core::time::Micros;
 use freshet_state::{Totals, Work};
 
@@ -14,6 +15,8 @@ pub struct Metrics {
     pub workers: usize,
     pub sources: Vec<SourceMetrics>,
     pub operators: Vec<OperatorMetrics>,
+    /// By name, for each sink that sends in the background.
+    pub backlogs: Vec<(String, Backlog)>,
     /// When the checkpoint that is under way began.
     pub checkpointing_since: Option<Micros>,
 }

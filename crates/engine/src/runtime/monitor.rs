@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
+use freshet_core::sink::{Backlog, Sink};
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_state::{Totals, Work};
@@ -22,6 +23,8 @@ const KEPT_CHECKPOINTS: usize = 20;
 
 pub(super) struct Shared {
     pub sources: Vec<SharedSource>,
+    /// The sinks that send in the background, by name.
+    senders: Vec<(String, Arc<dyn Sink>)>,
     /// Set before any worker starts.
     pub journals: OnceLock<Vec<SharedJournal>>,
     /// A checkpoint is due, so no journal is read past a place at which it can be taken.
@@ -58,6 +61,7 @@ impl Shared {
             operators: (0..workers).map(|_| Mutex::default()).collect(),
             checkpointing_since: Mutex::default(),
             sources,
+            senders: job.sinks.clone().into_iter().filter(|it| it.1.backlog().is_some()).collect(),
             journals: OnceLock::new(),
             wants_place: false.into(),
             is_urgent: false.into(),
@@ -91,6 +95,14 @@ impl Shared {
 
     pub fn journals(&self) -> &[SharedJournal] {
         self.journals.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Of all sinks together, if any has one. A sink that has given up fails the run.
+    pub fn backlog(&self) -> Option<Backlog> {
+        let of = |(name, sink): &(String, Arc<dyn Sink>)| {
+            sink.backlog()?.map_err(|it| self.fail(it.context(name))).ok()
+        };
+        self.senders.iter().filter_map(of).reduce(Backlog::and)
     }
 
     pub fn note_change(&self) {
@@ -152,6 +164,9 @@ impl Shared {
             workers: self.workers(),
             sources: self.sources.iter().filter_map(SharedSource::metrics).collect(),
             operators: operators.into_values().collect(),
+            backlogs: (self.senders.iter())
+                .filter_map(|(name, sink)| Some((name.clone(), sink.backlog()?.ok()?)))
+                .collect(),
             checkpointing_since: *self.checkpointing_since.lock(),
         }
     }

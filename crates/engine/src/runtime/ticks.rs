@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use freshet_core::sink::Backlog;
 use freshet_core::time::{Clock, Micros};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,8 @@ use crate::sources::{Mark, SharedSource};
 /// How long a run that is told to stop goes on for the end of a transaction. After that it ends
 /// without a last checkpoint, and the next run reads again what came since the one before.
 const STOP_GRACE: Duration = Duration::from_secs(3);
+/// How often sinks that have a backlog are asked about it.
+const BACKLOG_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Tick {
@@ -46,6 +49,8 @@ pub(super) struct Ticker {
     when_drained: Option<Ending>,
     last_checkpoint: Instant,
     stopping_since: Option<Instant>,
+    /// The tick that would have been the last, but for sinks that send in the background.
+    closing: Option<(Tick, Ending)>,
     is_dirty: bool,
     /// As they were before the last tick. The workers have agreed on no less than these.
     marks: Vec<Mark>,
@@ -65,6 +70,7 @@ impl Ticker {
             when_drained,
             last_checkpoint: Instant::now(),
             stopping_since: None,
+            closing: None,
             is_dirty: false,
             marks: Vec::new(),
         }
@@ -72,13 +78,23 @@ impl Ticker {
 
     /// Only between ticks.
     pub fn next(&mut self, shared: &Shared) -> Next {
+        let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
+        // After that, so that it includes what the last checkpoint has committed.
+        let backlog = shared.backlog();
+        if shared.has_failed() {
+            return Next::Wait(Some(Duration::ZERO));
+        } else if let Some(closing) = self.closing {
+            return match may_checkpoint {
+                true => self.close(closing, backlog.unwrap_or_default(), shared),
+                false => Next::Wait(None),
+            };
+        }
         let journals = || shared.journals().iter();
         let is_whole = journals().all(SharedJournal::is_at_place);
         let is_read = shared.sources.iter().all(SharedSource::is_drained);
         let now = self.clock.now();
         let ending =
             self.when_drained.filter(|_| is_read && journals().all(SharedJournal::has_ended));
-        let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
         let mut until_stop = None;
         if let Some(ending) = ending.or(shared.is_stopping.load(SeqCst).then_some(Ending::Stopped))
         {
@@ -91,10 +107,18 @@ impl Ticker {
                 is_last: true,
                 ..Tick::default()
             };
-            if until_stop.is_none() {
-                return if may_checkpoint { Next::Last(tick, ending) } else { Next::Wait(None) };
+            match until_stop {
+                Some(_) => {}
+                None if !may_checkpoint => return Next::Wait(None),
+                None if backlog.is_none() || !is_whole => return Next::Last(tick, ending),
+                None => {
+                    (self.closing, self.stopping_since) = (Some((tick, ending)), None);
+                    shared.is_checkpointing.store(true, SeqCst);
+                    return Next::Tick(tick);
+                }
             }
         }
+        let Backlog { is_busy, is_full, has_refused, .. } = backlog.unwrap_or_default();
         self.is_dirty |= shared.has_changed.swap(false, SeqCst);
         let interval = if shared.is_urgent.load(SeqCst) { Duration::ZERO } else { self.interval };
         let until_due = (self.is_dirty && may_checkpoint)
@@ -102,12 +126,12 @@ impl Ticker {
         let is_due = until_due == Some(Duration::ZERO);
         let (checkpoints, wants_place) = (is_due && is_whole, is_due || until_stop.is_some());
         shared.wants_place.store(wants_place, SeqCst);
-        let is_drained = is_read && !journals().any(|it| it.has_more(wants_place));
+        let is_drained = is_full || (is_read && !journals().any(|it| it.has_more(wants_place)));
         let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
         let until_wake =
             shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
         let must_spill = shared.share.as_ref().is_some_and(|it| it.is_asked.swap(false, SeqCst));
-        let is_woken = must_spill || until_wake == Some(Duration::ZERO);
+        let is_woken = must_spill || has_refused || until_wake == Some(Duration::ZERO);
         let is_quiet = is_drained && marks == self.marks && !is_woken;
         if is_quiet && !checkpoints && self.has_ticked {
             return Next::Wait(
@@ -118,6 +142,7 @@ impl Ticker {
                     .chain(until_due.filter(|_| !is_due))
                     .chain(until_stop)
                     .chain(until_wake)
+                    .chain(is_busy.then_some(BACKLOG_POLL))
                     .min(),
             );
         }
@@ -127,6 +152,24 @@ impl Ticker {
             (self.is_dirty, self.last_checkpoint) = (false, Instant::now());
         }
         (self.marks, self.has_ticked) = (marks, true);
-        Next::Tick(Tick { now, reads: true, checkpoints, ..Tick::default() })
+        Next::Tick(Tick { now, reads: !is_full, checkpoints, ..Tick::default() })
+    }
+
+    /// Waits for the sinks to send all that is committed, and takes in what their targets refuse.
+    fn close(&mut self, (tick, ending): (Tick, Ending), backlog: Backlog, shared: &Shared) -> Next {
+        let is_out_of_time = shared.is_stopping.load(SeqCst)
+            && (backlog.is_down
+                || self.stopping_since.get_or_insert_with(Instant::now).elapsed() > STOP_GRACE);
+        if !backlog.is_busy {
+            Next::Last(tick, ending)
+        } else if is_out_of_time {
+            tracing::warn!(bytes = backlog.bytes, "the next run will send what sinks have yet to");
+            Next::Last(tick, Ending::Stopped)
+        } else if backlog.has_refused {
+            shared.is_checkpointing.store(true, SeqCst);
+            Next::Tick(tick)
+        } else {
+            Next::Wait(Some(BACKLOG_POLL))
+        }
     }
 }

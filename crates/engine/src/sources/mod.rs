@@ -91,7 +91,10 @@ impl SharedSource {
             })?;
         }
         let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
-        let mut saved = partitions.positions().map(|it| (it.0, it.1));
+        let mut saved =
+            partitions.positions().filter(|it| !replay::is_replay(it.0)).map(|it| (it.0, it.1));
+        let shelf = job.checkpoints.shelf(&format!(".source {}", feed.table.name));
+        source.attach(shelf, may_end && !source.is_bounded());
         source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
         drop(saved);
         let listed = source.list()?;
@@ -191,6 +194,7 @@ impl SharedSource {
         if lease.is_peek {
             return self.peek(lease, block, rejects);
         }
+        lease.reader.gaps().into_iter().for_each(|it| rejects.gap(&self.feed.table.name, it));
         let Some(Block { end, decode }) = block else {
             // The reader is dropped outside the lock: closing a file takes time.
             let _reader = self.partitions.lock().caught_up(lease, self.clock.now());

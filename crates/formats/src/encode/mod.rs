@@ -4,7 +4,7 @@
 //! they have a zone), binary is hexadecimal, and nested values are JSON.
 
 mod debezium;
-mod scalar;
+pub(crate) mod scalar;
 mod writer;
 
 use arrow::array::{Array, RecordBatch};

@@ -7,7 +7,7 @@ mod stream;
 
 pub use chunk::{Chunk, Lines, Rows, TextDecoder};
 pub use reader::{Framing, TextPosition, TextReader};
-pub use stream::Input;
+pub use stream::{Input, Truncated};
 
 /// The byte-order mark of UTF-8.
 pub const BOM: &[u8] = b"\xef\xbb\xbf";

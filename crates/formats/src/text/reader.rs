@@ -78,7 +78,7 @@ impl TextReader {
         growing: bool,
     ) -> Result<Self> {
         let named = |error: Error| error.context(&name);
-        let mut stream = Stream::open(input, &decoder.settings, growing).map_err(named)?;
+        let mut stream = Stream::open(input, &decoder, growing).map_err(named)?;
         let (framing, first) = read_head(&mut stream, &decoder, growing).map_err(named)?.unzip();
         let (from, first) = (from.unwrap_or_default(), first.unwrap_or_default());
         let position = if from.offset > first.offset { from } else { first };

@@ -9,6 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use freshet_core::{Error, Result};
 
 use crate::options::Settings;
+use crate::{Format, TextDecoder, binary};
 
 /// The raw file, from its start. Seeks only go to offsets that were already read, in this run or
 /// an earlier one.
@@ -49,8 +50,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn open(input: Box<dyn Input>, settings: &Settings, growing: bool) -> Result<Self> {
-        let source = Source::Plain(input);
+    pub fn open(input: Box<dyn Input>, decoder: &TextDecoder, growing: bool) -> Result<Self> {
+        let (source, settings) = (Source::Plain(input), &decoder.settings);
         let mut stream = Self {
             source,
             ahead: Vec::new(),
@@ -62,6 +63,16 @@ impl Stream {
         if let Some(codec) = Codec::of(stream.peek(HEAD)?) {
             stream = stream.through(|raw| Ok(Box::new(codec.expand(raw, settings)?)))?;
         }
+        let convert = |stream: Self, source| {
+            stream.through(|raw| Ok(binary::converted(source, raw, growing)))
+        };
+        match (settings.format, &settings.message) {
+            (Format::Avro, _) => return convert(stream, binary::Source::Avro),
+            (_, Some(message)) => {
+                return convert(stream, binary::Source::Protobuf(message.clone()));
+            }
+            _ => {}
+        }
         let head = stream.peek(HEAD)?;
         if let Some(what) = foreign(head) {
             let format = settings.format;
@@ -69,12 +80,18 @@ impl Stream {
                 .with_help("text is read plain, or compressed once with gzip or zstd"));
         }
         let encoding = Encoding::for_bom(head).map(|(marked, _)| marked).or(settings.encoding);
-        match encoding.filter(|it| *it != encoding_rs::UTF_8) {
-            None => Ok(stream),
+        let stream = match encoding.filter(|it| *it != encoding_rs::UTF_8) {
+            None => stream,
             encoding => stream.through(|raw| {
                 Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).build(raw)))
-            }),
+            })?,
+        };
+        if settings.format != Format::Raw {
+            return Ok(stream);
         }
+        let column =
+            decoder.columns.as_ref().and_then(|it| Some(it.fields().first()?.name().clone()));
+        convert(stream, binary::Source::Lines(column.unwrap_or("value".into())))
     }
 
     fn through(
@@ -186,6 +203,7 @@ fn foreign(head: &[u8]) -> Option<&'static str> {
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "compressed with xz",
         [0x04, 0x22, 0x4d, 0x18, ..] => "compressed with lz4",
         [b'P', b'A', b'R', b'1', 0x15, ..] => "a Parquet file",
+        [b'O', b'b', b'j', 1, ..] => "an Avro file",
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "UTF-32",
         _ if head
             .get(257..263)
@@ -288,7 +306,7 @@ impl Read for Expander {
 }
 
 #[derive(Debug)]
-struct Truncated(&'static str);
+pub struct Truncated(pub &'static str);
 
 impl std::fmt::Display for Truncated {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -33,6 +33,12 @@ impl Records {
         Self { bytes, first: 0, time: 0, has_deltas: true }
     }
 
+    /// The same, with so much added to each offset.
+    #[must_use]
+    pub fn moved_by(self, offsets: Offset) -> Self {
+        Self { first: self.first + offsets, ..self }
+    }
+
     /// It ends after a flaw.
     pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, Flaw>> {
         let mut rest = &self.bytes[..];

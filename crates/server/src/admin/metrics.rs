@@ -223,6 +223,11 @@ fn pipeline(all: &mut Families, it: &Observed) {
             own,
             seconds(running),
         );
+        for (sink, backlog) in &metrics.backlogs {
+            let own = &[name, ("sink", sink.as_str())];
+            all.add("sink_backlog_bytes", "What it has yet to send.", own, backlog.bytes as f64);
+            all.add("sink_down", "1 if its last attempt failed.", own, f64::from(backlog.is_down));
+        }
         for source in &metrics.sources {
             let own = &[name, ("source", source.name.as_str())];
             all.add(

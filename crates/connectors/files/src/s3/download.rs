@@ -106,8 +106,8 @@ impl Object {
 impl Download {
     pub fn begin(bucket: Bucket, listed: Partition, format: Format) -> Self {
         let first = match format {
-            Format::Json | Format::Csv | Format::DebeziumJson => 0,
             Format::Parquet => listed.bytes.saturating_sub(FIRST_PIECE),
+            _ => 0,
         };
         let object = Arc::new(Object { bucket, listed, gone: AtomicBool::new(false) });
         let first = Some(object.piece(first, 0)).filter(|range| !range.is_empty());

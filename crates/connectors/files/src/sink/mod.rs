@@ -97,7 +97,10 @@ impl FileSink {
             ));
         }
         let suffix = match (format, compression) {
-            (None | Some(Format::DebeziumJson), _) => {
+            (
+                None | Some(Format::DebeziumJson | Format::Avro | Format::Protobuf | Format::Raw),
+                _,
+            ) => {
                 return Err(Error::invalid(
                     "option `format`: to be written, it must be 'json', 'csv' or 'parquet'",
                 ));

@@ -50,7 +50,7 @@ fn mistakes_say_what_was_meant() {
         ),
         (json!({"path": "events/*.json"}), "the folder holds a.csv"),
         (json!({"path": "events", "format": "json"}), "holds no json file"),
-        (json!({"path": "a", "format": "avro"}), "can't read the format `avro`"),
+        (json!({"path": "a", "format": "protobuf"}), "needs the option `schema_file`"),
         (json!({"path": "a.csv", "folow": true}), "did you mean `follow`?"),
         (json!({"path": "a.csv", "poll_interval": "1s"}), "only with `follow = true`"),
         (json!({"path": "a.json", "delimiter": ";"}), "delimiter"),

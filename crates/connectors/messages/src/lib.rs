@@ -1,0 +1,64 @@
+//! What connectors that pass messages share, so that each has only its protocol to speak.
+//!
+//! To be read, a connector gives a [`Feed`], and an [`Inbox`] makes a source of that. To be written, it gives a
+//! [`Destination`], and an [`Outbox`] makes a sink. Those two own reconnecting, bounds on memory, spooling,
+//! gaps and refusals.
+//!
+//! This crate knows no protocol but TCP, TLS and HTTP, and no SQL.
+
+mod inbox;
+pub mod net;
+mod outbox;
+mod payload;
+mod registry;
+mod sealed;
+pub mod web;
+
+use std::sync::Arc;
+
+use freshet_core::Result;
+use freshet_core::connector::{Connection, Connector, Surroundings};
+use freshet_core::options::Options;
+pub use freshet_log::{Header, Millis, Record as Letter};
+pub use freshet_streams::{Encoder, Metadata, OnGap, Push, Start, fact};
+use schemars::Schema;
+
+pub use crate::inbox::{Feed, Inbox, Intake, Keeping, Lane, Message, Resuming, Spooling};
+pub use crate::outbox::{
+    Batch, Composer, Destination, Limits, Link, Outbox, Repeats, Sending, Verdict,
+};
+pub use crate::payload::{MessageFormat, Payload};
+pub use crate::registry::{Registry, RegistryOptions};
+pub use crate::sealed::{seal, unseal};
+
+/// A connector that has no state of its own.
+pub struct Kind {
+    pub name: &'static str,
+    pub connection_options: fn() -> Schema,
+    pub table_options: fn() -> Schema,
+    pub connect: fn(&Options, &Surroundings) -> Result<Arc<dyn Connection>>,
+}
+
+impl Connector for Kind {
+    fn kind(&self) -> &'static str {
+        self.name
+    }
+
+    fn connection_options(&self) -> Schema {
+        (self.connection_options)()
+    }
+
+    fn table_options(&self) -> Schema {
+        (self.table_options)()
+    }
+
+    fn connect(&self, options: &Options, around: &Surroundings) -> Result<Arc<dyn Connection>> {
+        freshet_core::options::check_keys(options, &self.connection_options())?;
+        (self.connect)(options, around)
+    }
+}
+
+/// Refuses options with the first of these mistakes that they make.
+pub fn refuse<const N: usize>(mistakes: [(bool, &str); N]) -> Result<()> {
+    mistakes.iter().find(|it| it.0).map_or(Ok(()), |it| Err(freshet_core::Error::invalid(it.1)))
+}

@@ -1,0 +1,185 @@
+//! A destination as a sink.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Weak};
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use freshet_core::options::{Options, part};
+use freshet_core::sink::{
+    Backlog, Changes, Commit, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest,
+};
+use freshet_core::{Error, ErrorKind, Result};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::courier::Courier;
+use super::delivery::Sender;
+use super::ledger::{COMMITS, Ledger, Work};
+use super::writer::{Packer, PipelineWriter, StatementWriter};
+use super::{Destination, Repeats, Sending, WhenDown};
+use crate::inbox::MAX_SPOOL_SIZE;
+use crate::{refuse, sealed};
+
+pub struct Outbox {
+    to: Arc<dyn Destination>,
+    columns: SchemaRef,
+    sending: Sending,
+    /// With its name in the pipeline.
+    shelf: Mutex<Option<(String, Arc<dyn Shelf>)>>,
+    courier: Mutex<Weak<Courier>>,
+}
+
+impl Outbox {
+    /// The table's options may include those of [`Sending`].
+    pub fn sink(
+        to: impl Destination,
+        columns: SchemaRef,
+        options: &Options,
+    ) -> Result<Arc<dyn Sink>> {
+        let sending: Sending = part(options)?;
+        let is_beyond_it = sending.insists() && matches!(to.repeats(), Repeats::Count);
+        refuse([(
+            is_beyond_it,
+            "option `delivery`: this server can't tell a repeat, so it is written at least once",
+        )])?;
+        Ok(Arc::new(Self {
+            to: Arc::new(to),
+            columns,
+            sending,
+            shelf: Mutex::default(),
+            courier: Mutex::default(),
+        }))
+    }
+
+    fn shelf(&self) -> Result<(String, Arc<dyn Shelf>)> {
+        self.shelf.lock().clone().ok_or_else(|| Error::internal("a sink has no shelf"))
+    }
+
+    async fn open_for_pipeline(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
+        let ((target, shelf), limits) = (self.shelf()?, self.to.limits());
+        let mut sender = Sender::new(
+            self.to.clone(),
+            sealed::identity(Some(&*shelf)).await?,
+            request.changes.clone(),
+        );
+        let spools = self.sending.when_down == Some(WhenDown::Spool);
+        match sender.connect().await.map(drop) {
+            Err(error) if spools && error.kind() == ErrorKind::Unavailable => {}
+            connected => connected.map_err(|it| it.context(self.to.describe()))?,
+        }
+        let (ledger, found) = Ledger::open(shelf.clone()).await?;
+        let courier = Arc::new(Courier::new(
+            shelf,
+            found,
+            spools.then_some(self.sending.max_spool_size.unwrap_or(MAX_SPOOL_SIZE).0),
+        ));
+        *self.courier.lock() = Arc::downgrade(&courier);
+        let (observer, own) = (courier.clone(), courier.clone());
+        (sender.patience, sender.observe) =
+            (usize::MAX, Box::new(move |is_down| observer.note_down(is_down)));
+        let work = async move {
+            let ended = AssertUnwindSafe(own.work(ledger, sender, limits)).catch_unwind().await;
+            ended.unwrap_or_else(|it| Err(Error::panicked(&*it))).unwrap_or_else(|it| own.fail(it));
+        };
+        let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(work.in_current_span())));
+        // A change that was sent before its checkpoint may never be taken back after a crash.
+        let at_once = self.sending.allows_repeats()
+            || (matches!(self.to.repeats(), Repeats::Count) && request.changes == Changes::Appends);
+        let writer = |_| {
+            let (packer, courier, target) =
+                (Packer::new(self.to.composer(&request.changes)?), courier.clone(), target.clone());
+            let (runtime, since) = (Handle::current(), Default::default());
+            Ok(Box::new(PipelineWriter {
+                packer,
+                courier,
+                _task: task.clone(),
+                runtime,
+                target,
+                at_once,
+                limits,
+                since,
+            }) as _)
+        };
+        (0..request.writers).map(writer).collect()
+    }
+}
+
+#[async_trait]
+impl Sink for Outbox {
+    fn schema(&self) -> SchemaRef {
+        self.columns.clone()
+    }
+
+    fn describe(&self) -> String {
+        let guarantee = match self.to.repeats() {
+            Repeats::AreDropped(condition) if !self.sending.allows_repeats() => {
+                format!("exactly once {condition}")
+            }
+            _ => "at least once".into(),
+        };
+        let spooled = if self.sending.when_down == Some(WhenDown::Spool) {
+            ", spooled while it is down"
+        } else {
+            ""
+        };
+        format!("{}, {}{spooled}", self.to.describe(), guarantee.trim_end())
+    }
+
+    fn accepts(&self, changes: &Changes) -> Result<()> {
+        self.to.composer(changes).map(drop)
+    }
+
+    fn attach(&self, name: &str, shelf: Arc<dyn Shelf>) {
+        *self.shelf.lock() = Some((name.into(), shelf));
+    }
+
+    async fn inspect(&self, _: &str) -> Result<Option<Target>> {
+        let Ok((_, shelf)) = self.shelf() else { return Ok(None) };
+        Ok(Some(Target {
+            exists: true,
+            stamp: Stamp::last_on(&*shelf, COMMITS).await?,
+            ..Target::default()
+        }))
+    }
+
+    async fn open(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
+        if request.pipeline.is_some() {
+            return self.open_for_pipeline(request).await;
+        }
+        let mut writers = Vec::new();
+        for _ in 0..request.writers {
+            let mut sender =
+                Sender::new(self.to.clone(), sealed::identity(None).await?, Changes::Appends);
+            sender.connect().await.map_err(|it| it.context(self.to.describe()))?;
+            let packer = Packer::new(self.to.composer(&Changes::Appends)?);
+            writers.push(Box::new(StatementWriter {
+                packer,
+                sender,
+                runtime: Handle::current(),
+                limits: self.to.limits(),
+                parcels: 0,
+            }) as _);
+        }
+        Ok(writers)
+    }
+
+    async fn commit(&self, commit: &Commit) -> Result<()> {
+        let ((_, shelf), work) = (self.shelf()?, Work::of(commit)?);
+        let is_due = commit.is_due(Stamp::last_on(&*shelf, COMMITS).await?)?;
+        work.commit(&*shelf, commit.stamp, is_due).await?;
+        self.courier
+            .lock()
+            .upgrade()
+            .filter(|_| is_due)
+            .inspect(|it| it.committed(commit.stamp, work));
+        Ok(())
+    }
+
+    fn backlog(&self) -> Option<Result<Backlog>> {
+        Some(self.courier.lock().upgrade()?.backlog())
+    }
+}

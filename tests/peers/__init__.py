@@ -1,0 +1,1 @@
+"""The servers that connectors are tested against, each with an independent client."""
