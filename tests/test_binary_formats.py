@@ -114,7 +114,7 @@ def test_each_line_of_a_raw_file_is_a_value(project: Project) -> None:
 SHARED = 'syntax = "proto3"; package shop; message Item { string name = 1; }'
 ORDERS = """syntax = "proto3"; package shop;
 import "shared.proto"; import "google/protobuf/timestamp.proto"; import "google/protobuf/wrappers.proto";
-message Other { message Inner { int64 id = 1; } }
+message Other { map<string, string> first = 1; message Inner { int64 id = 1; } }
 message Order {
   enum State { NEW = 0; PAID = 1; }
   sint64 id = 1; optional string note = 2; State state = 3; repeated Item items = 4; map<int32, bool> flags = 5;
@@ -159,6 +159,12 @@ def test_protobuf_files(project: Project, orders: list[Any], schema: str) -> Non
     script = f"""CREATE TABLE t {COLUMNS} WITH (path = 'a.bin', format = 'protobuf', schema_file = '{schema}' {{}});
         SELECT * FROM t"""
     assert project.batch(script.format(", message = 'Order'")).rows == EXPECTED
+    described = project.batch(
+        script.format(", message = 'Order'")
+        .replace(COLUMNS, "")
+        .replace("SELECT * FROM", "DESCRIBE")
+    ).rows
+    assert [it["type"] for it in described][-3:] == ["MAP(INT, BOOLEAN)", "TIMESTAMPTZ", "DOUBLE"]
     assert "shop.Other, shop.Order" in project.batch(script.format(""), code=2).err
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import signal
+import socket
 import struct
 import time
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ import nkeys
 import pytest
 
 from harness import Project, jsonl, until
-from peers.base import Start, message
+from peers.base import PASSWORD, Start, message
 from peers.kinesis import Kinesis
 from peers.mqtt import Mosquitto, Mosquitto3
 from peers.nats import Nats
@@ -243,3 +244,80 @@ def test_kinesis_is_read_after_its_baseline_through_splits_and_merges(
     expected |= {30: 5, 31: 5}
     project.run(script, "--until-caught-up")
     assert is_current()
+
+
+def test_a_full_spool_and_its_session_outlast_a_rename_and_another_topic(
+    project: Project, start: Start
+) -> None:
+    peer = start(Mosquitto)
+    script = f"""SET checkpoint_interval = '1h'; {peer.declaration()}
+        CREATE TABLE %s (n BIGINT) WITH (connection = 'peer', topic = '%s', max_spool_size = '1kB');
+        CREATE TABLE copy AS SELECT * FROM %s"""
+    project.run(script % ("t", "a", "t"), "--until-caught-up")
+    with project.start(script % ("t", "a", "t")) as running:
+        peer.publish([("a", message(0))])
+        running.until(lambda: [*project.dir.glob(".freshet/checkpoints/.shelves/**/parts/0*")])
+    peer.publish([("a", message(1))])
+    project.run(script % ("t", "b", "t"), "--until-caught-up")
+    project.run(script % ("u", "b", "u"), "--until-caught-up")
+    assert (set(project.column("public.copy", "n")), project.errors("gap")) == ({0, 1}, [])
+
+
+def test_mosquitto_refuses_by_a_code_of_its_own(project: Project, start: Start) -> None:
+    peer = start(Mosquitto)
+    peer.stop()
+    settings = peer.folder / "mosquitto.conf"
+    # Without a limit on its queues, Debian's build hangs up where it would refuse.
+    settings.write_text(
+        settings.read_text().replace("max_queued_messages 0", "message_size_limit 100")
+    )
+    peer.start()
+    project.run(f"""{peer.declaration()} CREATE TABLE t WITH (connection = 'peer', topic = 'a')
+        AS SELECT repeat('x', n) AS x FROM (VALUES (1), (200), (2)) AS v (n)""")
+    assert project.errors("refused") == ["the broker answered: packet too large (0x95)"]
+
+
+def test_jetstream_is_read_past_odd_headers_and_restarts_but_not_made_anew(
+    project: Project, start: Start
+) -> None:
+    peer = start(Nats)
+    name = peer.create()
+    script = peer.declaration() + table(f"stream = '{name}'") + COPY
+    peer.publish(f"{name}.a", [message(0)])
+    with socket.create_connection(("127.0.0.1", peer.port)) as raw, raw.makefile("rb") as answers:
+        head, login = (
+            b"NATS/1.0\r\nK: caf\xe9\r\n\r\n",
+            {"user": "app", "pass": PASSWORD, "headers": True, "verbose": False},
+        )
+        sizes = b"%d %d" % (len(head), len(body := head + message(1)))
+        raw.sendall(
+            b"CONNECT %s\r\nHPUB %s.a %s\r\n%s\r\nPING\r\n"
+            % (json.dumps(login).encode(), name.encode(), sizes, body)
+        )
+        until(lambda: answers.readline() == b"PONG\r\n")
+    peer.publish(f"{name}.a", [message(2)])
+    project.run(script, "--until-caught-up")
+    assert project.column("public.copy", "n") == [0, 1, 2]
+    for most in 100, 200:
+        peer.ask(
+            lambda it, most=most: it.jetstream().update_stream(
+                name=name, subjects=[f"{name}.>"], max_msgs=most
+            )
+        )
+        peer.stop()
+        peer.start()
+    project.run(script, "--until-caught-up")
+    peer.ask(lambda it: it.jetstream().delete_stream(name))
+    peer.ask(lambda it: it.jetstream().add_stream(name=name, subjects=[f"{name}.>"]))
+    peer.publish(f"{name}.a", [message(9)] * 5)
+    assert "made anew" in project.run(script, "--until-caught-up", code=1).err
+
+
+def test_a_subscriber_to_everything_disturbs_nothing(project: Project, start: Start) -> None:
+    peer = start(Nats)
+    with project.start(peer.declaration() + table("subject = '>'") + "SELECT * FROM t") as running:
+        running.until(lambda: peer.publish("a", [message(0)], False) or running.rows())
+        project.sql(peer.declaration() + table("subject = 'b'") + "INSERT INTO t VALUES (1)")
+        peer.publish("a", [message(2)], False)
+        running.until(lambda: {"n": 2} in running.rows())
+        assert [it["n"] for it in running.rows() if it["n"]] == [1, 2]

@@ -64,6 +64,7 @@ def test_a_table_that_does_not_fit_is_refused(project: Project, start: Start) ->
 
     assert "doesn't deduplicate" in run("table = 'plain'")
     assert "ReplacingMergeTree" in run("table = 'plain'", "k, max(n) AS n")
+    assert "option `order_by`" in run("table = 'new', order_by = 'n'", "k, max(n) AS n")
     assert "no column `m`" in run("table = 'plain', delivery = 'at_least_once'", "n AS m")
     assert "doesn't exist" in run("table = 'missing', create_table = false")
     elsewhere = peer.declaration().replace("database = 'default'", "database = 'missing'")
@@ -71,3 +72,11 @@ def test_a_table_that_does_not_fit_is_refused(project: Project, start: Start) ->
     run("table = 'plain', delivery = 'at_least_once'", code=0)
     assert peer.sql("SELECT * FROM plain") == [{"k": "a", "n": 1}] * 2
     assert project.errors("refused") == ["column `n` can't be NULL there"]
+    peer.sql(
+        "CREATE TABLE seen (k String) ENGINE = MergeTree ORDER BY k SETTINGS non_replicated_deduplication_window = 9"
+    )
+    peer.sql("CREATE MATERIALIZED VIEW v ENGINE = Memory AS SELECT toInt32(k) AS k FROM seen")
+    project.freshet("pipeline", "drop", "p")
+    for _ in range(2):
+        assert "pushing to view" in run("table = 'seen'", "k", code=1)
+    assert len(peer.sql("SELECT * FROM seen")) <= 3

@@ -254,3 +254,93 @@ def test_a_poll_follows_pages_and_heeds_its_tag(project: Project) -> None:
         assert polled("a") == polled("a") == [1, 2, 2**63 - 1]
         assert (polled("b"), polled("b")) == ([4], [])
         assert "another server" in polled("c", 1)
+
+
+def test_two_statements_write_one_table(project: Project, start: Start) -> None:
+    outlet = (peer := start(Redis)).outlet("stream")
+    project.write("in.json", numbers(range(2)))
+    project.run(f"""{peer.declaration()} CREATE TABLE t (n BIGINT) WITH (connection = 'peer', {outlet.options});
+        INSERT INTO t SELECT n FROM 'in.json'; INSERT INTO t SELECT n + 2 FROM 'in.json'""")
+    assert sorted(outlet.got()) == [*range(4)]
+
+
+def test_a_row_that_failed_a_run_is_offered_again(project: Project) -> None:
+    statuses, taken = [400], []
+
+    def answer(request: Request) -> Reply:
+        if statuses and b"1" in request.body:
+            return statuses.pop(), {}, b""
+        taken.append(json.loads(request.body)["n"])
+        return 200, {}, b""
+
+    project.write("in.json", numbers(range(3)))
+    with listening(answer) as url:
+        script = f"""CREATE CONNECTION c TYPE http WITH (url = '{url}'); SET pipeline.on_error = 'fail';
+            CREATE TABLE t WITH (connection = 'c', batch_format = 'object') AS SELECT * FROM 'in.json'"""
+        project.run(script, code=1)
+        project.run(script)
+    assert set(taken) == {0, 1, 2} and taken.count(1) == 1
+
+
+def test_a_conflict_with_an_earlier_attempt_splits_no_batch(project: Project) -> None:
+    seen: list[Request] = []
+    project.write("in.json", numbers(range(4)))
+    with listening(lambda it: seen.append(it) or ([504, 409, 200][len(seen) - 1], {}, b"")) as url:
+        project.run(f"""CREATE CONNECTION c TYPE http WITH (url = '{url}');
+            CREATE TABLE t WITH (connection = 'c') AS SELECT * FROM 'in.json'""")
+    assert [(it.headers["idempotency-key"], it.body) for it in seen] == [
+        (seen[0].headers["idempotency-key"], seen[0].body)
+    ] * 3
+
+
+def test_events_may_be_oddly_encoded_and_a_query_ends_with_them(project: Project) -> None:
+    body = b"\xef\xbb\xbfdata: a\n\ndata: \xff\n\n: note\nevent: e\ndata: b\ndata: c\n\n"
+    with listening(lambda _: (200, {"content-type": "text/event-stream"}, body)) as url:
+        rows = project.batch(f"""CREATE CONNECTION c TYPE http WITH (url = '{url}');
+            CREATE TABLE t WITH (connection = 'c', mode = 'sse'); SELECT * FROM t""").rows
+    assert [it["value"] for it in rows] == ["a", "\ufffd", "b\nc"]
+
+
+def test_a_run_that_waits_for_its_sink_notices_that_it_is_fenced(
+    project: Project, start: Start
+) -> None:
+    outlet = (peer := start(Service)).outlet(None)
+    project.write("in.json", numbers(range(8)))
+    script = f"""{QUICK} {peer.declaration()} {ROWS}
+        CREATE TABLE t WITH (connection = 'peer', {outlet.options}) AS SELECT * FROM rows"""
+    peer.relay.is_down = True
+    with project.start(script) as old:
+        old.until(lambda: "trying again" in old.err.read_text())
+        with project.start(script) as new:
+            assert "fenced" in old.wait().err
+            peer.relay.is_down = False
+            new.until(lambda: outlet.got() == [*range(8)])
+
+
+def test_where_a_source_began_outlasts_an_early_crash(project: Project, start: Start) -> None:
+    stream, channel = (peer := start(Redis)).feed("stream"), peer.feed("channel")
+    script = f"""SET checkpoint_interval = '1h'; {peer.declaration()}
+        CREATE TABLE a (n BIGINT) WITH (connection = 'peer', {stream.options}, start = 'latest');
+        CREATE TABLE b (n BIGINT) WITH (connection = 'peer', {channel.options});
+        CREATE TABLE copy AS SELECT * FROM a UNION ALL SELECT * FROM b"""
+    with project.start(script) as running:
+        running.until(lambda: [*project.dir.glob(".freshet/checkpoints/p/manifests/*2.json")])
+    stream.put([1, 2])
+    project.run(script, "--until-caught-up")
+    assert (project.column("public.copy", "n"), len(project.errors("gap"))) == ([1, 2], 1)
+
+
+def test_edits_that_point_elsewhere(project: Project, start: Start) -> None:
+    peer = start(Redis)
+    for stream, n in ("b", 1), ("a", 2), ("b", 3):
+        peer.client.xadd(stream, {"n": n})
+    script = f"""{peer.declaration()} CREATE TABLE t (n BIGINT) WITH (connection = 'peer', stream = '%s');
+        CREATE TABLE o WITH (connection = 'peer', key_prefix = '%s') AS SELECT n, count(*) AS c FROM t GROUP BY n"""
+    for stream in "ab":
+        project.run(script % (stream, "k"), "--until-caught-up")
+    assert sorted(peer.client.keys("k*")) == ["k1", "k2", "k3"]
+    assert "--reset" in project.run(script % ("b", "other"), "--until-caught-up", code=2).err
+    assert (
+        "will see rows again"
+        in project.run(script % ("b", "other"), "--until-caught-up", "--reset").err
+    )

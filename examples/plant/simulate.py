@@ -10,7 +10,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from asyncua import Server
+from asyncua.server.server import Server
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 

@@ -4,6 +4,7 @@ import base64
 import json
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,7 +31,8 @@ class Kinesis(Peer):
         return boto3.client(service, "eu-west-1", endpoint_url=self.url, **keys)
 
     def command(self) -> list[Any]:
-        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.own_port)]
+        server = Path(__file__).with_name("moto_server.py")
+        return [sys.executable, "-P", server, "-H", "127.0.0.1", "-p", str(self.own_port)]
 
     def launch_options(self) -> dict[str, Any]:
         return {}

@@ -101,8 +101,10 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
                         .open(&folder.to_string_lossy())
                         .map(|it| Checkpoints::new(it.child(name)))
                 };
-                save_latest(&open(checkpoints)?, &open(&stage.join(within))?).await?;
-                done.push(checkpoints.join(name));
+                let shelves = [checkpoints.to_owned(), stage.join(within)]
+                    .map(|it| it.join(Checkpoints::SHELVES).join(name));
+                save_latest(&open(checkpoints)?, &open(&stage.join(within))?, &shelves).await?;
+                done.extend([checkpoints.join(name), shelves[0].clone()]);
             }
         }
         for database in [DATABASE, CATALOG] {
@@ -127,9 +129,22 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
     freshet.wait(copy_sqlite(&data_dir.join(CATALOG), &stage.join(CATALOG), link_all))
 }
 
-async fn save_latest(from: &Checkpoints, to: &Checkpoints) -> Result<()> {
+/// With its shelves, which the next checkpoint's commits would change.
+async fn save_latest(
+    from: &Checkpoints,
+    to: &Checkpoints,
+    [shelves, staged]: &[PathBuf; 2],
+) -> Result<()> {
     for _ in 0..MAX_ATTEMPTS {
         let Some(latest) = from.latest().await? else { return Ok(()) };
+        let has_shelves = shelves.is_dir();
+        if has_shelves {
+            fs::remove_dir_all(staged).or_else(unless_gone)?;
+            link(shelves, staged, &[], false)?;
+        }
+        if has_shelves && from.last_sequence().await? != Some(latest.sequence) {
+            continue;
+        }
         match from.save_to(&latest, to).await {
             Err(_) if from.last_sequence().await? != Some(latest.sequence) => to.erase().await?,
             saved => return saved,

@@ -43,6 +43,12 @@ pub trait Sink: Send + Sync {
         None
     }
 
+    /// Set if it sends to another system, which keeps what it has been sent whatever becomes of the pipeline: where
+    /// to. Each statement that writes there then has a sink of its own.
+    fn destination(&self) -> Option<String> {
+        None
+    }
+
     /// Refuses changes that this sink can't apply. Asked while planning.
     fn accepts(&self, changes: &Changes) -> Result<()> {
         match changes {

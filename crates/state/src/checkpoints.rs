@@ -23,6 +23,9 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
+    /// The folder, beside all pipelines' checkpoints, that has their shelves.
+    pub const SHELVES: &str = ".shelves";
+
     pub fn new(store: Store) -> Self {
         Self {
             manifests: store.child("manifests"),
@@ -150,7 +153,7 @@ impl Checkpoints {
     /// The folder of its shelves. It lies apart, so that a backup takes it whole, after the checkpoint.
     pub fn shelves(&self) -> Store {
         let mut parts = Vec::from_iter(self.store.root().parts());
-        parts.insert(parts.len().saturating_sub(1), ".shelves".into());
+        parts.insert(parts.len().saturating_sub(1), Self::SHELVES.into());
         self.store.at(parts.into_iter().collect())
     }
 

@@ -12,13 +12,14 @@ use serde::de::DeserializeOwned;
 use crate::options::ConnectionOptions;
 
 /// The codes of `ErrorCodes.cpp` for a value that can't be parsed, doesn't fit, or breaks a constraint.
-const OF_A_ROW: [u32; 22] = [
-    6, 25, 26, 27, 33, 38, 41, 69, 70, 72, 117, 128, 130, 131, 321, 349, 376, 407, 467, 469, 675,
-    691,
+const OF_A_ROW: &[u32] = &[
+    6, 25, 26, 27, 33, 38, 41, 69, 70, 72, 117, 128, 130, 131, 321, 349, 376, 407, 441, 467, 469,
+    675, 676, 691,
 ];
 /// Those for timeouts, a server that is too busy or full, and replicas or a Keeper that are away.
-const PASSING: [u32; 20] = [
-    3, 32, 159, 202, 203, 209, 210, 225, 236, 241, 242, 243, 252, 279, 285, 286, 319, 394, 439, 999,
+const PASSING: &[u32] = &[
+    3, 32, 159, 201, 202, 203, 209, 210, 225, 236, 241, 242, 243, 244, 252, 254, 265, 279, 285,
+    286, 289, 319, 394, 439, 499, 574, 667, 733, 745, 999,
 ];
 
 #[derive(Clone)]
@@ -106,6 +107,10 @@ impl Client {
         {
             None if reply.status.is_success() => return Ok(reply),
             None => return Err(self.web.error(&reply)),
+            // The table itself has taken the rows, so their halves would be repeats.
+            Some(code) if text.contains("while pushing to view") && !PASSING.contains(&code) => {
+                ErrorKind::Failed
+            }
             Some(code)
                 if OF_A_ROW.contains(&code)
                     || text.contains("Too many partitions for single INSERT") =>

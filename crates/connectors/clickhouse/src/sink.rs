@@ -31,6 +31,11 @@ struct Inserter {
 }
 
 impl Inserts {
+    fn key(&self, changes: &Changes) -> Option<Vec<&str>> {
+        let Changes::Keyed(key) = changes else { return None };
+        Some(key.iter().map(|it| self.columns.field(*it).name().as_str()).collect())
+    }
+
     /// Rows that change are replaced by their key, so a repeat does them no harm.
     async fn check_repeats(&self, client: &Client, table: &Table) -> Result<()> {
         let error = match client.is_modern() {
@@ -43,7 +48,7 @@ impl Inserts {
             false => return Ok(()),
         };
         let alter = format!(
-            "ALTER TABLE {} MODIFY SETTING non_replicated_deduplication_window = 1000",
+            "ALTER TABLE {} MODIFY SETTING non_replicated_deduplication_window = 10000",
             name(&self.options.table)
         );
         Err(Error::invalid(error).with_help(format!(
@@ -82,6 +87,8 @@ impl Destination for Inserts {
     }
 
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>> {
+        self.key(changes)
+            .map_or(Ok(()), |it| table::check_options(&self.options, &self.columns, &it))?;
         match changes {
             Changes::Unkeyed => {
                 Err(Error::invalid("the query's rows change, and have no key to replace them by")
@@ -97,12 +104,7 @@ impl Destination for Inserts {
     async fn connect(&self, _: &str, changes: &Changes) -> Result<Box<dyn Link>> {
         let (client, own, columns) =
             (self.server.connect().await?, &self.options.table, self.columns.clone());
-        let key = match changes {
-            Changes::Keyed(key) => {
-                Some(key.iter().map(|it| columns.field(*it).name().as_str()).collect_vec())
-            }
-            _ => None,
-        };
+        let key = self.key(changes);
         let mut table = Table::find(&client, own).await?;
         if table.is_none() && self.options.create_table != Some(false) {
             table::create(&client, &self.options, &columns, key.as_deref()).await?;
@@ -160,6 +162,8 @@ impl Link for Inserter {
             // It would go by the rows alone, and drop new ones that are equal to old ones.
             false => settings.push(("insert_deduplicate", "0")),
         }
+        settings
+            .extend((self.client.version >= (26, 2)).then_some(("deduplicate_insert", "enable")));
         self.client.post(&settings, body).await.map(|_| verdicts)
     }
 }

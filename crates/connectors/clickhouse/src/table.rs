@@ -5,6 +5,7 @@
 
 use arrow::datatypes::{DataType, Field, Schema};
 use freshet_core::{Error, Result};
+use freshet_messages::refuse;
 use itertools::Itertools;
 use serde::Deserialize;
 
@@ -12,8 +13,10 @@ use crate::client::{Client, literal, name};
 use crate::options::TableOptions;
 use crate::rows::IS_DELETED;
 
-/// How many inserts a table that is created remembers.
-const WINDOW: u32 = 1000;
+/// How many blocks a table that is created remembers. An insert has one for each partition.
+const WINDOW: u32 = 10_000;
+/// And a replicated one, for how long: a week.
+const WINDOW_SECONDS: u32 = 604_800;
 
 #[derive(Deserialize)]
 pub struct Table {
@@ -71,6 +74,27 @@ fn type_of(field: &Field, is_nullable: bool, is_modern: bool) -> Result<String> 
     Ok(if is_nullable { format!("Nullable({plain})") } else { plain })
 }
 
+/// Refuses options by which a table would be created that can't replace rows by their `key`.
+pub fn check_options(options: &TableOptions, columns: &Schema, key: &[&str]) -> Result<()> {
+    let TableOptions { engine, order_by, partition_by, .. } = options;
+    let mut others =
+        columns.fields().iter().map(|it| it.name().as_str()).filter(|it| !key.contains(it));
+    refuse([
+        (
+            engine.as_ref().is_some_and(|it| !it.contains("ReplacingMergeTree")),
+            "option `engine`: rows that change need a ReplacingMergeTree",
+        ),
+        (
+            order_by.as_ref().is_some_and(|own| !key.iter().all(|it| mentions(own, it))),
+            "option `order_by`: it must have the key of the query's rows",
+        ),
+        (
+            partition_by.as_ref().is_some_and(|own| others.any(|it| mentions(own, it))),
+            "option `partition_by`: it may have only the key of the query's rows",
+        ),
+    ])
+}
+
 /// `key` is set if rows change.
 pub async fn create(
     client: &Client,
@@ -126,7 +150,7 @@ pub async fn create(
     statement.extend(ttl.iter().map(|it| format!(" TTL {it}")));
     if is_tree && is_modern {
         statement += &format!(
-            " SETTINGS non_replicated_deduplication_window = {WINDOW}, allow_nullable_key = 1"
+            " SETTINGS non_replicated_deduplication_window = {WINDOW}, replicated_deduplication_window_seconds = {WINDOW_SECONDS}, allow_nullable_key = 1"
         );
     }
     client.post(&[], statement.into()).await.map(drop).map_err(|it| it.context("creating it"))

@@ -105,7 +105,7 @@ impl Files {
         let place = LazyPlace { open, path: path.clone(), place: Mutex::default() };
         let stated = format.or_else(|| Format::of_path(&path));
         let found = match (stated, &request.columns) {
-            (Some(_), Some(_)) => Vec::new(),
+            (Some(_), Some(_)) | (Some(Format::Protobuf | Format::Raw), _) => Vec::new(),
             _ => place.get()?.find(follow)?,
         };
         let format = stated.map_or_else(|| format_of(&path, &found), Ok)?;
@@ -117,6 +117,7 @@ impl Files {
                 return Err(Error::invalid("raw files have one column, which takes each line"));
             }
             Some(columns) => columns.clone(),
+            None if let Some(message) = &text.message => Schema::new(message.columns()?).into(),
             None if format == Format::Raw => {
                 Schema::new(vec![Field::new("value", DataType::Utf8, true)]).into()
             }

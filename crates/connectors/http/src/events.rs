@@ -1,7 +1,8 @@
 //! Server-sent events as a feed. The cursor is the last event's id.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use eventsource_stream::{Event, EventStreamError, Eventsource};
@@ -13,6 +14,9 @@ use futures::{StreamExt, stream};
 use crate::service::{Endpoint, failure};
 
 const MAX_EVENT_BYTES: usize = 16 << 20;
+
+/// Before it asks a server again that has ended its reply.
+const PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Events(pub Endpoint);
 
@@ -53,20 +57,35 @@ impl Feed for Events {
         intake.connected(last.is_some()).await?;
         // The bytes of the event that is being read, but for those of the lines that keep the connection alive.
         let pending = Arc::new(AtomicUsize::new(0));
-        let chunks = stream::try_unfold(
-            (response, web, pending.clone()),
-            |(mut response, web, pending)| async move {
+        let state =
+            (response, encoding_rs::UTF_8.new_decoder_with_bom_removal(), web, pending.clone());
+        let chunks =
+            stream::try_unfold(state, |(mut response, mut decoder, web, pending)| async move {
                 let Some(chunk) = web.chunk(&mut response).await? else { return Ok(None) };
+                // The parser takes neither a byte-order mark nor what isn't UTF-8.
+                let mut text = String::with_capacity(
+                    decoder.max_utf8_buffer_length(chunk.len()).unwrap_or_default(),
+                );
+                _ = decoder.decode_to_string(&chunk, &mut text, false);
                 match pending
                     .fetch_add(if chunk.starts_with(b":") { 0 } else { chunk.len() }, Relaxed)
                 {
-                    ..MAX_EVENT_BYTES => Ok(Some((chunk, (response, web, pending)))),
+                    ..MAX_EVENT_BYTES => Ok(Some((text, (response, decoder, web, pending)))),
                     _ => Err(Error::failed("an event is larger than 16MiB")),
                 }
-            },
-        );
-        let mut events = chunks.eventsource().boxed();
-        let take = |intake: &mut Intake, event: Result<Event, EventStreamError<Error>>| {
+            });
+        let mut events = chunks
+            .eventsource()
+            .map(Some)
+            .chain(stream::iter([None]))
+            .chain(stream::pending())
+            .boxed();
+        let has_ended = AtomicBool::new(false);
+        let take = |intake: &mut Intake, event: Option<Result<Event, EventStreamError<Error>>>| {
+            let Some(event) = event else {
+                has_ended.store(true, Relaxed);
+                return Ok(());
+            };
             let Event { event, data, id, .. } = event.map_err(|error| match error {
                 EventStreamError::Transport(error) => error,
                 _ => Error::unavailable("the events are garbled"),
@@ -84,8 +103,15 @@ impl Feed for Events {
         };
         loop {
             intake.wait_for_room().await?;
-            if intake.gather(&mut events, take).await? == 0 || intake.follows() {
+            if intake.gather(&mut events, take).await? == 0
+                || intake.follows()
+                || has_ended.load(Relaxed)
+            {
                 intake.caught_up().await?;
+            }
+            if has_ended.load(Relaxed) {
+                tokio::time::sleep(PAUSE).await;
+                return Err(Error::unavailable("the server has ended its reply"));
             }
         }
     }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
-use freshet_messages::web::{Method, Reply, StatusCode, Url, header};
+use freshet_messages::web::{Method, Reply, StatusCode, Url, Web, header};
 use freshet_messages::{Feed, Intake, Keeping, Message, MessageFormat, Metadata, Payload, refuse};
 use serde_json::value::RawValue;
 
@@ -28,10 +29,12 @@ fn next_page(reply: &Reply, url: &Url) -> Result<Option<Url>> {
         .filter_map(|it| it.to_str().ok())
         .flat_map(|it| it.split('<'));
     let is_next = |parameters: &str| {
-        let relations =
-            parameters.split([';', ',']).filter_map(|it| it.trim().strip_prefix("rel="));
+        let relations = parameters
+            .split([';', ','])
+            .filter_map(|it| it.split_once('='))
+            .filter(|it| it.0.trim().eq_ignore_ascii_case("rel"));
         relations
-            .flat_map(|it| it.trim_matches('"').split(' '))
+            .flat_map(|it| it.1.trim().trim_matches('"').split(' '))
             .any(|it| it.eq_ignore_ascii_case("next"))
     };
     let next = links.filter_map(|it| it.split_once('>')).find(|it| is_next(it.1));
@@ -59,6 +62,17 @@ fn at<'a>(document: &'a RawValue, pointer: &str) -> Option<&'a RawValue> {
             }
         }
     })
+}
+
+/// Unless it still has the `known` tag.
+async fn page(web: &Web, url: &Url, known: Option<&str>) -> Result<Reply> {
+    let request = known.iter().fold(web.request(Method::GET, url.clone()), |it, tag| {
+        it.header(header::IF_NONE_MATCH, *tag)
+    });
+    match web.ask(request).await? {
+        reply if reply.status.is_success() || reply.status == StatusCode::NOT_MODIFIED => Ok(reply),
+        reply => Err(failure(web, &reply).await),
+    }
 }
 
 impl Poll {
@@ -129,14 +143,14 @@ impl Feed for Poll {
             let (mut url, mut pages) = (Some(first.clone()), 0);
             while let Some(own) = url.take() {
                 let known = intake.cursor().filter(|it| pages == 0 && !it.is_empty());
-                let request =
-                    known.iter().fold(web.request(Method::GET, own.clone()), |it, tag| {
-                        it.header(header::IF_NONE_MATCH, &**tag)
-                    });
-                let reply = web.ask(request).await?;
-                if !reply.status.is_success() && reply.status != StatusCode::NOT_MODIFIED {
-                    return Err(failure(&web, &reply).await);
-                } else if !std::mem::replace(&mut is_told, true) {
+                // To begin again would repeat the pages before it.
+                let ask = || page(&web, &own, known.as_deref());
+                let reply = if pages == 0 {
+                    ask().await
+                } else {
+                    retry("get a poll's next page", ask).await
+                }?;
+                if !std::mem::replace(&mut is_told, true) {
                     intake.connected(false).await?;
                 }
                 if reply.status == StatusCode::NOT_MODIFIED {

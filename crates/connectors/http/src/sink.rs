@@ -19,6 +19,9 @@ use tokio::time::Instant;
 use crate::options::{Framing, Verb};
 use crate::service::Endpoint;
 
+/// So many times the connection's timeout.
+const DOUBT: u32 = 3;
+
 #[derive(Clone)]
 pub struct Requests {
     endpoint: Endpoint,
@@ -28,6 +31,8 @@ pub struct Requests {
     framing: Framing,
     /// No request begins before this, on any link.
     not_before: Arc<Mutex<Instant>>,
+    /// Until then, a conflict may be with an earlier attempt that the service is still working on.
+    doubt: Arc<Mutex<Instant>>,
 }
 
 /// Writes only one column.
@@ -53,6 +58,7 @@ impl Requests {
                 "option `batch_format`: raw values make no array",
             ),
         ])?;
+        let doubt = Instant::now() + DOUBT * endpoint.service.net.timeout;
         let column = own
             .body_column
             .as_ref()
@@ -69,7 +75,14 @@ impl Requests {
                 own.batch_format.unwrap_or(if is_raw { Framing::Lines } else { Framing::Array }),
             ),
         };
-        Ok(Self { endpoint, encoder, column, framing, not_before: Arc::new(Instant::now().into()) })
+        Ok(Self {
+            endpoint,
+            encoder,
+            column,
+            framing,
+            not_before: Arc::new(Instant::now().into()),
+            doubt: Arc::new(doubt.into()),
+        })
     }
 }
 
@@ -146,7 +159,11 @@ impl Link for Sender {
                     .header(header::CONTENT_TYPE, own.content_type.as_deref().unwrap_or(kind))
                     .body(body),
             )
-            .await?;
+            .await;
+        if !reply.as_ref().is_ok_and(|it| it.status.as_u16() < 500) {
+            *self.to.doubt.lock() = Instant::now() + DOUBT * self.web.net.timeout;
+        }
+        let reply = reply?;
         if reply.status.is_success() {
             return Ok(Vec::new());
         }
@@ -154,6 +171,9 @@ impl Link for Sender {
         *not_before = (Instant::now() + reply.retry_after().unwrap_or_default()).max(*not_before);
         Err(match reply.status.as_u16() {
             403 | 409 | 413 if reply.retry_after().is_some() => {
+                error.with_kind(ErrorKind::Unavailable)
+            }
+            409 if Instant::now() < *self.to.doubt.lock() => {
                 error.with_kind(ErrorKind::Unavailable)
             }
             400 | 409 | 413 | 422 => error.with_kind(ErrorKind::Data),

@@ -9,7 +9,7 @@ use freshet_core::options::Options;
 use freshet_core::sink::{Changes, Commit, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest};
 use freshet_core::{Error, Result};
 use freshet_log::Records;
-use freshet_messages::{MessageFormat, Payload, unseal};
+use freshet_messages::{Composer, MessageFormat, Payload, unseal};
 use freshet_streams::{Delivery, Encoder};
 use parking_lot::Mutex;
 
@@ -102,11 +102,13 @@ impl Sink for TopicSink {
         )
     }
 
+    fn destination(&self) -> Option<String> {
+        Some(self.to.topic.clone())
+    }
+
     fn accepts(&self, changes: &Changes) -> Result<()> {
-        self.encoder.keyed_like(changes).takes(changes).then_some(()).ok_or_else(|| {
-            Error::invalid("the query's rows change, and no key of the records tells them apart")
-                .with_help("leave `key` out; or set `format = 'debezium_json'`, or select from `changes(…)`")
-        })
+        let fix = "name the columns that tell its rows apart in `key`; or set `format = 'debezium_json'`, or ";
+        <dyn Composer>::of(self.encoder.keyed_like(changes), changes, fix).map(drop)
     }
 
     fn attach(&self, name: &str, shelf: Arc<dyn Shelf>) {

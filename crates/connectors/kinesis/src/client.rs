@@ -22,6 +22,7 @@ pub struct Account {
 pub struct Client {
     web: Web,
     signer: Signer,
+    has_fixed_token: bool,
     stream: String,
 }
 
@@ -58,7 +59,12 @@ impl Account {
             &Secret::new(url),
             Login { signs: true, allow_http: own.allow_http, ..Login::default() },
         )?;
-        Ok(Client { web, signer, stream: stream.into() })
+        Ok(Client {
+            web,
+            signer,
+            has_fixed_token: own.session_token.is_some(),
+            stream: stream.into(),
+        })
     }
 
     pub fn folder(&self, url: &str) -> Result<Store> {
@@ -119,6 +125,7 @@ impl Client {
             "ProvisionedThroughputExceeded" | "LimitExceeded" | "Throttling" | "KMSThrottling" => {
                 error.with_kind(ErrorKind::Unavailable).because(Cause::Overloaded)
             }
+            "ExpiredToken" if self.has_fixed_token => error,
             "ExpiredIterator" | "ExpiredNextToken" | "ExpiredToken" | "ResourceInUse" => {
                 error.with_kind(ErrorKind::Unavailable)
             }

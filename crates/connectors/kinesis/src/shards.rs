@@ -13,6 +13,7 @@ use freshet_core::{Cause, Error, Result};
 use freshet_messages::{
     Feed, Intake, Keeping, Lane, Message, Metadata, Millis, Resuming, Start, fact, refuse,
 };
+use md5::{Digest, Md5};
 use prost::Message as _;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -46,8 +47,9 @@ struct Cursor {
     /// All that arrived before this has been read, or isn't wanted.
     since: Option<Millis>,
     /// Without a sequence number, it begins at `since`, and not at the oldest record.
-    #[serde(default)]
     is_timed: bool,
+    /// `since` is only the user's wish, which may lie before the oldest record.
+    is_wish: bool,
 }
 
 #[derive(Deserialize)]
@@ -98,7 +100,8 @@ impl Record {
         (self.approximate_arrival_timestamp * 1000.0).round() as Millis
     }
 
-    fn push(&self, shard: &str, intake: &mut Intake) -> Result<()> {
+    /// At a `time` that is no earlier than that of the record before it, as its own may be.
+    fn push(&self, shard: &str, time: Millis, intake: &mut Intake) -> Result<()> {
         let data = BASE64_STANDARD.decode(&self.data).map_err(Error::failed)?;
         let mut push = |key: Option<&String>, value: &[u8]| {
             let (id, key) = (Some(self.sequence_number.as_str()), key.map(String::as_bytes));
@@ -107,13 +110,14 @@ impl Record {
                 id,
                 key,
                 value: Some(value),
-                time: Some(self.arrival()),
+                time: Some(time),
                 ..Message::default()
             });
         };
-        match data
-            .strip_prefix(AGGREGATE)
-            .and_then(|it| Aggregate::decode(it.split_last_chunk::<16>()?.0).ok())
+        let packed = data.strip_prefix(AGGREGATE).and_then(<[u8]>::split_last_chunk::<16>);
+        match packed
+            .filter(|it| Md5::digest(it.0)[..] == *it.1)
+            .and_then(|it| Aggregate::decode(it.0).ok())
         {
             Some(all) => {
                 all.records.iter().for_each(|it| push(all.keys.get(it.key as usize), &it.data))
@@ -165,6 +169,26 @@ impl Shards {
         }
     }
 
+    async fn check_expiry(
+        &self,
+        shard: &str,
+        cursor: &mut Cursor,
+        intake: &mut Intake,
+    ) -> Result<()> {
+        if let Some(since) = cursor.since
+            && !cursor.is_wish
+            && self.has_expired(cursor.since).await?
+        {
+            intake.gap(format!(
+                "records of {shard} after {}Z may have expired before they were read",
+                time::display(since * 1000)
+            ))?;
+            *cursor = Cursor::default();
+            intake.move_to(&cursor.text());
+        }
+        Ok(())
+    }
+
     async fn iterator(&self, shard: &str, cursor: &Cursor) -> Result<String> {
         let mut request = match cursor {
             Cursor { after: Some(number), .. } => {
@@ -176,7 +200,18 @@ impl Shards {
             _ => json!({"ShardIteratorType": "TRIM_HORIZON"}),
         };
         request["ShardId"] = shard.into();
-        let reply: Value = self.client()?.of_stream("GetShardIterator", request).await?;
+        let reply: Value = loop {
+            match self.client()?.of_stream("GetShardIterator", request.clone()).await {
+                // This machine's clock is ahead, or the start is yet to come.
+                Err(error)
+                    if error.to_string().contains("currentTimestampInMillis")
+                        && cursor.since.is_some_and(|it| (it - now()).abs() < SILENCE) =>
+                {
+                    tokio::time::sleep(PACE).await
+                }
+                reply => break reply?,
+            }
+        };
         reply["ShardIterator"]
             .as_str()
             .map(String::from)
@@ -213,7 +248,15 @@ impl Feed for Shards {
             Start::At(time) if is_first => Some(time),
             _ => None,
         };
-        let cursor = since.map(|_| Cursor { after: None, since, is_timed: true }.text());
+        let cursor = since.map(|_| {
+            Cursor {
+                after: None,
+                since,
+                is_timed: true,
+                is_wish: matches!(self.start, Start::At(_)),
+            }
+            .text()
+        });
         let mut lanes = Vec::from_iter(
             self.options.baseline.as_ref().map(|_| Lane { name: BASELINE.into(), cursor: None }),
         );
@@ -237,15 +280,7 @@ impl Feed for Shards {
         }
         let mut cursor: Cursor =
             intake.cursor().and_then(|it| serde_json::from_str(&it).ok()).unwrap_or_default();
-        // A start that lies before the oldest record is no loss.
-        if !(cursor.is_timed && cursor.after.is_none()) && self.has_expired(cursor.since).await? {
-            intake.gap(format!(
-                "the records of {shard} after {}Z may have expired before they were read",
-                time::display(cursor.since.unwrap_or(0) * 1000)
-            ))?;
-            cursor = Cursor::default();
-            intake.move_to(&cursor.text());
-        }
+        self.check_expiry(&shard, &mut cursor, intake).await?;
         let (mut iterator, began) = (Some(self.iterator(&shard, &cursor).await?), now());
         intake.connected(true).await?;
         while let Some(own) = &iterator {
@@ -258,21 +293,24 @@ impl Feed for Shards {
                     }
                     page => page?,
                 };
-            page.records.iter().try_for_each(|it| it.push(&shard, intake))?;
+            self.check_expiry(&shard, &mut cursor, intake).await?;
+            let mut time = cursor.since.filter(|_| cursor.after.is_some()).unwrap_or(0);
+            for record in &page.records {
+                time = time.max(record.arrival());
+                record.push(&shard, time, intake)?;
+            }
             // A page may be empty though more follows.
             let (behind, last) =
                 (page.millis_behind_latest.unwrap_or(0.0) as Millis, page.records.last());
             if let Some(last) = last {
                 cursor = Cursor {
                     after: Some(last.sequence_number.clone()),
-                    since: Some(last.arrival()),
-                    is_timed: false,
+                    since: Some(time),
+                    ..Cursor::default()
                 };
             } else if behind == 0 && cursor.since.is_none_or(|it| asked_at - it > SILENCE) {
-                cursor = Cursor {
-                    since: Some(asked_at - if cursor.is_timed { SILENCE / 2 } else { 0 }),
-                    ..cursor
-                };
+                // With room for a clock that is ahead of the server's.
+                cursor = Cursor { since: Some(asked_at - SILENCE / 2), is_wish: false, ..cursor };
             }
             intake.move_to(&cursor.text());
             intake.flush().await?;

@@ -63,6 +63,13 @@ impl Destination for Stream {
     async fn connect(&self, _: &str, changes: &Changes) -> Result<Box<dyn Link>> {
         let client = self.account.client(&self.options.stream)?;
         let summary: Value = client.of_stream("DescribeStreamSummary", json!({})).await?;
+        let is_keyed = self.options.key.is_some() || *changes != Changes::Appends;
+        let ignores_keys =
+            summary["StreamDescriptionSummary"]["RecordDistributionStrategy"] == "AUTO";
+        refuse([(
+            is_keyed && ignores_keys,
+            "the stream ignores partition keys, so it keeps no key's records together",
+        )])?;
         let kib =
             summary["StreamDescriptionSummary"]["MaxRecordSizeInKiB"].as_u64().unwrap_or(1024);
         Ok(Box::new(Putter {

@@ -11,7 +11,7 @@ pub mod net;
 mod outbox;
 mod payload;
 mod registry;
-mod sealed;
+mod shelved;
 pub mod web;
 
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub use crate::outbox::{
 };
 pub use crate::payload::{MessageFormat, Payload};
 pub use crate::registry::{Registry, RegistryOptions};
-pub use crate::sealed::{seal, unseal};
+pub use crate::shelved::{seal, unseal};
 
 /// A connector that has no state of its own.
 pub struct Kind {

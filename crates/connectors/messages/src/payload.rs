@@ -93,7 +93,11 @@ impl Payload {
                 Some(Arc::new(schema) as Arc<dyn Transcoder>)
             }
             (Some(file), _) => {
-                Some(Arc::new(protobuf::Message::of_file(file, self.message.as_deref(), around)?))
+                let message = protobuf::Message::of_file(file, self.message.as_deref(), around)?;
+                if table.columns.is_none() {
+                    table.columns = Some(Schema::new(message.columns()?).into());
+                }
+                Some(Arc::new(message))
             }
             (None, Some(registry)) => Some(Arc::new(registry.clone())),
             (None, None) => {
@@ -103,7 +107,7 @@ impl Payload {
         };
         refuse([(
             self.is_binary() && table.columns.is_none(),
-            "the table must declare its columns",
+            "a table with a registry's schemas must declare its columns",
         )])?;
         let Self { timestamp_format, date_format, decimal_format, .. } = self.clone();
         Decoders::new(

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use arrow::datatypes::Fields;
 use bytes::Buf;
@@ -24,6 +25,8 @@ use crate::web::{Login, Method, Web, header};
 const MAX_REFERENCES: usize = 1000;
 /// Past so many, all are forgotten, and fetched again as they are needed.
 const MAX_KEPT: usize = 10_000;
+/// How long an id stays unknown. A registry's replica may lag.
+const DOUBT: Duration = Duration::from_secs(1);
 const SCHEMA_NOT_FOUND: u64 = 40403;
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -43,8 +46,10 @@ struct Inner {
     open: Box<dyn Fn() -> Result<Web> + Send + Sync>,
     web: OnceLock<Result<Web>>,
     /// An id that is unknown, or whose schema can't be read, makes rejects.
-    kept: RwLock<HashMap<u32, Result<Arc<Known>>>>,
+    kept: RwLock<HashMap<u32, Kept>>,
 }
+
+type Kept = (Result<Arc<Known>>, Instant);
 
 enum Known {
     Avro(avro::Schema),
@@ -96,10 +101,10 @@ impl Registry {
     /// It blocks.
     fn ask<T: serde::de::DeserializeOwned>(&self, path: &[&str], body: Option<Value>) -> Result<T> {
         let ask = async |web: &Web| {
-            let request = web.request(
-                if body.is_some() { Method::POST } else { Method::GET },
-                web.below(path.iter().copied()),
-            );
+            let mut url = web.below(path.iter().copied());
+            // A schema that others refer to may have been deleted softly.
+            url.set_query(Some("deleted=true").filter(|_| path.len() == 4).or(web.url.query()));
+            let request = web.request(if body.is_some() { Method::POST } else { Method::GET }, url);
             let request = body.iter().fold(request, |it, body| {
                 it.header(header::CONTENT_TYPE, "application/vnd.schemaregistry.v1+json")
                     .body(body.to_string())
@@ -159,14 +164,16 @@ impl Registry {
     }
 
     fn known(&self, id: u32) -> Result<Arc<Known>> {
-        if let Some(kept) = self.0.kept.read().get(&id) {
+        if let Some((kept, _)) =
+            self.0.kept.read().get(&id).filter(|it| it.0.is_ok() || it.1.elapsed() < DOUBT)
+        {
             return kept.clone();
         }
         let fetched = self.fetch(id).map(Arc::new).map_err(|it| it.context(format!("schema {id}")));
         if fetched.as_ref().err().is_none_or(|it| it.kind() == ErrorKind::Data) {
             let mut kept = self.0.kept.write();
             (kept.len() >= MAX_KEPT).then(|| kept.clear());
-            kept.insert(id, fetched.clone());
+            kept.insert(id, (fetched.clone(), Instant::now()));
         }
         fetched
     }
@@ -192,11 +199,11 @@ impl Registry {
 
 impl Transcoder for Registry {
     fn json(&self, mut record: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        let (Ok(0), Ok(id)) = (record.try_get_u8(), record.try_get_u32()) else {
+        let (Ok(0), Ok(id @ ..=0x7fff_ffff)) = (record.try_get_u8(), record.try_get_u32()) else {
             return Err(Error::data("it doesn't begin with a zero and a schema's id"));
         };
         let proto = match &*self.known(id)? {
-            Known::Avro(schema) => return schema.json(record, out),
+            Known::Avro(schema) => return schema.unframed(record, out),
             Known::Protobuf(proto) => {
                 let mut number = || {
                     prost::encoding::decode_varint(&mut record).ok().map(|it| (it >> 1) as usize)

@@ -49,6 +49,7 @@ impl Web {
             .filter(|it| matches!(it.scheme(), "http" | "https"));
         let mut url =
             url.ok_or_else(|| Error::invalid("the URL must be like 'https://host:port'"))?;
+        let written_url = url.clone();
         let (mut headers, mut hidden, (user, password)) =
             (HeaderMap::new(), Vec::new(), credentials_in(&url));
         let user = login.username.map(|it| secrets.expand(it)).transpose()?.or(user);
@@ -86,7 +87,14 @@ impl Web {
         let has_any = password.is_some()
             || !login.headers.is_empty()
             || login.signs
-            || after_host.is_some_and(|it| it.contains("${"));
+            || !url.username().is_empty()
+            || after_host
+                .unwrap_or(if url.path() == "/" && url.query().is_none() {
+                    ""
+                } else {
+                    written.as_written()
+                })
+                .contains("${");
         let (host, has_tls) =
             (url.host_str().unwrap_or_default().to_owned(), url.scheme() == "https");
         guard_credentials(
@@ -95,9 +103,18 @@ impl Web {
             "use `https://`, or else add `allow_http = true`",
         )?;
         _ = (url.set_username(""), url.set_password(None));
-        hidden.extend(password.into_iter().chain(url.query_pairs().map(|it| it.1.into())));
         hidden.extend(
-            url.path_segments().into_iter().flatten().filter(|it| it.len() > 15).map(String::from),
+            password
+                .or(credentials_in(&written_url).0)
+                .into_iter()
+                .chain(url.query_pairs().map(|it| it.1.into())),
+        );
+        hidden.extend(
+            url.path_segments()
+                .into_iter()
+                .flatten()
+                .filter(|it| it.len() > 15 || !written.as_written().contains(it))
+                .map(String::from),
         );
         hidden.retain(|it| it.len() > 3);
         let mut client = reqwest::Client::builder()
@@ -221,9 +238,8 @@ impl Reply {
     pub fn retry_after(&self) -> Option<Duration> {
         let text = self.header(RETRY_AFTER)?;
         let until = || {
-            SystemTime::from(chrono::DateTime::parse_from_rfc2822(text).ok()?)
-                .duration_since(SystemTime::now())
-                .ok()
+            let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(text).ok()?);
+            Some(date.duration_since(SystemTime::now()).unwrap_or_default())
         };
         Some(text.parse().map(Duration::from_secs).ok().or_else(until)?.min(MAX_RETRY_AFTER))
     }

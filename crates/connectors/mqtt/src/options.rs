@@ -45,7 +45,7 @@ pub struct TableOptions {
     /// To write: have the broker keep each topic's last message.
     #[serde(default)]
     pub retain: bool,
-    /// By default one that is made up, and that a pipeline keeps for as long as it exists. A query never uses it.
+    /// By default one that is made up, and that a pipeline keeps for as long as it exists. A sink adds `-out`, and a query never uses it.
     pub client_id: Option<String>,
     /// In version 5: how long the broker keeps a pipeline's session while that is away. By default, `7d`.
     pub session_expiry: Option<Period>,

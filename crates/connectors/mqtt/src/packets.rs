@@ -1,7 +1,7 @@
 //! The packets of both versions, as one. Of `rumqttc` only the codecs are used: its client loses a QoS 2 exchange
 //! that a restart has cut, and can't wait with an acknowledgement across a reconnection.
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use freshet_core::{Error, Result};
 use rumqttc::mqttbytes::{self as bytes3, v4 as v3};
 use rumqttc::v5::mqttbytes::{self as bytes5, v5};
@@ -16,9 +16,36 @@ pub struct Publish {
     pub id: u16,
     pub qos: u8,
     pub retain: bool,
+    pub is_resent: bool,
     pub topic: String,
     pub payload: Bytes,
     pub properties: Vec<(String, String)>,
+}
+
+impl Publish {
+    pub fn answer(&self) -> Option<Outgoing> {
+        match self.qos {
+            0 => None,
+            1 => Some(Outgoing::Acknowledge(self.id)),
+            _ => Some(Outgoing::Received(self.id)),
+        }
+    }
+}
+
+/// A reason code of version 5, from 0x80 up.
+pub fn reason(code: u8) -> String {
+    let name = match code {
+        0x87 => "not authorized",
+        0x89 => "server busy",
+        0x8b => "server shutting down",
+        0x8e => "session taken over",
+        0x90 => "topic name invalid",
+        0x95 => "packet too large",
+        0x97 => "quota exceeded",
+        0x99 => "payload format invalid",
+        _ => "an error",
+    };
+    format!("{name} ({code:#x})")
 }
 
 /// What a broker grants.
@@ -40,7 +67,7 @@ pub enum Incoming {
     Received(u16),
     Released(u16),
     /// The last answer to a message, with why it was refused, if it was.
-    Settled(u16, Option<v5::PubAckReason>),
+    Settled(u16, Option<u8>),
     Pong,
     Other,
 }
@@ -53,7 +80,11 @@ pub enum Outgoing {
         lasts: Option<u32>,
         login: Option<(String, String)>,
     },
-    Subscribe(Vec<String>, u8),
+    Subscribe {
+        filters: Vec<String>,
+        qos: u8,
+        wants_retained: bool,
+    },
     Unsubscribe(String),
     Publish(Publish),
     Acknowledge(u16),
@@ -93,11 +124,12 @@ fn from_three(packet: v3::Packet) -> Result<Incoming> {
                 other => Err(format!("{other:?}")),
             })))
         }
-        Packet::Publish(v3::Publish { pkid: id, qos, retain, topic, payload, .. }) => {
+        Packet::Publish(v3::Publish { pkid: id, qos, retain, topic, payload, dup: is_resent }) => {
             Incoming::Publish(Publish {
                 id,
                 qos: qos as u8,
                 retain,
+                is_resent,
                 topic,
                 payload,
                 properties: Vec::new(),
@@ -114,7 +146,7 @@ fn from_three(packet: v3::Packet) -> Result<Incoming> {
 }
 
 fn from_five(packet: v5::Packet) -> Result<Incoming> {
-    use v5::{ConnectReturnCode as Code, Packet, PubAckReason as Ack, PubRecReason as Rec};
+    use v5::{ConnectReturnCode as Code, Packet};
     Ok(match packet {
         Packet::ConnAck(v5::ConnAck { code: Code::Success, session_present, properties }) => {
             let own = properties.as_ref();
@@ -145,39 +177,56 @@ fn from_five(packet: v5::Packet) -> Result<Incoming> {
             })))
         }
         Packet::Publish(v5::Publish {
-            pkid: id, qos, retain, topic, payload, properties, ..
+            pkid: id,
+            qos,
+            retain,
+            topic,
+            payload,
+            properties,
+            dup: is_resent,
         }) => {
             let (topic, properties) = (
                 String::from_utf8_lossy(&topic).into(),
                 properties.map_or(Vec::new(), |it| it.user_properties),
             );
-            Incoming::Publish(Publish { id, qos: qos as u8, retain, topic, payload, properties })
+            Incoming::Publish(Publish {
+                id,
+                qos: qos as u8,
+                retain,
+                is_resent,
+                topic,
+                payload,
+                properties,
+            })
         }
-        Packet::PubRec(it) => match it.reason {
-            Rec::Success | Rec::NoMatchingSubscribers => Incoming::Received(it.pkid),
-            Rec::NotAuthorized => Incoming::Settled(it.pkid, Some(Ack::NotAuthorized)),
-            Rec::TopicNameInvalid => Incoming::Settled(it.pkid, Some(Ack::TopicNameInvalid)),
-            Rec::PayloadFormatInvalid => {
-                Incoming::Settled(it.pkid, Some(Ack::PayloadFormatInvalid))
-            }
-            Rec::ImplementationSpecificError => {
-                Incoming::Settled(it.pkid, Some(Ack::ImplementationSpecificError))
-            }
-            _ => Incoming::Settled(it.pkid, Some(Ack::UnspecifiedError)),
-        },
         Packet::PubRel(it) => Incoming::Released(it.pkid),
-        Packet::PubAck(it) => Incoming::Settled(
-            it.pkid,
-            Some(it.reason).filter(|it| !matches!(it, Ack::Success | Ack::NoMatchingSubscribers)),
-        ),
         Packet::PubComp(it) => Incoming::Settled(it.pkid, None),
         Packet::PingResp(_) => Incoming::Pong,
-        Packet::Disconnect(it) => Err(Error::unavailable(format!(
-            "the broker has ended the connection: {:?}",
-            it.reason_code
-        )))?,
         _ => Incoming::Other,
     })
+}
+
+/// Takes an answer to a message off the front, or a farewell. The library knows only some of their reason codes.
+fn by_its_reason(bytes: &mut BytesMut) -> Option<Result<Incoming>> {
+    let (kind @ (0x40 | 0x50 | 0xe0), mut rest) = (*bytes.first()?, &bytes[1..]) else {
+        return None;
+    };
+    let length = prost::decode_length_delimiter(&mut rest).ok()?;
+    let (body, end) = (rest.get(..length)?, bytes.len() - rest.len() + length);
+    let answer = match (kind, body) {
+        (0xe0, _) => Err(Error::unavailable(format!(
+            "the broker has ended the connection: {}",
+            reason(*body.first().unwrap_or(&0))
+        ))),
+        (_, [high, low, code @ 0x80..=0xff, ..]) => {
+            Ok(Incoming::Settled(u16::from_be_bytes([*high, *low]), Some(*code)))
+        }
+        (0x40, [high, low, ..]) => Ok(Incoming::Settled(u16::from_be_bytes([*high, *low]), None)),
+        (_, [high, low, ..]) => Ok(Incoming::Received(u16::from_be_bytes([*high, *low]))),
+        _ => return None,
+    };
+    bytes.advance(end);
+    Some(answer)
 }
 
 impl Version {
@@ -191,6 +240,7 @@ impl Version {
                 Err(bytes3::Error::InsufficientBytes(_)) => Ok(None),
                 read => from_three(read.map_err(|it| garbled(&it))?).map(Some),
             },
+            Version::Five if let Some(answer) = by_its_reason(bytes) => answer.map(Some),
             Version::Five => match v5::Packet::read(bytes, None) {
                 Err(bytes5::Error::InsufficientBytes(_)) => Ok(None),
                 read => from_five(read.map_err(|it| garbled(&it))?).map(Some),
@@ -212,7 +262,7 @@ fn to_three(packet: Outgoing) -> v3::Packet {
                 ..v3::Connect::new(client_id)
             })
         }
-        Outgoing::Subscribe(filters, qos) => Packet::Subscribe(v3::Subscribe {
+        Outgoing::Subscribe { filters, qos, .. } => Packet::Subscribe(v3::Subscribe {
             pkid: 1,
             filters: filters
                 .into_iter()
@@ -258,9 +308,19 @@ fn to_five(packet: Outgoing) -> v5::Packet {
                 login.map(|it| v5::Login::new(it.0, it.1)),
             )
         }
-        Outgoing::Subscribe(filters, qos) => Packet::Subscribe(v5::Subscribe {
+        Outgoing::Subscribe { filters, qos, wants_retained } => Packet::Subscribe(v5::Subscribe {
             pkid: 1,
-            filters: filters.into_iter().map(|it| v5::Filter::new(it, level(qos))).collect(),
+            filters: filters
+                .into_iter()
+                .map(|it| v5::Filter {
+                    retain_forward_rule: if wants_retained {
+                        v5::RetainForwardRule::OnEverySubscribe
+                    } else {
+                        v5::RetainForwardRule::OnNewSubscribe
+                    },
+                    ..v5::Filter::new(it, level(qos))
+                })
+                .collect(),
             properties: None,
         }),
         Outgoing::Unsubscribe(filter) => Packet::Unsubscribe(v5::Unsubscribe {

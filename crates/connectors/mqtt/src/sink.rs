@@ -4,21 +4,25 @@ use std::collections::HashSet;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use freshet_core::Result;
 use freshet_core::sink::Changes;
+use freshet_core::{Error, Result};
 use freshet_messages::{
     Batch, Composer, Destination, Encoder, Letter, Limits, Link, Repeats, Verdict, refuse,
 };
-use rumqttc::v5::mqttbytes::v5::PubAckReason;
 
 use crate::options::{TableOptions, is_text};
-use crate::packets::{Incoming, MAX_PACKET_BYTES, Outgoing, Publish};
+use crate::packets::{Incoming, MAX_PACKET_BYTES, Outgoing, Publish, reason};
 use crate::session::{Broker, Session};
 
 /// Where a broker doesn't say how many it takes at once, Mosquitto's limit holds.
 const IN_FLIGHT: u16 = 20;
 /// The most that a packet takes beside its topic and its payload.
 const OVERHEAD: usize = 10;
+
+/// Past this, Mosquitto cuts the connection.
+const MAX_LEVELS: usize = 200;
+/// The reason codes for an unspecified error, a packet's id that is in use, and a quota.
+const PASSING: [u8; 3] = [0x80, 0x91, 0x97];
 
 pub struct Topic {
     broker: Broker,
@@ -34,7 +38,10 @@ struct Publisher {
 }
 
 fn is_topic(text: &str) -> bool {
-    is_text(text) && rumqttc::valid_topic(text) && !text.starts_with("$SYS")
+    is_text(text)
+        && rumqttc::valid_topic(text)
+        && !text.starts_with("$SYS")
+        && text.split('/').count() <= MAX_LEVELS
 }
 
 impl Topic {
@@ -70,7 +77,10 @@ impl Destination for Topic {
 
     async fn connect(&self, identity: &str, _: &Changes) -> Result<Box<dyn Link>> {
         let TableOptions { client_id, retain, .. } = &self.options;
-        let id = self.broker.net.around.secrets.expand(client_id.as_deref().unwrap_or(identity))?;
+        // A table may be read too, under the same id.
+        let id = client_id.as_ref().map_or(Ok(identity.into()), |it| {
+            self.broker.net.around.secrets.expand(&format!("{it}-out"))
+        })?;
         let (session, qos) = (self.broker.connect(&id, None).await?, self.options.qos());
         refuse([
             (
@@ -116,7 +126,7 @@ impl Publisher {
             retain: self.retain,
             topic: topic.into(),
             payload,
-            properties: Vec::new(),
+            ..Publish::default()
         }))
     }
 }
@@ -147,22 +157,17 @@ impl Link for Publisher {
                     Incoming::Received(id) => {
                         self.session.outgoing.send([Outgoing::Release(id)]).await?
                     }
-                    Incoming::Settled(id, reason)
+                    Incoming::Settled(id, code)
                         if let Some(place) = open.take(&usize::from(id).wrapping_sub(1)) =>
                     {
-                        verdicts.extend(reason.map(|reason| {
-                            let why = format!("the broker answered {reason:?}");
-                            let may_pass = matches!(
-                                reason,
-                                PubAckReason::QuotaExceeded
-                                    | PubAckReason::UnspecifiedError
-                                    | PubAckReason::PacketIdentifierInUse
-                            );
-                            (
-                                place,
-                                if may_pass { Verdict::Later(why) } else { Verdict::Refused(why) },
-                            )
-                        }));
+                        let why = |code| format!("the broker answered: {}", reason(code));
+                        match code {
+                            // All of it goes again, so that no message is overtaken for good.
+                            Some(code) if PASSING.contains(&code) => {
+                                return Err(Error::unavailable(why(code)));
+                            }
+                            _ => verdicts.extend(code.map(|it| (place, Verdict::Refused(why(it))))),
+                        }
                     }
                     _ => {}
                 }

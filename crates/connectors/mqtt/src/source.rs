@@ -30,18 +30,10 @@ struct Memory {
     births: Births,
 }
 
-/// Without the name of its shared subscription.
-fn bare(filter: &str) -> &str {
-    filter.strip_prefix("$share/").and_then(|it| it.split_once('/')).map_or(filter, |it| it.1)
-}
-
-/// The library's takes no topic that begins with `$`.
-fn matches(topic: &str, filter: &str) -> bool {
-    let (mut levels, filter) = (topic.split('/'), bare(filter));
-    let differing = filter
-        .split('/')
-        .find(|it| *it == "#" || levels.next().is_none_or(|own| *it != "+" && *it != own));
-    differing.map_or_else(|| levels.next().is_none(), |it| it == "#")
+impl Memory {
+    fn text(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
 }
 
 impl Topics {
@@ -64,10 +56,7 @@ impl Topics {
     /// True if that has changed the memory.
     fn take(&self, publish: &Publish, memory: &mut Memory, intake: &mut Intake) -> bool {
         let Publish { topic, payload, retain, properties, .. } = publish;
-        // An edit may have dropped a filter, for which the session still has messages.
-        if !self.options.topics().iter().any(|it| matches(topic, it)) {
-            return false;
-        }
+
         let own = properties.iter().map(|it| (it.0.as_str(), Some(it.1.as_bytes())));
         let headers = Vec::from_iter(own.chain(retain.then_some((RETAINED, Some(&[][..])))));
         // An empty one only clears what is retained.
@@ -103,11 +92,24 @@ impl Topics {
         let (filters, qos, has_session) =
             (self.options.topics(), self.options.qos(), session.terms.has_session);
         let terms = format!("{} {qos}", intake.life().unwrap_or_default());
-        // Subscribing again would bring the retained messages again.
-        let mut is_subscribed = has_session && memory.filters == filters && memory.terms == terms;
-        let dropped = memory.filters.iter().filter(|it| has_session && !filters.contains(it));
+        if !has_session {
+            memory.filters.clear();
+            intake.move_to(&memory.text());
+            intake.missed().await?;
+        }
+        let (is_known, mut is_subscribed) =
+            (memory.filters == filters && memory.terms == terms, false);
+        let dropped = memory.filters.iter().filter(|it| !filters.contains(it));
         let mut answers = Vec::from_iter(dropped.cloned().map(Outgoing::Unsubscribe));
-        answers.extend((!is_subscribed).then(|| Outgoing::Subscribe(filters.into(), qos)));
+        // It always subscribes, since a connection may have broken between a new session and its subscription.
+        answers.push(Outgoing::Subscribe {
+            filters: filters.into(),
+            qos,
+            wants_retained: !is_known,
+        });
+        // Version 3.1.1 has no way to decline retained messages.
+        let declines = is_known && self.broker.version() == Version::Three;
+        let is_wanted = |publish: &Publish| !(declines && publish.retain && !publish.is_resent);
         let quiet = Duration::from_secs(
             session.terms.keep_alive.filter(|it| *it > 0).unwrap_or(KEEP_ALIVE).into(),
         )
@@ -118,7 +120,7 @@ impl Topics {
             (false, false, None, Instant::now(), Instant::now());
         loop {
             if is_subscribed && !std::mem::replace(&mut is_told, true) {
-                intake.connected(has_session).await?;
+                intake.connected(true).await?;
             }
             if ping.is_none() && is_subscribed && (!is_caught_up || pinged_at.elapsed() > quiet) {
                 answers.push(Outgoing::Ping);
@@ -130,18 +132,12 @@ impl Topics {
                 let mut has_changed = false;
                 match packet? {
                     Incoming::Publish(publish) => {
-                        (has_changed, ping, is_quiet) =
-                            (self.take(&publish, &mut memory, intake), ping.map(|_| false), false);
-                        answers.extend(
-                            [
-                                None,
-                                Some(Outgoing::Acknowledge(publish.id)),
-                                Some(Outgoing::Received(publish.id)),
-                            ]
-                            .into_iter()
-                            .nth(publish.qos.into())
-                            .flatten(),
+                        (has_changed, ping, is_quiet) = (
+                            is_wanted(&publish) && self.take(&publish, &mut memory, intake),
+                            ping.map(|_| false),
+                            false,
                         );
+                        answers.extend(publish.answer());
                     }
                     Incoming::Released(id) => answers.push(Outgoing::Complete(id)),
                     Incoming::Pong => is_quiet = ping.take() == Some(true) && answers.is_empty(),
@@ -153,7 +149,7 @@ impl Topics {
                     _ => {}
                 }
                 if has_changed {
-                    intake.move_to(&serde_json::to_string(&memory).map_err(Error::internal)?);
+                    intake.move_to(&memory.text());
                 }
                 Ok(())
             };

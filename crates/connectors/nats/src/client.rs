@@ -4,14 +4,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use async_nats::{
-    ConnectErrorKind, ConnectOptions, Event, RequestErrorKind, ServerAddr, ServerError,
-};
+use async_nats::{ConnectErrorKind, ConnectOptions, Event, ServerAddr, ServerError};
 use freshet_core::connector::Surroundings;
 use freshet_core::options::{Options, part};
 use freshet_core::{Error, Result, Secret};
 use freshet_messages::net::{Net, broken, credentials_in, guard_credentials};
 use freshet_messages::{Header, Metadata, fact, refuse};
+use futures::StreamExt;
 use tokio::sync::watch;
 use url::Url;
 
@@ -33,12 +32,19 @@ pub struct Servers {
 
 pub struct Client {
     pub client: async_nats::Client,
+    net: Net,
     /// Its first.
     trouble: watch::Receiver<Option<Error>>,
 }
 
 /// What the name of a client's own subjects begins with.
 const INBOX: &str = "_INBOX.";
+/// What the subject of a round trip ends in.
+const ECHO: &str = ".freshet";
+
+pub fn is_echo(subject: &str) -> bool {
+    subject.starts_with(INBOX) && subject.ends_with(ECHO)
+}
 
 pub fn headers(message: &async_nats::Message) -> Vec<Header<'_>> {
     let all = message.headers.iter().flat_map(|it| it.iter());
@@ -165,7 +171,7 @@ impl Servers {
             let place = format!("{host}:{}", url.port().unwrap_or(4222));
             let address: ServerAddr = place.parse().map_err(Error::invalid)?;
             last = match self.net.within(async { Ok(options.connect(address).await) }).await {
-                Ok(Ok(client)) => return Ok(Client { client, trouble }),
+                Ok(Ok(client)) => return Ok(Client { client, net: self.net.clone(), trouble }),
                 Ok(Err(error))
                     if matches!(
                         error.kind(),
@@ -210,13 +216,16 @@ impl Client {
     /// Returns once the server has handled all that was sent. The library's `flush` only writes.
     pub async fn round_trip(&self) -> Result<()> {
         let ask = async {
-            match self.client.request(self.client.new_inbox(), Default::default()).await {
-                Err(error) if error.kind() != RequestErrorKind::NoResponders => {
-                    Err(Error::unavailable(error))
-                }
-                _ => Ok(()),
-            }
+            let subject = self.client.new_inbox() + ECHO;
+            let mut echoes =
+                self.client.subscribe(subject.clone()).await.map_err(Error::unavailable)?;
+            self.client.publish(subject, Default::default()).await.map_err(Error::unavailable)?;
+            echoes
+                .next()
+                .await
+                .map(drop)
+                .ok_or_else(|| Error::unavailable("the connection has ended"))
         };
-        self.watching(ask).await.and_then(|()| self.check())
+        self.watching(self.net.within(ask)).await.and_then(|()| self.check())
     }
 }

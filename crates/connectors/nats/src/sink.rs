@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::client::{Client, Servers};
 use crate::options::{TableOptions, is_subject};
-use crate::stream::find;
+use crate::stream::{find, may_pass};
 
 /// What the headers of a message to a stream take, beside its name.
 const HEADER_BYTES: usize = 128;
@@ -35,6 +35,7 @@ struct Publisher {
     subject: Option<String>,
     /// With the subjects that it takes.
     stream: Option<(String, Vec<String>)>,
+    max_bytes: usize,
 }
 
 fn matches(subject: &str, filter: &str) -> bool {
@@ -92,20 +93,25 @@ impl Destination for Subject {
 
     async fn connect(&self, _: &str, _: &Changes) -> Result<Box<dyn Link>> {
         let (own, subject) = (self.servers.connect().await?, self.options.subject.clone());
-        let mut stream = None;
+        let (mut stream, mut max_bytes) = (None, own.client.max_payload());
         if let Some(name) = &self.options.stream {
-            let subjects = find(&own, name, self.servers.net.timeout)
-                .await?
-                .cached_info()
-                .config
-                .subjects
-                .clone();
+            let config =
+                find(&own, name, self.servers.net.timeout).await?.cached_info().config.clone();
+            let limits = [config.max_bytes, config.max_message_size.into()]
+                .into_iter()
+                .filter_map(|it| usize::try_from(it).ok().filter(|it| *it > 0));
+            max_bytes =
+                limits.fold(max_bytes, usize::min).saturating_sub(HEADER_BYTES + name.len());
+            let (subjects, is_silent) = (config.subjects, config.no_ack);
             let is_foreign =
                 subject.as_ref().is_some_and(|own| !subjects.iter().any(|it| matches(own, it)));
-            refuse([(is_foreign, "option `subject`: it is not among the stream's")])?;
+            refuse([
+                (is_foreign, "option `subject`: it is not among the stream's"),
+                (is_silent, "the stream has `no_ack`, and so never says what it has taken"),
+            ])?;
             stream = Some((name.clone(), subjects));
         }
-        Ok(Box::new(Publisher { own, subject, stream }))
+        Ok(Box::new(Publisher { own, subject, stream, max_bytes }))
     }
 }
 
@@ -124,11 +130,10 @@ impl Publisher {
             Some((_, subjects)) if !subjects.iter().any(|it| matches(subject, it)) => {
                 Err("its subject is not among the stream's")
             }
-            stream
-                if payload.len() + stream.as_ref().map_or(0, |it| HEADER_BYTES + it.0.len())
-                    > self.own.client.max_payload() =>
+            _ if payload.len() + self.stream.as_ref().map_or(0, |_| subject.len())
+                > self.max_bytes =>
             {
-                Err("it is larger than the server's `max_payload`")
+                Err("it is larger than the server or the stream takes")
             }
             _ => Ok((subject.into(), Bytes::copy_from_slice(payload))),
         }
@@ -160,6 +165,10 @@ impl Publisher {
         match serde_json::from_slice::<Response<PublishAck>>(&reply.payload)
             .map_err(|_| Error::unavailable("another subscriber than the stream has answered"))?
         {
+            // A cluster has yet to store the first one.
+            Response::Ok(it) if it.sequence == 0 => {
+                Err(Error::unavailable("an earlier attempt is still under way"))
+            }
             Response::Ok(_) => Ok(None),
             Response::Err { error }
                 if error.error_code() == ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM =>
@@ -167,9 +176,7 @@ impl Publisher {
                 Ok(Some(Verdict::Refused(error.to_string())))
             }
             // A stream that is full may come to have room.
-            Response::Err { error } if error.code() >= 500 || error.code() == 429 => {
-                Err(Error::unavailable(error))
-            }
+            Response::Err { error } if may_pass(&error) => Err(Error::unavailable(error)),
             Response::Err { error } => Err(Error::failed(error)),
         }
     }

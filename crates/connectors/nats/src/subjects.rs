@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use freshet_core::{Error, Result};
 use freshet_messages::{Feed, Intake, Keeping, Message, Metadata};
 
-use crate::client::{METADATA, Servers, headers};
+use crate::client::{METADATA, Servers, headers, is_echo};
 
 pub struct Subjects {
     pub servers: Servers,
@@ -39,6 +39,9 @@ impl Feed for Subjects {
         loop {
             intake.caught_up().await?;
             let take = |intake: &mut Intake, it: async_nats::Message| {
+                if is_echo(&it.subject) {
+                    return Ok(());
+                }
                 intake.push(Message {
                     address: &it.subject,
                     value: Some(&it.payload),

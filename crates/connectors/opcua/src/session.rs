@@ -48,6 +48,8 @@ pub fn may_pass(status: StatusCode) -> bool {
         "BadSession",
         "TooBusy",
         "TooManySessions",
+        "TooManySubscriptions",
+        "TooManyMonitoredItems",
         "Shutdown",
         "Halted",
         "Resource",

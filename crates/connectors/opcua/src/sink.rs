@@ -127,7 +127,11 @@ impl Writer {
             .filter(|it| *it != VariantScalarTypeId::Variant)
             .or_else(|| present.value.as_ref()?.scalar_type_id());
         let found = found.ok_or(
-            declared.status.filter(StatusCode::is_bad).unwrap_or(StatusCode::BadDataTypeIdUnknown),
+            [declared.status, present.status]
+                .into_iter()
+                .flatten()
+                .find(StatusCode::is_bad)
+                .unwrap_or(StatusCode::BadDataTypeIdUnknown),
         );
         (self.types.len() >= MAX_KNOWN).then(|| self.types.clear());
         self.types.extend(found.ok().map(|it| (node.clone(), it)));

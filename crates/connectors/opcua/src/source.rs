@@ -1,7 +1,7 @@
 //! A subscription as a feed. Each connection makes it anew, and so begins with every variable's present value.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use freshet_core::{Error, Result};
@@ -200,7 +200,14 @@ impl Feed for Subscription {
             .await?;
         let mut awaited = self.monitor(&session, subscription, &variables, intake).await?;
         intake.connected(false).await?;
-        let (mut expected, began) = (1, tokio::time::Instant::now());
+        let revised = session
+            .client
+            .subscription_state()
+            .lock()
+            .get(subscription)
+            .map(|it| it.publishing_interval() * it.max_keep_alive_count());
+        let patience = revised.unwrap_or_default() + self.server.net.timeout;
+        let (mut expected, began, mut heard_at) = (1, Instant::now(), Instant::now());
         loop {
             let mut overflows = BTreeMap::<usize, u64>::new();
             let take = |intake: &mut Intake, notification: NotificationMessage| {
@@ -247,7 +254,11 @@ impl Feed for Subscription {
                 }
                 Ok(())
             };
-            intake.gather(&mut notifications, take).await?;
+            if intake.gather(&mut notifications, take).await? > 0 {
+                heard_at = Instant::now();
+            } else if heard_at.elapsed() > patience {
+                return Err(Error::unavailable("the subscription has fallen silent"));
+            }
             if let Some((first, _)) = overflows.first_key_value() {
                 let (count, node, others) =
                     (overflows.values().sum::<u64>(), &variables[*first].node, overflows.len() - 1);

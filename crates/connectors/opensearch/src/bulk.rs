@@ -89,6 +89,11 @@ impl Bulk {
             | (_, _, "cluster_block_exception" | "index_closed_exception") => {
                 Some(Verdict::Later(why()))
             }
+            // These come as a bad request, though no document is to blame.
+            _ if reason.contains("shards open") => Some(Verdict::Later(why())),
+            _ if ["no write index", "op_type of create"].iter().any(|it| reason.contains(it)) => {
+                return Err(Error::failed(why()));
+            }
             (_, 401 | 403 | 404, _) | (_, _, "invalid_index_name_exception") => {
                 return Err(Error::failed(why()));
             }

@@ -17,7 +17,7 @@ use url::Url;
 use crate::options::ConnectionOptions;
 
 /// What a server says while it starts, is busy or full, or has become a replica.
-const PASSING: [&str; 9] = [
+const PASSING: [&str; 11] = [
     "LOADING",
     "BUSY",
     "TRYAGAIN",
@@ -27,6 +27,8 @@ const PASSING: [&str; 9] = [
     "MISCONF",
     "NOREPLICAS",
     "CLUSTERDOWN",
+    "UNBLOCKED",
+    "max number of clients",
 ];
 
 #[derive(Clone)]
@@ -46,16 +48,22 @@ pub fn explain(error: RedisError) -> Error {
     let said = first.map(|it| (it.code().to_owned(), it.details().unwrap_or_default().to_owned()));
     match (error.kind(), said) {
         (ErrorKind::Io, _) => broken(&error),
-        (_, Some((code, text)))
-            if PASSING.contains(&code.as_str()) || text.contains("max number of clients") =>
-        {
+        (_, Some((code, text))) if PASSING.iter().any(|it| code == *it || text.starts_with(it)) => {
             Error::unavailable(format!("{code} {text}"))
         }
         (_, Some((code, _))) if ["MOVED", "CROSSSLOT"].contains(&code.as_str()) => {
             Error::failed("Redis Cluster is not built")
         }
         (_, Some((code, text))) => Error::failed(format!("{code} {text}")),
-        _ if error.is_connection_dropped() || error.is_timeout() => Error::unavailable(error),
+        // An error of the handshake has only its text.
+        _ if error.is_connection_dropped()
+            || error.is_timeout()
+            || ["max number of clients", "is busy", "is loading"]
+                .iter()
+                .any(|it| error.to_string().contains(it)) =>
+        {
+            Error::unavailable(error)
+        }
         _ => Error::failed(error),
     }
 }

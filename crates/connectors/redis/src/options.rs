@@ -57,6 +57,7 @@ impl TableOptions {
             self.key_prefix.is_some(),
         ];
         refuse([
+            (self.max_length == Some(0), "option `max_length` must be at least 1"),
             (
                 kinds.iter().filter(|it| **it).count() != 1,
                 "give one of the options `channel`, `stream` and `key_prefix`",

@@ -156,7 +156,11 @@ impl Link for Writer {
                 .enumerate()
                 .filter_map(|(place, it)| Some((place, self.add(it, &mut commands)?))),
         );
-        if let Some(last) = batch.letters.last().filter(|_| has_mark).map(|it| batch.id_of(it)) {
+        if commands.is_empty() {
+            return Ok(verdicts);
+        } else if let Some(last) =
+            batch.letters.last().filter(|_| has_mark).map(|it| batch.id_of(it))
+        {
             let (_, sent): (Value, Option<String>) = self
                 .client
                 .ask_all(redis::pipe().cmd("WATCH").arg(&self.mark).cmd("GET").arg(&self.mark))

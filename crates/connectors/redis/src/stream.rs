@@ -58,6 +58,16 @@ fn place(cursor: Option<&str>) -> (Id, Option<u64>) {
 }
 
 impl Extent {
+    /// Whether it can't be the stream that was read up to a place.
+    fn is_another(&self, (id, count): (Id, Option<u64>)) -> bool {
+        let is_past = self.first.is_some_and(|it| it > id);
+        self.last < id
+            || self
+                .counts
+                .zip(count)
+                .is_some_and(|((added, gone), read)| added < read || (is_past && gone < read))
+    }
+
     /// How many entries after a place are gone.
     fn lost(&self, (id, count): (Id, Option<u64>)) -> u64 {
         let is_overtaken = self.first.map_or(self.last > id, |it| it > id);
@@ -192,9 +202,7 @@ impl Feed for Stream {
             (place(intake.cursor().as_deref()), self.server.connect().await?, None);
         loop {
             let (extent, entries) = self.look(&mut client, id, PAGE).await?;
-            if extent.counts.zip(count).is_some_and(|((added, _), read)| added < read)
-                || extent.last < id
-            {
+            if extent.is_another((id, count)) {
                 intake.gap("the stream was deleted, or has lost its last entries".into())?;
                 count = None;
             } else if let lost @ 1.. = extent.lost((id, count)) {

@@ -220,6 +220,14 @@ impl Decoder {
             text.push(b'\n');
         }
         let mut lines = decoder.decode_lines(&text, records.len())?;
+        let is_bare = |line: usize| {
+            records[line].value.is_some_and(|it| it.len() < 64 && !it.contains(&b'{'))
+        };
+        for (_, error) in
+            lines.bad.iter_mut().filter(|it| self.shape.origin.has_facts && is_bare(it.0))
+        {
+            *error += "; a bare value needs `format = 'raw'`";
+        }
         lines.bad.append(&mut blank);
         lines.bad.sort_by_key(|it| it.0);
         Ok(lines)

@@ -9,6 +9,10 @@ use freshet_log::{Records, RecordsBuilder};
 use crate::columns::{METADATA, Metadata, fact};
 use crate::keys;
 
+/// Once a block's JSON has so many bytes, a record is a reject if it grows by more than that factor.
+const FREE_EXPANSION: usize = 256 << 20;
+const MAX_EXPANSION: usize = 200;
+
 #[derive(Clone)]
 pub struct Origin {
     /// The keys of `METADATA FROM`.
@@ -37,6 +41,14 @@ pub(crate) fn transcoded(records: &Records, transcoder: &dyn Transcoder) -> Resu
         match record.value.or(record.key).map(|it| transcoder.json(it, &mut json)) {
             Some(Err(error)) if error.kind() != ErrorKind::Data => return Err(error),
             Some(Err(error)) => flaw = record.value.map(|_| error.to_string()),
+            Some(Ok(()))
+                if all.size() > FREE_EXPANSION
+                    && record.value.is_some_and(|it| json.len() > MAX_EXPANSION * it.len()) =>
+            {
+                flaw = Some(format!(
+                    "it and those before it take more than {MAX_EXPANSION} times their size as JSON"
+                ));
+            }
             Some(Ok(())) if record.value.is_some() => record.value = Some(&json),
             Some(Ok(())) => {
                 json = keys::unwrapped(&json).unwrap_or(json);

@@ -45,7 +45,7 @@ struct Status {
 pub struct Observed {
     pub name: String,
     pub state: State,
-    /// Why it failed, or last restarted, unless it has got on since.
+    /// Why it failed, or last restarted, unless it has got on since; or a sink that is down.
     pub error: Option<String>,
     pub restarts: u64,
     /// Only while it runs.
@@ -112,10 +112,14 @@ impl Live {
             checkpoints.last().is_some_and(|it| it.started_at > failed_at)
                 || (is_quiet && freshet.clock.now().saturating_sub(failed_at) > healthy)
         };
+        let down = metrics.iter().flat_map(|it| &it.backlogs).find(|it| it.1.is_down);
+        let outage = down.map(|(sink, it)| {
+            format!("the sink {sink} is down, and has {} bytes to send", it.bytes)
+        });
         Some(Observed {
             name: name.into(),
             state: if metrics.is_some() { State::Running } else { status.state? },
-            error: status.error.clone().filter(|it| !has_got_on(it.1)).map(|it| it.0),
+            error: status.error.clone().filter(|it| !has_got_on(it.1)).map(|it| it.0).or(outage),
             restarts: status.restarts,
             checkpoint_sums: self.monitor.checkpoint_sums(),
             health: status.health.clone(),

@@ -149,11 +149,18 @@ impl<'a> Pipeline<'a> {
         }
         let (mut targets, mut writes) = (Vec::new(), Vec::new());
         for located in &statements {
-            let Some(Write { target, query }) =
+            let Some(Write { mut target, query }) =
                 binder.bind(located).map_err(|it| point_at(it, located))?
             else {
                 continue;
             };
+            if target.sink.destination().is_some() {
+                let names = (2..).map(|nth| format!("{} ({nth})", target.name));
+                let mut names = std::iter::once(target.name.clone()).chain(names);
+                target.name = names
+                    .find(|name| targets.iter().all(|it: &Target| it.name != *name))
+                    .unwrap_or_default();
+            }
             let (name, sink) = (target.name.clone(), target.sink.clone());
             let (span, fingerprint) = (Some(located.span), located.fingerprint.clone());
             writes.push(freshet_engine::Write {

@@ -141,6 +141,13 @@ impl Pipeline<'_> {
                     .then(|| format!("{what}: {}", names.iter().unique().join(", "))),
             );
         };
+        if let Start::Reset { keep_rows: false, .. } = start {
+            let sent = self.targets.iter().filter(|it| it.sink.destination().is_some());
+            tell(
+                sent.map(|it| it.name.as_str()).collect(),
+                "these sinks keep what they have, and will see rows again",
+            );
+        }
         match start {
             Start::Reset { from: Some(_), .. } => {
                 tell(

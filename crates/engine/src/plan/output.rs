@@ -47,12 +47,16 @@ impl Lowering<'_> {
         }
         let sink = self.attach(&mut stream, OperatorPlan::Sink(index), Some(label));
         // The target's rows are state too: later changes must fit those that it has been given.
-        self.nodes[sink].state = (write.is_stored && !stream.only_appends).then(|| StatePlan {
-            name: result_name(&write.name),
-            meaning: stream.lineage.meaning(|it| it.list(0..stream.width())),
-            grows: false,
-            horizon: None,
-        });
+        let place = write.sink.destination().map(|it| format!(" in {it}"));
+        self.nodes[sink].state = ((write.is_stored || place.is_some()) && !stream.only_appends)
+            .then(|| StatePlan {
+                name: result_name(&write.name),
+                meaning: stream.lineage.meaning(|it| {
+                    it.list(0..stream.width()) + place.as_deref().unwrap_or_default()
+                }),
+                grows: false,
+                horizon: None,
+            });
         Ok(changes)
     }
 

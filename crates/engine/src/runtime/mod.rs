@@ -34,7 +34,8 @@ use self::worker::Worker;
 use crate::Plan;
 use crate::checkpoint::{Checkpointer, Handover, Restored};
 use crate::operators::SinkOperator;
-use crate::sources::{Replay, SharedSource};
+use crate::plan::SourcePlan;
+use crate::sources::{Replay, SharedSource, shelves};
 
 /// Expressions are evaluated by recursion, as deep as the parser lets them be.
 const STACK_BYTES: usize = 16 << 20;
@@ -192,14 +193,23 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
 type Watches = Vec<Box<dyn Send>>;
 
 fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<Shared>, Watches)> {
-    let open = |plan| {
-        let plan: &crate::plan::SourcePlan = plan;
-        let opened = SharedSource::new(plan, restored.get(&plan.name), job);
+    let open = |(plan, shelf): (&SourcePlan, String)| {
+        let opened = SharedSource::new(plan, restored.get(&plan.name), shelf, job);
         opened.map_err(|error| error.at(plan.feed.table.span))
     };
-    let (sources, listed): (Vec<_>, Vec<_>) =
-        job.plan.sources.iter().map(open).collect::<Result<_>>()?;
+    let (sources, listed): (Vec<_>, Vec<_>) = job
+        .plan
+        .sources
+        .iter()
+        .zip(shelves(&job.plan.sources, restored))
+        .map(open)
+        .collect::<Result<_>>()?;
     let shared = Arc::new(Shared::new(sources, job));
+    // Where a new source begins can't be found out again after a crash.
+    if shared.sources.iter().any(SharedSource::has_unsaved) {
+        shared.is_urgent.store(true, std::sync::atomic::Ordering::SeqCst);
+        shared.note_change();
+    }
     let mut watches = Vec::new();
     for (index, (plan, listed)) in job.plan.sources.iter().zip(listed).enumerate() {
         let (source, shared) = (&plan.feed.table.source, shared.clone());

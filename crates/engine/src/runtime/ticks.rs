@@ -163,7 +163,7 @@ impl Ticker {
         if !backlog.is_busy {
             Next::Last(tick, ending)
         } else if is_out_of_time {
-            tracing::warn!(bytes = backlog.bytes, "the next run will send what sinks have yet to");
+            tracing::warn!("{} bytes are unsent, and wait for the next run", backlog.bytes);
             Next::Last(tick, Ending::Stopped)
         } else if backlog.has_refused {
             shared.is_checkpointing.store(true, SeqCst);

@@ -11,7 +11,7 @@ mod replay;
 mod saved;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -43,6 +43,8 @@ pub(crate) struct SharedSource {
     partitions: Mutex<Partitions>,
     /// As in [`saved::Header`].
     pending: Mutex<Option<Micros>>,
+    /// As in [`saved::Header`].
+    shelf: Option<String>,
     /// By their partitions' keys.
     replays: BTreeMap<Arc<str>, Replay>,
     /// A constant has none.
@@ -67,6 +69,7 @@ impl SharedSource {
     pub fn new(
         plan: &SourcePlan,
         restored: Option<&Restored>,
+        shelf: String,
         job: &Job,
     ) -> Result<(Self, Vec<Partition>)> {
         let (may_end, clock) = (!job.until_caught_up, job.policy.clock.clone());
@@ -93,8 +96,7 @@ impl SharedSource {
         let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
         let mut saved =
             partitions.positions().filter(|it| !replay::is_replay(it.0)).map(|it| (it.0, it.1));
-        let shelf = job.checkpoints.shelf(&format!(".source {}", feed.table.name));
-        source.attach(shelf, may_end && !source.is_bounded());
+        source.attach(job.checkpoints.shelf(&shelf), may_end && !source.is_bounded());
         source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
         drop(saved);
         let listed = source.list()?;
@@ -113,7 +115,7 @@ impl SharedSource {
         let replays = replays.map(|it| (it.partition().key, it.clone())).collect();
         let mut backlog = Backlog::default();
         backlog.note(clock.now(), partitions.bytes());
-        let log = Mutex::new(log);
+        let (log, shelf) = (Mutex::new(log), source.may_have_gaps().then_some(shelf));
         Ok((
             Self {
                 feed,
@@ -125,6 +127,7 @@ impl SharedSource {
                 clock,
                 partitions: Mutex::new(partitions),
                 pending: Mutex::new(pending),
+                shelf,
                 log,
             },
             listed,
@@ -156,6 +159,11 @@ impl SharedSource {
         let now = self.clock.now();
         let at = self.partitions.lock().next_change(now)?;
         Some(Duration::from_micros(at.saturating_sub(now).max(0).unsigned_abs()))
+    }
+
+    /// Whether it has positions that no checkpoint has.
+    pub fn has_unsaved(&self) -> bool {
+        self.partitions.lock().has_changed()
     }
 
     pub fn is_drained(&self) -> bool {
@@ -258,6 +266,7 @@ impl SharedSource {
             has_decoded: self.feed.has_decoded(),
             anchor: source.anchor(),
             pending: *self.pending.lock(),
+            shelf: self.shelf.clone(),
         };
         let all = || Ok(saved::batch(partitions.positions())?.into_iter().collect());
         handover.states.push(self.log.lock().save(
@@ -268,6 +277,20 @@ impl SharedSource {
         )?);
         Ok(())
     }
+}
+
+/// The name of each source's shelf: the one that it has had, or else one that no other has.
+pub(crate) fn shelves(plans: &[SourcePlan], restored: &HashMap<String, Restored>) -> Vec<String> {
+    let saved = |plan: &SourcePlan| restored.get(&plan.name)?.header::<saved::Header>().ok()?.shelf;
+    let taken = Vec::from_iter(plans.iter().filter_map(saved));
+    let free = |plan: &SourcePlan| {
+        let mut names =
+            std::iter::successors(Some(format!(".source {}", plan.feed.table.name)), |it| {
+                Some(format!("{it}+"))
+            });
+        names.find(|it| !taken.contains(it))
+    };
+    plans.iter().map(|it| saved(it).or_else(|| free(it)).unwrap_or_default()).collect()
 }
 
 /// How far a saved source has read each of its own partitions.

@@ -282,6 +282,10 @@ impl Partitions {
         self.all.iter().filter_map(Entry::saved)
     }
 
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
     pub fn take_changed(&mut self) -> impl Iterator<Item = (&str, &Position, Micros)> {
         std::mem::take(&mut self.changed).into_iter().filter_map(|id| self.all[id].saved())
     }

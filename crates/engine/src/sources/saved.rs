@@ -19,6 +19,9 @@ pub(super) struct Header {
     /// The greatest time among records that came at once, and have been read in part.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<Micros>,
+    /// The name of its shelf, if it may keep records there. It stays when the table's changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shelf: Option<String>,
 }
 
 pub(super) fn batch<'a>(

@@ -2,6 +2,7 @@
 //! any JSON does: by its fields' names, with the same conversions and the same rejects.
 
 pub mod avro;
+mod columns;
 mod file;
 pub mod protobuf;
 pub mod spell;
@@ -12,6 +13,9 @@ pub(crate) use self::file::{Source, converted};
 
 /// The most that one record may take, as it is or as JSON.
 const MAX_RECORD_BYTES: usize = 16 << 20;
+
+/// How deep a schema, or a value of a recursive Avro one, may nest.
+const MAX_DEPTH: usize = 64;
 
 /// Gives records of another format as JSON.
 pub trait Transcoder: Send + Sync {

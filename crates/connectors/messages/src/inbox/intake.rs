@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_core::retry::retry;
 use freshet_core::time::{self, Clock, Micros};
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_log::{MAX_BATCH_BYTES, RecordsBuilder};
@@ -13,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::queue::{Content, Part, Queue};
 use super::task::Run;
 use super::{Keeping, Message};
-use crate::sealed::{self, FORMAT};
+use crate::shelved::{self, FORMAT};
 
 const PART_BYTES: usize = 512 << 10;
 /// How long a feed waits for a message before it gets to look after its connection.
@@ -33,6 +34,8 @@ pub struct Intake {
     cursor: Option<Arc<str>>,
     heard_at: Option<Micros>,
     pub(super) is_connected: bool,
+    /// Why it could not spool. Its cursor is then ahead of its messages, so only a new run can go on.
+    failure: Option<Error>,
     /// The feed has got somewhere since this was last cleared.
     pub(super) has_got_on: bool,
 }
@@ -52,6 +55,7 @@ impl Intake {
             cursor,
             heard_at,
             is_connected: false,
+            failure: None,
             has_got_on: false,
         }
     }
@@ -72,7 +76,7 @@ impl Intake {
 
     /// A name for the server to know this reader by. A pipeline's stays the same.
     pub async fn identity(&self) -> Result<String> {
-        sealed::identity(self.run.shelf.as_deref()).await
+        shelved::identity(self.run.shelf.as_deref()).await
     }
 
     /// Where to go on from.
@@ -90,18 +94,23 @@ impl Intake {
 
     /// It is subscribed. Unless it `has_resumed` where it was, that leaves a gap.
     pub async fn connected(&mut self, has_resumed: bool) -> Result<()> {
-        let now = Clock::system().now();
-        if let Some(since) = self.heard_at.filter(|_| !has_resumed) {
-            let (since, now) = (time::display(since), time::display(now));
+        if !has_resumed {
+            self.missed().await?;
+        }
+        (self.heard_at, self.is_connected) = (Some(Clock::system().now()), true);
+        self.queue.change(|it| {
+            (it.has_connected, it.place.heard_at) = (true, it.place.heard_at.or(self.heard_at))
+        });
+        Ok(())
+    }
+
+    /// The server has kept nothing since it was last heard.
+    pub async fn missed(&mut self) -> Result<()> {
+        if let Some(since) = self.heard_at {
+            let (since, now) = (time::display(since), time::display(Clock::system().now()));
             self.content.gaps.push(format!("what was sent between {since}Z and {now}Z may be lost, since the server didn't keep it"));
         }
-        // Even without messages, a checkpoint should know that it has begun, and where.
-        if self.heard_at.is_none() || !self.content.gaps.is_empty() {
-            self.hand_over().await?;
-        }
-        (self.heard_at, self.is_connected) = (Some(now), true);
-        self.queue.change(|it| it.has_connected = true);
-        Ok(())
+        self.flush().await
     }
 
     /// Messages have been lost. Where the server should have kept them, that follows `on_gap`.
@@ -169,6 +178,7 @@ impl Intake {
 
     /// Gives the pipeline what has been pushed, once it is spooled. Without room, that waits or leaves a gap.
     pub async fn flush(&mut self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
         let Content { count, gaps, cursor, .. } = &self.content;
         if *count > 0 || !gaps.is_empty() || cursor.is_some() {
             self.hand_over().await
@@ -192,7 +202,7 @@ impl Intake {
 
     fn has_room(&self) -> bool {
         match self.run.spool() {
-            Some(spool) => spool.bytes() < self.run.max_spool_bytes,
+            Some(spool) => spool.has_room(self.run.max_spool_bytes),
             None => self.queue.state.lock().held_bytes < self.run.lane_memory(),
         }
     }
@@ -217,22 +227,28 @@ impl Intake {
             heard_at: Clock::system().now(),
             ..std::mem::take(&mut self.content)
         };
-        if run.feed.keeping() == Keeping::Forgets && !self.has_room() {
-            self.queue.change(|it| it.dropped += content.count.unsigned_abs());
-            self.content =
-                Content { gaps: content.gaps, cursor: content.cursor, ..Content::default() };
-            return Ok(());
-        }
-        self.wait_for_room().await?;
-        let spooled = match run.spool() {
-            Some(spool) => {
-                Some(freshet_core::retry::retry("spool messages", || spool.put(&content)).await?)
+        let awaits = run.feed.keeping() == Keeping::AwaitsAcknowledgement;
+        // Until it is connected the pipeline hasn't started, and so makes no room.
+        if content.count > 0 && self.is_connected && !self.has_room() {
+            if run.feed.keeping() == Keeping::Forgets {
+                self.queue.change(|it| it.dropped += content.count.unsigned_abs());
+                self.content =
+                    Content { gaps: content.gaps, cursor: content.cursor, ..Content::default() };
+                return Ok(());
             }
-            None => None,
-        };
-        self.has_got_on |= content.count > 0;
+            self.wait_for_room().await?;
+        }
+        self.has_got_on |= if awaits { content.count > 0 } else { content.cursor.is_some() };
+        let mut spooled = None;
+        if let Some(spool) = run.spool() {
+            let session =
+                std::mem::replace(&mut content.cursor, self.cursor.clone().filter(|_| !awaits))
+                    .filter(|_| awaits);
+            let put = retry("spool messages", || spool.put(&content, session.as_deref())).await;
+            spooled = Some(put.inspect_err(|it| self.failure = Some(it.clone()))?);
+        }
         self.heard_at = self.heard_at.max(self.is_connected.then_some(content.heard_at));
-        content.cursor = content.cursor.filter(|_| spooled.is_none());
+
         let bytes = content.records.len() as u64 + PART_OVERHEAD;
         self.queue.change(|state| {
             let is_held = spooled.is_none() || state.held_bytes < run.lane_memory();

@@ -28,6 +28,11 @@ pub trait Feed: Send + Sync + 'static {
     /// What is read, in a line that holds no secret.
     fn describe(&self) -> String;
 
+    /// What its cursors are places in. After an edit of that, a pipeline begins anew.
+    fn origin(&self) -> String {
+        self.describe()
+    }
+
     fn keeping(&self) -> Keeping;
 
     /// The keys of `METADATA FROM`.
@@ -74,7 +79,7 @@ pub struct Lane {
 
 impl Lane {
     pub fn only(cursor: Option<String>) -> Self {
-        Self { name: "messages".into(), cursor }
+        Self { name: "history".into(), cursor }
     }
 }
 

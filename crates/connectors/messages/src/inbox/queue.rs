@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::spool::Spooled;
-use crate::sealed::{self, FORMAT};
+use crate::shelved::{self, FORMAT};
 
 /// How far a lane has been read. Checkpoints store it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub struct Place {
     /// How many messages came before it.
     pub offset: Offset,
     pub cursor: Option<Arc<str>>,
+    /// That of the feed whose cursor it is.
+    pub origin: String,
     /// When the server was last known to be heard.
     pub heard_at: Option<Micros>,
     pub has_ended: bool,
@@ -35,6 +37,7 @@ impl Place {
             format: FORMAT,
             offset: 0,
             cursor: cursor.map(Into::into),
+            origin: String::new(),
             heard_at: None,
             has_ended: false,
             spooled: BTreeMap::new(),
@@ -46,7 +49,7 @@ impl Place {
     }
 
     pub fn read(position: &Position) -> Result<Self> {
-        sealed::parse(&position.0)
+        shelved::parse(&position.0)
     }
 
     pub fn position(&self) -> Position {
@@ -64,8 +67,7 @@ pub struct Content {
     /// Packed, and numbered from 0.
     #[serde(skip)]
     pub records: Bytes,
-    /// Set if it has moved.
-    #[serde(skip)]
+    /// Set if it has moved, or is spooled.
     pub cursor: Option<Arc<str>>,
     #[serde(skip)]
     pub is_last: bool,
@@ -77,6 +79,12 @@ pub struct Part {
     pub content: Option<Content>,
     pub spooled: Option<Spooled>,
     pub bytes: u64,
+}
+
+impl From<Spooled> for Part {
+    fn from(spooled: Spooled) -> Self {
+        Self { content: None, bytes: spooled.bytes, spooled: Some(spooled) }
+    }
 }
 
 pub struct Queue {

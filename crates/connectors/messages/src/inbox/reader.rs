@@ -76,6 +76,9 @@ impl Reader {
             batches,
             offsets: 0..place.offset,
         };
+        if self.run.life.is_none() {
+            self.gaps.drain(..).for_each(|what| tracing::warn!("there is a gap: {what}"));
+        }
         if !self.is_peek {
             let mut state = self.queue.state.lock();
             parts.iter().for_each(|_| state.pop());
@@ -103,7 +106,7 @@ impl PartitionReader for Opened {
     }
 
     fn gaps(&mut self) -> Vec<Gap> {
-        let Ok(Reader { gaps, queue, .. }) = &mut self.0 else { return Vec::new() };
-        gaps.drain(..).map(|what| Gap { partition: queue.name.to_string(), what }).collect()
+        let Ok(Reader { gaps, run, .. }) = &mut self.0 else { return Vec::new() };
+        gaps.drain(..).map(|what| Gap { partition: run.feed.describe(), what }).collect()
     }
 }

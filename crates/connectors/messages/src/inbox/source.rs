@@ -53,6 +53,12 @@ impl Inbox {
         );
         refuse([
             (
+                spooling.max_spool_size.is_some()
+                    && !spooling.spool.unwrap_or(awaits)
+                    && !table.options.contains_key("when_down"),
+                "option `max_spool_size` needs `spool = true`, or `when_down = 'spool'`",
+            ),
+            (
                 replays && spooling.spool == Some(true),
                 "option `spool`: the server keeps these records itself",
             ),
@@ -205,14 +211,17 @@ impl Source for Inbox {
         let mut saved = saved
             .map(|(key, it)| Ok((key, Place::read(it)?)))
             .collect::<Result<BTreeMap<_, _>>>()?;
-        for Lane { name, cursor } in self.lanes(saved.is_empty())? {
-            self.runtime.block_on(
-                run.add(&name, saved.remove(name.as_str()).unwrap_or(Place::at(cursor))),
-            )?;
+        let is_own = |place: &Place| place.origin == self.feed.origin();
+        for Lane { name, cursor } in self.lanes(!saved.values().any(is_own))? {
+            let mut place = saved.remove(name.as_str()).unwrap_or(Place::at(None));
+            if !is_own(&place) {
+                (place.cursor, place.has_ended) = (cursor.map(Into::into), false);
+            }
+            self.runtime.block_on(run.add(&name, place))?;
         }
         saved
             .into_iter()
-            .filter(|it| !it.1.has_ended)
+            .filter(|it| !it.1.has_ended && is_own(&it.1))
             .try_for_each(|(name, place)| self.vanished(&run, name, place))?;
         // A run has started only once it is subscribed.
         for queue in run.queues() {

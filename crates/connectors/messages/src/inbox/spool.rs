@@ -1,9 +1,9 @@
 //! A lane's messages on the shelf: an object for each part, with a line of JSON and then the packed records.
 //!
 //! Each run numbers its own parts, and a place has a mark for each run. So whatever a run that has been fenced
-//! still spools, and acknowledges, is read after the next start.
+//! still spools, and acknowledges, is read too.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use freshet_core::sink::Shelf;
@@ -12,10 +12,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::queue::{Content, Place};
-use crate::sealed::{self, seal, unseal};
+use crate::shelved::{self, Tenure, seal, unseal};
 
 const PARTS: &str = "parts";
 const CURSOR: &str = "cursor";
+/// The least that an object takes on a disk.
+const BLOCK_BYTES: u64 = 4 << 10;
+const MAX_PARTS: usize = 500_000;
 
 #[derive(Clone)]
 pub struct Spooled {
@@ -41,6 +44,7 @@ impl Spooled {
 
 pub struct Spool {
     shelf: Arc<dyn Shelf>,
+    pub tenure: Tenure,
     run: String,
     kept: Mutex<Kept>,
 }
@@ -56,6 +60,7 @@ struct Kept {
 impl Spool {
     /// Also gives the parts that lie after `place`, and has that forget the runs of which nothing is left.
     pub async fn open(shelf: Arc<dyn Shelf>, place: &mut Place) -> Result<(Self, Vec<Spooled>)> {
+        let tenure = Tenure::begin(shelf.clone()).await?;
         let mut parts =
             Vec::from_iter(shelf.list(PARTS).await?.iter().filter_map(|it| Spooled::parse(it)));
         place.spooled.retain(|run, _| parts.iter().any(|it| it.run == *run));
@@ -64,30 +69,50 @@ impl Spool {
         let kept =
             Kept { bytes: parts.iter().map(|it| it.bytes).sum(), parts: parts.into(), written: 0 };
         Ok((
-            Self { shelf, run: uuid::Uuid::now_v7().simple().to_string(), kept: kept.into() },
+            Self {
+                shelf,
+                tenure,
+                run: uuid::Uuid::now_v7().simple().to_string(),
+                kept: kept.into(),
+            },
             unread,
         ))
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.kept.lock().bytes
+    pub fn has_room(&self, limit: u64) -> bool {
+        let kept = self.kept.lock();
+        kept.bytes < limit && kept.parts.len() < MAX_PARTS
     }
 
-    /// The feed's, after the last part.
+    /// The parts that an earlier run has spooled since this one began. `place` gives how far this one has read.
+    pub async fn adopt(&self, place: impl FnOnce() -> Place) -> Result<Vec<Spooled>> {
+        let (names, mut kept) = (self.shelf.list(PARTS).await?, self.kept.lock());
+        let (place, known) =
+            (place(), HashSet::<_>::from_iter(kept.parts.iter().map(|it| (&it.run, it.number))));
+        let is_new = |it: &Spooled| {
+            it.run != self.run && !it.is_before(&place) && !known.contains(&(&it.run, it.number))
+        };
+        let new = Vec::from_iter(names.iter().filter_map(|it| Spooled::parse(it)).filter(is_new));
+        kept.bytes += new.iter().map(|it| it.bytes).sum::<u64>();
+        kept.parts.extend(new.iter().cloned());
+        Ok(new)
+    }
+
+    /// What a feed that acknowledges remembers of its session. That outlasts a reset, as the session does.
     pub async fn cursor(&self) -> Result<Option<Arc<str>>> {
         Ok(self.shelf.get(CURSOR).await?.map(|it| String::from_utf8_lossy(&it).into()))
     }
 
-    pub async fn put(&self, content: &Content) -> Result<Spooled> {
+    pub async fn put(&self, content: &Content, cursor: Option<&str>) -> Result<Spooled> {
         let (head, number) =
             (serde_json::to_vec(content).map_err(Error::internal)?, self.kept.lock().written);
         let part = Spooled {
             run: self.run.clone(),
             number,
-            bytes: (head.len() + content.records.len()) as u64,
+            bytes: ((head.len() + content.records.len()) as u64).next_multiple_of(BLOCK_BYTES),
         };
         seal(&*self.shelf, &part.name(), &[&head, b"\n", &content.records]).await?;
-        if let Some(cursor) = &content.cursor {
+        if let Some(cursor) = cursor {
             self.shelf.put(CURSOR, cursor.as_bytes().into()).await?;
         }
         let mut kept = self.kept.lock();
@@ -100,7 +125,7 @@ impl Spool {
         let mut records = unseal(&*self.shelf, &part.name()).await?;
         let head =
             records.split_to(records.iter().position(|it| *it == b'\n').map_or(0, |it| it + 1));
-        Ok(Content { records, ..sealed::parse(&head)? })
+        Ok(Content { records, ..shelved::parse(&head)? })
     }
 
     /// Deletes what a checkpoint is past.

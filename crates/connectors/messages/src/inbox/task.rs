@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::queue::{Part, Place, Queue};
+use super::queue::{Place, Queue};
 use super::spool::Spool;
 use super::{Feed, Intake, Keeping, Lane};
 
@@ -71,7 +71,7 @@ impl Run {
     }
 
     pub fn lane_memory(&self) -> u64 {
-        MEMORY / self.lanes.lock().len().max(4) as u64
+        MEMORY / self.lanes.lock().len().max(1) as u64
     }
 
     pub fn tell(&self, news: Result<Partition>) {
@@ -84,21 +84,26 @@ impl Run {
 
     /// Begins to read a lane.
     pub async fn add(self: &Arc<Self>, name: &str, mut place: Place) -> Result<Arc<Queue>> {
+        place.origin = self.feed.origin();
         let (mut cursor, mut unread) = (place.cursor.clone(), Vec::new());
         if let Some(shelf) =
             self.shelf.clone().filter(|_| !matches!(self.feed.keeping(), Keeping::Replays { .. }))
         {
             let (spool, parts) = Spool::open(shelf, &mut place).await?;
-            (cursor, unread) =
-                (if self.spools { spool.cursor().await?.or(cursor) } else { cursor }, parts);
+            cursor = match parts.last() {
+                _ if self.feed.keeping() == Keeping::AwaitsAcknowledgement => {
+                    spool.cursor().await?
+                }
+                Some(last) => spool.get(last).await?.cursor.or(cursor),
+                None => cursor,
+            };
+            unread = parts;
             self.kept.get_or_init(|| spool);
         }
         let (has_ended, queue) = (place.has_ended, Arc::new(Queue::new(name, place)));
         self.lanes.lock().insert(queue.name.clone(), queue.clone());
         queue.change(|state| {
-            unread.into_iter().for_each(|it| {
-                state.push(Part { content: None, bytes: it.bytes, spooled: Some(it) })
-            });
+            unread.into_iter().for_each(|it| state.push(it.into()));
             state.outcome = has_ended.then_some(Ok(()));
         });
         if !has_ended {
@@ -140,7 +145,19 @@ impl Run {
                 }
             }
         };
-        self.stop.run_until_cancelled(async { tokio::join!(beat, discover) }).await;
+        self.stop.run_until_cancelled(async { tokio::join!(beat, discover, self.adopt()) }).await;
+    }
+
+    /// A run that this one has fenced goes on spooling for a moment.
+    async fn adopt(&self) {
+        let Some((spool, queue)) = self.kept.get().zip(self.queues().pop()) else { return };
+        tokio::time::sleep(FAREWELL).await;
+        match spool.adopt(|| queue.state.lock().place.clone()).await {
+            Ok(parts) => {
+                queue.change(|state| parts.into_iter().for_each(|it| state.push(it.into())))
+            }
+            Err(error) => self.tell(Err(error)),
+        }
     }
 
     async fn discover(self: &Arc<Self>) -> Result<()> {
@@ -190,6 +207,8 @@ async fn reconnecting(intake: &mut Intake) -> Result<()> {
         tracing::warn!(%error, ?delay, "could not read {}; connecting again", run.feed.describe());
         if run.stop.run_until_cancelled(tokio::time::sleep(delay)).await.is_none() {
             return Ok(());
+        } else if let Some(spool) = run.kept.get() {
+            spool.tenure.check().await?;
         }
     }
 }

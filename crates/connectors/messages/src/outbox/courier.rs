@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use freshet_core::sink::{Backlog, Shelf, Stamp};
+use freshet_core::sink::{Backlog, Changes, Shelf, Stamp};
 use freshet_core::{Error, Result};
 use freshet_log::Records;
 use parking_lot::Mutex;
@@ -14,8 +14,8 @@ use tokio::sync::Notify;
 
 use super::Limits;
 use super::delivery::{Refusal, Sender, batch_length};
-use super::ledger::{END, Found, Ledger, PARCELS, Work, mark};
-use crate::sealed::{seal, unseal};
+use super::ledger::{END, Ledger, PARCELS, Work, mark};
+use crate::shelved::{Tenure, seal, unseal};
 
 /// Parcels past this are only on the shelf.
 const MEMORY: u64 = 32 << 20;
@@ -35,8 +35,9 @@ pub struct Parcel {
 
 pub struct Courier {
     shelf: Arc<dyn Shelf>,
-    /// Of this run's parcels' names.
-    affixes: (i64, String),
+    /// What its parcels' names end in.
+    run: String,
+    tenure: Tenure,
     /// Set if the pipeline goes on while the target is down.
     max_spool_bytes: Option<u64>,
     state: Mutex<State>,
@@ -74,9 +75,14 @@ impl State {
 }
 
 impl Courier {
-    pub fn new(shelf: Arc<dyn Shelf>, found: Found, max_spool_bytes: Option<u64>) -> Self {
-        let mut state = State { refused: found.refused, ..State::default() };
-        for (name, bytes) in found.unsent {
+    pub fn new(
+        shelf: Arc<dyn Shelf>,
+        tenure: Tenure,
+        unsent: Vec<(String, u64)>,
+        max_spool_bytes: Option<u64>,
+    ) -> Self {
+        let mut state = State::default();
+        for (name, bytes) in unsent {
             state.release(Arc::new(Parcel {
                 name,
                 bytes,
@@ -84,14 +90,14 @@ impl Courier {
                 is_sent: false.into(),
             }));
         }
-        let affixes = (found.epoch, format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
-        Self { shelf, affixes, max_spool_bytes, state: state.into(), has_work: Notify::new() }
+        let run = format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
+        Self { shelf, run, tenure, max_spool_bytes, state: state.into(), has_work: Notify::new() }
     }
 
     /// Takes packed letters, to be sent `at_once` or after their commit. True if memory has no room for them.
     pub fn take(&self, letters: Bytes, at_once: bool) -> (Arc<Parcel>, bool) {
         let (mut state, (epoch, run), bytes) =
-            (self.state.lock(), &self.affixes, letters.len() as u64);
+            (self.state.lock(), (self.tenure.epoch, &self.run), letters.len() as u64);
         (state.packed, state.bytes.held) = (state.packed + 1, state.bytes.held + bytes);
         let name = format!("{epoch:014}-{:012}-{run}", state.packed);
         let parcel =
@@ -162,9 +168,44 @@ impl Courier {
         )
     }
 
+    /// Gives the target another try at what it refused in an earlier run, which may have failed for that. A row that
+    /// changes could overtake a later one.
+    async fn take_up(
+        &self,
+        refused: Vec<(String, Vec<Refusal>)>,
+        ledger: &Ledger,
+        sender: &mut Sender,
+    ) -> Result<()> {
+        for (name, mut refusals) in refused {
+            if sender.changes == Changes::Appends {
+                for refusal in std::mem::take(&mut refusals) {
+                    let packed = refusal.letter();
+                    refusals.extend(
+                        sender
+                            .send(
+                                &format!("{name}-again"),
+                                &Vec::from_iter(packed.iter().flatten()),
+                            )
+                            .await?,
+                    );
+                }
+                ledger.keep_refusals(&name, &refusals).await?;
+            }
+            self.state.lock().refused.extend((!refusals.is_empty()).then_some((name, refusals)));
+        }
+        Ok(())
+    }
+
     /// Ends only by a failure that won't pass.
-    pub async fn work(&self, mut ledger: Ledger, mut sender: Sender, limits: Limits) -> Result<()> {
-        let mut reached = ledger.mark.clone();
+    pub async fn work(
+        &self,
+        mut ledger: Ledger,
+        refused: Vec<(String, Vec<Refusal>)>,
+        mut sender: Sender,
+        limits: Limits,
+    ) -> Result<()> {
+        self.take_up(refused, &ledger, &mut sender).await?;
+        let (mut reached, mut checked_at) = (ledger.mark.clone(), Instant::now());
         loop {
             self.record(&mut ledger, &reached).await?;
             let next = {
@@ -176,6 +217,10 @@ impl Courier {
                 self.has_work.notified().await;
                 continue;
             };
+            if checked_at.elapsed() > MARK_INTERVAL {
+                self.tenure.check().await?;
+                checked_at = Instant::now();
+            }
             self.deliver(&parcel, &mut ledger, &mut sender, limits).await?;
             reached = mark(&parcel.name, END);
             self.forget(&parcel);
@@ -202,7 +247,10 @@ impl Courier {
         let (name, held) = (&parcel.name, parcel.letters.lock().clone());
         let records = Records::packed(match held {
             Some(letters) => letters,
-            None => unseal(&*self.shelf, &format!("{PARCELS}/{name}")).await?,
+            None => match unseal(&*self.shelf, &format!("{PARCELS}/{name}")).await {
+                Err(_) if ledger.is_sent_elsewhere(name).await? => return Ok(()),
+                letters => letters?,
+            },
         });
         let letters = records.iter().collect::<Result<Vec<_>, _>>()?;
         let resumed =
@@ -217,6 +265,7 @@ impl Courier {
             }
             if !refusals.is_empty() || marked_at.elapsed() > MARK_INTERVAL {
                 self.record(ledger, &mark(name, next)).await?;
+                self.tenure.check().await?;
                 marked_at = Instant::now();
             }
             self.state.lock().refused.extend((!refusals.is_empty()).then_some((first, refusals)));

@@ -4,33 +4,57 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use freshet_core::retry::backoff;
 use freshet_core::sink::Changes;
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_formats::payload;
+use freshet_log::{Records, RecordsBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Destination, Limits, Link, Verdict};
 use crate::Letter;
+use crate::shelved::Tenure;
 
 /// A link that has been unused for longer is made anew, so that none needs keeping alive.
 const MAX_IDLE: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 pub struct Refusal {
-    pub payload: String,
+    /// The letter, packed, in Base64.
+    letter: String,
     pub error: String,
+}
+
+impl Refusal {
+    fn new(letter: &Letter, error: String) -> Self {
+        let mut packed = RecordsBuilder::default();
+        packed.push(letter.offset, 0, letter.key, letter.value, &[]);
+        Self { letter: BASE64_STANDARD.encode(packed.finish()), error }
+    }
+
+    pub fn letter(&self) -> Records {
+        Records::packed(BASE64_STANDARD.decode(&self.letter).unwrap_or_default().into())
+    }
+
+    pub fn payload(&self) -> String {
+        payload(
+            self.letter().iter().flatten().find_map(|it| it.value.or(it.key)).unwrap_or_default(),
+        )
+    }
 }
 
 pub struct Sender {
     to: Arc<dyn Destination>,
     identity: String,
-    changes: Changes,
+    pub changes: Changes,
     link: Option<(Box<dyn Link>, Instant)>,
     /// How often it tries again.
     pub patience: usize,
     /// Is told whether the target is down, after each attempt.
     pub observe: Box<dyn Fn(bool) + Send>,
+    /// Is checked before it tries again.
+    pub tenure: Option<Tenure>,
 }
 
 /// How many letters the next batch has.
@@ -45,7 +69,15 @@ pub fn batch_length(letters: &[Letter], limits: Limits) -> usize {
 
 impl Sender {
     pub fn new(to: Arc<dyn Destination>, identity: String, changes: Changes) -> Self {
-        Self { to, identity, changes, link: None, patience: 4, observe: Box::new(drop) }
+        Self {
+            to,
+            identity,
+            changes,
+            link: None,
+            patience: 4,
+            observe: Box::new(drop),
+            tenure: None,
+        }
     }
 
     pub async fn connect(&mut self) -> Result<&mut dyn Link> {
@@ -64,12 +96,7 @@ impl Sender {
     /// Sends one batch of a parcel.
     pub async fn send(&mut self, parcel: &str, letters: &[Letter<'_>]) -> Result<Vec<Refusal>> {
         let (mut refusals, mut stack, mut failures) = (Vec::new(), vec![letters.to_vec()], 0);
-        let mut refuse = |letter: &Letter, error| {
-            refusals.push(Refusal {
-                payload: payload(letter.value.or(letter.key).unwrap_or_default()),
-                error,
-            })
-        };
+        let mut refuse = |letter: &Letter, error| refusals.push(Refusal::new(letter, error));
         while let Some(mut letters) = stack.pop() {
             let sent =
                 async { self.connect().await?.send(&Batch { parcel, letters: &letters }).await }
@@ -109,9 +136,12 @@ impl Sender {
             if error.kind() != ErrorKind::Unavailable || failures >= self.patience {
                 return Err(error.context(self.to.describe()));
             }
-            let delay = backoff(usize::MAX).build().nth(failures.min(7)).unwrap_or_default();
+            let delay = backoff(usize::MAX).build().nth(failures.min(6)).unwrap_or_default();
             tracing::warn!(%error, ?delay, "could not write {}; trying again", self.to.describe());
             tokio::time::sleep(delay).await;
+            if let Some(tenure) = &self.tenure {
+                tenure.check().await?;
+            }
             failures += 1;
             stack.push(letters);
         }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `parcels` | Packed letters. Their names sort in the order in which they are sent. |
 //! | `commits` | Under each commit's stamp, the parcels that it has released. The last one always stays. |
-//! | `runs` | An empty object, named by what the last run's parcels' names begin with. |
+//! | `runs` | An empty object, named by the last run's epoch, with which its parcels' names begin. |
 //! | `sent` | Empty objects. The greatest name is a *mark*: all letters before it have been sent. |
 //! | `refused` | Under the mark of a batch, what the target refused of it, until a checkpoint has that among its rejects. |
 
@@ -12,16 +12,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use freshet_core::sink::{Commit, Shelf, Stamp};
-use freshet_core::time::Clock;
+
 use freshet_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::delivery::Refusal;
-use crate::sealed::{self, FORMAT, seal, unseal};
+use crate::shelved::{self, FORMAT, seal, unseal};
 
 pub const PARCELS: &str = "parcels";
 pub const COMMITS: &str = "commits";
-const RUNS: &str = "runs";
+
 const SENT: &str = "sent";
 const REFUSED: &str = "refused";
 /// Stands for a parcel's end, in a mark.
@@ -51,7 +51,7 @@ impl Work {
     pub fn of(commit: &Commit) -> Result<Self> {
         let mut all = Self::default();
         for prepared in &commit.work {
-            let own: Self = sealed::parse(prepared.0.to_string().as_bytes())?;
+            let own: Self = shelved::parse(prepared.0.to_string().as_bytes())?;
             all.parcels.extend(own.parcels);
             all.reported.extend(own.reported);
         }
@@ -87,8 +87,6 @@ pub struct Ledger {
 pub struct Found {
     pub unsent: Vec<(String, u64)>,
     pub refused: Vec<(String, Vec<Refusal>)>,
-    /// What the names of this run's parcels begin with, which sorts after all theirs.
-    pub epoch: i64,
 }
 
 impl Ledger {
@@ -101,7 +99,7 @@ impl Ledger {
         };
         let mut committed = Vec::new();
         for name in shelf.list(COMMITS).await? {
-            let work: Work = sealed::parse(&unseal(&*shelf, &format!("{COMMITS}/{name}")).await?)?;
+            let work: Work = shelved::parse(&unseal(&*shelf, &format!("{COMMITS}/{name}")).await?)?;
             ledger.note(name, &work);
             committed.extend(work.parcels);
         }
@@ -128,26 +126,25 @@ impl Ledger {
                 )),
             }
         }
-        // The clock keeps it rising even where a backup has been restored.
-        let runs = shelf.list(RUNS).await?;
-        let epoch = runs
-            .last()
-            .and_then(|it| it.parse().ok())
-            .map_or(0, |it: i64| it + 1)
-            .max(Clock::system().now() / 1000);
-        shelf.put(&format!("{RUNS}/{epoch:014}"), Vec::new()).await?;
-        garbage.extend(runs.iter().map(|it| format!("{RUNS}/{it}")));
         for name in garbage {
             shelf.delete(&name).await?;
         }
-        Ok((ledger, Found { unsent, refused, epoch }))
+        Ok((ledger, Found { unsent, refused }))
     }
 
     pub fn note(&mut self, commit: String, work: &Work) {
         self.commits.push_back((commit, work.parcels.iter().map(|it| it.0.clone()).collect()));
     }
 
+    /// Whether another run has sent a parcel, and so may have deleted it.
+    pub async fn is_sent_elsewhere(&self, parcel: &str) -> Result<bool> {
+        Ok(self.shelf.list(SENT).await?.last().is_some_and(|it| *it >= mark(parcel, END)))
+    }
+
     pub async fn keep_refusals(&self, name: &str, refusals: &[Refusal]) -> Result<()> {
+        if refusals.is_empty() {
+            return self.shelf.delete(&format!("{REFUSED}/{name}")).await;
+        }
         seal(
             &*self.shelf,
             &format!("{REFUSED}/{name}"),

@@ -87,12 +87,23 @@ impl Composer for Encoder {
 impl dyn Composer {
     /// An encoder, unless its records can't tell of such changes.
     pub fn of(encoder: Encoder, changes: &Changes, fix: &str) -> Result<Box<Self>> {
+        let hint = match changes {
+            Changes::Keyed(key) if key.is_empty() => {
+                "; a constant column can stand for the key of a single row"
+            }
+            Changes::Keyed(_) => {
+                "; the key is that of the query's GROUP BY, as it is written there"
+            }
+            _ => "",
+        };
         match encoder.takes(changes) {
             true => Ok(Box::new(encoder)),
             false => Err(Error::invalid(
                 "the query's rows change, and the target can't tell which one a change is of",
             )
-            .with_help(format!("{fix}select from `changes(…)` to write each change as a row"))),
+            .with_help(format!(
+                "{fix}select from `changes(…)` to write each change as a row{hint}"
+            ))),
         }
     }
 }

@@ -18,11 +18,12 @@ use tracing::Instrument;
 
 use super::courier::Courier;
 use super::delivery::Sender;
-use super::ledger::{COMMITS, Ledger, Work};
+use super::ledger::{COMMITS, Found, Ledger, Work};
 use super::writer::{Packer, PipelineWriter, StatementWriter};
 use super::{Destination, Repeats, Sending, WhenDown};
 use crate::inbox::MAX_SPOOL_SIZE;
-use crate::{refuse, sealed};
+use crate::refuse;
+use crate::shelved::{self, Tenure};
 
 pub struct Outbox {
     to: Arc<dyn Destination>,
@@ -42,10 +43,16 @@ impl Outbox {
     ) -> Result<Arc<dyn Sink>> {
         let sending: Sending = part(options)?;
         let is_beyond_it = sending.insists() && matches!(to.repeats(), Repeats::Count);
-        refuse([(
-            is_beyond_it,
-            "option `delivery`: this server can't tell a repeat, so it is written at least once",
-        )])?;
+        let is_unused = sending.max_spool_size.is_some()
+            && sending.when_down != Some(WhenDown::Spool)
+            && !options.contains_key("spool");
+        refuse([
+            (is_unused, "option `max_spool_size` needs `when_down = 'spool'`"),
+            (
+                is_beyond_it,
+                "option `delivery`: this server can't tell a repeat, so it is written at least once",
+            ),
+        ])?;
         Ok(Arc::new(Self {
             to: Arc::new(to),
             columns,
@@ -61,28 +68,35 @@ impl Outbox {
 
     async fn open_for_pipeline(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
         let ((target, shelf), limits) = (self.shelf()?, self.to.limits());
+        let tenure = Tenure::begin(shelf.clone()).await?;
+        let (ledger, Found { unsent, refused }) = Ledger::open(shelf.clone()).await?;
         let mut sender = Sender::new(
             self.to.clone(),
-            sealed::identity(Some(&*shelf)).await?,
+            shelved::identity(Some(&*shelf)).await?,
             request.changes.clone(),
         );
         let spools = self.sending.when_down == Some(WhenDown::Spool);
         match sender.connect().await.map(drop) {
-            Err(error) if spools && error.kind() == ErrorKind::Unavailable => {}
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                tracing::warn!(%error, "could not reach {}", self.to.describe())
+            }
             connected => connected.map_err(|it| it.context(self.to.describe()))?,
         }
-        let (ledger, found) = Ledger::open(shelf.clone()).await?;
+
         let courier = Arc::new(Courier::new(
             shelf,
-            found,
+            tenure.clone(),
+            unsent,
             spools.then_some(self.sending.max_spool_size.unwrap_or(MAX_SPOOL_SIZE).0),
         ));
         *self.courier.lock() = Arc::downgrade(&courier);
         let (observer, own) = (courier.clone(), courier.clone());
         (sender.patience, sender.observe) =
             (usize::MAX, Box::new(move |is_down| observer.note_down(is_down)));
+        sender.tenure = Some(tenure);
         let work = async move {
-            let ended = AssertUnwindSafe(own.work(ledger, sender, limits)).catch_unwind().await;
+            let ended =
+                AssertUnwindSafe(own.work(ledger, refused, sender, limits)).catch_unwind().await;
             ended.unwrap_or_else(|it| Err(Error::panicked(&*it))).unwrap_or_else(|it| own.fail(it));
         };
         let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(work.in_current_span())));
@@ -129,6 +143,10 @@ impl Sink for Outbox {
         format!("{}, {}{spooled}", self.to.describe(), guarantee.trim_end())
     }
 
+    fn destination(&self) -> Option<String> {
+        Some(self.to.describe())
+    }
+
     fn accepts(&self, changes: &Changes) -> Result<()> {
         self.to.composer(changes).map(drop)
     }
@@ -153,7 +171,7 @@ impl Sink for Outbox {
         let mut writers = Vec::new();
         for _ in 0..request.writers {
             let mut sender =
-                Sender::new(self.to.clone(), sealed::identity(None).await?, Changes::Appends);
+                Sender::new(self.to.clone(), shelved::identity(None).await?, Changes::Appends);
             sender.connect().await.map_err(|it| it.context(self.to.describe()))?;
             let packer = Packer::new(self.to.composer(&Changes::Appends)?);
             writers.push(Box::new(StatementWriter {

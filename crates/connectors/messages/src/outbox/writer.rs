@@ -131,7 +131,7 @@ impl SinkWriter for PipelineWriter {
         self.since.work.reported.extend(names);
         let all = refusals.into_iter().flatten();
         all.map(|it| BadRecord {
-            record: Record { position: self.target.clone(), payload: it.payload },
+            record: Record { position: self.target.clone(), payload: it.payload() },
             error: it.error,
         })
         .collect()
@@ -175,7 +175,8 @@ impl StatementWriter {
             if let Some(refusal) = self.runtime.block_on(self.sender.send(&name, batch))?.first() {
                 return Err(Error::data(format!(
                     "the row {:.200} is refused: {}",
-                    refusal.payload, refusal.error
+                    refusal.payload(),
+                    refusal.error
                 )));
             }
         }

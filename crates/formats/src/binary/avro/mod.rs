@@ -13,9 +13,6 @@ pub use self::container::columns_of_file;
 pub use self::schema::Schema;
 pub use self::write::{schema_of, write};
 
-/// How deep a schema, or a value of a recursive one, may nest.
-const MAX_DEPTH: usize = 64;
-
 fn unzigzag(number: u64) -> i64 {
     (number >> 1).cast_signed() ^ -(number & 1).cast_signed()
 }

@@ -4,9 +4,9 @@ use arrow::datatypes::i256;
 use freshet_core::{Error, Result};
 
 use super::schema::{Schema, Type};
-use super::{MAX_DEPTH, unzigzag};
+use super::unzigzag;
 use crate::binary::file::{too_long, varint};
-use crate::binary::{MAX_RECORD_BYTES, Transcoder, spell};
+use crate::binary::{MAX_DEPTH, MAX_RECORD_BYTES, Transcoder, spell};
 use crate::encode::scalar;
 
 fn short() -> Error {
@@ -42,6 +42,15 @@ fn unscaled(bytes: &[u8]) -> Result<i256> {
 }
 
 impl Schema {
+    /// As [`Transcoder::json`], but for a schema of bare bytes, which Confluent's serializer writes without their length.
+    pub fn unframed(&self, record: &[u8], out: &mut Vec<u8>) -> Result<()> {
+        let Type::Bytes(None) = self.types[self.root] else { return self.json(record, out) };
+        out.extend(b"{\"value\":");
+        spell::bytes(record, out);
+        out.push(b'}');
+        Ok(())
+    }
+
     /// Takes one value off `rest`, as an object.
     pub(super) fn record(&self, rest: &mut &[u8], out: &mut Vec<u8>) -> Result<()> {
         let start = out.len();

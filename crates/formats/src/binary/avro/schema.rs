@@ -1,17 +1,13 @@
 //! A schema as a graph of types, and the columns that it stands for.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, TimeUnit};
 use freshet_core::time::{TIMESTAMP, timestamptz};
 use freshet_core::{Error, Result};
 use serde_json::Value;
 
-use super::MAX_DEPTH;
-
-/// Of all the columns that are made of a schema, nested ones too.
-const MAX_COLUMNS: usize = 10_000;
+use crate::binary::columns;
 
 pub struct Schema {
     /// Each names others by their places here.
@@ -165,13 +161,7 @@ impl Schema {
     }
 
     fn data_type(&self, id: usize, depth: usize, count: &mut usize) -> Result<DataType> {
-        *count += 1;
-        if depth > MAX_DEPTH || *count > MAX_COLUMNS {
-            return Err(Error::invalid(
-                "the Avro schema is recursive, or too large, to make columns of",
-            )
-            .with_help("declare the columns"));
-        }
+        columns::count(depth, count)?;
         let mut field = |name: &str, id| {
             Ok::<_, Error>(Field::new(name, self.data_type(id, depth + 1, count)?, true))
         };
@@ -192,8 +182,7 @@ impl Schema {
             Type::Timestamp { .. } => timestamptz(),
             Type::Array(item) => DataType::List(field("item", *item)?.into()),
             Type::Map(value) => {
-                let entry = vec![Field::new("key", DataType::Utf8, false), field("value", *value)?];
-                DataType::Map(Arc::new(Field::new_struct("entries", entry, false)), false)
+                columns::map_of(DataType::Utf8, field("", *value)?.data_type().clone())
             }
             Type::Record(fields) => {
                 DataType::Struct(fields.iter().map(|it| field(&it.0, it.1)).collect::<Result<_>>()?)

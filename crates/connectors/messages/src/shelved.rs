@@ -1,8 +1,11 @@
-//! What lies on a shelf ends in its CRC-32.
+//! What inboxes and outboxes both keep on their shelves. An object that holds data ends in its CRC-32.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use freshet_core::sink::Shelf;
-use freshet_core::{Error, Result};
+use freshet_core::time::Clock;
+use freshet_core::{Cause, Error, Result};
 
 pub async fn seal(shelf: &dyn Shelf, name: &str, parts: &[&[u8]]) -> Result<()> {
     let mut crc = crc32fast::Hasher::new();
@@ -43,5 +46,42 @@ pub async fn identity(shelf: Option<&dyn Shelf>) -> Result<String> {
     match shelf.get(NAME).await? {
         Some(kept) => Ok(String::from_utf8_lossy(&kept).into()),
         None => shelf.put(NAME, new.clone().into()).await.map(|()| new),
+    }
+}
+
+/// One run's hold on a shelf. A run that waits for a server takes no checkpoint, and so learns only from this that it
+/// has been fenced.
+#[derive(Clone)]
+pub struct Tenure {
+    shelf: Arc<dyn Shelf>,
+    /// Greater than that of every run before it. The clock keeps it so even where a backup has been restored.
+    pub epoch: i64,
+}
+
+impl Tenure {
+    const RUNS: &str = "runs";
+
+    pub async fn begin(shelf: Arc<dyn Shelf>) -> Result<Self> {
+        let earlier = shelf.list(Self::RUNS).await?;
+        let epoch = earlier
+            .last()
+            .and_then(|it| it.parse().ok())
+            .map_or(0, |it: i64| it + 1)
+            .max(Clock::system().now() / 1000);
+        shelf.put(&format!("{}/{epoch:014}", Self::RUNS), Vec::new()).await?;
+        for name in earlier {
+            shelf.delete(&format!("{}/{name}", Self::RUNS)).await?;
+        }
+        Ok(Self { shelf, epoch })
+    }
+
+    pub async fn check(&self) -> Result<()> {
+        match self.shelf.list(Self::RUNS).await?.last().and_then(|it| it.parse::<i64>().ok()) {
+            Some(latest) if latest > self.epoch => Err(Error::failed(
+                "another run of the pipeline has taken over, so this one is fenced",
+            )
+            .because(Cause::Fenced)),
+            _ => Ok(()),
+        }
     }
 }
