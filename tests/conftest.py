@@ -28,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--server-kills", type=int, default=5, help="how often a busy server is")
     parser.addoption("--lake-kills", type=int, default=6, help="how often one that maintains is")
     parser.addoption("--stream-kills", type=int, default=8, help="how often one that ingests is")
+    parser.addoption("--view-kills", type=int, default=5, help="of one with ten subscribers each")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
 
 

@@ -72,3 +72,10 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Streams take no writes; the server's log says why"
+
+      - alert: FreshetViewStale
+        expr: freshet_view_stale == 1 or freshet_view_failing == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The view {{ $labels.view }} is stale or failing; system.views says why"

@@ -88,6 +88,8 @@ pub enum Command {
     /// Write, read and list durable streams
     #[command(subcommand)]
     Stream(StreamCommand),
+    /// Show a materialized view as it changes; where that is no terminal, print its changes as JSON
+    Watch(WatchArgs),
     /// Create, look at and run a server's jobs
     #[command(subcommand)]
     Job(JobCommand),
@@ -100,6 +102,17 @@ pub enum Command {
     Config(ConfigCommand),
     #[command(hide = true)]
     Worker(Ignored),
+}
+
+#[derive(Args)]
+pub struct WatchArgs {
+    pub view: String,
+    /// Only rows that meet these, like region=eu or total.gte=10
+    #[arg(value_name = "CONDITION")]
+    pub conditions: Vec<String>,
+    /// Sort the table by this column; with a minus in front, from the greatest down [default: the key]
+    #[arg(long, value_name = "COLUMN", allow_hyphen_values = true)]
+    pub sort: Option<String>,
 }
 
 #[derive(Args)]

@@ -12,6 +12,7 @@ mod signals;
 mod stream;
 mod terminal;
 mod verdicts;
+mod watch;
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use freshet_config::{Config, Entry};
-use freshet_console::{Blackhole, Stdout};
+use freshet_console::{Blackhole, OutputFormat, Stdout};
 use freshet_control::{
     Freshet, Monitor, Principal, Reply, Request, Run, STACK_BYTES, Script, Session, Start, Storage,
     Wiring, server_of,
@@ -119,11 +120,11 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     let here = |freshet| Target::Here(Box::new(Session::new(freshet, Principal::Local, "cli")));
     *script = statements(cli)?;
     let is_served = server_of(&config.settings().data_dir).is_some();
-    let needs_streams = script
+    let needs_server = script
         .as_ref()
         .filter(|_| is_served)
-        .map_or(Ok(false), |it| open()?.needs_streams(&it.text))?;
-    match (&cli.command, remote(cli, needs_streams, &config, &runtime)?) {
+        .map_or(Ok(false), |it| open()?.needs_server(&it.text))?;
+    match (&cli.command, remote(cli, needs_server, &config, &runtime)?) {
         (Command::Config(ConfigCommand::Show), _) => show_config(&config, &mut terminal),
         (Command::Config(ConfigCommand::Schema), _) => {
             terminal.text(&format!("{:#}\n", Config::schema().as_value()))
@@ -143,6 +144,14 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             ended
         }
         (Command::Restore { .. } | Command::Run(_), Some(_)) => Err(remote::local_only()),
+        (Command::Watch(_), _) if cli.global.format == OutputFormat::Csv => {
+            Err(Error::invalid("`watch` prints a table or JSON"))
+        }
+        (Command::Watch(args), Some(remote)) => {
+            watch::run(args, &remote, cli.global.format == OutputFormat::Table, &runtime)
+        }
+        (Command::Watch(_), None) => Err(Error::invalid("this needs a server")
+            .with_help("start one with `freshet serve`, or name one with `--url`")),
         (_, Some(remote)) => {
             ask(cli, &mut Target::Server(remote), script, &mut terminal, &config, &runtime)
         }
@@ -189,6 +198,7 @@ fn wiring(cli: &Cli) -> Wiring {
             Arc::new(freshet_kinesis::KINESIS),
             Arc::new(freshet_opensearch::OPENSEARCH),
             Arc::new(freshet_opensearch::ELASTICSEARCH),
+            Arc::new(freshet_archive::ArchiveConnector),
             Arc::new(GeneratorConnector),
         ],
         outlets: vec![
@@ -201,12 +211,12 @@ fn wiring(cli: &Cli) -> Wiring {
 /// The server that is named or, for what a server looks after, the one on the data directory.
 fn remote(
     cli: &Cli,
-    needs_streams: bool,
+    needs_server: bool,
     config: &Config,
     runtime: &Runtime,
 ) -> Result<Option<Remote>> {
     let (Global { url, token, .. }, settings) = (&cli.global, config.settings());
-    let is_its_business = needs_streams
+    let is_its_business = needs_server
         || matches!(
             cli.command,
             Command::Apply(_)
@@ -214,6 +224,7 @@ fn remote(
                 | Command::Pipeline(_)
                 | Command::Verify { .. }
                 | Command::Stream(_)
+                | Command::Watch(_)
         );
     let (url, token) = match (url.clone().filter(|it| !it.is_empty()), token.clone()) {
         (Some(url), token) => (url, token),

@@ -150,6 +150,12 @@ impl Remote {
         relay::read(input, reply).map_err(|it| if cancel.is_cancelled() { cancelled() } else { it })
     }
 
+    pub fn client(&self) -> freshet_client::Result<freshet_client::Client> {
+        let client = freshet_client::Client::new(self.url.as_str().trim_end_matches("api/v1/"))?
+            .with_http(self.client.clone());
+        Ok(self.token.iter().fold(client, |it, token| it.with_token(token)))
+    }
+
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
         let request = self.client.request(method, format!("{}{route}", self.url));
         self.token.iter().fold(request, |it, token| it.bearer_auth(token))

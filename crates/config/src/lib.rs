@@ -17,6 +17,7 @@ mod settings;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -36,6 +37,7 @@ pub use crate::settings::{
     LogFormat, LogLevel, LoggingSettings, OnError, PipelineSettings, QuerySettings, Settings,
 };
 pub use crate::streams::{KafkaSettings, StreamsSettings};
+pub use crate::views::ViewsSettings;
 
 /// The settings in force.
 #[derive(Clone)]

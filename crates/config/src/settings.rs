@@ -17,6 +17,7 @@ use crate::server::{
 };
 
 use crate::streams::{KafkaSettings, StreamsSettings};
+use crate::views::ViewsSettings;
 
 const MAX_PARALLELISM: usize = 256;
 
@@ -37,6 +38,7 @@ pub struct Settings {
     pub maintenance: MaintenanceSettings,
     pub cache: CacheSettings,
     pub streams: StreamsSettings,
+    pub views: ViewsSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
@@ -209,6 +211,14 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("streams.cleaner-interval", json!("5s")),
         ("streams.max-buffer", json!("64MiB")),
         ("streams.max-idempotency-keys", json!(30_000_000)),
+        ("views.state-memory", json!("256MiB")),
+        ("views.stale-after", json!("5s")),
+        ("views.journal-size", json!("64MiB")),
+        ("views.journal-age", json!("24h")),
+        ("views.max-clients", json!(1000)),
+        ("views.client-buffer", json!("32MiB")),
+        ("views.heartbeat-interval", json!("5s")),
+        ("views.wait", json!("10s")),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),
@@ -263,13 +273,14 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
 }
 
 /// The defaults that depend on the machine, or on the control group that confines the process.
-pub(crate) fn machine_defaults() -> [(&'static str, Value); 3] {
+pub(crate) fn machine_defaults() -> [(&'static str, Value); 4] {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let half = Size::mib(memory() >> 21).max(Size::mib(64));
     [
         ("pipeline.parallelism", json!(cores.min(MAX_PARALLELISM))),
         ("pipeline.max-memory", json!(half)),
         ("query.max-memory", json!(half)),
+        ("views.max-memory", json!(Size::mib(half.0 >> 21))),
     ]
 }
 

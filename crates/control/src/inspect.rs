@@ -14,6 +14,7 @@ use itertools::Itertools;
 use crate::rows::{Declaration, Row, rows};
 use crate::scope::{Scope, undeclared_error};
 use crate::streams::StreamRow;
+use crate::views::{IndexRow, ViewRow};
 use crate::{Freshet, Reply};
 
 pub(crate) fn send(batch: RecordBatch, reply: &mut dyn Reply) -> Result<()> {
@@ -62,12 +63,14 @@ fn named(rows: Vec<(String, impl Into<String>)>) -> Result<RecordBatch> {
 }
 
 fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
-    let declared = scope.all().filter(|(_, it)| it.kind() != ObjectKind::Connection);
+    let declared = scope.all().filter(|(_, it)| it.is_relation());
     let declared = declared.map(|(name, it)| (name.to_owned(), it.kind().to_string()));
     let rows = match kind {
         ObjectKind::Connection => scope.connections(),
         ObjectKind::Stream => return StreamRow::batch(crate::streams::streams(scope.freshet)?),
-        ObjectKind::View => declared.filter(|it| it.1 == kind.to_string()).collect(),
+        ObjectKind::Materialized => return ViewRow::batch(scope.freshet.view_rows()?),
+        ObjectKind::Index => return IndexRow::batch(crate::views::indexes(scope.freshet)?),
+        ObjectKind::View => declared.filter(|it| it.1.ends_with("view")).collect(),
         ObjectKind::Table => {
             let mut in_lake = Vec::new();
             for (catalog, found) in crate::catalogs::survey(scope) {

@@ -28,6 +28,7 @@ mod target;
 mod testing;
 mod usage;
 mod vault;
+mod views;
 
 /// The rows of answers, for those who describe them.
 pub mod answers {
@@ -43,6 +44,7 @@ pub mod answers {
     pub use crate::session::PlanLine;
     pub use crate::streams::{CursorRow, PartitionRow, StreamRow};
     pub use crate::vault::SecretRow;
+    pub use crate::views::ViewRow;
 }
 
 use std::sync::Arc;
@@ -134,6 +136,7 @@ pub struct Freshet {
     vault: vault::Vault,
     stored: scope::Stored,
     streams: Arc<streams::Streams>,
+    views: Arc<views::Registry>,
     logs: logs::Logs,
     live: pipeline::Registry,
     /// Only in a server.
@@ -170,6 +173,7 @@ impl Freshet {
             stand_ins: None,
             service: None,
             streams: Default::default(),
+            views: Default::default(),
             logs: Default::default(),
             live: Default::default(),
             config,

@@ -48,11 +48,13 @@ pub struct Script {
     pub file: Option<PathBuf>,
     /// What it sees in place of the stored objects of these names.
     pub(crate) assumes: Vec<Definition>,
+    /// The views that are being planned, if it is bound only to learn one's columns and key.
+    pub(crate) within: Vec<String>,
 }
 
 impl Script {
     pub fn new(text: impl Into<String>, file: Option<PathBuf>) -> Self {
-        Self { text: text.into(), file, assumes: Vec::new() }
+        Self { text: text.into(), file, ..Self::default() }
     }
 
     pub fn read(path: PathBuf) -> Result<Self> {
@@ -166,16 +168,14 @@ pub struct Session {
     principal: Principal,
     /// The way by which requests come, as history names it.
     door: &'static str,
-    /// With what `SET` has changed.
-    config: Config,
+    /// With what `SET` has changed. Most sessions run no statement, and never copy it.
+    config: Option<Config>,
 }
 
 impl Session {
     pub fn new(freshet: Arc<Freshet>, principal: Principal, door: &'static str) -> Self {
-        let mut config = freshet.config.clone();
-        if door == jobs::DOOR {
-            config = config.without_default("query.timeout");
-        }
+        let config =
+            (door == jobs::DOOR).then(|| freshet.config.clone().without_default("query.timeout"));
         Self { freshet, principal, door, config }
     }
 
@@ -186,8 +186,20 @@ impl Session {
 
     pub fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
         self.authorize(&request)?;
-        let freshet = &self.freshet.clone();
-        let bind = |script| Pipeline::bind(freshet, &self.config, script, freshet.around.clone());
+        let mut config = self.config.take().unwrap_or_else(|| self.freshet.config.clone());
+        let done = self.execute_with(&mut config, request, reply);
+        self.config = Some(config);
+        done
+    }
+
+    fn execute_with(
+        &self,
+        config: &mut Config,
+        request: Request,
+        reply: &mut dyn Reply,
+    ) -> Result<()> {
+        let freshet = &self.freshet;
+        let bind = |script| Pipeline::bind(freshet, config, script, freshet.around.clone());
         match request {
             Request::Sql { script, parameters, cancel } => {
                 let visit = self.visit(&script.text, &cancel);
@@ -195,11 +207,11 @@ impl Session {
                 visit.record(reply, |reply| {
                     let statements = parse::script(&script.text)?;
                     visit.admit(statements.iter().map(|it| &it.statement))?;
-                    batch::run(freshet, &mut self.config, call, &statements, reply)
+                    batch::run(freshet, config, call, &statements, reply)
                 })
             }
             Request::Describe { script, types } => {
-                batch::describe(freshet, &self.config, script, types).map(|it| reply.shape(it))
+                batch::describe(freshet, config, script, types).map(|it| reply.shape(it))
             }
             Request::Command(command, cancel) => {
                 let visit = self.visit(&command.to_string(), &cancel);
@@ -208,7 +220,7 @@ impl Session {
                     (Call { script, parameters: &[], cancel, user }, Statement::Command(command));
                 visit.record(reply, |reply| {
                     visit.admit([&statement])?;
-                    batch::run(freshet, &mut self.config, call, &[Located::of(statement)], reply)
+                    batch::run(freshet, config, call, &[Located::of(statement)], reply)
                 })
             }
             Request::Apply(apply) => {
@@ -220,14 +232,12 @@ impl Session {
                 })
             }
             Request::Run(run) => pipeline::run_here(
-                bind(run.script)?.pinned(&run.name, run.start, &self.config),
+                bind(run.script)?.pinned(&run.name, run.start, config),
                 &run,
                 reply,
             ),
             Request::Explain(script) => reply.text(&bind(script)?.explain()?),
-            Request::Test { file, filter } => {
-                testing::run(freshet, &self.config, file, filter, reply)
-            }
+            Request::Test { file, filter } => testing::run(freshet, config, file, filter, reply),
             Request::Catalog(call) => {
                 freshet.allow_writes(call.writes())?;
                 inspect::send(catalogs::serve(freshet, call)?, reply)
@@ -261,6 +271,11 @@ impl Session {
                 self.freshet.allow_writes(writes).map(|()| &*self.freshet)
             }
         }
+    }
+
+    /// They may read every view too.
+    pub(crate) fn admit_to_views(&self) -> Result<&Freshet> {
+        self.admit_to_streams(false)
     }
 
     fn visit(&self, sql: &str, cancel: &CancellationToken) -> Visit {

@@ -5,8 +5,10 @@ use freshet_meta::{Definition, Deployment, Job, State, Version};
 use freshet_sql::parse::{self, Statement, mentions};
 use itertools::Itertools;
 
-use crate::scope::CONNECTION;
+use crate::scope::{CONNECTION, INDEX};
 use crate::{Freshet, Reply};
+
+pub(crate) const MATERIALIZED: &str = "materialized view";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum User {
@@ -40,7 +42,9 @@ fn pipelines(freshet: &Freshet, is_chosen: impl Fn(&Version) -> bool) -> Result<
 pub(crate) fn kind_of(definition: &Definition) -> &'static str {
     match parse::script(&definition.sql).ok().and_then(|mut it| it.pop()).map(|it| it.statement) {
         Some(Statement::CreateConnection(_)) => CONNECTION,
+        Some(Statement::CreateView(it)) if it.with.is_some() => MATERIALIZED,
         Some(Statement::CreateView(_)) => "view",
+        Some(Statement::CreateIndex(_)) => INDEX,
         Some(Statement::CreateTable(it)) if it.is_stream => "stream",
         _ => "table",
     }
@@ -49,7 +53,11 @@ pub(crate) fn kind_of(definition: &Definition) -> &'static str {
 /// The definitions and jobs whose SQL is chosen.
 fn texts(freshet: &Freshet, is_chosen: impl Fn(&str) -> bool) -> Result<Vec<User>> {
     let mut users = Vec::new();
-    for it in freshet.definitions()?.into_iter().filter(|it| is_chosen(&it.sql)) {
+    for it in freshet
+        .definitions()?
+        .into_iter()
+        .filter(|it| is_chosen(&it.sql) && ![MATERIALIZED, INDEX].contains(&kind_of(it)))
+    {
         users.push(User::Definition { kind: kind_of(&it), name: it.name });
     }
     for job in freshet.all::<Job>(&[])? {

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -13,39 +14,71 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::Result;
 use crate::journal::{Change, Journal, Layout};
 use crate::options::Options;
 use crate::sink::Sink;
+use crate::{Error, Result};
 
+/// The defaults are those of one that can only be queried, and keeps nothing for its subscribers.
 pub trait Database: Send + Sync {
     /// Its tables and views.
-    fn tables(&self) -> Result<Vec<TableId>>;
+    fn tables(&self) -> Result<Vec<TableId>> {
+        Ok(Vec::new())
+    }
 
     /// An existing table as something to write: the `named` columns, or without any all of them.
-    fn insert_sink(&self, table: &TableId, named: &[String]) -> Result<Arc<dyn Sink>>;
+    fn insert_sink(&self, table: &TableId, _named: &[String]) -> Result<Arc<dyn Sink>> {
+        Err(Error::invalid(format!("{table} can only be read")))
+    }
 
     /// Refuses a selection whose options are wrong. It reaches no system.
-    fn accepts(&self, selection: &Selection) -> Result<()>;
+    fn accepts(&self, selection: &Selection) -> Result<()> {
+        selection.fixed.as_ref().map(drop).ok_or_else(no_mirrors)
+    }
 
     /// Refuses a new subscription for which something is missing, naming all of it. Otherwise it
     /// gives what to warn of, and the tables of each selection. It changes nothing.
-    fn check(&self, subscription: &Subscription) -> Result<Outlook>;
+    fn check(&self, _: &Subscription) -> Result<Outlook> {
+        Ok(Outlook::default())
+    }
 
     /// Starts to follow. Whatever takes long, or has to wait for the server, is left to the journal.
     fn follow(&self, follow: Follow) -> Result<Box<dyn Journal>>;
 
+    /// Whether no place ever falls within a copy, which then only has rows that come.
+    fn has_whole_copies(&self) -> bool {
+        false
+    }
+
+    /// Whether the journal of these tables ends by itself.
+    fn is_bounded(&self, _: &[Selection]) -> bool {
+        false
+    }
+
     /// Where each table stood when a journal saved this.
-    fn standings(&self, saved: &Value) -> Result<Vec<Standing>>;
+    fn standings(&self, _saved: &Value) -> Result<Vec<Standing>> {
+        Ok(Vec::new())
+    }
 
     /// How far behind the server a journal that saved this is now.
-    fn health(&self, saved: &Value) -> Result<Health>;
+    fn health(&self, _saved: &Value) -> Result<Health> {
+        Ok(Health::default())
+    }
 
     /// Drops what was created for a subscriber. Doing it twice is harmless.
-    fn release(&self, subscriber: &Subscriber, saved: &Value) -> Result<()>;
+    fn release(&self, _: &Subscriber, _saved: &Value) -> Result<()> {
+        Ok(())
+    }
 
     /// Starts to compare the tables of a journal that saved this with their mirrors.
-    fn audit(&self, subscription: &Subscription, saved: &Value) -> Result<Box<dyn Audit>>;
+    fn audit(&self, _: &Subscription, _saved: &Value) -> Result<Box<dyn Audit>> {
+        Err(no_mirrors())
+    }
+}
+
+fn no_mirrors() -> Error {
+    Error::invalid("a MIRROR of this connection is not built")
+        .with_help("write `CREATE TABLE … AS SELECT * FROM` for each table")
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -127,6 +160,8 @@ pub struct Follow {
     pub lost: Vec<(usize, String)>,
     /// End once all that is there at the start has been given.
     pub until_caught_up: bool,
+    /// How long a change may be kept waiting. If that is zero, each is given at once, even if a crash may undo it.
+    pub patience: Duration,
     pub owner: Arc<dyn Owner>,
     /// Called from another thread when the journal has more to give.
     pub wake: Box<dyn Fn() + Send + Sync>,

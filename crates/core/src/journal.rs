@@ -3,10 +3,12 @@
 //! The sequence comes in *passages*. A large transaction takes many, so only some end at a place
 //! where a checkpoint may be taken.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use futures::future::BoxFuture;
 use serde_json::Value;
 
 use crate::Result;
@@ -19,6 +21,14 @@ pub trait Journal: Send + Sync {
 
     /// Whether [`Self::next`] has a passage or an error.
     fn is_ready(&self) -> bool;
+
+    /// Whether a checkpoint may be taken before its first passage.
+    fn begins_at_place(&self) -> bool {
+        true
+    }
+
+    /// How the passages that it has given, or has ready, stand to the database. It wakes the pipeline when that changes.
+    fn currency(&self) -> Currency;
 
     /// A checkpoint holds this, and all its commits are done.
     fn acknowledge(&self, saved: &Value) -> Result<()>;
@@ -38,7 +48,41 @@ pub struct Passage {
 pub trait Place: Send + Sync {
     /// Checkpoints store this, so a journal must go on reading every form that it has ever written.
     fn save(&self) -> Result<Value>;
+
+    /// False while the tables that queries read have yet to be copied whole.
+    fn is_complete(&self) -> bool {
+        true
+    }
+
+    /// How much the tables that queries read have of each source that people can name a place in, if that is known yet.
+    fn reaches(&self, connection: &str) -> Option<Vec<(Arc<str>, Reach)>>;
+
+    /// What a checkpoint must wait for, if a crash may yet undo this place.
+    fn settle(&self) -> Option<BoxFuture<'static, Result<()>>> {
+        None
+    }
 }
+
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Currency {
+    Current,
+    /// It is known to lack something, which is on its way.
+    Behind,
+    CutOff,
+}
+
+/// All of a source that comes before this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    /// In a database's log.
+    Log(u64),
+    /// In a stream's partition.
+    Offset(u64),
+}
+
+/// By connection, or like `clicks/0`. A stream also has one like `clicks/`, for its partitions that are unread.
+pub type Reaches = BTreeMap<Arc<str>, Reach>;
 
 pub struct Event {
     /// An index into the subscription's selections.

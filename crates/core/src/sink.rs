@@ -33,6 +33,17 @@ pub trait Sink: Send + Sync {
         false
     }
 
+    /// Whether those rows are a state of the pipeline, even if they only come.
+    fn is_in_checkpoints(&self) -> bool {
+        false
+    }
+
+    /// Set if the target takes each checkpoint's changes as one transaction, from the first writer alone: to how often it
+    /// wants one.
+    fn transaction_interval(&self) -> Option<Duration> {
+        None
+    }
+
     /// Whether the order of the target's rows means something, so that a statement has one writer.
     fn is_ordered(&self) -> bool {
         !self.is_stored()
@@ -164,6 +175,8 @@ pub struct WriteRequest {
     pub pipeline: Option<String>,
     /// The first commit will replace what this pipeline wrote before, so the shape may change.
     pub replace: bool,
+    /// The pipeline has taken no checkpoint since it began, or started over.
+    pub is_first: bool,
     pub changes: Changes,
     pub writers: usize,
     /// What all the writers together may hold in memory.

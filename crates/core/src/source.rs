@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use crate::condition::Condition;
 use crate::database::Followed;
+use crate::journal::Reach;
 use crate::sink::Shelf;
 use crate::time::Micros;
 use crate::{Error, Result};
@@ -40,6 +41,11 @@ pub trait Source: Send + Sync {
 
     /// A source that has all the rows for which `condition` holds, if it can leave others out.
     fn filtered(&self, _condition: &Condition) -> Option<Arc<dyn Source>> {
+        None
+    }
+
+    /// How one that is filtered finds its rows, for a plan: `by the index by_name`.
+    fn access(&self) -> Option<String> {
         None
     }
 
@@ -84,6 +90,19 @@ pub trait Source: Send + Sync {
         _positions: &mut dyn Iterator<Item = (&str, &Position)>,
     ) -> Option<BoxFuture<'static, Result<()>>> {
         None
+    }
+
+    /// How much of it these positions have, if people can name a place in it.
+    fn reaches(
+        &self,
+        _positions: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Vec<(Arc<str>, Reach)> {
+        Vec::new()
+    }
+
+    /// Whether it may lack records even though its readers have caught up, as while it reconnects.
+    fn is_behind(&self) -> bool {
+        false
     }
 
     /// The partitions that exist now, in the order in which to read them.

@@ -17,6 +17,7 @@ use freshet_core::options::Period;
 use freshet_core::retry::within;
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
 use freshet_core::{Cause, Error, Result};
+use freshet_live::Saving;
 use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals, Work};
 use futures::FutureExt;
 use futures::future::{BoxFuture, try_join, try_join_all};
@@ -36,6 +37,8 @@ pub(crate) struct Handover {
     pub ledgers: Vec<(String, BoxFuture<'static, Result<Entry>>)>,
     /// For the sources that want to hear of the checkpoint.
     pub acknowledgements: Vec<BoxFuture<'static, Result<()>>>,
+    /// With the name of its state. A view hands over after the workers, by itself.
+    pub view: Option<(String, Saving)>,
     /// This worker's rows since the run began.
     pub totals: Totals,
     /// For each node, since the run began.
@@ -44,6 +47,8 @@ pub(crate) struct Handover {
 
 pub(crate) struct Checkpointer {
     pub pipeline: String,
+    /// How many make one checkpoint.
+    pub handovers: usize,
     pub checkpoints: Checkpoints,
     /// The last one published, with all its commits done.
     pub manifest: Manifest,
@@ -77,6 +82,7 @@ impl Checkpointer {
         }
         let owed =
             Vec::from_iter(handovers.iter_mut().flat_map(|it| it.acknowledgements.drain(..)));
+        let view = handovers.iter_mut().find_map(|it| it.view.take());
         let (changes, prepared): (Vec<_>, Vec<_>) =
             handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
         let (timeout, checkpoints) = (self.timeout, &self.checkpoints);
@@ -98,6 +104,12 @@ impl Checkpointer {
             let state = next.states.entry(name.clone()).or_insert_with(new);
             state.meaning.clone_from(meaning);
             runs::apply(state, uploads.iter().filter(|it| it.name == *name));
+        }
+        let mut saved = None;
+        if let Some((state, view)) =
+            view.and_then(|(name, view)| Some((next.states.get_mut(&name)?, view)))
+        {
+            saved = Some(self.storing(view.write(checkpoints, sequence, state)).await?);
         }
         let is_owed = !prepared.is_empty()
             || next.sinks.iter().any(|(name, sink)| sink.replace && self.sinks.contains_key(name));
@@ -122,6 +134,7 @@ impl Checkpointer {
             });
         }
         self.publish(next).await?;
+        saved.into_iter().for_each(|it| it());
         commit_pending(&self.manifest, &self.sinks, timeout).await?;
         commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false, timeout).await?;
         within(timeout, try_join_all(owed)).await?;
@@ -150,6 +163,7 @@ impl Checkpointer {
             next.mirrors.insert(name, ledger);
         }
         for (connection, place) in &handover.places {
+            within(self.timeout, try_join_all(place.settle())).await?;
             next.journals.entry(connection.clone()).or_default().place = place.save()?;
         }
         // A mirror that the script lacks is forgotten only together with its tables' positions.

@@ -72,6 +72,7 @@ async fn resume(script: &Script, lake: &Lake, checkpoints: &mut Vec<Commit>) -> 
             changes: script.changes.clone(),
             replace,
             writers: 1,
+            is_first: true,
             memory: 0,
         };
         let mut writer = sink.open(&request).await?.remove(0);

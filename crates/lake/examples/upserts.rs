@@ -72,6 +72,7 @@ impl Pipeline {
             replace: false,
             changes: Changes::Keyed(vec![0]),
             writers: WRITERS,
+            is_first: true,
             memory: MEMORY,
         }))?;
         Ok(Self { runtime, now, sink, writers, stamp: None })

@@ -42,6 +42,7 @@ impl Quarantine {
                 pipeline: None,
                 changes: Changes::Appends,
                 replace: false,
+                is_first: true,
                 writers: 1,
                 memory: WRITER_MEMORY,
             };

@@ -60,8 +60,10 @@ impl Scan {
         Self { schema: Arc::new(feed.schema.clone()), feed, steps: Vec::new(), quarantine }
     }
 
-    pub fn name(&self) -> &str {
-        &self.feed.table.name
+    /// Its table, and how that finds its rows.
+    pub fn name(&self) -> String {
+        let table = &self.feed.table;
+        table.source.access().map_or(table.name.clone(), |it| format!("{} {it}", table.name))
     }
 
     pub fn then(mut self, step: Step) -> Self {

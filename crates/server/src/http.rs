@@ -31,7 +31,12 @@ pub struct Peer {
     pub certified: Option<String>,
     /// What each of its requests gets, if the listener was full.
     pub refusal: Option<Error>,
+    pub hang_up: HangUp,
 }
+
+/// Closes a connection, even while its client reads nothing.
+#[derive(Clone, Default)]
+pub struct HangUp(pub CancellationToken);
 
 /// `connect` gives what answers one connection's requests.
 pub async fn serve<H, F>(
@@ -71,7 +76,9 @@ pub async fn serve<H, F>(
             let builder = if is_http2 { builder.http2_only() } else { builder.http1_only() };
             // A seat is kept only by a client whose last request was let in.
             let (is_seated, is_known) = (refusal.is_none(), Arc::new(AtomicBool::new(false)));
-            let (handle, own) = (connect(Peer { certified, refusal }), is_known.clone());
+            let hang_up = HangUp::default();
+            let (handle, own) =
+                (connect(Peer { certified, refusal, hang_up: hang_up.clone() }), is_known.clone());
             let handle = Box::new(move |request| {
                 let own = own.clone();
                 own.store(is_seated, Relaxed);
@@ -79,7 +86,12 @@ pub async fn serve<H, F>(
                     .inspect(move |it| _ = own.fetch_and(!is_unauthenticated(it), Relaxed))
                     .boxed()
             });
-            let mut conversation = converse(builder, stream, handle, closing);
+            let mut conversation = std::pin::pin!(hang_up.0.run_until_cancelled(converse(
+                builder,
+                stream,
+                handle,
+                closing.child_token()
+            )));
             let patience = if is_seated { READ_TIMEOUT } else { GREETING_TIMEOUT };
             while tokio::time::timeout(patience, &mut conversation).await.is_err()
                 && is_known.load(Relaxed)

@@ -16,6 +16,7 @@ mod postgres;
 pub mod relay;
 mod rest;
 mod status;
+mod subscribers;
 mod tls;
 
 use std::sync::Arc;

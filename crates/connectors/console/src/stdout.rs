@@ -241,6 +241,7 @@ mod tests {
             changes: Default::default(),
             replace: false,
             writers,
+            is_first: true,
             memory: 0,
         };
         block_on(sink.open(&request)).unwrap()

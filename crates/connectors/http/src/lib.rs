@@ -7,13 +7,14 @@ mod options;
 mod poll;
 mod service;
 mod sink;
+mod sync;
 
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use freshet_core::Result;
 use freshet_core::connector::{Connection, TableRequest};
-use freshet_core::options::{Options, check_keys, joined, part, schema_of};
+use freshet_core::options::{Options, check_keys, joined, keys, part, schema_of};
 use freshet_core::sink::Sink;
 use freshet_core::source::Source;
 use freshet_messages::net::NetOptions;
@@ -62,6 +63,14 @@ impl Connection for Service {
 
     fn sink(&self, columns: SchemaRef, written: &Options) -> Result<Arc<dyn Sink>> {
         let (endpoint, payload) = self.table(written)?;
+        let is_shaped = keys(&schema_of::<Payload>())
+            .into_iter()
+            .chain(["delivery"])
+            .any(|it| written.contains_key(it));
+        refuse([(
+            endpoint.options.sync && is_shaped,
+            "`sync` has a format and a delivery of its own",
+        )])?;
         Outbox::sink(sink::Requests::new(endpoint, &payload, &columns)?, columns, written)
     }
 

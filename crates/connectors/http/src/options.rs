@@ -55,6 +55,11 @@ pub struct TableOptions {
     pub content_type: Option<String>,
     /// The most requests a second, like `0.5`.
     pub rate_limit: Option<f64>,
+    /// Keep the service's copy equal to a query over materialized views: a baseline, and then transactions of changes.
+    #[serde(default)]
+    pub sync: bool,
+    /// With `sync`: how long changes gather. By default, `500ms`.
+    pub flush_interval: Option<Period>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -91,6 +96,7 @@ impl TableOptions {
             || self.body_column.is_some()
             || self.content_type.is_some()
             || self.rate_limit.is_some()
+            || self.sync
     }
 
     pub fn is_for_reading(&self) -> bool {
@@ -100,6 +106,18 @@ impl TableOptions {
     pub fn checked(self) -> Result<Self> {
         let is_single = self.body_column.is_some() || self.batch_format == Some(Framing::Object);
         refuse([
+            (
+                self.flush_interval.is_some() && !self.sync,
+                "option `flush_interval` applies only with `sync`",
+            ),
+            (
+                self.flush_interval.is_some_and(|it| it.0.as_millis() < 10),
+                "option `flush_interval` must be at least 10ms",
+            ),
+            (
+                self.sync && (self.body_column.is_some() || self.batch_format.is_some()),
+                "`sync` has a format of its own",
+            ),
             (
                 self.is_for_reading() && self.is_for_writing(),
                 "some of the options are for reading, and some for writing",

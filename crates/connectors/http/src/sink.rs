@@ -18,9 +18,11 @@ use tokio::time::Instant;
 
 use crate::options::{Framing, Verb};
 use crate::service::Endpoint;
+use crate::sync;
 
 /// So many times the connection's timeout.
 const DOUBT: u32 = 3;
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Requests {
@@ -99,7 +101,10 @@ impl Destination for Requests {
     }
 
     fn repeats(&self) -> Repeats {
-        Repeats::AreDropped("if the service heeds `Idempotency-Key`, and else at least once")
+        Repeats::AreDropped(match self.endpoint.options.sync {
+            true => "if the service passes over the ids that it has had",
+            false => "if the service heeds `Idempotency-Key`, and else at least once",
+        })
     }
 
     fn limits(&self) -> Limits {
@@ -111,7 +116,19 @@ impl Destination for Requests {
         Limits { letters, ..Limits::default() }
     }
 
+    fn transaction_interval(&self) -> Option<Duration> {
+        let own = &self.endpoint.options;
+        own.sync.then(|| own.flush_interval.map_or(FLUSH_INTERVAL, |it| it.0))
+    }
+
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>> {
+        if self.endpoint.options.sync {
+            let mistake = (
+                *changes == Changes::Appends,
+                "`sync` needs a pipeline whose query reads the rows of materialized views",
+            );
+            return refuse([mistake]).map(|()| Box::new(sync::Changes::default()) as _);
+        }
         let whole = <dyn Composer>::of(
             self.encoder.clone(),
             changes,
@@ -134,6 +151,7 @@ impl Link for Sender {
             Vec::from_iter(batch.letters.iter().map(|it| it.value.unwrap_or_default())),
         );
         let (body, kind) = match self.to.framing {
+            _ if own.sync => (sync::body(batch), "application/json"),
             Framing::Object if batch.letters[0].value.is_none() => {
                 return Ok(vec![(0, Verdict::Refused("its body is NULL".into()))]);
             }
@@ -176,6 +194,8 @@ impl Link for Sender {
             409 if Instant::now() < *self.to.doubt.lock() => {
                 error.with_kind(ErrorKind::Unavailable)
             }
+            // A baseline or a commit can't be left out.
+            _ if own.sync && matches!(batch.letters, [only] if only.value.is_none()) => error,
             400 | 409 | 413 | 422 => error.with_kind(ErrorKind::Data),
             _ => error,
         })

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use arrow::datatypes::SchemaRef;
 use freshet_core::condition::Condition;
 use freshet_core::connector::TableRequest;
+use freshet_core::journal::Reach;
 use freshet_core::source::{
     Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record, Source, Watcher,
 };
@@ -219,6 +220,19 @@ impl Source for StreamSource {
             Some(Cursor { holder, ..Cursor::at(self.offsets(stream.as_ref(), positions)) })
                 .filter(|it| !it.marks.is_empty())?;
         Some(async move { stream.move_cursor(&name, cursor).await }.boxed())
+    }
+
+    fn reaches(
+        &self,
+        positions: &mut dyn Iterator<Item = (&str, &Position)>,
+    ) -> Vec<(Arc<str>, Reach)> {
+        let (name, offsets) =
+            (&self.table.stream, self.stream.get().map(|it| self.offsets(it.as_ref(), positions)));
+        let read = offsets
+            .into_iter()
+            .flatten()
+            .map(|(number, it)| (format!("{name}/{number}"), it.unsigned_abs()));
+        read.chain([(format!("{name}/"), 0)]).map(|it| (it.0.into(), Reach::Offset(it.1))).collect()
     }
 
     fn list(&self) -> Result<Vec<Partition>> {

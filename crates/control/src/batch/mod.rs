@@ -16,7 +16,7 @@ use freshet_eval::RejectPolicy;
 use freshet_query::{Answer, Checked, Quarantine, Resources, cancelled};
 use freshet_sql::Parameter;
 use freshet_sql::error::planning;
-use freshet_sql::parse::{self, CreateTable, IfExists, Located, Query, Statement};
+use freshet_sql::parse::{self, CreateTable, IfExists, Located, ObjectKind, Query, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -198,7 +198,16 @@ impl Batch<'_> {
                 self.create_as(table, query)
             }
             Statement::CreateTable(table) if is_in_lake(table) => self.scope.create_in_lake(table),
+            Statement::CreateView(view) if view.with.is_some() => self.create_view(located, reply),
+            Statement::Alter { kind: ObjectKind::Materialized, name, change } => {
+                self.alter_view(name, change, reply)
+            }
+            Statement::Drop { kind: ObjectKind::Materialized, name, if_exists } => {
+                self.drop_view(name, *if_exists, reply)
+            }
+            Statement::WaitFor { view, places } => self.wait_for_view(view, places),
             Statement::CreateTable(_)
+            | Statement::CreateIndex(_)
             | Statement::CreateConnection(_)
             | Statement::CreateView(_) => self.scope.declare_and_tell(located, reply),
             Statement::Alter { kind, name, change } => self.scope.alter(*kind, name, change, reply),
@@ -298,7 +307,14 @@ impl Batch<'_> {
         // Rows that are printed, or go to a stream, keep their order.
         let writers = if is_parallel { self.resources().parallelism } else { 1 };
         let memory = writer_memory(self.config.settings().query.max_memory);
-        WriteRequest { pipeline: None, changes: Changes::Appends, replace, writers, memory }
+        WriteRequest {
+            pipeline: None,
+            changes: Changes::Appends,
+            is_first: true,
+            replace,
+            writers,
+            memory,
+        }
     }
 
     fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {

@@ -12,7 +12,7 @@ use super::{reset, versions};
 use crate::batch::Batch;
 use crate::locks::{CHANGES, Lock};
 use crate::pipeline::{self, Live, check_name};
-use crate::{Freshet, Reply};
+use crate::{Freshet, Reply, usage};
 
 /// How long a change waits to see its pipeline run, so that its tables are there when it returns.
 const START_PATIENCE: Duration = Duration::from_secs(3);
@@ -62,7 +62,8 @@ impl Held<'_> {
         let followed = after.and_then(|found| match found {
             Some(deployment) => {
                 versions::prune(self.freshet, &deployment);
-                follow(self.freshet, &deployment)
+                let registered = self.freshet.register_view(&deployment);
+                follow(self.freshet, &deployment).and(registered)
             }
             None => {
                 self.live.forget();
@@ -170,7 +171,12 @@ pub(crate) fn act(
                     held.switch(deployment)
                 })
             }
-            P::Drop { force, .. } => drop(held, *force),
+            P::Drop { force, .. } => {
+                if freshet.stored_view(name)?.is_some() {
+                    usage::refuse(&usage::of_relation(freshet, name)?, usage::MATERIALIZED)?;
+                }
+                drop(held, *force)
+            }
             _ => Err(Error::internal("this action changes no pipeline")),
         }
     })

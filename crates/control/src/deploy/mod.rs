@@ -9,6 +9,7 @@ mod apply;
 mod lifecycle;
 mod supervisor;
 mod versions;
+mod view;
 
 use std::sync::Arc;
 
@@ -28,16 +29,23 @@ use self::lifecycle::{Held, hold};
 pub(crate) use self::supervisor::resume;
 pub use self::versions::{SavepointRow, VersionRow};
 pub(crate) use self::versions::{savepoints, versions};
+pub(crate) use self::view::deploy_view;
 use crate::pipeline::{Pipeline, check_name};
-use crate::{Freshet, Reply, Script, moment};
+use crate::{Freshet, Reply, Script, moment, usage};
 
 /// Each has a few threads.
 const MAX_PIPELINES: usize = 1_000;
 
 impl From<Version> for Script {
     fn from(version: Version) -> Self {
-        Self { text: version.sql, file: None, assumes: version.uses.relations }
+        Self { text: version.sql, assumes: pinned(version.uses.relations), ..Self::default() }
     }
+}
+
+/// Those that a version keeps as they were. A materialized view is read as it is.
+fn pinned(mut relations: Vec<Definition>) -> Vec<Definition> {
+    relations.retain(|it| usage::kind_of(it) != usage::MATERIALIZED);
+    relations
 }
 
 impl Freshet {
@@ -131,15 +139,18 @@ impl<'a> Planned<'a> {
         let before = deployment.as_ref().and_then(|it| it.parallelism);
         let parallelism = deploy.parallelism.or(before);
         let start = deploy.reset.as_ref().map_or(Ok(Start::Resume), |it| freshet.start_of(it))?;
-        let own = Script { text: script.text.clone(), file: None, assumes: assumes.into() };
+        let own =
+            Script { text: script.text.clone(), assumes: assumes.into(), ..Script::default() };
         let pipeline =
             freshet.bind(name, &own, parallelism, start, around).map_err(|it| script.locate(it))?;
         let uses = pipeline.uses();
+        view::check(freshet, name, &pipeline, (old.as_ref(), &uses, assumes))?;
         let is_same = |old: &Version| {
-            let (ours, theirs) = (&uses.relations, &old.uses.relations);
+            let (ours, theirs) =
+                (pinned(uses.relations.clone()), pinned(old.uses.relations.clone()));
             is_same_sql(&old.sql, &script.text)
                 && ours.len() == theirs.len()
-                && ours.iter().zip(theirs).all(|(a, b)| is_same_sql(&a.sql, &b.sql))
+                && ours.iter().zip(&theirs).all(|(a, b)| is_same_sql(&a.sql, &b.sql))
         };
         // Made twice, a reset that keeps rows would add them twice.
         let owed = deployment.as_ref().and_then(|it| it.beginning);
@@ -221,6 +232,7 @@ impl<'a> Planned<'a> {
                 Some(&format!("version {number}, by {user}")),
             );
             self.pipeline.consequences(name, self.start).iter().for_each(|it| reply.notice(it));
+            self.pipeline.view.iter().try_for_each(|it| view::expect(freshet, it, reply))?;
             held.switch(Deployment {
                 name: name.clone(),
                 version: number,
@@ -301,7 +313,7 @@ fn reset(
         reset: Some(how.clone()),
         script: Body::new(&sql),
     };
-    let planned = Planned::new(freshet, &deploy, &uses.relations, &freshet.around);
+    let planned = Planned::new(freshet, &deploy, &pinned(uses.relations), &freshet.around);
     let planned = Planned { effect: Effect::Resets, ..planned.map_err(Error::without_span)? };
     planned.check(freshet)?;
     planned.carry_out(held, user, reply)

@@ -18,7 +18,18 @@ use crate::{Freshet, Reply, Run, STACK_BYTES, Script};
 
 /// Starts those that were running when the server last was, and finishes the others' changes.
 pub(crate) fn resume(freshet: &Arc<Freshet>) -> Result<()> {
-    for deployment in freshet.all::<Deployment>(&[])? {
+    let deployments = freshet.all::<Deployment>(&[])?;
+    // Those that read a view must find it.
+    deployments.iter().try_for_each(|it| freshet.register_view(it))?;
+    for deployment in deployments {
+        if deployment.state != State::Running && freshet.views.get(&deployment.name).is_some() {
+            let (freshet, name) = (freshet.clone(), deployment.name.clone());
+            thread().spawn(move || {
+                let restore =
+                    |held: &Held| Ok((!held.live.is_going()).then(|| freshet.first_restore(&name)));
+                hold(&freshet, &name, restore)
+            })?;
+        }
         follow(freshet, &deployment)?;
         if deployment.state == State::Stopped && deployment.beginning.is_some() {
             let (freshet, name) = (freshet.clone(), deployment.name);
@@ -50,6 +61,7 @@ pub(super) fn follow(freshet: &Arc<Freshet>, deployment: &Deployment) -> Result<
     let (freshet, own) = (freshet.clone(), live.clone());
     let look_after = move || {
         let _span = tracing::error_span!("server", pipeline = name).entered();
+        freshet.first_restore(&name);
         let (state, error) = keep_running(&freshet, &name, &own);
         let error = error.map(|it| it.to_string().replace('\0', " "));
         // One that was told to stop has been noted by whoever told it, or is to resume.

@@ -12,6 +12,7 @@ mod start;
 mod status;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::logical_expr::LogicalPlan;
@@ -22,14 +23,17 @@ use freshet_core::time::micros;
 use freshet_core::{Error, Result};
 use freshet_engine::{JournalPlan, Plan, PlanOptions};
 use freshet_lake::{Lake, Shape, TableName};
+use freshet_live::Feeder;
 use freshet_meta::{Start, Uses};
-use freshet_sql::parse::{self, IfExists, Located, Statement};
+use freshet_sql::parse::{self, CreateView, IfExists, Located, Statement, With};
 use freshet_state::Manifest;
 use freshet_state::recovery::Role;
 use itertools::Itertools;
 pub use live::Observed;
 pub(crate) use live::{Live, Registry};
-pub(crate) use records::{ON_SERVER, check_name, drop, find, last_run, missing, reset, script_of};
+pub(crate) use records::{
+    ON_SERVER, check_name, checkpoints, drop, find, last_run, missing, reset, script_of,
+};
 pub(crate) use replay::mended;
 pub(crate) use restarts::Restarts;
 pub use run::Run;
@@ -42,6 +46,7 @@ use crate::batch::point_at;
 use crate::mirror::Bound;
 use crate::scope::{Pinned, Scope, reads_own};
 use crate::target::{Planned, REJECTS, Target, Write, is_in_lake};
+use crate::views::{self, Feed};
 use crate::{Freshet, Script};
 
 /// The kind of an assumed definition that is a lake table's, which doesn't exist yet.
@@ -57,6 +62,8 @@ pub(crate) struct Pipeline<'a> {
     /// Where the script is.
     path: String,
     pub plan: Plan,
+    /// Set if it keeps a materialized view, which is then its only target.
+    pub view: Option<Feed>,
     /// One for each write. Several writes may share a target.
     targets: Vec<Target>,
     queries: Vec<LogicalPlan>,
@@ -137,6 +144,7 @@ impl<'a> Pipeline<'a> {
         let (in_lake, stored): (Vec<_>, Vec<_>) =
             script.assumes.iter().cloned().partition(|it| it.kind == LAKE_TABLE);
         scope.assume(&stored)?;
+        scope.views.replace(script.within.clone());
         let mut binder = Binder {
             scope,
             config: config.clone(),
@@ -148,9 +156,20 @@ impl<'a> Pipeline<'a> {
             table?.iter().try_for_each(|it| binder.expect(it)).map_err(Error::without_span)?;
         }
         let (mut targets, mut writes) = (Vec::new(), Vec::new());
+        let (kept, mut feeder) = (views::kept_by(&statements), None);
         for located in &statements {
-            let Some(Write { mut target, query }) =
-                binder.bind(located).map_err(|it| point_at(it, located))?
+            let write = match located
+                .statement
+                .materialized()
+                .filter(|_| kept.is_some_and(|it| it.span == located.span))
+            {
+                Some(view) => binder.keep_view(view, located).map(|(write, own)| {
+                    feeder = Some(own);
+                    Some(write)
+                }),
+                None => binder.bind(located),
+            };
+            let Some(Write { mut target, query }) = write.map_err(|it| point_at(it, located))?
             else {
                 continue;
             };
@@ -184,12 +203,24 @@ impl<'a> Pipeline<'a> {
                 .with_help("give each its own `path`, or insert into one of them twice"));
         }
         let Binder { scope, config, mirrors, to_create, .. } = binder;
-        let on_error = default_on_error(&config, statements.iter().any(|it| it.statement.writes()));
+        let on_error = default_on_error(
+            &config,
+            kept.is_some() || statements.iter().any(|it| it.statement.writes()),
+        );
         let settings = &config.settings().pipeline;
         let length = |period: Option<Period>| period.map(|it| micros(it.0));
+        let is_synced = targets.iter().any(|it| it.sink.transaction_interval().is_some());
+        if settings.emit_interval.is_some()
+            && (kept.is_some() || is_synced)
+            && !freshet.config.is_set("pipeline.emit-interval")
+        {
+            return Err(Error::invalid(
+                "`emit_interval` would hold back a part of a transaction, which a view or a sync must never show",
+            ));
+        }
         let options = PlanOptions {
             state_ttl: length(settings.state_ttl),
-            emit_interval: length(settings.emit_interval),
+            emit_interval: length(settings.emit_interval).filter(|_| kept.is_none() && !is_synced),
         };
         let mut tables = targets.iter().filter_map(|it| Some(it.table.as_ref()?.1.clone()));
         if let Some(own) = tables
@@ -201,6 +232,16 @@ impl<'a> Pipeline<'a> {
         tables.try_for_each(|it| scope.claims.claim(it, &"script's query".into()))?;
         let mut plan = Plan::new(&freshet.planner, &writes, options)?;
         mirrors.iter().for_each(|it| plan.add_mirror(it.mirroring.clone()));
+        if is_synced && !plan.has_whole_checkpoints() {
+            return Err(Error::invalid(
+                "a pipeline with `sync` reads only materialized views and archives",
+            )
+            .with_help("make its query a materialized view, and select from that"));
+        }
+        let view = kept
+            .zip(feeder)
+            .map(|(located, it)| Feed::new(&scope, located, it, &plan.changes()[0]))
+            .transpose()?;
         if let Some(limit) = settings.checkpoint_timeout {
             targets.iter().for_each(|it| it.sink.set_patience(limit.0));
         }
@@ -215,6 +256,7 @@ impl<'a> Pipeline<'a> {
             script,
             path,
             plan,
+            view,
             config,
             targets,
             queries,
@@ -253,7 +295,7 @@ impl<'a> Pipeline<'a> {
 
     pub fn uses(&self) -> Uses {
         let targets = self.targets.iter().filter(|it| it.table.is_some()).map(|it| it.name.clone());
-        let follows = !self.plan.journals().is_empty();
+        let follows = self.plan.journals().iter().any(|it| !it.database.has_whole_copies());
         let streams =
             self.streams_read().map(|it| it.0).chain(self.streams_written()).unique().collect();
         Uses { targets: targets.unique().collect(), follows, streams, ..self.scope.uses() }
@@ -327,6 +369,19 @@ impl<'a> Pipeline<'a> {
 }
 
 impl Binder<'_> {
+    fn keep_view(
+        &mut self,
+        view: (&CreateView, &With),
+        located: &Located,
+    ) -> Result<(Write, Arc<Feeder>)> {
+        let kept = self.scope.keep_view(view, &mut self.config)?;
+        // Its indexes may follow it.
+        if !self.scope.freshet.is_server() {
+            self.scope.check_declaration(located)?;
+        }
+        Ok(kept)
+    }
+
     fn bind(&mut self, located: &Located) -> Result<Option<Write>> {
         match &located.statement {
             Statement::CreateTable(table) if is_in_lake(table) && table.if_exists == IfExists::Replace => {
@@ -343,7 +398,11 @@ impl Binder<'_> {
                 self.to_create.extend(std::iter::zip([self.scope.lake_of(&table.name)?], missing));
                 self.plan(target).map(|()| None)
             }
-            Statement::CreateTable(_) | Statement::CreateConnection(_) | Statement::CreateView(_) => {
+            statement if self.scope.freshet.is_server() && (statement.materialized().is_some() || matches!(statement, Statement::CreateIndex(_))) => {
+                Err(Error::invalid("on a server, a materialized view is a pipeline by itself, and an index is part of none")
+                    .with_help("run this statement alone, or apply its file with `freshet apply`"))
+            }
+            Statement::CreateTable(_) | Statement::CreateConnection(_) | Statement::CreateView(_) | Statement::CreateIndex(_) => {
                 self.scope.declare(located).map(|()| None)
             }
             Statement::Insert { table, columns, query } => {

@@ -34,7 +34,7 @@ pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn checkpoints(freshet: &Freshet, url: &str, name: &str) -> Result<Checkpoints> {
+pub(crate) fn checkpoints(freshet: &Freshet, url: &str, name: &str) -> Result<Checkpoints> {
     check_name("pipeline", name)?;
     Ok(Checkpoints::new(freshet.stores.open(url)?.child(name)))
 }
@@ -182,6 +182,7 @@ pub(crate) fn drop(freshet: &Freshet, name: &str, force: bool) -> Result<()> {
         .into_iter()
         .try_for_each(|it| savepoint::delete(freshet, it))?;
     freshet.leave_streams(name)?;
+    freshet.forget_view(name)?;
     freshet.wait(checkpoints.delete_all())?;
     freshet.wait(freshet.meta.forget(name))?;
     freshet.announce("pipeline", name, "dropped", None);

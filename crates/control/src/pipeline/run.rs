@@ -37,7 +37,11 @@ pub struct Run<'a> {
 /// Runs a command's pipeline.
 pub(crate) fn run_here(pipeline: Pipeline, run: &Run, reply: &mut dyn Reply) -> Result<()> {
     let (freshet, name) = (pipeline.freshet, run.name.as_str());
-    if freshet.one::<Deployment>(name)?.is_some() {
+    if let Some(view) = &pipeline.view {
+        return Err(Error::invalid(format!("only a server keeps a materialized view, and nothing here reads {}", view.name))
+            .with_help("start `freshet serve`, and apply the file with `freshet apply`; or add a SELECT from the view")
+            .at(view.located.span));
+    } else if freshet.one::<Deployment>(name)?.is_some() {
         return Err(Error::invalid(format!("{name} is deployed on this data directory's server"))
             .with_help("give this one another `--name`")
             .because(Cause::Conflict));
@@ -178,11 +182,15 @@ impl Pipeline<'_> {
         let share =
             Size(limit.0 / freshet.live.all().len().max(1) as u64).max(MIN_SHARE).min(limit);
         let memory = writer_memory(share);
+        self.view.iter().try_for_each(|it| it.prepare(freshet, &claim.checkpoints, &manifest))?;
+        let state_memory = settings.pipeline.max_memory.bytes() - memory;
+        let intervals = self.targets.iter().filter_map(|it| it.sink.transaction_interval());
         let mut outputs = self.open(&targets, claim, &manifest, memory)?;
         let job = Job {
             plan: &self.plan,
             rejects: outputs.split_off(self.targets.len()).pop(),
             outputs,
+            view: self.view.as_ref().map(|it| it.feeder.clone()),
             sinks: self.committers(),
             policy: RejectPolicy {
                 pipeline: run.name.as_str().into(),
@@ -196,8 +204,11 @@ impl Pipeline<'_> {
             checkpoint_timeout: settings.pipeline.checkpoint_timeout,
             pool: freshet.service.as_ref().map(|it| it.pool.clone()),
             parallelism: settings.pipeline.parallelism,
-            checkpoint_interval: settings.default_checkpoint_interval.0,
-            state_memory: settings.pipeline.max_memory.bytes() - memory,
+            checkpoint_interval: intervals.fold(settings.default_checkpoint_interval.0, Ord::min),
+            state_memory: self
+                .view
+                .as_ref()
+                .map_or(state_memory, |it| state_memory.min(it.state_memory.bytes())),
             spill_folder: settings.data_dir.join("spill"),
             mirror_memory: memory,
             owner: Arc::new(Running {
@@ -210,7 +221,10 @@ impl Pipeline<'_> {
             until_caught_up: run.until_caught_up,
             runtime: freshet.around.runtime.clone(),
         };
-        freshet_engine::run(job, &run.monitor)
+        match &self.view {
+            Some(view) => view.run(freshet, job, &run.monitor),
+            None => freshet_engine::run(job, &run.monitor),
+        }
     }
 
     /// Opens each target. Writes that share a table share one opening, and so one commit.
@@ -237,6 +251,7 @@ impl Pipeline<'_> {
                     pipeline: Some(claim.name.into()),
                     changes: self.plan.changes().get(index).cloned().unwrap_or_default(),
                     replace: manifest.sinks.get(&name).is_some_and(|it| it.replace),
+                    is_first: manifest.states.is_empty(),
                     writers: workers * writes,
                     memory: if role == Role::Rejects { memory / 8 } else { share * writes },
                 };

@@ -156,13 +156,21 @@ impl Pipeline<'_> {
                 );
             }
             Start::Savepoint(_) => {
-                let outside =
-                    self.targets.iter().filter(|it| it.table.is_none()).map(|it| it.name.as_str());
+                let outside = self
+                    .targets
+                    .iter()
+                    .filter(|it| it.table.is_none() && self.view.is_none())
+                    .map(|it| it.name.as_str());
                 tell(
                     outside.collect(),
                     "these sinks can't go back, so they keep what they have and will see rows again",
                 );
-                let databases = self.plan.journals().iter().map(|it| it.connection.as_str());
+                let databases = self
+                    .plan
+                    .journals()
+                    .iter()
+                    .filter(|it| !it.database.has_whole_copies())
+                    .map(|it| it.connection.as_str());
                 tell(
                     databases.collect(),
                     "these databases can't be read again from there, and are copied anew",

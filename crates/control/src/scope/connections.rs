@@ -60,6 +60,9 @@ impl Scope<'_> {
 
     /// A connection that has tables of its own, and its name as it was declared.
     pub fn database(&self, name: &str) -> Result<(String, Arc<dyn Database>)> {
+        if name == freshet_live::VIEWS {
+            return Ok((name.into(), Arc::new(self.freshet.all_views())));
+        }
         let (name, kind) = self.known_connection(name)?;
         let database = self.connection(&name)?.database();
         let is_none =
@@ -186,6 +189,7 @@ impl Scope<'_> {
 
     pub(super) fn is_built_in(&self, name: &str) -> bool {
         name == LOCAL
+            || name == freshet_live::VIEWS
             || name == super::LAKE
             || self.freshet.wiring.outlets.iter().any(|it| it.0 == name)
     }

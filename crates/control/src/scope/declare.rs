@@ -12,10 +12,10 @@ use freshet_sql::parse::{
     self, Alteration, CreateTable, IfExists, Located, Name, ObjectKind, Statement,
 };
 
-use super::{CONNECTION, Declared, RELATION, Scope, space, stream_of};
+use super::{CONNECTION, Declared, INDEX, RELATION, Scope, space, stream_of};
 use crate::streams::{ACTIVITY, check_replacement, of_definition};
 use crate::target::is_in_lake;
-use crate::{Freshet, Reply, usage};
+use crate::{Freshet, Reply, usage, views};
 
 impl Scope<'_> {
     /// Keeps a declaration that is neither a lake table nor a write.
@@ -83,7 +83,7 @@ impl Scope<'_> {
     fn tell(&self, located: &Located, is_changed: bool, reply: &mut dyn Reply) -> Result<()> {
         let Definition { kind, name, .. } = definition_of(located)?;
         match kind.as_str() {
-            _ if !is_changed || !self.is_lasting => {}
+            _ if !is_changed || !self.is_lasting || kind == INDEX => {}
             CONNECTION => {
                 usage::tell_of_restarts(&usage::of_connection(self.freshet, &name)?, reply)
             }
@@ -101,7 +101,11 @@ impl Scope<'_> {
         if kind == ObjectKind::Connection && self.is_built_in(name) {
             return Err(Error::invalid(format!("the connection {name} is built in")).at(span));
         }
-        let is_lasting = self.is_lasting || (kind == ObjectKind::Stream && self.stores_streams);
+        let is_for_good = match &located.statement {
+            Statement::CreateIndex(it) => self.is_kept(&it.view),
+            _ => kind == ObjectKind::Stream,
+        };
+        let is_lasting = self.is_lasting || (is_for_good && self.stores_streams);
         match self.declared.get(&key) {
             Some(_) if if_exists == IfExists::Keep => return Ok(false),
             // A script may hide a stored object, for its own length.
@@ -159,6 +163,7 @@ impl Scope<'_> {
                 self.sink_of(it, self.freshet.planner.stored_columns(it)?).map(drop)
             }
             Statement::CreateTable(it) if let Some(checked) = self.check_outlet(it) => checked,
+            Statement::CreateIndex(it) => self.check_index(it),
             // One that is to be written needn't exist yet.
             Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
             _ => self.find(&Name { parts: vec![name.clone()], span: None }).map(drop),
@@ -237,6 +242,9 @@ impl Freshet {
     pub(crate) fn define(&self, definition: Definition) -> Result<()> {
         let (name, sql) = (&definition.name, &definition.sql);
         match of_definition(&definition) {
+            _ if let Some(index) = views::stored_index(&definition) => {
+                self.define_index(&index, || self.put(&definition))
+            }
             Some(stream) => self.define_stream(&stream, sql, || self.put(&definition)),
             None if self.is_stream(&definition.kind, name)? => {
                 Err(Error::invalid(format!("{name} is a stream"))
@@ -261,6 +269,7 @@ impl Freshet {
             CONNECTION => {
                 usage::refuse(&usage::of_connection(self, name)?, kind).and_then(|()| forget())
             }
+            INDEX => self.undefine_index(name, forget),
             _ if self.is_stream(kind, name)? => {
                 usage::refuse(&usage::of_stream(self, name)?, "stream")?;
                 self.undefine_stream(name, forget)
@@ -276,14 +285,18 @@ fn subject(located: &Located) -> Result<(&str, Option<Span>, IfExists)> {
     match &located.statement {
         Statement::CreateConnection(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
         Statement::CreateView(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
+        Statement::CreateIndex(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
         Statement::CreateTable(it) => Ok((connected_name(it)?, it.name.span, it.if_exists)),
         _ => Err(Error::internal("this statement declares nothing")),
     }
 }
 
 pub(crate) fn definition_of(located: &Located) -> Result<Definition> {
-    let kind =
-        if let Statement::CreateConnection(_) = located.statement { CONNECTION } else { RELATION };
+    let kind = match located.statement {
+        Statement::CreateConnection(_) => CONNECTION,
+        Statement::CreateIndex(_) => INDEX,
+        _ => RELATION,
+    };
     Ok(Definition {
         kind: kind.into(),
         name: subject(located)?.0.into(),

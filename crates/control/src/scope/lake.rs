@@ -67,10 +67,8 @@ impl Scope<'_> {
             .iter()
             .find(|it| it.name == lake_name.name)
             .map(|it| format!("did you mean `{it}`?"));
-        let declared = self
-            .all()
-            .filter(|(_, it)| it.kind() != ObjectKind::Connection)
-            .map(|(name, _)| name.to_owned());
+        let declared =
+            self.all().filter(|(_, it)| it.is_relation()).map(|(name, _)| name.to_owned());
         let file = self.around.working_dir.join(&typed);
         let help = match self.around.confinement.check(&file).is_ok() && file.is_file() {
             true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),

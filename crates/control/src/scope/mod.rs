@@ -8,6 +8,7 @@ mod declare;
 mod lake;
 mod stored;
 mod streams;
+mod views;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -22,7 +23,7 @@ use freshet_lake::{Claims, TableName};
 pub(crate) use freshet_lake::{LAKE, PUBLIC};
 use freshet_meta::{Definition, Uses};
 use freshet_sql::parse::{
-    CreateTable, CreateView, IfExists, Located, MODIFIED, Name, ObjectKind, Statement, With,
+    CreateTable, IfExists, Located, MODIFIED, Name, ObjectKind, Statement, With,
 };
 use freshet_sql::{Parameter, Relation, Relations};
 
@@ -35,7 +36,7 @@ use crate::{Freshet, system};
 
 pub(crate) const CONNECTION: &str = "connection";
 pub(crate) const RELATION: &str = "relation";
-const MAX_VIEW_DEPTH: usize = 100;
+pub(crate) const INDEX: &str = "index";
 
 #[derive(Clone)]
 pub(crate) struct Declared {
@@ -49,9 +50,15 @@ impl Declared {
         match &self.located.statement {
             Statement::CreateConnection(_) => ObjectKind::Connection,
             Statement::CreateTable(it) if it.is_stream => ObjectKind::Stream,
+            Statement::CreateView(it) if it.with.is_some() => ObjectKind::Materialized,
             Statement::CreateView(_) => ObjectKind::View,
+            Statement::CreateIndex(_) => ObjectKind::Index,
             _ => ObjectKind::Table,
         }
+    }
+
+    pub fn is_relation(&self) -> bool {
+        space(self.kind()) == RELATION
     }
 
     /// Says of an error in this declaration where to look.
@@ -67,9 +74,13 @@ impl Declared {
     }
 }
 
-/// Tables, streams and views share their names; connections have their own.
+/// Tables, streams and views share their names; connections and indexes have their own.
 fn space(kind: ObjectKind) -> &'static str {
-    if kind == ObjectKind::Connection { CONNECTION } else { RELATION }
+    match kind {
+        ObjectKind::Connection => CONNECTION,
+        ObjectKind::Index => INDEX,
+        _ => RELATION,
+    }
 }
 
 pub(crate) type Pinned = BTreeMap<String, Vec<String>>;
@@ -85,7 +96,8 @@ pub(crate) struct Scope<'a> {
     /// Each source is bound once, so that all who read it can share one reading.
     sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
     /// The views being planned, outermost first.
-    views: RefCell<Vec<String>>,
+    pub views: RefCell<Vec<String>>,
+    assumed: Vec<Definition>,
     /// The tables that a pipeline will write, which needn't exist yet.
     pub to_write: Vec<String>,
     /// Set in a pipeline, to which lake tables are sources: those that it has named so.
@@ -111,6 +123,7 @@ impl<'a> Scope<'a> {
             declared: stored::load(freshet)?,
             sources: RefCell::default(),
             views: RefCell::default(),
+            assumed: Vec::new(),
             to_write: Vec::new(),
             followed: None,
             pinned: Pinned::new(),
@@ -124,6 +137,7 @@ impl<'a> Scope<'a> {
 
     /// Takes these for stored, in place of any that have their names.
     pub fn assume(&mut self, definitions: &[Definition]) -> Result<()> {
+        self.assumed.extend_from_slice(definitions);
         match definitions {
             [] => Ok(()),
             _ => stored::add(Arc::make_mut(&mut self.declared), definitions),
@@ -208,24 +222,6 @@ impl<'a> Scope<'a> {
         self.sources.borrow_mut().insert(key, bound.clone());
         Ok(Relation::Table(bound))
     }
-
-    fn view(&self, view: &CreateView) -> Result<Relation> {
-        let name = &view.name.text;
-        if self.views.borrow().contains(name) {
-            return Err(Error::invalid(format!("the view {name} reads itself")));
-        }
-        if self.views.borrow().len() >= MAX_VIEW_DEPTH {
-            return Err(Error::invalid(format!(
-                "views are nested more than {MAX_VIEW_DEPTH} deep"
-            )));
-        }
-        self.views.borrow_mut().push(name.clone());
-        let planner = &self.freshet.planner;
-        let plan =
-            planner.query(&view.query, self).and_then(|plan| planner.rename(plan, &view.columns));
-        self.views.borrow_mut().pop();
-        Ok(Relation::View(Arc::new(plan?)))
-    }
 }
 
 impl Scope<'_> {
@@ -300,7 +296,7 @@ impl Relations for Scope<'_> {
             Statement::CreateTable(table) => {
                 self.source(name.to_string(), table, declared.is_stored)
             }
-            Statement::CreateView(view) => self.view(view),
+            Statement::CreateView(view) => self.view(view, declared),
             _ => Err(Error::internal("a relation is neither a table nor a view")),
         };
         relation.map_err(|error| declared.locate(&name.to_string(), error))

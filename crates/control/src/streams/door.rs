@@ -165,12 +165,15 @@ impl Freshet {
         ))
     }
 
-    /// Whether a script would need the log, as far as its names tell.
-    pub fn needs_streams(&self, text: &str) -> Result<bool> {
+    /// Whether a script would need the log or a materialized view, as far as its names tell.
+    pub fn needs_server(&self, text: &str) -> Result<bool> {
         let is_about = |it: &Statement| match it {
             Statement::CreateTable(table) => {
                 table.is_stream || table.with.options.contains_key(STREAM)
             }
+            Statement::CreateView(view) => view.with.is_some(),
+            Statement::Show(ObjectKind::Materialized) => true,
+            Statement::Drop { kind: ObjectKind::Index, .. } => true,
             Statement::Drop { kind, .. }
             | Statement::Alter { kind, .. }
             | Statement::Show(kind) => *kind == ObjectKind::Stream,
@@ -181,16 +184,18 @@ impl Freshet {
             let words = words(text);
             let is_ours = |(first, second): (&String, &String)| {
                 first == "system"
-                    && ["streams", "stream_partitions", "cursors"].contains(&second.as_str())
+                    && ["streams", "stream_partitions", "cursors", "views"]
+                        .contains(&second.as_str())
             };
             let is_own = words.iter().any(|it| it.starts_with(ACTIVITY))
                 || words.iter().tuple_windows().any(is_ours);
             if is_own || parse::script(text).iter().flatten().any(|it| is_about(&it.statement)) {
                 return Ok(true);
             }
+            let bare = parse::short_names(text);
             let named = stored
                 .iter()
-                .filter(|it| words.iter().any(|word| word.split('$').next() == Some(&it.name)));
+                .filter(|it| bare.iter().any(|word| word.split('$').next() == Some(&it.name)));
             unseen.extend(named.filter(|it| seen.insert(&it.sql)).map(|it| it.sql.as_str()));
         }
         Ok(false)

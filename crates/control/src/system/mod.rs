@@ -21,7 +21,9 @@ pub use self::postgres::PgType;
 use crate::answers::*;
 use crate::rows::{At, rows};
 use crate::scope::{PUBLIC, Scope};
-use crate::{Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams};
+use crate::{
+    Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams, views,
+};
 
 const SYSTEM: &str = "system";
 const INFORMATION_SCHEMA: &str = "information_schema";
@@ -67,6 +69,8 @@ const TABLES: &[Table] = tables! {
     "streams": StreamRow = |it| streams::streams(it.freshet),
     "stream_partitions": PartitionRow = |it| streams::partitions(it.freshet),
     "cursors": CursorRow = |it| streams::cursors(it.freshet),
+    "views": ViewRow = |it| it.freshet.view_rows(),
+    "indexes": views::IndexRow = |it| views::indexes(it.freshet),
     "secrets": SecretRow = |it| it.freshet.secrets(),
 };
 
@@ -210,9 +214,11 @@ fn entries(scope: &Scope) -> Result<Vec<Entry>> {
     }));
     for (name, declared) in scope.all() {
         let origin = match declared.kind() {
-            ObjectKind::Connection => continue,
+            ObjectKind::Connection | ObjectKind::Index => continue,
             ObjectKind::Table | ObjectKind::Stream => Origin::Table,
-            ObjectKind::View => Origin::View(hide_secrets(&declared.located.text)),
+            ObjectKind::View | ObjectKind::Materialized => {
+                Origin::View(hide_secrets(&declared.located.text))
+            }
         };
         all.push(Entry { namespace: PUBLIC.into(), name: name.into(), origin });
     }

@@ -2,8 +2,11 @@
 //! goes by its key alone, leaves large values out, and empties a table in one word. So this keeps
 //! the table's rows, in the columns that the query reads.
 //!
+//! A *renewal* is a copy that is compared with those rows, so that only the difference goes on.
+//!
 //! A journal is read by the first worker, and all of this state is in the first key group.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray, RecordBatch, UInt8Array, new_null_array};
@@ -23,6 +26,8 @@ const COMES: u8 = 0;
 const GOES: u8 = 1;
 const MOVES: u8 = 2;
 const ALL_GO: u8 = 3;
+const RENEWAL_BEGINS: u8 = 4;
+const RENEWAL_ENDS: u8 = 5;
 
 /// Where its columns are in a journal's rows.
 #[derive(Clone, Default)]
@@ -54,8 +59,20 @@ impl Reading {
     }
 
     pub fn all_go() -> Result<Rows> {
-        input(vec![new_null_array(&DataType::Binary, 1), Arc::new(UInt8Array::from(vec![ALL_GO]))])
+        signal(ALL_GO)
     }
+
+    pub fn renewal_begins() -> Result<Rows> {
+        signal(RENEWAL_BEGINS)
+    }
+
+    pub fn renewal_ends() -> Result<Rows> {
+        signal(RENEWAL_ENDS)
+    }
+}
+
+fn signal(op: u8) -> Result<Rows> {
+    input(vec![new_null_array(&DataType::Binary, 1), Arc::new(UInt8Array::from(vec![op]))])
 }
 
 fn input(columns: Vec<ArrayRef>) -> Result<Rows> {
@@ -68,7 +85,10 @@ pub(crate) struct CurrentRows {
     /// With a key, a byte and then the row. Without one, the row is the key, and this its count.
     rows: Keyed,
     shelves: Keyed,
-    /// The shelves that have yet to be emptied.
+    /// In a renewal: how often it has had each key. No checkpoint falls within one.
+    seen: Keyed,
+    is_renewing: bool,
+    /// The shelves that have yet to be emptied, of all but what was seen.
     emptying: std::ops::Range<u16>,
     outlet: Outlet,
 }
@@ -81,6 +101,8 @@ impl CurrentRows {
             has_key,
             rows,
             shelves,
+            seen: site.table("seen")?,
+            is_renewing: false,
             emptying: 0..0,
             outlet: Outlet::new(schema, false),
         })
@@ -140,6 +162,42 @@ impl CurrentRows {
         Ok(ByteRows::encode(&columns, 1)?.get(0).to_vec())
     }
 
+    fn is_empty(&mut self) -> Result<bool> {
+        (0..SHELVES).try_fold(true, |all, it| {
+            Ok(all && self.shelves.find(Key::new(0, &it.to_le_bytes()))?.is_none())
+        })
+    }
+
+    fn renew(&mut self, key: &[u8], row: &[u8]) -> Result<()> {
+        let key = Key::new(0, if self.has_key { key } else { row });
+        let handle = self.seen.open(key)?;
+        let seen = copies(self.seen.value(handle)) + 1;
+        self.seen.put(handle, &[&seen.to_le_bytes()])?;
+        if self.has_key {
+            return self.replace(key, Some(row));
+        }
+        let had = self.rows.find(key)?.map_or(0, |it| copies(self.rows.value(it)));
+        if seen > had { self.count(row, 1) } else { Ok(()) }
+    }
+
+    fn sweep(&mut self, shelf: u16) -> Result<()> {
+        let Some(shelf) = self.shelves.find(Key::new(0, &shelf.to_le_bytes()))? else {
+            return Ok(());
+        };
+        for bytes in BTreeSet::from_iter(self.shelves.items(shelf).map(|it| it.0.to_vec())) {
+            let key = Key::new(0, &bytes);
+            let handle = self.seen.open(key)?;
+            let seen = copies(self.seen.value(handle));
+            self.seen.put(handle, &[])?;
+            match self.rows.find(key)?.map(|it| copies(self.rows.value(it))) {
+                Some(_) if self.has_key && seen == 0 => self.replace(key, None)?,
+                Some(had) if !self.has_key && had > seen => self.count(&bytes, seen - had)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     fn empty(&mut self, shelf: u16) -> Result<()> {
         let Some(shelf) = self.shelves.find(Key::new(0, &shelf.to_le_bytes()))? else {
             return Ok(());
@@ -167,8 +225,12 @@ impl Operator for CurrentRows {
             return Err(Error::internal("edits have no operations"));
         };
         let (kept, ops) = (kept.as_binary::<i32>(), ops.as_primitive::<UInt8Type>().values());
-        if ops[..] == [ALL_GO] {
-            self.emptying = 0..SHELVES;
+        if let [signal @ (ALL_GO..)] = ops[..] {
+            match signal {
+                RENEWAL_BEGINS => self.is_renewing = !self.is_empty()?,
+                RENEWAL_ENDS if !self.is_renewing => {}
+                _ => self.emptying = 0..SHELVES,
+            }
             return Ok(());
         }
         let (columns, key) = columns.split_at(self.schema.fields().len());
@@ -178,6 +240,7 @@ impl Operator for CurrentRows {
         for (row, op) in ops.iter().enumerate() {
             let is_moved = row > 0 && ops[row - 1] == MOVES;
             match *op {
+                _ if self.is_renewing => self.renew(keys.get(row), rows.get(row))?,
                 // The next row may need it.
                 MOVES => {}
                 GOES if self.has_key => self.replace(key(row), None)?,
@@ -207,12 +270,17 @@ impl Operator for CurrentRows {
         while !self.outlet.is_full()
             && let Some(shelf) = self.emptying.next()
         {
-            self.empty(shelf)?;
+            if self.is_renewing {
+                self.sweep(shelf)?
+            } else {
+                self.empty(shelf)?
+            }
+            self.is_renewing &= !self.emptying.is_empty();
         }
         self.outlet.pull()
     }
 
     fn tables(&mut self) -> Vec<&mut Keyed> {
-        vec![&mut self.rows, &mut self.shelves]
+        vec![&mut self.rows, &mut self.shelves, &mut self.seen]
     }
 }

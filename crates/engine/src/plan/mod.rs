@@ -206,6 +206,13 @@ impl Plan {
     }
 
     pub fn is_bounded(&self) -> bool {
-        self.journals.is_empty() && self.sources.iter().all(|it| it.feed.table.source.is_bounded())
+        self.journals.iter().all(|it| it.database.is_bounded(&it.selections))
+            && self.sources.iter().all(|it| it.feed.table.source.is_bounded())
+    }
+
+    /// Whether every checkpoint has a result that the query has really had, and none a part of its first.
+    pub fn has_whole_checkpoints(&self) -> bool {
+        self.journals.iter().all(|it| it.database.has_whole_copies())
+            && self.sources.iter().all(|it| it.kind != StateKind::Source)
     }
 }

@@ -45,18 +45,21 @@ impl Lowering<'_> {
             }
             label += &format!("\ninput: {}", stream.describe_changes());
         }
+        if write.sink.transaction_interval().is_some() {
+            self.exchange(&mut stream, &[]);
+        }
         let sink = self.attach(&mut stream, OperatorPlan::Sink(index), Some(label));
         // The target's rows are state too: later changes must fit those that it has been given.
         let place = write.sink.destination().map(|it| format!(" in {it}"));
-        self.nodes[sink].state = ((write.is_stored || place.is_some()) && !stream.only_appends)
-            .then(|| StatePlan {
-                name: result_name(&write.name),
-                meaning: stream.lineage.meaning(|it| {
-                    it.list(0..stream.width()) + place.as_deref().unwrap_or_default()
-                }),
-                grows: false,
-                horizon: None,
-            });
+        let is_kept = (write.is_stored || place.is_some()) && !stream.only_appends;
+        self.nodes[sink].state = (is_kept || write.sink.is_in_checkpoints()).then(|| StatePlan {
+            name: result_name(&write.name),
+            meaning: stream
+                .lineage
+                .meaning(|it| it.list(0..stream.width()) + place.as_deref().unwrap_or_default()),
+            grows: false,
+            horizon: None,
+        });
         Ok(changes)
     }
 

@@ -102,6 +102,7 @@ pub(super) fn run(
                 .step_or_park_while(None, || probe.less_than(input.time()) && !shared.has_failed());
             round = worker.borrow().behind.map(|level| Tick { resumes: Some(level), ..tick });
         }
+        ticker.ticked(tick, shared);
     }
     drop(input);
     timely.step_or_park_while(None, || !probe.done() && !shared.has_failed());

@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use freshet_core::Result;
 use freshet_core::database::{Follow, Subscription};
 use freshet_core::journal::{Change, Event, Journal, Op, Passage, Place};
 use freshet_core::mirror::MirrorWriter;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::Job;
@@ -23,6 +24,8 @@ use crate::plan::{Consumer, JournalPlan, Port};
 pub(super) struct SharedJournal {
     pub connection: String,
     pub journal: Arc<dyn Journal>,
+    /// The last one that it gave.
+    pub place: Mutex<Option<Arc<dyn Place>>>,
     is_at_place: AtomicBool,
     has_ended: AtomicBool,
 }
@@ -45,8 +48,7 @@ pub(super) struct JournalReader {
     connection: String,
     /// For each selection.
     takers: Vec<Taker>,
-    /// The last one that it gave.
-    place: Option<Arc<dyn Place>>,
+    has_whole_copies: bool,
 }
 
 struct Taker {
@@ -78,16 +80,23 @@ pub(super) fn open(job: &Job, shared: &Shared) -> Result<Vec<JournalReader>> {
             saved: manifest.journals.get(connection).map(|it| it.place.clone()).unwrap_or_default(),
             lost,
             until_caught_up: job.until_caught_up,
+            patience: if job.view.is_some() { Duration::ZERO } else { job.checkpoint_interval },
             owner: job.owner.clone(),
             wake: shared.waker(),
         })?;
-        let (connection, journal) = (connection.clone(), journal.into());
-        let reader = JournalReader { connection: connection.clone(), takers: opened, place: None };
+        let (connection, is_at_place, journal) =
+            (connection.clone(), journal.begins_at_place().into(), journal.into());
+        let reader = JournalReader {
+            connection: connection.clone(),
+            takers: opened,
+            has_whole_copies: database.has_whole_copies(),
+        };
         Ok((
             SharedJournal {
                 connection,
                 journal,
-                is_at_place: true.into(),
+                place: Mutex::default(),
+                is_at_place,
                 has_ended: false.into(),
             },
             reader,
@@ -118,7 +127,7 @@ impl JournalReader {
             }
             own.is_at_place.store(place.is_some(), SeqCst);
             own.has_ended.store(is_last, SeqCst);
-            self.place = place;
+            *own.place.lock() = place;
             shared.is_urgent.fetch_or(is_urgent, SeqCst);
             shared.note_change();
         }
@@ -147,6 +156,8 @@ impl JournalReader {
         for (node, reading) in readers {
             let rows = match &change {
                 Change::Edits(edits) => reading.edits(edits)?,
+                Change::CopyBegins(_) if self.has_whole_copies => Reading::renewal_begins()?,
+                Change::CopyEnds(_) if self.has_whole_copies => Reading::renewal_ends()?,
                 Change::CopyBegins(_) | Change::Truncated(_) => Reading::all_go()?,
                 Change::CopyEnds(_) | Change::Reshaped(_) | Change::BrokenOff | Change::Dropped => {
                     continue;
@@ -157,8 +168,8 @@ impl JournalReader {
         Ok(has_room)
     }
 
-    pub fn save(&mut self, handover: &mut Handover) -> Result<()> {
-        handover.places.extend(self.place.clone().map(|it| (self.connection.clone(), it)));
+    pub fn save(&mut self, own: &SharedJournal, handover: &mut Handover) -> Result<()> {
+        handover.places.extend(own.place.lock().clone().map(|it| (self.connection.clone(), it)));
         for Taker { name, writer, .. } in &mut self.takers {
             if let Some(writer) = writer {
                 handover.ledgers.push((name.clone(), writer.prepare()?));

@@ -6,6 +6,7 @@ mod metrics;
 mod monitor;
 mod nodes;
 mod pool;
+mod publisher;
 mod rewind;
 mod ticks;
 mod worker;
@@ -21,6 +22,8 @@ use freshet_core::sink::{Sink, SinkWriter};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_eval::RejectPolicy;
+use freshet_live::Feeder;
+use freshet_state::recovery::result_name;
 use freshet_state::{Checkpoints, Manifest};
 pub use metrics::{CheckpointTaken, Metrics, OperatorMetrics};
 pub use monitor::{Monitor, Progress};
@@ -29,6 +32,7 @@ use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use self::monitor::Shared;
+use self::publisher::Publisher;
 pub(crate) use self::ticks::Tick;
 use self::worker::Worker;
 use crate::Plan;
@@ -53,6 +57,8 @@ pub struct Job<'a> {
     /// One for each of the plan's writes.
     pub outputs: Vec<Output>,
     pub rejects: Option<Output>,
+    /// Set if the only output is a view.
+    pub view: Option<Arc<Feeder>>,
     /// All that may be owed a commit, by name, whether or not this run writes to them.
     pub sinks: BTreeMap<String, Arc<dyn Sink>>,
     pub policy: RejectPolicy,
@@ -103,6 +109,12 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     }
     let _attached = monitor.attach(shared.clone());
 
+    let hasten = |shared: std::sync::Weak<Shared>| {
+        Box::new(move || _ = shared.upgrade().inspect(|it| it.hasten()))
+    };
+    let feeding =
+        job.view.as_ref().map(|it| it.begin(hasten(Arc::downgrade(&shared)))).transpose()?;
+    let view_state = job.outputs.first().map(|it| result_name(&it.name)).unwrap_or_default();
     let write_count = job.outputs.len();
     let mut writers: Vec<Vec<SinkOperator>> = (0..parallelism).map(|_| Vec::new()).collect();
     for Output { name, sink, writers: own } in job.outputs.into_iter().chain(job.rejects) {
@@ -112,6 +124,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     }
     let checkpointer = Checkpointer {
         pipeline: job.policy.pipeline.to_string(),
+        handovers: parallelism + usize::from(feeding.is_some()),
         checkpoints: job.checkpoints.clone(),
         earlier_runs: job.manifest.totals,
         timeout: job.checkpoint_timeout,
@@ -137,6 +150,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
             |(index, (channels, mut writers))| {
                 let setup = worker::Setup {
                     index,
+                    is_view: feeding.is_some(),
                     rejects: (writers.len() > write_count).then(|| writers.remove(write_count)),
                     writers,
                     journals: std::mem::take(&mut journals),
@@ -155,6 +169,12 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                         job.checkpoint_interval,
                         job.until_caught_up,
                         plan.is_bounded(),
+                        feeding.as_ref().map(|feeding| Publisher {
+                            feeding,
+                            state: view_state.clone(),
+                            is_bounded: plan.is_bounded(),
+                            handovers: handovers.clone(),
+                        }),
                     )
                 });
                 let (shared, span) = (&shared, tracing::Span::current());
@@ -207,8 +227,7 @@ fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<
     let shared = Arc::new(Shared::new(sources, job));
     // Where a new source begins can't be found out again after a crash.
     if shared.sources.iter().any(SharedSource::has_unsaved) {
-        shared.is_urgent.store(true, std::sync::atomic::Ordering::SeqCst);
-        shared.note_change();
+        shared.hasten();
     }
     let mut watches = Vec::new();
     for (index, (plan, listed)) in job.plan.sources.iter().zip(listed).enumerate() {
@@ -237,7 +256,7 @@ async fn take_checkpoints(
         let mut gathered = Vec::new();
         while let Some(handover) = handovers.recv().await {
             gathered.push(handover);
-            if gathered.len() == shared.workers() {
+            if gathered.len() == checkpointer.handovers {
                 let (started_at, before) = (clock.now(), checkpointer.manifest.sequence);
                 *shared.checkpointing_since.lock() = Some(started_at);
                 checkpointer.take(std::mem::take(&mut gathered)).await?;

@@ -109,6 +109,13 @@ impl Shared {
         self.has_changed.store(true, SeqCst);
     }
 
+    /// Asks for a checkpoint now.
+    pub fn hasten(&self) {
+        self.is_urgent.store(true, SeqCst);
+        self.note_change();
+        self.wake_ticker();
+    }
+
     pub fn checkpoint_done(&self) {
         self.is_checkpointing.store(false, SeqCst);
         self.wake_ticker();

@@ -50,9 +50,13 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub fn new(plan: &plan::Node, operator: Box<dyn Operator>, ttl: Option<Micros>) -> Self {
-        let state =
-            plan.state.as_ref().filter(|_| !matches!(plan.operator, OperatorPlan::Merge(..)));
+    pub fn new(
+        plan: &plan::Node,
+        operator: Box<dyn Operator>,
+        is_saved: bool,
+        ttl: Option<Micros>,
+    ) -> Self {
+        let state = plan.state.as_ref().filter(|_| is_saved);
         Self {
             operator,
             next: plan.next,

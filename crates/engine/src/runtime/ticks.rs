@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Ending;
 use super::journals::SharedJournal;
 use super::monitor::Shared;
+use super::publisher::Publisher;
 use crate::sources::{Mark, SharedSource};
 
 /// How long a run that is told to stop goes on for the end of a transaction. After that it ends
@@ -40,7 +41,8 @@ pub(super) enum Next {
     Wait(Option<Duration>),
 }
 
-pub(super) struct Ticker {
+pub(super) struct Ticker<'a> {
+    publisher: Option<Publisher<'a>>,
     clock: Clock,
     interval: Duration,
     /// An empty input has results too, such as a count of 0.
@@ -56,14 +58,21 @@ pub(super) struct Ticker {
     marks: Vec<Mark>,
 }
 
-impl Ticker {
-    pub fn new(clock: Clock, interval: Duration, until_caught_up: bool, is_bounded: bool) -> Self {
+impl<'a> Ticker<'a> {
+    pub fn new(
+        clock: Clock,
+        interval: Duration,
+        until_caught_up: bool,
+        is_bounded: bool,
+        publisher: Option<Publisher<'a>>,
+    ) -> Self {
         let when_drained = if until_caught_up {
             Some(Ending::CaughtUp)
         } else {
             is_bounded.then_some(Ending::Finished)
         };
         Self {
+            publisher,
             clock,
             interval,
             has_ticked: false,
@@ -76,8 +85,16 @@ impl Ticker {
         }
     }
 
+    /// Once every worker has finished the tick.
+    pub fn ticked(&self, tick: Tick, shared: &Shared) {
+        if let Some(publisher) = self.publisher.as_ref().filter(|_| !shared.has_failed()) {
+            publisher.ticked(tick, shared).unwrap_or_else(|it| shared.fail(it));
+        }
+    }
+
     /// Only between ticks.
     pub fn next(&mut self, shared: &Shared) -> Next {
+        self.publisher.iter().for_each(|it| it.look(shared));
         let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
         // After that, so that it includes what the last checkpoint has committed.
         let backlog = shared.backlog();
@@ -124,14 +141,19 @@ impl Ticker {
         let until_due = (self.is_dirty && may_checkpoint)
             .then(|| interval.saturating_sub(self.last_checkpoint.elapsed()));
         let is_due = until_due == Some(Duration::ZERO);
-        let (checkpoints, wants_place) = (is_due && is_whole, is_due || until_stop.is_some());
+        let is_awaited = until_stop.is_some() || (self.publisher.is_some() && !is_whole);
+        let (checkpoints, wants_place) = (is_due && is_whole, is_due || is_awaited);
         shared.wants_place.store(wants_place, SeqCst);
         let is_drained = is_full || (is_read && !journals().any(|it| it.has_more(wants_place)));
         let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
         let until_wake =
             shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
         let must_spill = shared.share.as_ref().is_some_and(|it| it.is_asked.swap(false, SeqCst));
-        let is_woken = must_spill || has_refused || until_wake == Some(Duration::ZERO);
+        // A source may catch up without giving a record, and a view that loads waits for that.
+        let has_caught_up = self.publisher.is_some()
+            && shared.sources.iter().any(|it| !it.has_caught_up() && !it.is_behind());
+        let is_woken =
+            has_caught_up || must_spill || has_refused || until_wake == Some(Duration::ZERO);
         let is_quiet = is_drained && marks == self.marks && !is_woken;
         if is_quiet && !checkpoints && self.has_ticked {
             return Next::Wait(

@@ -53,6 +53,7 @@ pub(super) struct Report {
 
 pub(super) struct Setup<'a> {
     pub index: usize,
+    pub is_view: bool,
     /// One for each write.
     pub writers: Vec<SinkOperator>,
     pub rejects: Option<SinkOperator>,
@@ -134,7 +135,13 @@ impl Worker {
                 ),
                 OperatorPlan::Other(build) => build(&site)?,
             };
-            nodes.push(Node::new(node, operator, plan.options.state_ttl));
+            // A window and a view save themselves.
+            let is_saved = match node.operator {
+                OperatorPlan::Merge(..) => false,
+                OperatorPlan::Sink(_) => !setup.is_view,
+                _ => true,
+            };
+            nodes.push(Node::new(node, operator, is_saved, plan.options.state_ttl));
         }
         // Sources are saved at a level after the first, where every worker is known to have read.
         let levels = plan.depth.max(1) + 1;
@@ -311,8 +318,7 @@ impl Worker {
         let wants_checkpoint = std::mem::take(&mut self.nodes.context.wants_checkpoint);
         if !tick.checkpoints {
             if wants_checkpoint {
-                self.shared.is_urgent.store(true, std::sync::atomic::Ordering::SeqCst);
-                self.shared.note_change();
+                self.shared.hasten();
             }
             return Ok(());
         }
@@ -324,7 +330,10 @@ impl Worker {
         for source in self.shared.sources.iter().filter(|_| self.index == 0) {
             source.save(&mut handover)?;
         }
-        self.journals.iter_mut().try_for_each(|it| it.save(&mut handover))?;
+        self.journals
+            .iter_mut()
+            .zip(self.shared.journals())
+            .try_for_each(|(it, own)| it.save(own, &mut handover))?;
         self.handovers.send(handover).map_err(|_| Error::failed("checkpoints have stopped"))
     }
 }

@@ -13,9 +13,11 @@ mod saved;
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 pub(crate) use event_time::Mark;
+use freshet_core::journal::Reach;
 use freshet_core::source::{Block, Order, Partition, Position, ReadRequest, Source};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Error, Result};
@@ -50,6 +52,9 @@ pub(crate) struct SharedSource {
     /// A constant has none.
     backlog: Option<Mutex<Backlog>>,
     log: Mutex<RunLog>,
+    /// What has been read ends within a transaction.
+    is_amid: AtomicBool,
+    has_caught_up: AtomicBool,
 }
 
 pub(crate) enum Reading {
@@ -129,6 +134,8 @@ impl SharedSource {
                 pending: Mutex::new(pending),
                 shelf,
                 log,
+                is_amid: false.into(),
+                has_caught_up: false.into(),
             },
             listed,
         ))
@@ -170,6 +177,27 @@ impl SharedSource {
         self.partitions.lock().is_drained()
     }
 
+    pub fn is_behind(&self) -> bool {
+        self.feed.table.source.is_behind() || !self.is_drained()
+    }
+
+    /// Whether it has, at some time in this run, read all that there was.
+    pub fn has_caught_up(&self) -> bool {
+        self.has_caught_up.load(SeqCst)
+    }
+
+    pub fn is_amid(&self) -> bool {
+        self.is_amid.load(SeqCst)
+    }
+
+    /// Only between ticks.
+    pub fn reaches(&self) -> Vec<(Arc<str>, Reach)> {
+        self.feed
+            .table
+            .source
+            .reaches(&mut self.partitions.lock().positions().map(|it| (it.0, it.1)))
+    }
+
     /// The bytes read, and all that are known of.
     pub fn bytes(&self) -> (u64, u64) {
         self.partitions.lock().bytes()
@@ -191,7 +219,12 @@ impl SharedSource {
         let mut lease = match turn {
             Turn::Lease(lease) => lease,
             Turn::Busy { for_long } => return Ok(Reading::Busy { for_long }),
-            Turn::Drained => return Ok(Reading::Drained),
+            Turn::Drained => {
+                if !self.has_caught_up() && !self.is_behind() {
+                    self.has_caught_up.store(true, SeqCst);
+                }
+                return Ok(Reading::Drained);
+            }
         };
         let started = Instant::now();
         let before = lease.reader.bytes_done();
@@ -204,11 +237,13 @@ impl SharedSource {
         }
         lease.reader.gaps().into_iter().for_each(|it| rejects.gap(&self.feed.table.name, it));
         let Some(Block { end, decode }) = block else {
+            self.is_amid.store(false, SeqCst);
             // The reader is dropped outside the lock: closing a file takes time.
             let _reader = self.partitions.lock().caught_up(lease, self.clock.now());
             return Ok(Reading::Progress);
         };
         let order = lease.reader.order();
+        self.is_amid.store(order == Order::AtOnce { is_last: false }, SeqCst);
         let ticket = self.partitions.lock().cut(lease, end, started.elapsed());
         let decoded = decode()?;
         let records = (decoded.rows.num_rows() + decoded.bad.len()) as u64;

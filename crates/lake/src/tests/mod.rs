@@ -102,6 +102,7 @@ impl World {
             changes: Changes::Appends,
             replace,
             writers: 1,
+            is_first: true,
             memory: 0,
         };
         let mut writer = self.wait(sink.open(&request))?.remove(0);

@@ -72,6 +72,7 @@ fn a_dropped_writer_leaves_no_file() {
         changes: Changes::Appends,
         replace: false,
         writers: 1,
+        is_first: true,
         memory: 0,
     };
     let mut writer = world.wait(sink.open(&request)).unwrap().remove(0);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use freshet_control::answers::HealthRow;
+use freshet_control::answers::{HealthRow, ViewRow};
 use freshet_control::{Freshet, Load, Observed, State};
 use freshet_core::time::{Clock, Micros};
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
@@ -69,6 +69,7 @@ pub fn render(freshet: &Freshet) -> Result<String> {
     freshet.load().iter().for_each(|it| server(&mut all, it));
     freshet.table_health().iter().for_each(|it| table(&mut all, it));
     streams(&mut all, freshet);
+    freshet.observe_views().iter().for_each(|it| view(&mut all, it));
     TextEncoder::new().encode_to_string(&Vec::from_iter(all.0.into_values()))
 }
 
@@ -106,6 +107,26 @@ fn streams(all: &mut Families, freshet: &Freshet) {
             it.lag as f64,
         );
     }
+}
+
+fn view(all: &mut Families, it: &ViewRow) {
+    let counts = [
+        ("view_loading", "1 until it has its first result.", (it.state == "loading").into()),
+        (
+            "view_stale",
+            "1 while it is behind its sources, or cut off from them.",
+            (it.state == "stale").into(),
+        ),
+        ("view_failing", "1 while `system.views` has an error for it.", it.error.is_some().into()),
+        ("view_rows", "Its rows.", it.rows),
+        ("view_memory_bytes", "What its rows and indexes take.", it.memory_bytes),
+        ("view_journal_bytes", "What its latest changes take.", it.journal_bytes),
+        ("view_subscribers", "Those that follow its changes.", it.subscribers),
+        ("view_subscribers_dropped_total", "Those that were too slow.", it.subscribers_dropped),
+    ];
+    counts
+        .into_iter()
+        .for_each(|(name, help, count)| all.add(name, help, &[("view", &it.name)], count as f64));
 }
 
 fn table(all: &mut Families, it: &HealthRow) {

@@ -7,6 +7,7 @@ mod batches;
 mod catalog;
 mod service;
 mod statements;
+mod views;
 
 use std::sync::{Arc, OnceLock};
 
@@ -28,6 +29,8 @@ use crate::http::{self, Peer};
 use crate::listener::Listener;
 use crate::{Shared, status};
 
+const DOOR: &str = "flight";
+
 pub(crate) async fn serve(listener: Listener, shared: Shared) {
     let scheme = if listener.tls.is_some() { "grpc+tls" } else { "grpc+tcp" };
     // Without a location, a client fetches where it asked, which is right behind any port mapping.
@@ -39,20 +42,21 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
         .advertised_address
         .as_ref()
         .map(|it| format!("{scheme}://{it}"));
-    let (gate, freshet, statements) =
-        (listener.gate.clone(), shared.freshet, Arc::<Statements>::default());
-    let limit = freshet.config().settings().api.max_body_size.bytes();
+    let (gate, own, statements) =
+        (listener.gate.clone(), shared.clone(), Arc::<Statements>::default());
+    let limit = own.freshet.config().settings().api.max_body_size.bytes();
     let connect = move |peer: Peer| {
-        let (gate, freshet, statements, location) =
-            (gate.clone(), freshet.clone(), statements.clone(), location.clone());
+        let (gate, shared, statements, location) =
+            (gate.clone(), own.clone(), statements.clone(), location.clone());
         let session = OnceLock::new();
         move |request: Request<Body>| {
             let flight = admit(&gate, &peer, request.headers()).map(|(principal, token)| {
                 let caller = session
-                    .get_or_init(|| Caller::new(&freshet, principal.clone(), "flight"))
+                    .get_or_init(|| Caller::new(&shared.freshet, principal.clone(), DOOR))
                     .clone();
                 Flight {
                     caller,
+                    shared: shared.clone(),
                     principal,
                     token,
                     statements: statements.clone(),

@@ -19,7 +19,7 @@ use arrow_flight::{
 };
 use async_trait::async_trait;
 use bytes::Bytes;
-use freshet_control::{Principal, Shape};
+use freshet_control::{Principal, Session, Shape};
 use freshet_core::{Cause, Error, Result};
 use freshet_sql::Parameter;
 use futures::stream::{self, BoxStream};
@@ -29,7 +29,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::batches::{bindings, encoded};
 use super::statements::{Statement, Statements};
-use super::{catalog, refusal};
+use super::{DOOR, catalog, refusal, views};
+use crate::Shared;
 use crate::calls::{Ask, Caller, Part, conform};
 
 const PREPARE: &str = "CreatePreparedStatement";
@@ -40,8 +41,9 @@ type Many<T> = BoxStream<'static, Result<T, Status>>;
 type Answer<T> = Result<Response<T>, Status>;
 
 /// For one call.
-pub struct Flight {
+pub(crate) struct Flight {
     pub caller: Caller,
+    pub shared: Shared,
     pub principal: Principal,
     /// What a handshake gives.
     pub token: Option<String>,
@@ -253,7 +255,14 @@ impl FlightService for Flight {
     }
 
     async fn do_get(&self, request: Request<Ticket>) -> Answer<Self::DoGetStream> {
-        let handle = match command(request.into_inner().ticket)? {
+        let ticket = request.into_inner().ticket;
+        if views::is_ticket(&ticket) {
+            let session = Session::new(self.shared.freshet.clone(), self.principal.clone(), DOOR);
+            return views::follow(&session, &ticket, self.shared.closing.clone())
+                .map(Response::new)
+                .map_err(refusal);
+        }
+        let handle = match command(ticket)? {
             Command::TicketStatementQuery(it) => it.statement_handle,
             other => {
                 let rows = self.browse(other).await?;

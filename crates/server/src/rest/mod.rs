@@ -10,6 +10,7 @@ mod route;
 mod routes;
 mod streams;
 mod tail;
+mod views;
 
 use std::sync::Arc;
 
@@ -100,6 +101,7 @@ async fn guarded(
         }
         Ok(principal) => {
             request.extensions_mut().insert(principal);
+            request.extensions_mut().insert(peer.hang_up);
             router.call(request).await.unwrap_or_else(|never| match never {})
         }
         Err(error) if request.uri().path().starts_with(iceberg::PREFIX) => iceberg::refusal(&error),

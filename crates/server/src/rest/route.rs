@@ -115,7 +115,7 @@ impl Route {
         }
     }
 
-    fn of(line: &'static str, summary: &'static str, gives: Gives, handler: Handler) -> Self {
+    pub fn of(line: &'static str, summary: &'static str, gives: Gives, handler: Handler) -> Self {
         let (method, path) = line.split_once(' ').unwrap_or_default();
         let (method, status) = (method.parse().unwrap_or_default(), StatusCode::OK);
         Self {

@@ -11,7 +11,7 @@ use super::route::{Gives, Route, many, one};
 use crate::calls::Ask;
 
 pub fn all() -> Vec<Route> {
-    [statements(), pipelines(), super::streams::routes(), jobs(), others()]
+    [statements(), pipelines(), super::streams::routes(), super::views::routes(), jobs(), others()]
         .into_iter()
         .flatten()
         .collect()

@@ -27,9 +27,9 @@ impl Grammar<'_> {
                 .zip(self.last_span())
                 .map(|(it, last)| freshet_core::Span { end: last.end, ..it });
             Alteration::Query(all.map_or("", |it| self.1.slice(it)).into())
-        } else if self.eat("SET") {
+        } else if kind != ObjectKind::Index && self.eat("SET") {
             Alteration::Set(self.with()?.options)
-        } else if self.eat("RESET") {
+        } else if kind != ObjectKind::Index && self.eat("RESET") {
             Alteration::Reset(self.list(|it| Ok(it.word()?.text))?)
         } else {
             return Err(not_built(format!("this change of a {kind}"))
@@ -124,6 +124,7 @@ impl Alteration {
                     Planner::quoted(&view.name.text)
                 ));
             }
+            (statement, _) if let Some((_, with)) = statement.materialized() => with,
             (Statement::CreateConnection(it), _) => &it.with,
             (Statement::CreateTable(it), _) => &it.with,
             _ => return Err(Error::internal("this statement can't be altered")),
@@ -143,6 +144,8 @@ impl Alteration {
         }
         let (options, mut text) = (spell_options(&options), old.text.clone());
         match with.span {
+            Some(span) if span.start == span.end => text
+                .insert_str(Lines::new(&old.text).range(span).start, &format!("WITH {options} ")),
             Some(span) => text.replace_range(Lines::new(&old.text).range(span), &options),
             None => text += &format!(" WITH {options}"),
         }

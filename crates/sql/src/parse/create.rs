@@ -6,8 +6,8 @@ use freshet_core::{Error, Result, Span};
 
 use super::statement::{Grammar, Syntax};
 use super::{
-    ColumnDef, ColumnValue, CreateConnection, CreateTable, CreateView, IfExists, PartitionDef,
-    SqlExpr, Statement, WatermarkDef, With, check,
+    ColumnDef, ColumnValue, CreateConnection, CreateIndex, CreateTable, CreateView, IfExists,
+    PartitionDef, SqlExpr, Statement, WatermarkDef, With, check,
 };
 use crate::error::{self, not_built};
 
@@ -27,16 +27,13 @@ impl Grammar<'_> {
             }
             return Ok(Statement::CreateTable(Box::new(table)));
         }
-        if self.eat("VIEW") {
-            let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
-            let columns = if self.at_list() { self.list(Self::word)? } else { Vec::new() };
-            self.expect("AS")?;
-            return Ok(Statement::CreateView(CreateView {
-                name,
-                if_exists,
-                columns,
-                query: self.query()?,
-            }));
+        let is_materialized = self.eat_all(&["MATERIALIZED", "VIEW"]);
+        if is_materialized || self.eat("VIEW") {
+            return self.view(replace, is_materialized).map(Statement::CreateView);
+        }
+        let is_unique = self.eat_all(&["UNIQUE", "INDEX"]);
+        if is_unique || self.eat("INDEX") {
+            return self.index(replace, is_unique).map(Statement::CreateIndex);
         }
         if self.eat("CONNECTION") {
             let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
@@ -52,9 +49,8 @@ impl Grammar<'_> {
         }
         let next = self.0.peek_token().token.to_string().to_uppercase();
         let unknown =
-            self.expected("TABLE, VIEW, STREAM, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
+            self.expected("TABLE, VIEW, MATERIALIZED VIEW, INDEX, STREAM, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
         let refusal = match next.as_str() {
-            "MATERIALIZED" => not_built("CREATE MATERIALIZED VIEW"),
             "FUNCTION" => not_built("CREATE FUNCTION"),
             "SCHEMA" | "NAMESPACE" | "DATABASE" => not_built(format!("CREATE {next}"))
                 .with_help("leave it out: a namespace is created with its first table"),
@@ -63,6 +59,42 @@ impl Grammar<'_> {
             _ => return Err(unknown),
         };
         Err(refusal.at(unknown.span()))
+    }
+
+    fn view(&mut self, replace: bool, is_materialized: bool) -> Result<CreateView> {
+        let (if_exists, name) = (self.if_exists(replace)?, self.word()?);
+        if self.0.peek_token_ref().token == Token::Period {
+            return Err(Error::invalid("a view has a name of one word").at(name.span));
+        }
+        let columns = if self.at_list() { self.list(Self::word)? } else { Vec::new() };
+        let span = error::span(self.0.peek_token_ref().span).map(|it| Span { end: it.start, ..it });
+        let with =
+            is_materialized
+                .then(|| {
+                    if self.eat("WITH") {
+                        self.with()
+                    } else {
+                        Ok(With { span, ..With::default() })
+                    }
+                })
+                .transpose()?;
+        self.expect("AS")?;
+        Ok(CreateView { name, if_exists, columns, with, query: self.query()? })
+    }
+
+    fn index(&mut self, replace: bool, is_unique: bool) -> Result<CreateIndex> {
+        let if_exists = self.if_exists(replace)?;
+        if self.is_at(&["ON"]) {
+            return Err(self.expected("the index's name"));
+        }
+        let (name, view) = (self.word()?, self.expect("ON").and_then(|()| self.name())?);
+        let columns = self.list(|it| match (it.word()?, &it.0.peek_token_ref().token) {
+            (column, Token::Comma | Token::RParen) => Ok(column),
+            (column, _) => Err(not_built("an index on an expression, or with an order")
+                .with_help("make the expression a column of the view")
+                .at(column.span)),
+        })?;
+        Ok(CreateIndex { name, if_exists, is_unique, view, columns })
     }
 
     pub fn if_exists(&mut self, replace: bool) -> Result<IfExists> {

@@ -25,7 +25,7 @@ use freshet_core::{Cause, Error, Result, Span};
 pub use modify::{Action, FILE, MODIFIED, Modify, POSITION, ROW_ID};
 pub(crate) use statement::Grammar;
 pub use syntax::*;
-pub use text::{Lines, hide_secrets, is_complete, literal, mentions, split, words};
+pub use text::{Lines, hide_secrets, is_complete, literal, mentions, short_names, split, words};
 pub use travel::AsOf;
 
 use crate::error;
@@ -61,6 +61,10 @@ impl Located {
         let mut words = self.fingerprint.split(' ');
         match (&self.statement, words.next().unwrap_or_default()) {
             (Statement::Query(_), _) => "select".into(),
+            (Statement::CreateIndex(_), _) => "create index".into(),
+            (_, verb) if self.fingerprint.split(' ').nth(1) == Some("materialized") => {
+                format!("{verb} materialized view")
+            }
             (_, verb @ ("create" | "alter" | "drop")) => {
                 format!("{verb} {}", words.next().unwrap_or_default())
             }

@@ -26,10 +26,10 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 20] = [
+const STATEMENTS: [&str; 21] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
     "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "OPTIMIZE", "VACUUM", "COPY",
-    "REGISTER",
+    "REGISTER", "WAIT",
 ];
 
 impl Grammar<'_> {
@@ -78,6 +78,7 @@ impl Grammar<'_> {
                 Statement::ShowCreate { kind: self.kind("SHOW CREATE", "")?, name: self.name()? }
             }
             "SHOW" if self.eat("FUNCTIONS") => Statement::ShowFunctions,
+            "SHOW" if self.eat("INDEXES") => Statement::Show(ObjectKind::Index),
             "SHOW" => Statement::Show(self.kind("SHOW", "S")?),
             "DESCRIBE" | "DESC"
                 if let Token::SingleQuotedString(path) = self.0.peek_token().token =>
@@ -91,6 +92,22 @@ impl Grammar<'_> {
             "VACUUM" => self.vacuum()?,
             "REGISTER" => self.register()?,
             "COPY" => self.copy()?,
+            "WAIT" => {
+                let view = self.expect("FOR").and_then(|()| self.word())?;
+                let places = self
+                    .eat("AFTER")
+                    .then(|| self.0.parse_comma_separated(Parser::parse_literal_string));
+                Statement::WaitFor {
+                    view,
+                    places: places.transpose().syntax()?.unwrap_or_default(),
+                }
+            }
+            "REFRESH" => {
+                let help = "`ALTER PIPELINE name RESET` computes one anew, and `WAIT FOR name` waits for its first result";
+                return Err(Error::invalid("a materialized view is always kept current")
+                    .with_help(help)
+                    .at(error::span(first.span)));
+            }
             word @ ("BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
             }
@@ -145,12 +162,12 @@ impl Grammar<'_> {
     }
 
     pub fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
-        let kinds =
-            [ObjectKind::Connection, ObjectKind::Table, ObjectKind::View, ObjectKind::Stream];
-        kinds.into_iter().find(|kind| self.eat(&format!("{kind}{plural}"))).ok_or_else(|| {
-            self.expected(&format!(
-                "TABLE{plural}, VIEW{plural}, STREAM{plural} or CONNECTION{plural} after {verb}"
-            ))
+        use ObjectKind::*;
+        let is_next =
+            |kind: &ObjectKind| self.eat_all(&Vec::from_iter(format!("{kind}{plural}").split(' ')));
+        [Connection, Table, View, Stream, Materialized, Index].into_iter().find(is_next).ok_or_else(|| {
+            let index = if plural.is_empty() { "INDEX" } else { "INDEXES" };
+            self.expected(&format!("TABLE{plural}, VIEW{plural}, MATERIALIZED VIEW{plural}, {index}, STREAM{plural} or CONNECTION{plural} after {verb}"))
         })
     }
 

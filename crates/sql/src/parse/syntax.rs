@@ -14,6 +14,12 @@ pub enum Statement {
     CreateConnection(CreateConnection),
     CreateTable(Box<CreateTable>),
     CreateView(CreateView),
+    CreateIndex(CreateIndex),
+    /// Until a materialized view is loaded, and has these places in its sources.
+    WaitFor {
+        view: Word,
+        places: Vec<String>,
+    },
     Insert {
         table: Name,
         columns: Vec<Word>,
@@ -109,7 +115,7 @@ impl Statement {
             Self::Upkeep(Upkeep::Vacuum { is_dry_run, .. }) => *is_dry_run,
             Self::Query(_) | Self::Explain { .. } | Self::Set { .. } => true,
             Self::Show(_) | Self::ShowFunctions | Self::ShowCreate { .. } => true,
-            Self::Describe(_) | Self::DescribeFile(_) => true,
+            Self::Describe(_) | Self::DescribeFile(_) | Self::WaitFor { .. } => true,
             _ => false,
         }
     }
@@ -126,6 +132,12 @@ impl Statement {
             Self::Modify(it) => Some(&it.query),
             _ => None,
         }
+    }
+
+    /// The view that it makes, and its options, if that is materialized.
+    pub fn materialized(&self) -> Option<(&CreateView, &With)> {
+        let Self::CreateView(view) = self else { return None };
+        Some((view, view.with.as_ref()?))
     }
 
     /// Whether it writes rows somewhere.
@@ -147,6 +159,8 @@ pub enum ObjectKind {
     Table,
     View,
     Stream,
+    Materialized,
+    Index,
 }
 
 impl fmt::Display for ObjectKind {
@@ -156,6 +170,8 @@ impl fmt::Display for ObjectKind {
             Self::Table => "table",
             Self::View => "view",
             Self::Stream => "stream",
+            Self::Materialized => "materialized view",
+            Self::Index => "index",
         })
     }
 }
@@ -236,7 +252,18 @@ pub struct CreateView {
     pub name: Word,
     pub if_exists: IfExists,
     pub columns: Vec<Word>,
+    /// Set if it is materialized. Without a `WITH`, its span is the empty one where that would stand.
+    pub with: Option<With>,
     pub query: Box<Query>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateIndex {
+    pub name: Word,
+    pub if_exists: IfExists,
+    pub is_unique: bool,
+    pub view: Name,
+    pub columns: Vec<Word>,
 }
 
 #[derive(Clone, Debug)]

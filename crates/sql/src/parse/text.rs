@@ -89,12 +89,24 @@ pub fn mentions(text: &str, connection: &str) -> bool {
 
 /// All that could be a name in it, in lower case unless it is quoted.
 pub fn words(text: &str) -> Vec<String> {
-    let word = |it: Token| match it {
+    super::tokenize(text).unwrap_or_default().iter().filter_map(|it| word(&it.token)).collect()
+}
+
+/// Its [`words`], but for the last of each `connection.schema.table`.
+pub fn short_names(text: &str) -> Vec<String> {
+    let tokens = super::tokenize(text).unwrap_or_default();
+    let is_dot = |at: Option<usize>| at.is_some_and(|it| tokens[it].token == Token::Period);
+    let short =
+        (0..tokens.len()).filter(|at| !(is_dot(at.checked_sub(1)) && is_dot(at.checked_sub(3))));
+    short.filter_map(|at| word(&tokens[at].token)).collect()
+}
+
+fn word(token: &Token) -> Option<String> {
+    match token {
         Token::Word(Word { value, quote_style: None, .. }) => Some(value.to_ascii_lowercase()),
-        Token::Word(Word { value, .. }) => Some(value),
+        Token::Word(Word { value, .. }) => Some(value.clone()),
         _ => None,
-    };
-    super::tokenize(text).unwrap_or_default().into_iter().filter_map(|it| word(it.token)).collect()
+    }
 }
 
 /// Stars out the literal credentials of each connection and the value of each secret, leaving every

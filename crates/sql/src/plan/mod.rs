@@ -28,6 +28,7 @@ mod windows;
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -36,10 +37,11 @@ use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, lit,
 };
+use datafusion::logical_expr::{cast, when};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::planner::PlannerContext;
 use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
-use freshet_core::time::{Clock, UTC};
+use freshet_core::time::{Clock, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 
 pub use self::parameters::Parameter;
@@ -188,6 +190,43 @@ impl Planner {
                 None => Expr::Column(column),
             });
         LogicalPlanBuilder::new(plan).project(renamed).and_then(|it| it.build()).map_err(planning)
+    }
+
+    /// `plan`, without the rows whose time in a column lies more than `after` in the past.
+    pub fn expiring(
+        &self,
+        plan: LogicalPlan,
+        column: &str,
+        after: std::time::Duration,
+    ) -> Result<LogicalPlan> {
+        /// The start of the year 9999.
+        const NEVER: i64 = 253_370_764_800_000_000;
+
+        let plan = self.analyze(plan)?;
+        let names = || plan.schema().fields().iter().map(|it| it.name());
+        let at = spelling::position(column, names()).ok_or_else(|| {
+            Error::invalid(format!("option `expire_by`: the view has no column {column}"))
+                .or_help(did_you_mean(column, names()))
+        })?;
+        if !matches!(
+            plan.schema().field(at).data_type(),
+            DataType::Timestamp(..) | DataType::Date32
+        ) {
+            return Err(Error::invalid(
+                "option `expire_by`: its column must hold timestamps or dates",
+            ));
+        }
+        let nanos = i64::try_from(after.as_nanos())
+            .map_err(|_| Error::invalid("option `expire_after`: it must be under 290 years"))?;
+        let time = cast(Expr::Column(plan.schema().columns().swap_remove(at)), timestamptz());
+        let never = lit(ScalarValue::TimestampMicrosecond(Some(NEVER), Some(UTC.into())));
+        let now = self
+            .state
+            .udf("now")
+            .map(|it| it.call(Vec::new()) - lit(ScalarValue::new_interval_mdn(0, 0, nanos)));
+        let is_kept =
+            when(time.clone().is_null(), never).otherwise(time).and_then(|it| Ok(it.gt(now?)));
+        is_kept.and_then(|it| LogicalPlanBuilder::new(plan).filter(it)?.build()).map_err(planning)
     }
 
     /// The columns that `plan` will really give. Until types are coerced, those of a `UNION` are

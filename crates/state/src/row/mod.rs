@@ -55,6 +55,11 @@ impl ByteRows {
         self.ends.push(self.bytes.len());
     }
 
+    pub fn shrink_to_fit(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.ends.shrink_to_fit();
+    }
+
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.ends.clear();

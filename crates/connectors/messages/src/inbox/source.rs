@@ -254,6 +254,14 @@ impl Source for Inbox {
         )
     }
 
+    fn is_behind(&self) -> bool {
+        let mut queues = self.run().into_iter().flat_map(|it| it.queues());
+        queues.any(|queue| {
+            let state = queue.state.lock();
+            !state.parts.is_empty() || (!state.is_caught_up && state.outcome.is_none())
+        })
+    }
+
     fn list(&self) -> Result<Vec<Partition>> {
         let listed = |Lane { name, cursor }| Partition {
             key: name.into(),

@@ -1,6 +1,6 @@
 //! One run's lanes, and the tasks that keep them connected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -118,6 +118,8 @@ impl Run {
     /// Finds new lanes, and offers those that are behind, until the run ends.
     pub async fn look_after(self: Arc<Self>) {
         let beat = async {
+            // Each is offered once more when it has caught up, since a view waits to hear of that.
+            let mut were_behind = BTreeSet::from_iter(self.lanes.lock().keys().cloned());
             loop {
                 for queue in self.queues() {
                     let state = queue.state.lock();
@@ -127,9 +129,13 @@ impl Run {
                     );
                     let has_news = state.dropped > 0 || !state.parts.is_empty();
                     drop(state);
+                    let was_behind = were_behind.remove(&queue.name);
+                    were_behind.extend(is_behind.then(|| queue.name.clone()));
                     match failure {
                         Some(error) if !has_news => self.tell(Err(error)),
-                        _ if is_behind || has_news => self.tell(Ok(queue.partition())),
+                        _ if is_behind || was_behind || has_news => {
+                            self.tell(Ok(queue.partition()))
+                        }
                         _ => {}
                     }
                 }

@@ -34,6 +34,11 @@ pub trait Destination: Send + Sync + 'static {
 
     fn limits(&self) -> Limits;
 
+    /// As [`freshet_core::sink::Sink::transaction_interval`].
+    fn transaction_interval(&self) -> Option<Duration> {
+        None
+    }
+
     /// Refuses changes that the target can't follow.
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>>;
 
@@ -70,6 +75,16 @@ pub trait Composer: Send {
 
     /// Gives what it has held back.
     fn finish(&mut self, _push: Push) -> Result<()> {
+        Ok(())
+    }
+
+    /// Comes first, on one worker, if the pipeline has sent nothing since it began or started over.
+    fn begin(&mut self, _push: Push) -> Result<()> {
+        Ok(())
+    }
+
+    /// The rows so far are those of a checkpoint.
+    fn commit(&mut self, _push: Push) -> Result<()> {
         Ok(())
     }
 }

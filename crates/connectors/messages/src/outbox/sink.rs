@@ -2,12 +2,13 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use freshet_core::options::{Options, part};
 use freshet_core::sink::{
-    Backlog, Changes, Commit, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest,
+    Backlog, Changes, Commit, Prepared, Shelf, Sink, SinkWriter, Stamp, Target, WriteRequest,
 };
 use freshet_core::{Error, ErrorKind, Result};
 use futures::FutureExt;
@@ -103,9 +104,12 @@ impl Outbox {
         // A change that was sent before its checkpoint may never be taken back after a crash.
         let at_once = self.sending.allows_repeats()
             || (matches!(self.to.repeats(), Repeats::Count) && request.changes == Changes::Appends);
-        let writer = |_| {
-            let (packer, courier, target) =
+        let writer = |nth| {
+            let (mut packer, courier, target) =
                 (Packer::new(self.to.composer(&request.changes)?), courier.clone(), target.clone());
+            if nth == 0 && request.is_first {
+                packer.add(|it, push| it.begin(push))?;
+            }
             let (runtime, since) = (Handle::current(), Default::default());
             Ok(Box::new(PipelineWriter {
                 packer,
@@ -145,6 +149,20 @@ impl Sink for Outbox {
 
     fn destination(&self) -> Option<String> {
         Some(self.to.describe())
+    }
+
+    fn transaction_interval(&self) -> Option<Duration> {
+        self.to.transaction_interval()
+    }
+
+    /// Only so that going back is refused: the target would keep what it has had since.
+    async fn pin(&self, _: Option<&str>) -> Result<Option<Prepared>> {
+        Ok(self.transaction_interval().map(|_| Prepared(serde_json::json!({}))))
+    }
+
+    async fn check_return(&self, _: &str, _: &Prepared) -> Result<()> {
+        Err(Error::invalid("a copy that is kept in sync can't go back")
+            .with_help("deploy the earlier SQL with RESET, which sends a new baseline"))
     }
 
     fn accepts(&self, changes: &Changes) -> Result<()> {

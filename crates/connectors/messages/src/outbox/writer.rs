@@ -10,6 +10,7 @@ use freshet_core::source::{BadRecord, Record};
 use freshet_core::time::{Micros, micros};
 use freshet_core::{Error, Result};
 use freshet_log::{Records, RecordsBuilder};
+use freshet_streams::Push;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::runtime::Handle;
@@ -35,17 +36,16 @@ impl Packer {
         Self { composer, letters: RecordsBuilder::default(), count: 0 }
     }
 
-    /// `None` ends a tick. True if a parcel is full.
-    fn add(&mut self, rows: Option<(&RecordBatch, &[i64])>) -> Result<bool> {
-        let mut push = |key: Option<&[u8]>, value: Option<&[u8]>| {
+    /// Packs what its composer makes. True if a parcel is full.
+    pub fn add(
+        &mut self,
+        compose: impl FnOnce(&mut dyn Composer, Push) -> Result<()>,
+    ) -> Result<bool> {
+        compose(self.composer.as_mut(), &mut |key: Option<&[u8]>, value: Option<&[u8]>| {
             self.letters.push(self.count, 0, key, value, &[]);
             self.count += 1;
             Ok(())
-        };
-        match rows {
-            Some((rows, weights)) => self.composer.compose(rows, weights, &mut push)?,
-            None => self.composer.finish(&mut push)?,
-        }
+        })?;
         Ok(self.letters.size() >= PARCEL_BYTES)
     }
 
@@ -103,7 +103,11 @@ impl SinkWriter for PipelineWriter {
 
     fn change(&mut self, rows: &RecordBatch, weights: &[i64]) -> Result<()> {
         self.since.due.get_or_insert(Micros::MAX);
-        if self.packer.add(Some((rows, weights)))? { self.pack() } else { Ok(()) }
+        if self.packer.add(|it, push| it.compose(rows, weights, push))? {
+            self.pack()
+        } else {
+            Ok(())
+        }
     }
 
     /// While a parcel of its own is under way, rows gather for the next, so a slow target gets large batches.
@@ -119,7 +123,7 @@ impl SinkWriter for PipelineWriter {
     }
 
     fn end_tick(&mut self) -> Result<()> {
-        if self.packer.add(None)? | std::mem::take(&mut self.since.is_due) {
+        if self.packer.add(|it, push| it.finish(push))? | std::mem::take(&mut self.since.is_due) {
             self.pack()
         } else {
             Ok(())
@@ -138,6 +142,7 @@ impl SinkWriter for PipelineWriter {
     }
 
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
+        self.packer.add(|it, push| it.commit(push))?;
         self.pack()?;
         let (mut held, mut work) =
             (std::mem::take(&mut self.since.held), std::mem::take(&mut self.since.work));
@@ -186,7 +191,11 @@ impl StatementWriter {
 
 impl SinkWriter for StatementWriter {
     fn write(&mut self, rows: &RecordBatch) -> Result<()> {
-        if self.packer.add(Some((rows, &vec![1; rows.num_rows()])))? { self.send() } else { Ok(()) }
+        if self.packer.add(|it, push| it.compose(rows, &vec![1; rows.num_rows()], push))? {
+            self.send()
+        } else {
+            Ok(())
+        }
     }
 
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {

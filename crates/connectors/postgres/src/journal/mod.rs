@@ -35,7 +35,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use freshet_core::database::Follow;
-use freshet_core::journal::{Journal, Passage};
+use freshet_core::journal::{Currency, Journal, Passage};
 use freshet_core::{Error, Result};
 use serde_json::Value;
 
@@ -50,11 +50,11 @@ pub(crate) use self::wanted::Wanted;
 use crate::connector::Postgres;
 
 pub(crate) fn follow(postgres: &Postgres, follow: Follow) -> Result<Box<dyn Journal>> {
-    let Follow { subscription, saved, lost, until_caught_up, owner, wake } = follow;
+    let Follow { subscription, saved, lost, until_caught_up, patience, owner, wake } = follow;
     let plan = Arc::new(Plan::new(postgres, &subscription)?);
     let mut state = State::load(&saved)?;
     state.restart(&plan, &lost);
-    let outbox = Arc::new(Outbox::new(wake));
+    let outbox = Arc::new(Outbox::new(wake, patience.is_zero()));
     outbox.acknowledge(&State::load(&saved)?);
     let own = outbox.clone();
     let run = move || {
@@ -82,6 +82,10 @@ impl Journal for Handle {
 
     fn is_ready(&self) -> bool {
         self.outbox.is_ready()
+    }
+
+    fn currency(&self) -> Currency {
+        *self.outbox.currency.lock()
     }
 
     fn acknowledge(&self, saved: &Value) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use freshet_core::journal::{Change, Passage};
+use freshet_core::journal::{Change, Currency, Passage};
 use freshet_core::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 
@@ -22,6 +22,9 @@ pub(super) struct Outbox {
     /// The last checkpoint's count of losses, and its floor.
     kept: Mutex<(u32, Lsn)>,
     pub stop: Stop,
+    /// The pipeline wants each transaction at once.
+    pub is_eager: bool,
+    pub currency: Mutex<Currency>,
 }
 
 #[derive(Default)]
@@ -33,9 +36,15 @@ struct Queue {
 }
 
 impl Outbox {
-    pub fn new(wake: Box<dyn Fn() + Send + Sync>) -> Self {
+    pub fn new(wake: Box<dyn Fn() + Send + Sync>, is_eager: bool) -> Self {
         let (queue, has_room, kept, stop) = Default::default();
-        Self { queue, has_room, wake, kept, stop }
+        Self { queue, has_room, wake, kept, stop, is_eager, currency: Currency::Behind.into() }
+    }
+
+    pub fn note(&self, currency: Currency) {
+        if std::mem::replace(&mut *self.currency.lock(), currency) != currency && self.is_eager {
+            (self.wake)();
+        }
     }
 
     /// Waits a moment at most.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use freshet_core::journal::Place;
+use freshet_core::journal::{Place, Reach};
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use itertools::Itertools;
@@ -172,6 +172,14 @@ impl State {
 impl Place for State {
     fn save(&self) -> Result<Value> {
         serde_json::to_value(self).map_err(Error::internal)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.has_been_whole
+    }
+
+    fn reaches(&self, connection: &str) -> Option<Vec<(Arc<str>, Reach)>> {
+        Some(vec![(connection.into(), Reach::Log(self.feeds.iter().map(|it| it.from.0).min()?))])
     }
 }
 

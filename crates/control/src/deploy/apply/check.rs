@@ -15,6 +15,8 @@ use crate::batch::point_at;
 use crate::deploy::{Effect, Planned, is_same_sql};
 use crate::pipeline::LAKE_TABLE;
 use crate::scope::{CONNECTION, Scope, definition_of};
+use crate::usage::MATERIALIZED;
+use crate::views::view_in;
 use crate::{Freshet, jobs, usage};
 
 pub(super) struct Checker<'a> {
@@ -40,6 +42,7 @@ impl<'a> Checker<'a> {
                     name: String::new(),
                     sql: it.text.clone(),
                 },
+                Wish::Pipeline(_, sql) if let Some(view) = view_in(sql) => definition_of(&view)?,
                 _ => continue,
             });
         }
@@ -126,7 +129,7 @@ impl<'a> Checker<'a> {
                     whole(stored, &planned.uses),
                 );
                 let mut row = change(
-                    "pipeline",
+                    if planned.pipeline.view.is_some() { MATERIALIZED } else { "pipeline" },
                     &deploy.name,
                     old.as_deref(),
                     &new,
@@ -152,7 +155,7 @@ impl<'a> Checker<'a> {
         let names = || {
             steps.iter().map(|(it, _)| {
                 (
-                    if ["view", "stream"].contains(&it.kind.as_str()) {
+                    if ["view", "stream", MATERIALIZED].contains(&it.kind.as_str()) {
                         "table"
                     } else {
                         it.kind.as_str()
@@ -164,7 +167,14 @@ impl<'a> Checker<'a> {
         if let Some((kind, name)) = names().duplicates().next() {
             return Err(Error::invalid(format!("the {kind} {name} is declared twice")));
         }
-        let pipelines = || names().filter(|it| it.0 == "pipeline").map(|it| it.1);
+        let pipelines =
+            || steps.iter().filter(|it| matches!(it.1, Step::Deploy(_))).map(|it| &it.0.name);
+        if let Some(name) = pipelines().duplicates().next() {
+            return Err(Error::invalid(format!(
+                "a pipeline and a materialized view are both named {name}"
+            ))
+            .with_help("rename the view, or the file"));
+        }
         if let Some(name) = self.apply.reset.iter().find(|it| !pipelines().contains(it)) {
             return Err(Error::invalid(format!("no file has a pipeline {name} to reset"))
                 .or_help(did_you_mean(name, pipelines())));
@@ -205,11 +215,10 @@ impl<'a> Checker<'a> {
             difference: None,
         };
         let (mut first, mut last) = (Vec::new(), Vec::new());
-        let pipelines = self
-            .freshet
-            .all::<Deployment>(&[])?
-            .into_iter()
-            .filter(|it| !has("pipeline", &it.name));
+        let pipelines =
+            self.freshet.all::<Deployment>(&[])?.into_iter().filter(|it| {
+                !has("pipeline", &it.name) && self.freshet.views.get(&it.name).is_none()
+            });
         first.extend(
             pipelines.map(|it| (row("pipeline", &it.name, Some("dropped")), Step::DropPipeline)),
         );
@@ -223,13 +232,17 @@ impl<'a> Checker<'a> {
             .iter()
             // A stream holds data, as a lake table does.
             .filter(|it| !is_declared(it) && usage::kind_of(it) != "stream")
-            .sorted_by_key(|it| it.kind == CONNECTION)
+            .sorted_by_key(|it| (usage::kind_of(it) != MATERIALIZED, it.kind == CONNECTION))
         {
             let is_used = |step: &(ChangeRow, Step)| match &step.1 {
                 Step::Deploy(it) if old.kind == CONNECTION => {
                     it.uses.connections.contains(&old.name)
                 }
-                Step::Deploy(it) => it.uses.relations.iter().any(|it| it.name == old.name),
+                Step::Deploy(it) => it
+                    .uses
+                    .relations
+                    .iter()
+                    .any(|it| (&it.kind, &it.name) == (&old.kind, &old.name)),
                 Step::Define(it) => old.kind == CONNECTION && mentions(&it.sql, &old.name),
                 Step::Job(it) => old.kind == CONNECTION && mentions(&it.script.text, &old.name),
                 _ => false,
@@ -242,7 +255,10 @@ impl<'a> Checker<'a> {
                 ))
                 .with_help("add it to a file, or don't prune"));
             }
-            last.push((row(kind, &old.name, None), Step::Undefine(old.kind.clone())));
+            last.push(match kind {
+                MATERIALIZED => (row(kind, &old.name, Some("dropped")), Step::DropPipeline),
+                _ => (row(kind, &old.name, None), Step::Undefine(old.kind.clone())),
+            });
         }
         Ok(first.into_iter().chain(steps).chain(last).collect())
     }

@@ -1,7 +1,7 @@
 //! What the files that are applied ask for.
 //!
 //! A file's declarations are stored. Each `CREATE PIPELINE` is a pipeline, and so are the file's other
-//! writes together, under the file's stem. Its `SET`s hold for all its pipelines.
+//! writes together, under the file's stem; a materialized view is one by itself. Its `SET`s hold for all its pipelines.
 
 use std::ops::Range;
 
@@ -11,9 +11,10 @@ use freshet_sql::parse::{self, IfExists, Lines, Located, Statement};
 
 use crate::Script;
 use crate::target::is_in_lake;
+use crate::views::view_in;
 
 pub(super) enum Wish {
-    /// A connection, a table or a view.
+    /// A connection, a table, a plain view or an index.
     Declaration(Located),
     LakeTable(Located),
     Secret(String, Secret),
@@ -42,7 +43,18 @@ pub(super) fn wishes(file: &Script) -> Result<Vec<Wish>> {
                 continue;
             }
             Statement::CreateTable(table) if is_in_lake(table) => Wish::LakeTable(located.clone()),
+            Statement::CreateView(view) if view.with.is_some() => {
+                let deploy = Deploy {
+                    name: view.name.text.clone(),
+                    if_exists: IfExists::Replace,
+                    parallelism: None,
+                    reset: None,
+                    script: Body::default(),
+                };
+                pipeline(deploy, vec![range(located)])
+            }
             Statement::CreateTable(_)
+            | Statement::CreateIndex(_)
             | Statement::CreateView(_)
             | Statement::CreateConnection(_) => Wish::Declaration(located.clone()),
             Statement::Command(Command::SetSecret { name, value, .. }) => {
@@ -83,6 +95,42 @@ pub(super) fn wishes(file: &Script) -> Result<Vec<Wish>> {
         ));
     }
     Ok(wishes)
+}
+
+/// Puts what others rely on before them.
+pub(super) fn in_order(mut wishes: Vec<(String, Wish)>) -> Vec<(String, Wish)> {
+    let view = |wish: &Wish| {
+        if let Wish::Pipeline(deploy, sql) = wish {
+            view_in(sql).map(|it| (deploy.name.clone(), it.text))
+        } else {
+            None
+        }
+    };
+    let mut views = Vec::from_iter(wishes.iter().filter_map(|it| view(&it.1)));
+    let plain = Vec::from_iter(wishes.iter().filter_map(|(_, wish)| match wish {
+        Wish::Declaration(Located { statement: Statement::CreateView(it), text, .. }) => {
+            Some((it.name.text.clone(), text.clone()))
+        }
+        _ => None,
+    }));
+    views.extend(plain);
+    let mut order = Vec::new();
+    while !views.is_empty() {
+        let is_free = |(name, sql): &(String, String)| {
+            let words = parse::short_names(sql);
+            views.iter().all(|it| it.0 == *name || !words.contains(&it.0))
+        };
+        order.push(views.remove(views.iter().position(is_free).unwrap_or(0)).0);
+    }
+    wishes.sort_by_cached_key(|(_, wish)| match wish {
+        Wish::Declaration(Located { statement: Statement::CreateIndex(_), .. }) => (2, None),
+        Wish::Pipeline(..) if let Some((name, _)) = view(wish) => {
+            (1, order.iter().position(|it| *it == name))
+        }
+        Wish::Pipeline(..) | Wish::Job(_) => (3, None),
+        _ => (0, None),
+    });
+    wishes
 }
 
 /// `text`, with a `;` right after each of `parts` and all else blank. Lines and columns stay.

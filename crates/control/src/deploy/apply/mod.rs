@@ -13,7 +13,6 @@ use freshet_sql::parse::{CreateTable, IfExists};
 use itertools::Itertools;
 
 use self::check::Checker;
-use self::files::Wish;
 use super::{Planned, hold, lifecycle};
 use crate::rows::{rows, send};
 use crate::scope::{CONNECTION, Scope};
@@ -40,7 +39,7 @@ impl fmt::Display for Apply {
 
 rows! {
     pub struct ChangeRow {
-        /// `connection`, `table`, `stream`, `view`, `lake table`, `secret`, `pipeline` or `job`.
+        /// `connection`, `table`, `stream`, `view`, `materialized view`, `index`, `lake table`, `secret`, `pipeline` or `job`.
         kind: String,
         name: String,
         /// `create`, `update`, `drop` or `none`.
@@ -84,8 +83,7 @@ pub(crate) fn apply(
         let own = files::wishes(file).map_err(|it| it.context(file_name(file)))?;
         wishes.extend(own.into_iter().map(|it| (file_name(file), it)));
     }
-    // What others rely on is made first.
-    wishes.sort_by_key(|(_, it)| matches!(it, Wish::Pipeline(..) | Wish::Job(_)));
+    let wishes = files::in_order(wishes);
     let mut checker = Checker::new(freshet, apply, &wishes)?;
     let mut steps = Vec::new();
     for (file, wish) in &wishes {
@@ -107,7 +105,7 @@ pub(crate) fn apply(
         done.map_err(|it| it.without_span().context(format!("the {} {}", row.kind, row.name)))?;
     }
     // Those that were deployed just now have the new ones.
-    let is_deployed = |user: &usage::User| matches!(user, usage::User::Pipeline { name, .. } if rows.iter().any(|it| it.kind == "pipeline" && it.name == *name && it.change != "none"));
+    let is_deployed = |user: &usage::User| matches!(user, usage::User::Pipeline { name, .. } if rows.iter().any(|it| ["pipeline", usage::MATERIALIZED].contains(&it.kind.as_str()) && it.name == *name && it.change != "none"));
     for row in rows.iter().filter(|it| it.change == "update") {
         let stale = |users: Vec<_>| Vec::from_iter(users.into_iter().filter(|it| !is_deployed(it)));
         match row.kind.as_str() {

@@ -190,6 +190,7 @@ impl Bench {
             plan,
             outputs: vec![Output { name: TARGET.into(), sink: Arc::new(sink.clone()), writers }],
             rejects: None,
+            view: None,
             sinks: BTreeMap::new(),
             policy: policy(),
             checkpoints: checkpoints.clone(),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use freshet_core::database::Owner;
-use freshet_core::journal::{Change, Passage};
+use freshet_core::journal::{Change, Currency, Passage};
 use freshet_core::retry::backoff;
 use freshet_core::{Error, ErrorKind, Result};
 
@@ -68,6 +68,7 @@ pub(super) fn run(
                 Ok(())
             };
         }
+        outbox.note(Currency::CutOff);
         if given.state.position != before {
             delays = budget();
         }
@@ -171,6 +172,8 @@ impl<'a> Session<'a> {
                 return self.finish();
             }
             self.give(false)?;
+            let is_current = is_idle && self.surveyor.is_current();
+            self.outbox.note(if is_current { Currency::Current } else { Currency::Behind });
             self.steer(is_idle)?;
             self.copy()?;
         }
@@ -340,7 +343,9 @@ impl<'a> Session<'a> {
                 }
                 continue;
             }
-            if !stream.fill(patience)? {
+            let is_wanted =
+                self.outbox.is_eager && self.book.is_dirty && !self.book.is_in_transaction();
+            if is_wanted || !stream.fill(patience)? {
                 break;
             }
             (patience, is_due) = (patience.min(GATHER), self.last_passage.elapsed() >= GATHER);

@@ -18,6 +18,7 @@ use crate::journal::wanted::Plan;
 
 const WISH_INTERVAL: Duration = Duration::from_millis(500);
 const HEALTH_INTERVAL: Duration = Duration::from_secs(300);
+const PROMPT: Duration = Duration::from_secs(1);
 const LOCK_TIMEOUT: &str = "55P03";
 
 pub(super) struct Surveyor<'a> {
@@ -33,6 +34,10 @@ pub(super) struct Surveyor<'a> {
     pub is_settled: bool,
     /// A lock kept the last survey from publishing a table.
     is_held_up: bool,
+    /// When the survey that is ahead was taken.
+    ahead_since: Instant,
+    /// The stream came to the last survey soon after it was taken.
+    was_prompt: bool,
 }
 
 /// A position past all that has committed, flushed or not. Writing to the log after it makes sure
@@ -62,7 +67,14 @@ impl<'a> Surveyor<'a> {
             ahead: None,
             is_settled: false,
             is_held_up: false,
+            ahead_since: now,
+            was_prompt: false,
         })
+    }
+
+    /// Whether the stream keeps up with the server, as far as surveys tell.
+    pub fn is_current(&self) -> bool {
+        self.was_prompt && self.ahead.is_none()
     }
 
     pub fn hasten(&mut self) {
@@ -99,6 +111,10 @@ impl<'a> Surveyor<'a> {
         let has_come =
             |it: &mut (Moment, _, _)| book.is_streaming && book.state.position >= it.0.lsn;
         if let Some((moment, findings, look)) = self.ahead.take_if(has_come) {
+            self.was_prompt = self.ahead_since.elapsed() < PROMPT;
+            if !self.was_prompt {
+                self.hasten();
+            }
             self.is_settled = book.review(&findings, look, self)? && !self.is_held_up;
             if moment.time > book.state.as_of {
                 (book.state.as_of, book.is_dirty) = (moment.time, true);
@@ -134,7 +150,9 @@ impl<'a> Surveyor<'a> {
         let (findings, moment) = (survey.findings(), Moment::now(client)?);
         let look = book.notice(&findings, &self.owner.wishes()?)?;
         self.is_held_up = survey.is_held_up;
-        self.ahead.get_or_insert((moment, findings, look));
+        if self.ahead.is_none() {
+            (self.ahead, self.ahead_since) = (Some((moment, findings, look)), Instant::now());
+        }
         Ok(())
     }
 }

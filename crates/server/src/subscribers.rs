@@ -1,0 +1,51 @@
+//! What the doors to a view's changes share.
+
+use freshet_core::{Cause, Error, Result};
+use freshet_live::{Event, Layout, Subscription};
+use freshet_sql::Planner;
+use futures::{Stream, StreamExt, stream};
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::http::HangUp;
+
+/// A view's columns and key.
+pub fn describe(layout: &Layout) -> Value {
+    let columns = layout
+        .schema
+        .fields()
+        .iter()
+        .map(|it| json!({"name": it.name(), "type": Planner::type_name(it.data_type())}));
+    json!({"columns": Vec::from_iter(columns), "key": layout.key.as_ref().map(|it| Vec::from_iter(layout.names(it)))})
+}
+
+/// A subscription's events, and last the error that ends it, if one does.
+///
+/// A task of its own makes them, since nothing polls a stream whose client reads nothing. Such a client is hung up on.
+pub fn events<T: Send + 'static>(
+    subscription: Subscription,
+    encode: impl FnMut(Event) -> Result<T> + Send + 'static,
+    (closing, hang_up): (CancellationToken, Option<HangUp>),
+) -> impl Stream<Item = Result<T>> + Send {
+    let ((sender, mut items), (ended, end)) = (mpsc::channel(1), oneshot::channel());
+    tokio::spawn(async move {
+        let closed =
+            || Err(Error::unavailable("the server is shutting down").because(Cause::Paused));
+        let Err(error) = closing
+            .run_until_cancelled(subscription.pump(encode, &sender))
+            .await
+            .unwrap_or_else(closed)
+        else {
+            return;
+        };
+        if error.cause() == Some(Cause::TimedOut) {
+            tracing::info!("{error}");
+            hang_up.iter().for_each(|it| it.0.cancel());
+        }
+        _ = ended.send(error);
+    });
+    stream::poll_fn(move |context| items.poll_recv(context))
+        .map(Ok)
+        .chain(stream::once(end).filter_map(async |it| it.ok().map(Err)))
+}
