@@ -39,6 +39,9 @@ ON_A_SERVER = [
     "durable-streams",
     "kafka",
     "kafka-connector",
+    "views",
+    "subscriptions",
+    "archives",
 ]
 
 
@@ -117,7 +120,7 @@ def check(page: Path, project: Project, ports: dict[int, int] | None = None) -> 
 @pytest.mark.parametrize("name", ON_A_SERVER)
 def test_page_on_a_server(name: str, server: Served) -> None:
     server.project.env |= {"FRESHET_URL": server.url(), "BROKER": server.kafka()}
-    test_page(ROOT / f"docs/{name}.md", server.project)
+    check(ROOT / f"docs/{name}.md", server.project, {8099: free_port()})
 
 
 @pytest.mark.parametrize("name", ON_POSTGRES)
