@@ -41,16 +41,14 @@ impl Restriction {
         let order = Order(&layout.kinds[place..=place]);
         let compare = |a: &Edge, b: &Edge| order.compare_cuts(a.cut(), b.cut());
         spans.sort_by(|a, b| compare(&a.0, &b.0));
-        let join = |a: Span, b: Span| match compare(&b.0, &a.1).is_le() {
-            true => Ok((a.0, std::cmp::max_by(a.1, b.1, compare))),
-            false => Err((a, b)),
-        };
-        Self {
-            column,
-            place,
-            kind: layout.kinds[place],
-            spans: spans.into_iter().coalesce(join).collect(),
-        }
+        spans.dedup_by(|next, last| {
+            let are_joined = compare(&next.0, &last.1).is_le();
+            if are_joined && compare(&last.1, &next.1).is_lt() {
+                std::mem::swap(&mut last.1, &mut next.1);
+            }
+            are_joined
+        });
+        Self { column, place, kind: layout.kinds[place], spans }
     }
 
     fn order(&self) -> Order<'_> {

@@ -72,6 +72,90 @@ fn index(columns: &[&str], is_unique: bool) -> IndexDefinition {
     }
 }
 
+/// Each step adds some rows, and takes so many in a hundred away.
+fn compare_scans(
+    steps: Vec<(Vec<(Row, i64)>, usize)>,
+    (low, high, half): (i32, i32, i8),
+    page: usize,
+) {
+    let layout = Layout::new(&batch(&[]).schema(), None).unwrap();
+    let (mut table, mut model, mut earlier) =
+        (Table::new(layout.clone()), BTreeMap::<Row, i64>::new(), Vec::<(Table, Vec<Row>)>::new());
+    table.indexes = vec![
+        table.build(&index(&["f", "n"], false)).unwrap(),
+        table.build(&index(&["s", "n"], true)).unwrap(),
+    ];
+    for (mut changes, share) in steps {
+        changes.extend(
+            model
+                .iter()
+                .enumerate()
+                .filter(|it| it.0 / 7 % 100 < share)
+                .map(|(_, it)| (it.0.clone(), -it.1)),
+        );
+        let (rows, mut delta) = (
+            layout.encode(&batch(&changes.iter().map(|it| it.0.clone()).collect_vec())).unwrap(),
+            Delta::default(),
+        );
+        for (bytes, (row, weight)) in rows.iter().zip(changes) {
+            delta.push(&[bytes], weight);
+            *model.entry(row).or_default() += weight;
+        }
+        model.retain(|_, it| *it > 0);
+        table = table.with(&layout.net([&delta])).unwrap();
+        earlier.push((
+            table.clone(),
+            model.iter().flat_map(|it| vec![it.0.clone(); *it.1 as usize]).collect_vec(),
+        ));
+    }
+    table.indexes.push(table.build(&index(&["d"], false)).unwrap());
+    for (table, rows) in &earlier {
+        assert_eq!(&read(table, &[], page), rows);
+        assert_eq!(table.rows.rows, rows.len() as u64);
+        let named = rows.iter().filter_map(|it: &Row| it.0.zip(it.1.as_ref()));
+        assert_eq!(table.violation().is_some(), named.duplicates().next().is_some());
+    }
+    let (low_text, high_text, f) =
+        (low.to_string(), high.to_string(), (f64::from(half) / 2.0).to_string());
+    type Test<'a> = &'a dyn Fn(&Row) -> bool;
+    let cases: [(&[(&str, String)], Test); 6] = [
+        (&[("n.gt", low_text.clone()), ("n.lte", high_text.clone())], &|it| {
+            it.0.is_some_and(|it| it > low && it <= high)
+        }),
+        (&[("n", low_text.clone()), ("n", high_text.clone()), ("s.ne", "a".into())], &|it| {
+            [Some(low), Some(high)].contains(&it.0) && it.1.as_ref().is_some_and(|it| it != "a")
+        }),
+        (&[("f", f.clone()), ("n.lt", low_text.clone())], &|it| {
+            it.2 == half && it.0.is_some_and(|it| it < low)
+        }),
+        (&[("f.gte", f.clone())], &|it| it.2 >= half),
+        (&[("d.lt", half.to_string())], &|it| it.2 < half),
+        (&[("s.is", "null".into()), ("n.is", "not_null".into())], &|it| {
+            it.1.is_none() && it.0.is_some()
+        }),
+    ];
+    for (pairs, holds) in cases {
+        let expected =
+            earlier[earlier.len() - 1].1.iter().filter(|it| holds(it)).cloned().collect_vec();
+        assert_eq!(read(&table, pairs, page).into_iter().sorted().collect_vec(), expected);
+    }
+}
+
+fn resume_anywhere(rows: &[Row], tails: Vec<Vec<u8>>) {
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+    let (layout, mut delta) =
+        (Layout::new(&batch(&[]).schema(), Some(vec![1, 2, 0])).unwrap(), Delta::default());
+    layout.encode(&batch(rows)).unwrap().iter().for_each(|it| delta.push(&[it], 1));
+    let table = Table::new(layout.clone()).with(&layout.net([&delta])).unwrap();
+    let snapshot = Arc::new(Snapshot { table, position: Position::default(), reaches: None });
+    for tail in tails {
+        let mut scan = Scan::new(snapshot.clone(), Filter::default());
+        let head = BASE64.decode(scan.bookmark().unwrap()).unwrap();
+        scan.resume(&BASE64.encode([head, tail].concat())).unwrap();
+        assert!(scan.map(|it| it.unwrap().num_rows()).sum::<usize>() <= 200);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -80,55 +164,11 @@ proptest! {
         steps in prop::collection::vec((prop::collection::vec((row(), 1..3_i64), 0..900), 0..100_usize), 1..8),
         (low, high, half, page) in (-300..300, -300..300, -3..3_i8, 1..700_usize),
     ) {
-        let layout = Layout::new(&batch(&[]).schema(), None).unwrap();
-        let (mut table, mut model, mut earlier) = (Table::new(layout.clone()), BTreeMap::<Row, i64>::new(), Vec::<(Table, Vec<Row>)>::new());
-        table.indexes = vec![table.build(&index(&["f", "n"], false)).unwrap(), table.build(&index(&["s", "n"], true)).unwrap()];
-        for (mut changes, share) in steps {
-            changes.extend(model.iter().enumerate().filter(|it| it.0 / 7 % 100 < share).map(|(_, it)| (it.0.clone(), -it.1)));
-            let (rows, mut delta) = (layout.encode(&batch(&changes.iter().map(|it| it.0.clone()).collect_vec())).unwrap(), Delta::default());
-            for (bytes, (row, weight)) in rows.iter().zip(changes) {
-                delta.push(&[bytes], weight);
-                *model.entry(row).or_default() += weight;
-            }
-            model.retain(|_, it| *it > 0);
-            table = table.with(&layout.net([&delta])).unwrap();
-            earlier.push((table.clone(), model.iter().flat_map(|it| vec![it.0.clone(); *it.1 as usize]).collect_vec()));
-        }
-        table.indexes.push(table.build(&index(&["d"], false)).unwrap());
-        for (table, rows) in &earlier {
-            prop_assert_eq!(&read(table, &[], page), rows);
-            prop_assert_eq!(table.rows.rows, rows.len() as u64);
-            let named = rows.iter().filter_map(|it: &Row| it.0.zip(it.1.as_ref()));
-            prop_assert_eq!(table.violation().is_some(), named.duplicates().next().is_some());
-        }
-        let (low_text, high_text, f) = (low.to_string(), high.to_string(), (f64::from(half) / 2.0).to_string());
-        type Test<'a> = &'a dyn Fn(&Row) -> bool;
-        let cases: [(&[(&str, String)], Test); 6] = [
-            (&[("n.gt", low_text.clone()), ("n.lte", high_text.clone())], &|it| it.0.is_some_and(|it| it > low && it <= high)),
-            (&[("n", low_text.clone()), ("n", high_text.clone()), ("s.ne", "a".into())], &|it| [Some(low), Some(high)].contains(&it.0) && it.1.as_ref().is_some_and(|it| it != "a")),
-            (&[("f", f.clone()), ("n.lt", low_text.clone())], &|it| it.2 == half && it.0.is_some_and(|it| it < low)),
-            (&[("f.gte", f.clone())], &|it| it.2 >= half),
-            (&[("d.lt", half.to_string())], &|it| it.2 < half),
-            (&[("s.is", "null".into()), ("n.is", "not_null".into())], &|it| it.1.is_none() && it.0.is_some()),
-        ];
-        for (pairs, holds) in cases {
-            let expected = earlier[earlier.len() - 1].1.iter().filter(|it| holds(it)).cloned().collect_vec();
-            prop_assert_eq!(read(&table, pairs, page).into_iter().sorted().collect_vec(), expected);
-        }
+        compare_scans(steps, (low, high, half), page);
     }
 
     #[test]
     fn no_bookmark_makes_a_scan_panic(rows in prop::collection::vec(row(), 200), tails in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 200)) {
-        use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-        let (layout, mut delta) = (Layout::new(&batch(&[]).schema(), Some(vec![1, 2, 0])).unwrap(), Delta::default());
-        layout.encode(&batch(&rows)).unwrap().iter().for_each(|it| delta.push(&[it], 1));
-        let table = Table::new(layout.clone()).with(&layout.net([&delta])).unwrap();
-        let snapshot = Arc::new(Snapshot { table, position: Position::default(), reaches: None });
-        for tail in tails {
-            let mut scan = Scan::new(snapshot.clone(), Filter::default());
-            let head = BASE64.decode(scan.bookmark().unwrap()).unwrap();
-            scan.resume(&BASE64.encode([head, tail].concat())).unwrap();
-            prop_assert!(scan.map(|it| it.unwrap().num_rows()).sum::<usize>() <= 200);
-        }
+        resume_anywhere(&rows, tails);
     }
 }

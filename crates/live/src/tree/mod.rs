@@ -229,8 +229,10 @@ impl Level {
     /// Adds its nodes to the level above, under branches of about equal size.
     fn gather(self, cut: &[u8], above: &mut Self) {
         let count = self.nodes.len();
-        if count <= FANOUT {
-            return (count > 0).then(|| above.push(cut, Node::Branch(self.into()))).unwrap_or(());
+        if count == 0 {
+            return;
+        } else if count <= FANOUT {
+            return above.push(cut, Node::Branch(self.into()));
         }
         let (share, mut nodes) = (count.div_ceil(count.div_ceil(FANOUT)), self.nodes.into_iter());
         for first in (0..count).step_by(share) {
