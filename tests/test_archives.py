@@ -75,7 +75,7 @@ def test_each_position_reads_back_as_the_view_was(server: Served, query: str) ->
 def test_every_type_reads_back(server: Served) -> None:
     values = """SELECT 9007199254740993 AS n, 12345678901234567890.0123456789 AS d, 0.1::REAL AS r, 'NaN'::DOUBLE AS f, '1e300'::DOUBLE AS g,
         'a"\n é' AS s, '' AS e, X'00ff' AS b, DATE '0001-01-01' AS day, TIME '01:02:03.5' AS time, TIMESTAMP '1969-12-31 23:59:59.000001' AS at,
-        TIMESTAMPTZ '2026-01-01 00:00:00Z' AS zoned, [1, NULL] AS list, {'a': 1, 'b': ['x']} AS nested, MAP {1: 'x'} AS pairs, NULL AS nothing, 1 AS "N" """
+        TIMESTAMPTZ '2026-01-01 00:00:00Z' AS zoned, [1, NULL] AS list, {'a': 1, 'b': ['x']} AS nested, MAP {1: 'x'} AS pairs, NULL AS nothing, to_timestamp_millis(1500) AS millis, 1 AS "N" """
     keep(server, values)
     server.until("spend", state="finished")
     assert (
@@ -124,6 +124,26 @@ def test_it_is_written_at_shutdown_and_old_snapshots_go(server: Served) -> None:
     assert {it.name for it in folder.iterdir()} == {"manifest.json", "notes.txt"} | {
         it["name"] for own in entries for it in own["files"]
     }
+
+
+def test_a_lost_file_is_made_up_for_and_a_later_writer_takes_over(server: Served) -> None:
+    folder = keep(server)
+    archive(server, (1, "ann", 1))
+    next(folder.glob("*.gz")).unlink()
+    archive(server, (2, "bo", 1))
+    until(lambda: list(folder.glob("*-snapshot-*")))
+    archive(server, (3, "bo", 1))
+    assert server.value("SELECT sum(total) FROM old.public.spend") == 3
+
+    other = Project(server.project.dir / "other")
+    other.dir.mkdir()
+    with serving(other, {"files.roots": json.dumps([str(folder.parent)])}) as second:
+        second.sql(f"""{SALES} CREATE CONNECTION old TYPE archive WITH (root = '{folder.parent}');
+            CREATE MATERIALIZED VIEW spend WITH (archive = 'old', archive_interval = '100ms') AS {SPEND}""")
+        archive(second, (1, "cy", 7))
+        sell(server, (4, "ann", 1))
+        until(lambda: "taken over" in str(status(server, "spend")["error"]))
+    assert server.sql("SELECT * FROM old.public.spend") == [{"customer": "cy", "total": 7}]
 
 
 def test_the_same_sql_follows_a_group_through_a_replacement(server: Served) -> None:

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pyarrow.flight
 import pytest
@@ -35,7 +36,7 @@ def test_a_snapshot_is_followed_by_changes_and_resumed(spend: Served) -> None:
         columns = [{"name": "customer", "type": "VARCHAR"}, {"name": "total", "type": "BIGINT"}]
         assert (snapshot.name, snapshot.id, snapshot.data) == (
             "snapshot",
-            None,
+            "",
             {"columns": columns, "key": ["customer"], "first": True, "rows": [ANN, BO]},
         )
         assert (ready.name, ready.id) == (
@@ -54,11 +55,13 @@ def test_a_snapshot_is_followed_by_changes_and_resumed(spend: Served) -> None:
         assert next(large).data["rows"] == [ANN | GOES, BO | {"total": 36} | COMES]
     status(spend, "spend", subscribers=0)
     with following(spend, "spend", ready.id, beats=True) as events:
-        assert [(it.name, it.id) for it in (next(events) for _ in range(4))] == [
-            ("ready", ready.id),
-            ("changes", first.id),
-            ("changes", second.id),
-            ("heartbeat", second.id),
+        assert [
+            (it.name, it.id, it.data.get("stale")) for it in (next(events) for _ in range(4))
+        ] == [
+            ("ready", ready.id, True),
+            ("changes", first.id, None),
+            ("changes", second.id, None),
+            ("heartbeat", second.id, False),
         ]
     spend.restart(signal.SIGTERM)
     for last, expected in {
@@ -117,6 +120,37 @@ def test_a_stalled_client_is_dropped_and_delays_no_other(server: Served) -> None
         stalled.settimeout(DEADLINE)
         while stalled.recv(1 << 20):
             pass
+
+
+def test_a_large_transaction_is_one_event_that_no_client_holds_whole(server: Served) -> None:
+    server.sql(
+        "CREATE TABLE t (n BIGINT, text VARCHAR); CREATE MATERIALIZED VIEW v AS SELECT * FROM t; WAIT FOR v"
+    )
+    ticket = pyarrow.flight.Ticket(json.dumps({"view": "v", "where": {"n.lt": 9000}}))
+    with ExitStack() as stack:
+        for stalled in (stack.enter_context(socket.socket()) for _ in range(30)):
+            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            stalled.connect(("127.0.0.1", server.ports["api"]))
+            stalled.sendall(b"GET /api/v1/views/v/changes HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+        flight = stack.enter_context(
+            pyarrow.flight.connect(f"grpc://127.0.0.1:{server.ports['flight']}")
+        )
+        events, batches = stack.enter_context(following(server, "v?n.ne=7")), flight.do_get(ticket)
+        stack.callback(batches.cancel)
+        status(server, "v", subscribers=32)
+        server.sql("INSERT INTO t SELECT value, repeat('x', 1000) FROM range(20000)")
+        changes = next(it for it in events if it.name == "changes")
+        assert [it["n"] for it in changes.data["rows"]] == [it for it in range(20_000) if it != 7]
+        count = 0
+        for batch, metadata in batches:
+            count += batch.num_rows
+            if json.loads(metadata.to_pybytes()).get("position") == changes.id:
+                break
+        assert count == 9000
+        held = Path(f"/proc/{server.process.pid}/status").read_text().partition("RssAnon:")[2]
+        assert int(held.split()[0]) < 400_000
+        with pytest.raises(pyarrow.ArrowInvalid, match="needs a value"):
+            flight.do_get(pyarrow.flight.Ticket('{"view": "v", "where": {"n": []}}')).read_chunk()
 
 
 def test_flight_gives_the_same_events_as_batches(spend: Served) -> None:
@@ -213,3 +247,9 @@ def test_a_sync_sends_a_baseline_and_then_transactions_and_rejects_what_is_refus
         until(lambda: receiver.rows == expected)
         assert (receiver.baselines, receiver.mistakes) == (2, [])
         assert "only materialized views" in spend.refusal(f"CREATE PIPELINE q AS {sync} {SPEND}")
+
+
+def test_a_sync_has_one_writer(spend: Served) -> None:
+    assert "by one statement" in spend.refusal("""CREATE CONNECTION service TYPE http WITH (url = 'http://127.0.0.1:1');
+        CREATE PIPELINE p AS $$ CREATE TABLE copy WITH (connection = 'service', sync = true);
+        INSERT INTO copy SELECT * FROM spend; INSERT INTO copy SELECT * FROM spend $$""")

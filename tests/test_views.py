@@ -116,6 +116,14 @@ def test_pages_give_each_row_once_also_of_a_view_without_a_key(server: Served, q
     )
 
 
+def test_a_row_that_changes_between_two_pages_is_not_lost(server: Served) -> None:
+    server.sql(f"{SALES} CREATE MATERIALIZED VIEW spend AS {SPEND}")
+    query, after = "customer=a&customer=b&limit=1", sell(server, (1, "a", 5), (2, "b", 5))
+    page = server.call(f"GET /views/spend/rows?{query}&{after}")["next"]
+    after = sell(server, (2, "b", 3))
+    assert rows(server, "spend", f"{query}&page={page}&{after}") == [{"customer": "b", "total": 3}]
+
+
 def test_an_index_is_made_while_a_view_loads_and_outlasts_a_restart(server: Served) -> None:
     server.sql(
         f"CREATE MATERIALIZED VIEW v WITH (parallelism = 2) AS {NUMBERS % 300_000}; CREATE INDEX i ON v (name, digit); WAIT FOR v"
@@ -148,6 +156,9 @@ def test_a_unique_index_holds_the_view_back_while_it_is_violated(server: Served)
         ]
     sell(server, (6, "bo", 2))
     status(server, "v", state="stale")
+    server.sql("ALTER PIPELINE v RESCALE 2")
+    until(lambda: "(customer=bo)" in str(status(server, "v", state="stale")["error"]))
+    assert len(rows(server, "v")) == 5
     server.sql("DROP INDEX u")
     status(server, "v", state="current", rows=6, error=None)
 
@@ -211,6 +222,7 @@ def test_a_view_is_replaced_rolled_back_and_dropped(server: Served) -> None:
     server.sql("CREATE MATERIALIZED VIEW big AS SELECT name FROM spend")
     for statement, (code, cause) in {
         "DROP MATERIALIZED VIEW spend": (409, "the pipeline big uses"),
+        "DROP PIPELINE big": (400, "DROP MATERIALIZED VIEW big"),
         "DROP VIEW big": (400, "is a materialized view"),
         "DROP STREAM sales": (409, "the pipeline spend uses"),
         "INSERT INTO spend VALUES ('a', 1)": (400, "can't be written"),
@@ -386,14 +398,53 @@ def test_a_writer_reads_its_own_write_through_two_views(db: Database, project: P
         server.sql(f"""{db.connection()} CREATE MATERIALIZED VIEW spend AS SELECT name, sum(total) AS total
             FROM shop.public.orders JOIN shop.public.customers c ON c.id = customer GROUP BY name;
             CREATE MATERIALIZED VIEW top AS SELECT max(total) AS total FROM spend""")
+        function = "pg_current_wal_lsn"
         for count in range(1, 40):
+            if count == 35:
+                writer.execute("SET synchronous_commit = off")
+                function = "pg_current_wal_insert_lsn"
             writer.execute("INSERT INTO orders (customer, total) VALUES (1, 1)")
             writer.execute("INSERT INTO other VALUES (1)" if count % 3 else "SELECT 1")
-            [(lsn,)] = writer.execute("SELECT pg_current_wal_lsn()::text")
+            [(lsn,)] = writer.execute(f"SELECT {function}()::text")
             assert rows(server, ["spend", "top"][count % 2], f"after={lsn}")[0]["total"] == count
             assert server.value(f"WAIT FOR top AFTER 'shop:{lsn}'; SELECT total FROM top") == count
         server.sql("DROP MATERIALIZED VIEW top; DROP MATERIALIZED VIEW spend")
         assert db.slots() == []
+
+
+@on_18
+def test_a_rewrite_is_never_shown_half_and_a_new_type_says_what_to_do(
+    db: Database, project: Project
+) -> None:
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (0, 1)")
+    project.env["FRESHET_SECRET_SHOP_PASSWORD"] = project.env["SHOP_PASSWORD"]
+    with serving(project) as server, db.connect() as writer:
+        server.sql(
+            f"{db.connection()} CREATE MATERIALIZED VIEW v AS SELECT * FROM shop.public.t; WAIT FOR v"
+        )
+        for step in 1, 2:
+            writer.execute(
+                f"ALTER TABLE t ALTER n TYPE int USING n * 10; INSERT INTO t VALUES ({step}, 1)"
+            )
+            [(lsn,)] = writer.execute("SELECT pg_current_wal_lsn()::text")
+            assert [it["n"] for it in rows(server, "v", f"after={lsn}")] == [100, 10, 1][2 - step :]
+        writer.execute("ALTER TABLE t ALTER n TYPE text")
+        until(lambda: "ALTER PIPELINE v RESET" in str(status(server, "v")["error"]))
+        server.sql("ALTER PIPELINE v RESET")
+        until(lambda: rows(server, "v", "id=0") == [{"id": 0, "n": "100"}])
+
+
+def test_a_view_warns_of_what_it_reads_once_and_of_readers_that_it_breaks(server: Served) -> None:
+    server.project.write(".freshet/files/a.csv", "n\n1\n")
+    assert "`follow = true`: t" in server.notices(
+        "CREATE TABLE t (n INT) WITH (path = 'a.csv'); CREATE MATERIALIZED VIEW v AS SELECT n FROM t"
+    )
+    assert "once" not in server.notices(
+        "CREATE MATERIALIZED VIEW w AS SELECT n FROM v CROSS JOIN range(1)"
+    )
+    assert "if the pipeline w reads" in server.notices(
+        "CREATE OR REPLACE MATERIALIZED VIEW v AS SELECT n AS m FROM t"
+    )
 
 
 def test_a_view_is_served_as_stale_while_its_database_is_down(project: Project) -> None:

@@ -59,7 +59,8 @@ def following(
         fields: dict[str, str] = {}
         for line in lines:
             if line.strip():
-                fields.update([line.decode().rstrip("\n").partition(": ")[::2]])
+                name, _, value = line.decode().rstrip("\n").partition(":")
+                fields[name] = value.removeprefix(" ")
                 continue
             if "event" in fields and (beats or fields["event"] != "heartbeat"):
                 yield Event(fields["event"], fields.get("id"), json.loads(fields["data"]))

@@ -29,12 +29,15 @@ function blame(name: string): (error: unknown) => never {
   };
 }
 
-async function chain(fetch: Fetch): Promise<[Entry, ...Entry[]]> {
-  const { format, entries } = parse<{ format: number; entries: Entry[] }>(
+async function chain(fetch: Fetch, name: string): Promise<[Entry, ...Entry[]]> {
+  const { format, view, entries } = parse<{ format: number; view: string; entries: Entry[] }>(
     new TextDecoder().decode(await fetch(MANIFEST)),
   );
   if (format > FORMAT) {
     throw new Error("it is from a newer version of Freshet");
+  }
+  if (view !== name) {
+    throw new Error(`it is that of the view ${view}`);
   }
   const [first, ...diffs] = entries.slice(entries.findLastIndex((it) => it.kind === "snapshot"));
   if (first?.kind !== "snapshot") {
@@ -65,8 +68,12 @@ async function unpack(fetch: Fetch, { name, sha256 }: File): Promise<Row[]> {
     .map(parse<Row>);
 }
 
-export async function load(fetch: Fetch, indexes: readonly (readonly string[])[]): Promise<Rows> {
-  const entries = await chain(fetch).catch(blame(MANIFEST));
+export async function load(
+  fetch: Fetch,
+  view: string,
+  indexes: readonly (readonly string[])[],
+): Promise<Rows> {
+  const entries = await chain(fetch, view).catch(blame(MANIFEST));
   const rows = new Rows(entries[0], indexes);
   for (const { files, position } of entries) {
     for (const file of files) {

@@ -44,9 +44,17 @@ export class View<T extends object> {
   #onReady = () => {};
 
   constructor(server: Server, name: string, options: ViewOptions<T>) {
-    const pairs = Object.entries(options.where ?? {}).flatMap(([key, values]) =>
-      [values].flat().map((it) => [key, String(it)]),
-    );
+    const pairs = Object.entries(options.where ?? {}).flatMap(([key, given]) => {
+      const values = [given].flat();
+      if (values.length === 0 || values.some((it) => it === null || it === undefined)) {
+        throw new FreshetError(
+          `the condition on ${key} needs a value`,
+          undefined,
+          `for NULL, write "${key}.is": "null"`,
+        );
+      }
+      return values.map((it) => [key, String(it)]);
+    });
     if (pairs.length > 0 && options.archive) {
       throw new FreshetError("a copy that has a filter can't begin with an archive");
     }
@@ -56,6 +64,7 @@ export class View<T extends object> {
       this.#onReady = resolve;
       this.#follow(
         server,
+        name,
         `views/${encodeURIComponent(name)}/changes?${new URLSearchParams(pairs)}`,
       )
         .catch((error) => {
@@ -83,13 +92,17 @@ export class View<T extends object> {
     return this.#readyRows().size;
   }
 
+  [Symbol.iterator](): Iterator<T> {
+    return this.rows()[Symbol.iterator]();
+  }
+
   rows(): T[] {
     return this.#readyRows().all() as T[];
   }
 
   /** The rows that have these values, in the columns of the view's key or of one index. */
   find(values: Partial<T>): T[] {
-    return this.#readyRows().find(values) as T[];
+    return Object.keys(values).length ? (this.#readyRows().find(values) as T[]) : this.rows();
   }
 
   get(values: Partial<T>): T | undefined {
@@ -105,10 +118,10 @@ export class View<T extends object> {
     return this.#rows;
   }
 
-  async #follow(server: Server, path: string): Promise<void> {
+  async #follow(server: Server, name: string, path: string): Promise<void> {
     const closing = this.#closing.signal;
     if (this.#options.archive) {
-      this.#replace(await load(this.#options.archive, this.#indexes));
+      this.#replace(await load(this.#options.archive, name, this.#indexes));
     }
     for (let failures = 0; !closing.aborted; await pause(failures, closing)) {
       const error = await this.#listen(server, path).catch((it: Error) => it);

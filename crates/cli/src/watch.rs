@@ -62,6 +62,11 @@ pub fn run(args: &WatchArgs, remote: &Remote, wants_table: bool, runtime: &Runti
             }
         });
     }
+    if args.sort.is_some() {
+        return Err(Error::invalid(
+            "--sort is for the table on a terminal; changes come in their own order",
+        ));
+    }
     let json = |row: &Row| {
         Ok(row
             .values()

@@ -15,6 +15,7 @@ pub(crate) type Fetch = dyn Fn(&str) -> io::Result<Vec<u8>> + Send + Sync;
 #[derive(Deserialize)]
 struct Manifest {
     format: u64,
+    view: String,
     entries: Vec<Entry>,
 }
 
@@ -40,7 +41,7 @@ fn blame(name: &str, why: impl std::fmt::Display) -> Error {
 }
 
 pub(crate) fn load<T: 'static>(
-    fetch: &Fetch,
+    (fetch, view): (&Fetch, &str),
     like: &Rows<T>,
     convert: &Convert<T>,
 ) -> Result<Rows<T>> {
@@ -50,6 +51,8 @@ pub(crate) fn load<T: 'static>(
             .map_err(|it| blame(MANIFEST, it))?;
     if manifest.format > FORMAT {
         return Err(blame(MANIFEST, "it is from a newer version of Freshet"));
+    } else if manifest.view != view {
+        return Err(blame(MANIFEST, format!("it is that of the view {}", manifest.view)));
     }
     let first = manifest
         .entries

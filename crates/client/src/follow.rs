@@ -50,7 +50,8 @@ impl<T: Send + Sync + 'static> Follower<T> {
         if !self.wanted.conditions.is_empty() {
             return Err(Error::new("a copy that has a filter can't begin with an archive"));
         }
-        let rows = archive::load(fetch, &self.rows.read(), &self.wanted.convert)?;
+        let rows =
+            archive::load((fetch, &self.wanted.name), &self.rows.read(), &self.wanted.convert)?;
         self.replace(rows);
         self.status.send_modify(|it| it.is_ready = true);
         Ok(())

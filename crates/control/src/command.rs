@@ -159,6 +159,10 @@ impl Batch<'_> {
                     .map_err(|it| it.without_span().context("its script"))?
                     .replay(name, mended, self, reply)
             }
+            P::Drop { force: false, .. } if freshet.stored_view(name)?.is_some() => {
+                Err(Error::invalid(format!("{name} is the pipeline of a materialized view"))
+                    .with_help(format!("to delete both, write `DROP MATERIALIZED VIEW {name}`")))
+            }
             _ => deploy::act(self, name, action, reply),
         }
     }

@@ -23,6 +23,8 @@ pub struct Step {
     pub layout: Arc<Layout>,
     pub delta: Arc<Delta>,
     pub(crate) time: Micros,
+    /// What it counts for in the journal.
+    pub(crate) size: usize,
     /// The bytes of all steps so far, up to and with this one.
     pub(crate) end: usize,
     json: OnceLock<Result<Bytes>>,
@@ -32,8 +34,7 @@ pub struct Step {
 
 #[derive(Default)]
 pub struct Journal {
-    /// Each with its size.
-    steps: VecDeque<(Arc<Step>, usize)>,
+    steps: VecDeque<Arc<Step>>,
     bytes: usize,
     cached: Arc<AtomicUsize>,
     /// The bytes of all steps so far.
@@ -110,15 +111,16 @@ impl Journal {
             layout,
             delta,
             time,
+            size,
             end: self.end,
             json: OnceLock::new(),
             cached: self.cached.clone(),
         };
-        self.steps.push_back((step.into(), size));
+        self.steps.push_back(step.into());
     }
 
     pub fn trim(&mut self, limits: &Limits, now: Micros) {
-        while let Some((step, size)) = self.steps.front() {
+        while let Some(step) = self.steps.front() {
             // The JSON of the last one may alone be more than the limit, and its readers still need it.
             let bytes = if self.steps.len() == 1 { self.bytes } else { self.bytes() };
             if bytes <= limits.journal_size
@@ -126,19 +128,19 @@ impl Journal {
             {
                 break;
             }
-            self.bytes -= size;
+            self.bytes -= step.size;
             self.steps.pop_front();
         }
     }
 
     /// The steps after a position, up to about so many bytes. `None` if no step begins there.
     pub fn since(&self, position: Position, mut bytes: usize) -> Option<Vec<Arc<Step>>> {
-        let first = self.steps.partition_point(|it| it.0.from.step < position.step);
-        self.steps.get(first).filter(|it| it.0.from == position)?;
+        let first = self.steps.partition_point(|it| it.from.step < position.step);
+        self.steps.get(first).filter(|it| it.from == position)?;
         let own = self.steps.range(first..).take_while_inclusive(|it| {
-            bytes = bytes.saturating_sub(it.1);
+            bytes = bytes.saturating_sub(it.size);
             bytes > 0
         });
-        Some(own.map(|it| it.0.clone()).collect())
+        Some(own.cloned().collect())
     }
 }

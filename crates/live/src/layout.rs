@@ -15,6 +15,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::Delta;
+use crate::filter::Filter;
 use crate::order::{Kind, Order};
 
 /// The column that tells of a change whether its row comes or goes.
@@ -181,8 +182,23 @@ impl Layout {
         &'a self,
         delta: &'a Delta,
     ) -> impl Iterator<Item = Result<RecordBatch>> + 'a {
-        Self::copies(delta)
-            .map(|it| self.marked(self.decode(it.iter().map(|it| it.0))?, it.iter().map(|it| it.1)))
+        Self::copies(delta).map(|it| self.change_batch(&it))
+    }
+
+    /// Only those that `filter` admits. A batch may have no rows.
+    pub(crate) fn changes_among<'a>(
+        &'a self,
+        delta: &'a Delta,
+        filter: &'a Filter,
+    ) -> Box<dyn Iterator<Item = Result<RecordBatch>> + Send + 'a> {
+        Box::new(Self::copies(delta).map(|mut rows| {
+            rows.retain(|it| filter.admits(self, it.0));
+            self.change_batch(&rows)
+        }))
+    }
+
+    fn change_batch(&self, rows: &[(&[u8], bool)]) -> Result<RecordBatch> {
+        self.marked(self.decode(rows.iter().map(|it| it.0))?, rows.iter().map(|it| it.1))
     }
 
     /// The same as bytes, each with whether it comes.

@@ -57,6 +57,14 @@ pub struct Goal {
     reach: Reach,
 }
 
+/// After a record that fills its page, `pg_current_wal_insert_lsn()` lies past the next page's header, where no reader gets
+/// until more is written.
+fn record_end(lsn: u64) -> u64 {
+    const PAGE: u64 = 8 << 10;
+    const SEGMENT: u64 = 16 << 20;
+    if lsn % PAGE == 24 || lsn % SEGMENT == 40 { lsn - lsn % PAGE } else { lsn }
+}
+
 impl FromStr for Goal {
     type Err = Error;
 
@@ -65,9 +73,9 @@ impl FromStr for Goal {
             text.rsplit_once(':').map_or((None, text), |it| (Some(it.0.into()), it.1));
         let half = |it| u32::from_str_radix(it, 16).ok().map(u64::from);
         let reach = match place.split_once('/') {
-            Some((high, low)) => {
-                half(high).zip(half(low)).map(|(high, low)| Reach::Log(high << 32 | low))
-            }
+            Some((high, low)) => half(high)
+                .zip(half(low))
+                .map(|(high, low)| Reach::Log(record_end(high << 32 | low))),
             None => place
                 .parse()
                 .ok()

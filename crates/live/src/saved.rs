@@ -264,7 +264,7 @@ impl View {
     /// Goes back to what a checkpoint has, unless it is there. For a run, which then begins, `layout` is its query's. It
     /// blocks, and no run may be going.
     ///
-    /// While the checkpoint has nothing to show, readers keep the rows that they have, unless those were never saved.
+    /// While the checkpoint has nothing to show, or violates a unique index, readers keep the rows that they have, unless those were never saved.
     pub fn restore(
         &self,
         (checkpoints, state): (&Checkpoints, Option<&SavedState>),
@@ -318,7 +318,9 @@ impl View {
         );
         history.size = head.table.as_ref().map_or((0, 0), |it| (it.rows.rows, it.bytes()));
         let is_kept = self.snapshot().is_some_and(|it| {
-            if head.is_whole {
+            let is_held = it.table.violation().is_none()
+                && head.table.as_ref().is_some_and(|it| it.violation().is_some());
+            if head.is_whole && !is_held {
                 it.position == head.position
             } else {
                 history.is_settled(it.position)

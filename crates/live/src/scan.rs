@@ -185,6 +185,7 @@ impl Scan {
                     Some(before) if row.is_some() && done == 0 => {
                         Break(Some((Edge::before(order.separator(before, entry)), 0)))
                     }
+                    None if row.is_some() && done == 0 => Break(Some((start.clone(), 0))),
                     _ if row.is_some() && done < count => Break(Some((Edge::before(entry), done))),
                     Some(before) if row.is_none() && looks >= MAX_LOOKS => {
                         Break(Some((Edge::before(order.separator(before, entry)), 0)))

@@ -17,6 +17,8 @@ use crate::{Filter, Layout, News, Position, Scan, Snapshot, Step, View};
 
 /// How much of the journal one write has.
 const WRITE_BYTES: usize = 128 << 10;
+/// A larger step is sent in parts, as a snapshot is, so that no client holds a copy of it.
+const WHOLE_BYTES: usize = 256 << 10;
 /// A client that takes nothing for so long is dropped.
 const MAX_STALL: Duration = Duration::from_secs(60);
 const STALL_CHECK: Duration = Duration::from_millis(250);
@@ -39,6 +41,13 @@ pub enum Event<'a> {
         is_stale: bool,
     },
     Changes(Vec<Arc<Step>>),
+    /// Some changes of a large step, with the column `_op`. No other event comes until its last.
+    Part {
+        to: Position,
+        rows: RecordBatch,
+        is_first: bool,
+        is_last: bool,
+    },
     /// Without a position while the view loads.
     Heartbeat {
         position: Option<Position>,
@@ -116,14 +125,16 @@ impl Subscription {
             if let Some(mut layout) =
                 layout.filter(|_| filter.is_none() || matches!(news, News::Snapshot(_))).cloned()
             {
+                let (began, mut is_behind) = (Instant::now(), matches!(news, News::Steps(_)));
                 if let News::Snapshot(_) = news {
                     drop(news);
                     let Some(shown) = self.fresh_snapshot().await? else { continue };
                     layout = shown.layout().clone();
                     self.send_snapshot(shown, encode, out).await?;
+                    is_behind = self.lag() > 0 && began.elapsed() > view.limits.load().stale_after;
                 }
                 (filter, was_stale) =
-                    (Some(Filter::parse(&layout, &self.conditions)?), view.is_stale());
+                    (Some(Filter::parse(&layout, &self.conditions)?), is_behind || view.is_stale());
                 let position = self.position.unwrap_or_default();
                 self.send(
                     encode(Event::Ready { layout: &layout, position, is_stale: was_stale })?,
@@ -133,13 +144,17 @@ impl Subscription {
                 continue;
             }
             let mut is_idle = true;
-            if let (News::Steps(steps), Some(filter)) = (news, &filter) {
+            if let (News::Steps(mut steps), Some(filter)) = (news, &filter) {
                 (self.position, self.end) =
                     steps.last().map_or((self.position, self.end), |it| (Some(it.to), it.end));
+                let large = steps.pop_if(|it| it.size > WHOLE_BYTES);
                 let own = Vec::from_iter(steps.iter().filter_map(|it| it.filtered(filter)));
                 drop(steps);
                 if !own.is_empty() {
                     self.send(encode(Event::Changes(own))?, out).await?;
+                }
+                if let Some(step) = large {
+                    self.send_parts((&step, filter), encode, out).await?;
                 }
                 is_idle = self.lag() == 0;
                 match PACE * view.clients.load(SeqCst) as u32 {
@@ -197,6 +212,33 @@ impl Subscription {
             tokio::task::yield_now().await;
         }
         Ok(())
+    }
+
+    async fn send_parts<T>(
+        &mut self,
+        (step, filter): (&Step, &Filter),
+        encode: &mut impl FnMut(Event) -> Result<T>,
+        out: &mpsc::Sender<T>,
+    ) -> Result<()> {
+        let (layout, mut held, mut is_first) = (&step.layout, None, true);
+        let mut part = |rows, is_last| {
+            encode(Event::Part {
+                to: step.to,
+                rows,
+                is_first: std::mem::take(&mut is_first),
+                is_last,
+            })
+        };
+        for rows in layout.changes_among(&step.delta, filter) {
+            if let Some(rows) =
+                Some(rows?).filter(|it| it.num_rows() > 0).and_then(|it| held.replace(it))
+            {
+                self.send(part(rows, false)?, out).await?;
+            }
+            tokio::task::yield_now().await;
+        }
+        let Some(rows) = held else { return Ok(()) };
+        self.send(part(rows, true)?, out).await
     }
 
     fn lag(&self) -> usize {

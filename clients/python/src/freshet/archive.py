@@ -22,11 +22,13 @@ def blaming(name: str) -> Iterator[None]:
         raise FreshetError(f"the archive's {name}: {error}") from error
 
 
-def load(fetch: Fetch, indexes: Iterable[Sequence[str]]) -> Rows:
+def load(fetch: Fetch, view: str, indexes: Iterable[Sequence[str]]) -> Rows:
     with blaming(MANIFEST):
         manifest = parse(fetch(MANIFEST))
         if manifest["format"] > FORMAT:
             raise ValueError("it is from a newer version of Freshet")
+        if manifest["view"] != view:
+            raise ValueError(f"it is that of the view {manifest['view']}")
         entries = manifest["entries"]
         first = max(at for at, it in enumerate(entries) if it["kind"] == "snapshot")
     rows = Rows(entries[first]["columns"], entries[first]["key"], indexes)

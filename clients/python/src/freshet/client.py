@@ -31,6 +31,12 @@ def spelled(value: object) -> str:
     raise TypeError(f"a {type(value).__name__} can't be sent")
 
 
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value) if isinstance(value, int | float) else spelled(value)
+
+
 class Client:
     """`url` is like `http://127.0.0.1:8000`, and `token` is the server's key. Threads may share it."""
 
@@ -81,19 +87,16 @@ class Client:
         """Starts a local copy of a materialized view. The README explains each argument."""
         if where and archive:
             raise FreshetError("a copy that has a filter can't begin with an archive")
-        pairs = [
-            (
-                key,
-                it
-                if isinstance(it, str)
-                else json.dumps(it)
-                if isinstance(it, int | float)
-                else spelled(it),
-            )
+        wanted = {
+            key: value if isinstance(value, list | tuple) else [value]
             for key, value in (where or {}).items()
-            for it in (value if isinstance(value, list | tuple) else [value])
-        ]
-        if {it[0] for it in pairs} != set(where or {}):
-            raise FreshetError("a filter has an empty list of values")
+        }
+        for key, values in wanted.items():
+            if not values or None in values:
+                raise FreshetError(
+                    f"the condition on {key} needs a value",
+                    help=f'for NULL, write "{key}.is": "null"',
+                )
+        pairs = [(key, as_text(it)) for key, values in wanted.items() for it in values]
         columns = [[it] if isinstance(it, str) else it for it in indexes]
         return View(self._server, name, columns, pairs, on_change, archive, silence_timeout)

@@ -49,6 +49,7 @@ class View:
         #: Why it isn't connected.
         self.error: Exception | None = None
         self._server, self._indexes, self._on_change = server, indexes, on_change
+        self._name = name
         self._path = f"views/{quote(name, safe='')}/changes?{urlencode(conditions)}"
         self._connection = server.connection(silence_timeout)
         self._rows: Rows | None = None
@@ -100,6 +101,9 @@ class View:
         with self._lock:
             return self._ready_rows().count
 
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows())
+
     def rows(self) -> list[Row]:
         with self._lock:
             return list(self._ready_rows())
@@ -107,7 +111,7 @@ class View:
     def find(self, /, **values: object) -> list[Row]:
         """The rows that have these values, in the columns of the view's key or of one index."""
         with self._lock:
-            return self._ready_rows().find(values)
+            return self._ready_rows().find(values) if values else self.rows()
 
     def get(self, /, **values: object) -> Row | None:
         return next(iter(self.find(**values)), None)
@@ -118,6 +122,7 @@ class View:
                 self._replace(
                     load(
                         archive if callable(archive) else lambda it: Path(archive, it).read_bytes(),
+                        self._name,
                         self._indexes,
                     )
                 )

@@ -16,6 +16,9 @@ const FORMAT: u64 = 1;
 pub struct Manifest {
     format: u64,
     pub view: String,
+    /// Stands for the run that wrote it.
+    #[serde(default)]
+    pub writer: u32,
     /// Oldest first. The first is a snapshot.
     pub entries: Vec<Entry>,
 }
@@ -76,7 +79,7 @@ impl Entry {
 
 impl Manifest {
     pub fn new(view: &str) -> Self {
-        Self { format: FORMAT, view: view.into(), entries: Vec::new() }
+        Self { format: FORMAT, view: view.into(), writer: 0, entries: Vec::new() }
     }
 
     pub async fn read(folder: &Store) -> Result<Option<Self>> {

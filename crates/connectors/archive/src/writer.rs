@@ -1,11 +1,12 @@
 //! Keeps a view's archive. Between two rounds it holds nothing: the manifest says how far the archive is, and the view's
 //! journal has the changes since. If it no longer does, a snapshot takes the diff's place.
 
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arrow::datatypes::DataType;
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use freshet_core::options::{Options, Period};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
@@ -17,7 +18,7 @@ use tokio::task::spawn_blocking;
 
 use crate::connection::{Archives, table_id};
 use crate::files::{self, EXTENSION};
-use crate::manifest::{Column, Entry, Kind, Manifest};
+use crate::manifest::{Column, Entry, File, Kind, Manifest};
 
 const MAX_DIFFS: usize = 1000;
 const MAX_KEPT: usize = 100;
@@ -25,6 +26,9 @@ const MAX_METADATA_BYTES: usize = 4 << 10;
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// A reader sums up the diffs in memory, so they may have so many rows more than their snapshot, and no more.
 const SLACK_ROWS: u64 = 100_000;
+
+/// A file that no manifest has named may be another writer's next one, for so long.
+const ORPHAN_AGE: TimeDelta = TimeDelta::days(1);
 
 pub struct Archiver {
     folder: Store,
@@ -35,6 +39,9 @@ pub struct Archiver {
     metadata: Options,
     clock: Clock,
     type_name: fn(&DataType) -> String,
+    id: u32,
+    /// The writer that it found. It takes over from that one, and yields to any later one.
+    follows: OnceLock<u32>,
 }
 
 fn age(entry: &Entry, now: DateTime<Utc>) -> Duration {
@@ -74,6 +81,8 @@ impl Archives {
             metadata: metadata.ok_or_else(|| Error::invalid(r#"option `archive_metadata`: it must be a JSON object of up to 4KiB, like '{"team": "sales"}'"#))?,
             clock,
             type_name,
+            id: rand::random(),
+            follows: OnceLock::new(),
         };
         match () {
             () if archiver.interval < MIN_INTERVAL => Err(Error::invalid(format!(
@@ -95,17 +104,19 @@ impl Archiver {
         if !view.settle(shown.position, Duration::ZERO).await? {
             return Ok(None);
         }
-        let mut manifest =
-            Manifest::read(&self.folder).await?.unwrap_or_else(|| Manifest::new(&view.name));
-        if manifest.view != *view.name {
-            return Err(Error::failed(format!(
-                "{} is the archive of the view {}",
-                self.folder.location(),
-                manifest.view
-            ))
-            .with_help("choose another `archive_table`, or delete that folder"));
-        }
+        let (mut manifest, found) = (self.manifest(view).await?, self.files().await?);
         let (count, chain) = (manifest.entries.len(), manifest.chain(None).unwrap_or_default());
+        let named: HashSet<_> = manifest.files().map(|it| it.name.clone()).collect();
+        let is_intact = |file: &&File| found.get(&file.name).is_some_and(|it| it.0 == file.bytes);
+        let broken = chain.iter().flat_map(|it| &it.files).find(|it| !is_intact(it));
+        let is_broken = broken
+            .inspect(|it| {
+                let location = self.folder.child(&it.name).location();
+                tracing::warn!(
+                    "{location} is missing or damaged, so the archive gets a new snapshot"
+                )
+            })
+            .is_some();
         let is_due = chain.split_first().is_some_and(|(snapshot, diffs)| {
             let is_old = !diffs.is_empty() && age(snapshot, self.now()) >= self.snapshot_interval;
             is_old
@@ -113,7 +124,7 @@ impl Archiver {
                 || diffs.iter().map(Entry::rows).sum::<u64>() > snapshot.rows() + SLACK_ROWS
         });
         let last = |manifest: &Manifest| manifest.entries.last().map(|it| it.position);
-        if is_due || matches!(view.since(last(&manifest), 0)?, News::Snapshot(_)) {
+        if is_due || is_broken || matches!(view.since(last(&manifest), 0)?, News::Snapshot(_)) {
             manifest.entries.push(self.snapshot(shown).await?);
         }
         // This leads to a checkpoint's position, from which a client can resume even after a restart.
@@ -122,10 +133,40 @@ impl Archiver {
             manifest.entries.extend(self.diff(steps).await?);
         }
         if (manifest.entries.len() > count) | self.trim(&mut manifest) {
+            // Writing files takes a while, and another may have taken over meanwhile.
+            self.manifest(view).await?;
+            manifest.writer = self.id;
             manifest.write(&self.folder).await?;
-            self.sweep(&manifest).await?;
+            let kept: HashSet<_> = manifest.files().map(|it| &it.name).collect();
+            for (name, (_, time)) in found.iter().filter(|it| !kept.contains(it.0)) {
+                if named.contains(name) || self.now() - *time > ORPHAN_AGE {
+                    self.folder.delete(name).await?;
+                }
+            }
         }
         Ok(last(&manifest))
+    }
+
+    /// The manifest, if it is this archiver's to write.
+    async fn manifest(&self, view: &View) -> Result<Manifest> {
+        let Some(manifest) = Manifest::read(&self.folder).await? else {
+            self.follows.get_or_init(|| self.id);
+            return Ok(Manifest::new(&view.name));
+        };
+        let (location, name) = (self.folder.location(), &view.name);
+        if manifest.view != **name {
+            Err(Error::failed(format!("{location} is the archive of the view {}", manifest.view))
+                .with_help("choose another `archive_table`, or delete that folder"))
+        } else if ![self.id, *self.follows.get_or_init(|| manifest.writer)]
+            .contains(&manifest.writer)
+        {
+            Err(Error::failed(format!("another server has taken over the archive {location}"))
+                .with_help(format!(
+                    "give each its own, or stop and start the pipeline {name} to take it back"
+                )))
+        } else {
+            Ok(manifest)
+        }
     }
 
     fn now(&self) -> DateTime<Utc> {
@@ -136,7 +177,7 @@ impl Archiver {
         &self,
         position: Position,
         kind: Kind,
-        write: impl FnOnce(&Store, &str, &Handle) -> Result<Vec<crate::manifest::File>> + Send + 'static,
+        write: impl FnOnce(&Store, &str, &Handle) -> Result<Vec<File>> + Send + 'static,
     ) -> Result<Entry> {
         let word = if let Kind::Diff { .. } = kind { "diff" } else { "snapshot" };
         let (folder, stem, runtime) = (
@@ -192,15 +233,21 @@ impl Archiver {
         manifest.entries.drain(..first).count() > 0
     }
 
-    /// Deletes the files that the manifest doesn't name, and no others than an archiver's.
-    async fn sweep(&self, manifest: &Manifest) -> Result<()> {
-        let named: std::collections::HashSet<_> = manifest.files().map(|it| &it.name).collect();
-        for name in self.folder.list().await? {
-            let is_ours = matches!(name.split('-').collect_vec()[..], [step, "snapshot" | "diff", _, rest] if step.parse::<u64>().is_ok() && rest.ends_with(EXTENSION) && !name.contains('/'));
-            if is_ours && !named.contains(&name) {
-                self.folder.delete(&name).await?;
+    /// The size and the time of each file in the folder that is named as an archiver's.
+    async fn files(&self) -> Result<HashMap<String, (u64, DateTime<Utc>)>> {
+        let is_ours = |name: &str| match name.split('-').collect_vec()[..] {
+            [step, "snapshot" | "diff", _, rest] => {
+                step.parse::<u64>().is_ok() && rest.ends_with(EXTENSION)
             }
-        }
-        Ok(())
+            _ => false,
+        };
+        let own = self.folder.survey().await?.into_iter().filter_map(|it| {
+            let name = it
+                .location
+                .filename()
+                .filter(|name| is_ours(name) && self.folder.path(name) == it.location)?;
+            Some((name.into(), (it.size, it.last_modified)))
+        });
+        Ok(own.collect())
     }
 }

@@ -93,6 +93,15 @@ fn keep_running(freshet: &Freshet, name: &str, live: &Live) -> (State, Option<Er
                 tracing::info!("{state}");
                 return (state, None);
             }
+            Err(error)
+                if freshet.views.get(name).is_some()
+                    && error.help().is_some_and(|it| it.contains("--reset")) =>
+            {
+                Error::new(
+                    error.kind(),
+                    format!("{error}; `ALTER PIPELINE {name} RESET` computes the view anew"),
+                )
+            }
             Err(error) => error,
         };
         if live.monitor.is_stopping() {

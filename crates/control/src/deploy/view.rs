@@ -7,6 +7,7 @@ use freshet_core::{Cause, Error, Result};
 use freshet_meta::{Definition, Deployment, Uses, Version};
 use freshet_sql::command::{Deploy, Reset};
 use freshet_sql::parse::IfExists;
+use itertools::Itertools;
 
 use super::{Effect, Planned, hold};
 use crate::pipeline::Pipeline;
@@ -54,6 +55,9 @@ pub(crate) fn deploy_view(
             checked => checked?,
         }
         planned.pipeline.plan.warnings().iter().for_each(|it| reply.notice(it));
+        if let names @ [_, ..] = &planned.pipeline.plan.ending_sources()[..] {
+            reply.notice(&format!("the view reads these once, and misses their later changes unless they have `follow = true`: {}", names.join(", ")));
+        }
         planned.carry_out(held, user, reply)
     })
 }
@@ -115,7 +119,18 @@ pub(super) fn check(
 
 /// Tells a view that exists of its new columns, for those who are bound to it before its run begins.
 pub(super) fn expect(freshet: &Freshet, feed: &Feed, reply: &mut dyn Reply) -> Result<()> {
-    freshet.views.get(&feed.name).inspect(|it| it.expect(feed.layout.clone()));
+    let old = freshet.views.get(&feed.name).and_then(|view| {
+        let old = view.layout();
+        view.expect(feed.layout.clone());
+        old
+    });
+    let new = feed.layout.schema.fields();
+    let gone = old.iter().flat_map(|it| it.schema.fields()).filter(|it| !new.iter().contains(it));
+    let (gone, readers) =
+        (gone.map(|it| it.name()).join(", "), usage::of_relation(freshet, &feed.name)?);
+    if !gone.is_empty() && !readers.is_empty() {
+        reply.notice(&format!("these columns go or change their type: {gone}; if {} reads one, it fails until it is changed too", readers.iter().join(" or ")));
+    }
     for index in
         freshet.stored_indexes(&feed.name)?.iter().map(index_of).filter(|it| !it.fits(&feed.layout))
     {

@@ -173,7 +173,12 @@ impl<'a> Pipeline<'a> {
             else {
                 continue;
             };
-            if target.sink.destination().is_some() {
+            let is_alike = |it: &Target| it.sink.destination() == target.sink.destination();
+            if target.sink.transaction_interval().is_some() && targets.iter().any(is_alike) {
+                let error =
+                    Error::invalid("a copy that is kept in sync is written by one statement");
+                return Err(point_at(error.with_help("join the queries with UNION ALL"), located));
+            } else if target.sink.destination().is_some() {
                 let names = (2..).map(|nth| format!("{} ({nth})", target.name));
                 let mut names = std::iter::once(target.name.clone()).chain(names);
                 target.name = names

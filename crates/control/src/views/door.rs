@@ -57,7 +57,7 @@ impl Freshet {
                     it.state,
                     it.error.map(|it| format!(": {it}")).unwrap_or_default()
                 )),
-                None => error,
+                None => error.or_help(view.status().violation),
             }
         })
     }

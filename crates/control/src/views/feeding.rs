@@ -51,7 +51,7 @@ impl Scope<'_> {
                     .map_err(|it| it.at(with.span))?;
             }
         }
-        let columns = planner.columns(&query)?;
+        let columns = planner.held_columns(&query)?;
         Layout::new(&columns, None).map_err(|it| it.at(view.name.span))?;
         let (query, feeder) =
             (planner.conform(query, &columns, &[])?, Feeder::new(name, columns.into()));
@@ -129,24 +129,22 @@ impl Feed {
         });
         let ending = freshet_engine::run(job, monitor);
         stop.cancel();
+        let mut archived = Ok(());
         if let Some((mut task, archiver)) = archiving.zip(self.archiver.as_ref()) {
             let last = async {
                 (&mut task).await?;
                 ending.as_ref().map_err(Error::clone)?;
                 archive(archiver, &view).await.map(drop)
             };
-            let archived = freshet.wait(monitor.watching(last));
+            archived = freshet.wait(monitor.watching(last));
             task.abort();
-            // A view that has finished has no later round.
-            if matches!(ending, Ok(Ending::Finished)) {
-                archived?;
-            }
         }
         // What no checkpoint has is computed anew, and perhaps otherwise, so no one may go on from it.
         freshet.restore_view(&view).unwrap_or_else(
             |error| tracing::warn!(%error, "the view shows rows that no checkpoint has"),
         );
-        ending
+        // A view that has finished has no later round.
+        if matches!(ending, Ok(Ending::Finished)) { archived.and(ending) } else { ending }
     }
 }
 

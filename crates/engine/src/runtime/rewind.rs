@@ -67,6 +67,19 @@ impl Plan {
         (names.collect(), !timed.is_empty())
     }
 
+    /// The sources that are read to their end, and no further.
+    pub fn ending_sources(&self) -> Vec<&str> {
+        let sources = self
+            .sources
+            .iter()
+            .filter(|it| it.kind == StateKind::Source && it.feed.table.source.is_bounded());
+        let journals = self.journals.iter().filter(|it| it.database.is_bounded(&it.selections));
+        sources
+            .map(|it| it.feed.table.name.as_str())
+            .chain(journals.map(|it| it.connection.as_str()))
+            .collect()
+    }
+
     /// Each source's name, and how many ways its rows go.
     pub fn ways(&self) -> impl Iterator<Item = (&str, usize)> {
         let sources = self.sources.iter().filter(|it| it.kind == StateKind::Source);

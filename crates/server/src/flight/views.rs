@@ -41,13 +41,20 @@ pub fn follow(
 ) -> Result<BoxStream<'static, Result<FlightData, Status>>> {
     let ticket: Ticket =
         serde_json::from_slice(ticket).map_err(|it| Error::invalid(format!("the ticket: {it}")))?;
-    let pairs = ticket.r#where.iter().flat_map(|(key, value)| {
+    let mut pairs = Vec::new();
+    for (key, value) in &ticket.r#where {
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        values.iter().map(move |it| (key.clone(), it.as_str().map_or(it.to_string(), String::from)))
-    });
+        if values.is_empty() || values.iter().any(Value::is_null) {
+            return Err(Error::invalid(format!("the ticket: `{key}` needs a value"))
+                .with_help(format!(r#"for NULL, write "{key}.is": "null""#)));
+        }
+        pairs.extend(
+            values.iter().map(|it| (key.clone(), it.as_str().map_or(it.to_string(), String::from))),
+        );
+    }
     let subscription = session
         .view(&ticket.view)?
-        .subscribe(pairs.collect(), ticket.position.and_then(|it| it.parse().ok()))?;
+        .subscribe(pairs, ticket.position.and_then(|it| it.parse().ok()))?;
     let mut messages = Messages { schema: None, out: Vec::new() };
     // The connection may have other calls, so a client that is dropped learns it only when it reads again.
     let all = events(subscription, move |it| messages.of(it), (closing, None));
@@ -94,6 +101,9 @@ impl Messages {
                         self.push(rows?, &json!({"event": "changes", "position": batches.peek().is_none().then_some(step.to)}))?;
                     }
                 }
+            }
+            Event::Part { to, rows, is_last, .. } => {
+                self.push(rows, &json!({"event": "changes", "position": is_last.then_some(to)}))?;
             }
             Event::Heartbeat { position, is_stale } => {
                 if let Some(schema) = self.schema.clone() {

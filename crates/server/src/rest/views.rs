@@ -13,7 +13,7 @@ use freshet_control::answers::{Row, ViewRow};
 use freshet_core::options::{Period, schema_of};
 use freshet_core::{Error, Result};
 use freshet_formats::encode::json_lines;
-use freshet_live::{Event, Filter, Goal, Layout, Scan};
+use freshet_live::{Event, Filter, Goal, Layout, Position, Scan};
 use futures::{FutureExt, StreamExt, stream};
 use schemars::JsonSchema;
 use serde_json::json;
@@ -183,8 +183,13 @@ fn changes(visit: Visit) -> Result<Response<Body>> {
     let all =
         events(subscription, message, (visit.shared.closing, visit.head.extensions.get().cloned()));
     let ending = |error| format!("event: error\ndata: {}\n\n", json!(Problem::new(&error))).into();
-    let all = stream::iter([Bytes::from_static(b":\n\n")])
-        .chain(all.map(move |it| it.unwrap_or_else(ending)));
+    // An event that is cut short must stay unfinished, for its reader to discard it.
+    let all = all.scan(true, move |is_between, it| {
+        let text: Option<Bytes> = it.map_or_else(|it| is_between.then(|| ending(it)), Some);
+        *is_between = text.as_ref().is_some_and(|it| it.ends_with(b"\n\n"));
+        std::future::ready(text)
+    });
+    let all = stream::iter([Bytes::from_static(b":\n\n")]).chain(all);
     let mut response =
         respond(StatusCode::OK, tail::MEDIA_TYPE, Body::from_stream(all.map(Ok::<_, Error>)));
     // Else nginx holds the events back.
@@ -192,14 +197,14 @@ fn changes(visit: Visit) -> Result<Response<Body>> {
     Ok(response)
 }
 
-/// Only an event after which a copy is whole has an id.
+/// Only an event after which a copy is whole has an id, and a snapshot takes the last one away.
 fn message(event: Event) -> Result<Bytes> {
     let mut text = Vec::new();
     match event {
         Event::Snapshot { layout, rows, is_first } => {
             let mut head = if is_first { describe(layout) } else { json!({}) };
             head["first"] = is_first.into();
-            write!(text, "event: snapshot\ndata: {head}")?;
+            write!(text, "event: snapshot\n{}data: {head}", if is_first { "id:\n" } else { "" })?;
             text.splice(text.len() - 1.., *b",\"rows\":[");
             append(&rows, &mut text)?;
             text.extend_from_slice(b"]}\n\n");
@@ -211,14 +216,17 @@ fn message(event: Event) -> Result<Bytes> {
         }
         Event::Changes(steps) => {
             for step in steps {
-                write!(
-                    text,
-                    "event: changes\nid: {0}\ndata: {{\"position\":\"{0}\",\"rows\":[",
-                    step.to
-                )?;
+                begin_changes(step.to, &mut text)?;
                 text.extend_from_slice(&step.json()?);
                 text.extend_from_slice(b"]}\n\n");
             }
+        }
+        Event::Part { to, rows, is_first, is_last } => {
+            if is_first {
+                begin_changes(to, &mut text)?;
+            }
+            append(&rows, &mut text)?;
+            text.extend_from_slice(if is_last { b"]}\n\n" } else { b"" });
         }
         Event::Heartbeat { position, is_stale } => {
             let id = position.map(|it| format!("id: {it}\n")).unwrap_or_default();
@@ -230,4 +238,8 @@ fn message(event: Event) -> Result<Bytes> {
         }
     }
     Ok(text.into())
+}
+
+fn begin_changes(to: Position, text: &mut Vec<u8>) -> std::io::Result<()> {
+    write!(text, "event: changes\nid: {to}\ndata: {{\"position\":\"{to}\",\"rows\":[")
 }

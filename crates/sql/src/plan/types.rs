@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, TimeUnit};
 use datafusion::common::Result;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::sql::sqlparser::ast::{ColumnDef, DataType as SqlType, Ident, TimezoneInfo};
 use freshet_core::time::{TIMESTAMP, timestamptz};
@@ -71,6 +72,13 @@ pub(super) fn in_micros(data_type: DataType) -> DataType {
 }
 
 impl Planner {
+    /// A query's columns, as a table would hold them.
+    pub fn held_columns(&self, plan: &LogicalPlan) -> freshet_core::Result<Schema> {
+        let held =
+            |it: &FieldRef| it.as_ref().clone().with_data_type(in_micros(it.data_type().clone()));
+        Ok(Schema::new(Vec::from_iter(self.columns(plan)?.fields().iter().map(held))))
+    }
+
     /// How a statement would spell `name`.
     pub fn quoted(name: &str) -> String {
         datafusion::common::utils::quote_identifier(name).into_owned()

@@ -116,7 +116,7 @@ pub(crate) fn check(postgres: &Postgres, subscription: &Subscription) -> Result<
         return Err(Error::invalid(format!(
             "it can't be followed yet, and nothing was changed:{list}"
         ))
-        .with_help("mend each of these, as an administrator where it is a statement; or `exclude` the table"));
+        .with_help("mend each of these, as an administrator where it is a statement; or, from a mirror, `exclude` the table"));
     }
     let mut outlook = Outlook { tables: vec![Vec::new(); plan.wanted.len()], warnings: Vec::new() };
     if server.keeps_all_wal && !plan.options.is_temporary() {

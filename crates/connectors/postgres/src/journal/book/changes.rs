@@ -8,9 +8,10 @@ use freshet_core::journal::Change;
 use super::{Book, Lookout};
 use crate::client::{Body, malformed};
 use crate::journal::decode::{Decoder, fits};
+use crate::journal::drift;
 use crate::journal::facts::Facts;
 use crate::journal::lsn::Lsn;
-use crate::journal::state::Phase;
+use crate::journal::state::{Feed, Phase};
 use crate::journal::stream::Message;
 
 impl Book {
@@ -36,9 +37,13 @@ impl Book {
             Message::Keepalive(end) if self.transaction.is_none() => self.arrive(end)?,
             Message::Relation(oid, columns) => {
                 for feed in self.readers.get(&oid).cloned().iter().flat_map(|it| it.iter()) {
-                    if !self.state.feeds[*feed].facts.as_ref().is_some_and(|it| fits(it, &columns))
-                    {
+                    let facts = self.state.feeds[*feed].facts.as_ref();
+                    // A query's readers may see the very next transaction, and can't wait for a survey.
+                    let is_suspect =
+                        self.is_query(*feed) && facts.is_some_and(|it| it.filenode != 0);
+                    if is_suspect || !facts.is_some_and(|it| fits(it, &columns)) {
                         self.flush(*feed)?;
+                        self.live[*feed].is_suspect = is_suspect;
                         self.live[*feed].decoder = None;
                     }
                 }
@@ -140,6 +145,7 @@ impl Book {
         self.flush(feed)?;
         let sent = self.described.get(&oid).cloned().ok_or_else(malformed)?;
         let strangers = std::mem::take(&mut self.live[feed].strangers);
+        let is_suspect = std::mem::take(&mut self.live[feed].is_suspect);
         let decoder = |facts: &Arc<Facts>| {
             let is_known =
                 fits(facts, &sent) && strangers.iter().all(|it| facts.has_partition(*it));
@@ -161,6 +167,16 @@ impl Book {
                     self.copy_anew(feed, "it was altered again before its changes were read")?;
                 }
                 finding => self.judge(feed, finding.as_ref(), self.looks, lookout)?,
+            }
+        } else if self.listens(feed) && is_suspect {
+            let Feed { table, facts, .. } = &self.state.feeds[feed];
+            let now = lookout.find(self, self.live[feed].selection, table)?.and_then(Result::ok);
+            let rewritten =
+                facts.clone().zip(now).filter(|(old, new)| old.filenode != new.filenode);
+            if let Some(reason) =
+                rewritten.and_then(|(old, new)| drift::needs_copy(&old, &new, |_| false))
+            {
+                self.copy_anew(feed, &reason)?;
             }
         }
         self.live[feed].decoder = own(self).filter(|_| self.listens(feed));

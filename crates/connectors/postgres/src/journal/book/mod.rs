@@ -55,6 +55,8 @@ struct Live {
     decoder: Option<Decoder>,
     /// Partitions that the stream has named, and its facts lack.
     strangers: Vec<u32>,
+    /// The stream has described its table anew, as it does after a rewrite.
+    is_suspect: bool,
     /// The last transaction of which it took a change.
     taken: Option<Lsn>,
     /// The look that its facts are from.
