@@ -137,7 +137,7 @@ def test_a_lost_file_is_made_up_for_and_a_later_writer_takes_over(server: Served
 
     other = Project(server.project.dir / "other")
     other.dir.mkdir()
-    with serving(other, {"files.roots": json.dumps([str(folder.parent)])}) as second:
+    with serving(other, {"files.roots": folder.parent}) as second:
         second.sql(f"""{SALES} CREATE CONNECTION old TYPE archive WITH (root = '{folder.parent}');
             CREATE MATERIALIZED VIEW spend WITH (archive = 'old', archive_interval = '100ms') AS {SPEND}""")
         archive(second, (1, "cy", 7))

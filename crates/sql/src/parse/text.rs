@@ -92,13 +92,20 @@ pub fn words(text: &str) -> Vec<String> {
     super::tokenize(text).unwrap_or_default().iter().filter_map(|it| word(&it.token)).collect()
 }
 
-/// Its [`words`], but for the last of each `connection.schema.table`.
+/// Its [`words`], but for the last of each `connection.schema.table` outside the lake.
 pub fn short_names(text: &str) -> Vec<String> {
     let tokens = super::tokenize(text).unwrap_or_default();
-    let is_dot = |at: Option<usize>| at.is_some_and(|it| tokens[it].token == Token::Period);
-    let short =
-        (0..tokens.len()).filter(|at| !(is_dot(at.checked_sub(1)) && is_dot(at.checked_sub(3))));
-    short.filter_map(|at| word(&tokens[at].token)).collect()
+    let is_outside = |at: usize| match &tokens[at.saturating_sub(4)..at] {
+        [connection, first, _, second] => {
+            [first, second].iter().all(|it| it.token == Token::Period)
+                && word(&connection.token).is_some_and(|it| it != "lake")
+        }
+        _ => false,
+    };
+    (0..tokens.len())
+        .filter(|at| !is_outside(*at))
+        .filter_map(|at| word(&tokens[at].token))
+        .collect()
 }
 
 fn word(token: &Token) -> Option<String> {
