@@ -9,6 +9,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -104,6 +105,7 @@ def clickhouse(binary: Path, folder: Path) -> None:
     url = f"http://127.0.0.1:{port}/"
     (folder / "config.xml").write_text(f"""<yandex>
         <http_port>{port}</http_port><listen_host>127.0.0.1</listen_host>
+        <timezone>UTC</timezone><logger><console>1</console><level>error</level></logger>
         <path>{folder}/clickhouse/</path><mark_cache_size>5368709120</mark_cache_size>
         <profiles><default/></profiles><quotas><default/></quotas>
         <users><default><password/><networks><ip>127.0.0.1</ip></networks>
@@ -144,17 +146,19 @@ def publish(port: int, rate: int, seconds: int) -> None:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.sendall(b"\x10\x0d\0\4MQTT\4\2\0\0\0\1p")
         answers.read(4)
+        # Mosquitto holds its answers back for Nagle's algorithm, so they are not waited for one by one.
+        (reader := threading.Thread(target=answers.read, args=[4 * rate * seconds])).start()
         began, step = time.monotonic(), rate // 100
         for first in range(0, rate * seconds, step):
             time.sleep(max(0, began + first / rate - time.monotonic()))
             bodies = (b'\0\1t%s{"n":%d}' % ((it + 1).to_bytes(2), first + it) for it in range(step))
             client.sendall(b"".join(b"\x32%c%s" % (len(it), it) for it in bodies))
-            answers.read(4 * step)
+        reader.join()
 
 
 def mqtt(binary: Path, folder: Path) -> None:
     """Mosquitto has its defaults, and so drops what is more than 1,000 messages behind."""
-    seconds, rates = 25, {"5": [2000, 50_000], "3.1.1": [200, 2000]}
+    seconds, rates = 12, {"5": [2000, 20_000], "3.1.1": [200, 2000]}
     for version, rate in ((version, it) for version, own in rates.items() for it in own):
         port = free_port()
         script = f"""CREATE CONNECTION m TYPE mqtt WITH (host = '127.0.0.1', port = {port}, version = '{version}');
