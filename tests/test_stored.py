@@ -11,6 +11,7 @@ from pathlib import Path
 from conftest import Bucket
 from harness import ROOT, Project, jsonl
 from served import serving
+from views import rows, sell
 
 
 def restore(name: str, project: Project, bucket: Bucket) -> Path:
@@ -58,3 +59,13 @@ def test_streams_with_segments_and_a_write_ahead_log(project: Project) -> None:
             {"id": 3, "v": "c"},
         ]
         assert server.call("GET /streams/s/cursors/reader")["lag"] == 3
+
+
+def test_a_view_s_checkpoint_and_its_archive(project: Project) -> None:
+    shutil.copytree(ROOT / "tests/stored/1-views", project.dir / ".freshet")
+    ann, bo = {"customer": "ann", "total": 12}, {"customer": "bo", "total": 5}
+    with serving(project) as server:
+        assert rows(server, "spend", "total.gt=0") == [bo, ann]
+        assert server.sql("SELECT * FROM old.public.spend ORDER BY customer") == [ann, bo]
+        server.sql("START PIPELINE spend")
+        assert rows(server, "spend", sell(server, (3, "bo", 1))) == [ann, bo | {"total": 6}]
