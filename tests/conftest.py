@@ -18,6 +18,7 @@ from peers.base import PASSWORD, Peer
 from postgres import Database, Server
 from served import Served, serving
 from spark import Spark
+from users import administering
 
 KEY_ID, SECRET = "test-key-id", "test-secret-value"
 
@@ -40,6 +41,12 @@ def project(tmp_path: Path) -> Project:
 @pytest.fixture
 def server(project: Project) -> Iterator[Served]:
     with serving(project) as server:
+        yield server
+
+
+@pytest.fixture
+def admin(project: Project) -> Iterator[Served]:
+    with administering(project) as server:
         yield server
 
 

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import duckdb
 import pytest
 
+import users
 from broker import Broker
 from gateway import listening
 from harness import BINARY, DEADLINE, ROOT, Project
@@ -103,7 +104,7 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
     [
         it
         for it in PAGES
-        if it.stem not in ["flights", "orders", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
+        if it.stem not in ["flights", "orders", "users", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
     ],
     ids=lambda it: it.name,
 )
@@ -121,6 +122,11 @@ def check(page: Path, project: Project, ports: dict[int, int] | None = None) -> 
 def test_page_on_a_server(name: str, server: Served) -> None:
     server.project.env |= {"FRESHET_URL": server.url(), "BROKER": server.kafka()}
     check(ROOT / f"docs/{name}.md", server.project, {8099: free_port()})
+
+
+def test_the_page_on_users(admin: Served) -> None:
+    admin.project.env |= {"FRESHET_URL": admin.url(), "PASSWORD": users.PASSWORD}
+    check(ROOT / "docs/users.md", admin.project)
 
 
 @pytest.mark.parametrize("name", ON_POSTGRES)

@@ -58,7 +58,7 @@ impl Broker for Topics {
         Ok(self.log.id())
     }
 
-    fn stream(&self, name: &str, _writes: bool) -> Result<Arc<dyn Stream>> {
+    fn stream(&self, name: &str, _: freshet_log::Intent) -> Result<Arc<dyn Stream>> {
         self.log.stream(name).ok_or_else(|| Error::invalid(name).because(Cause::Missing))
     }
 

@@ -97,6 +97,8 @@ pub enum Command {
     Backup { file: PathBuf },
     /// Make the data directory from a backup
     Restore { file: PathBuf },
+    /// Give the user admin a new, random password, and print it; this takes the right to write the data directory
+    ResetAdminPassword,
     /// Look at the settings
     #[command(subcommand)]
     Config(ConfigCommand),

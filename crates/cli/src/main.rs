@@ -143,7 +143,12 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             freshet.close_streams();
             ended
         }
-        (Command::Restore { .. } | Command::Run(_), Some(_)) => Err(remote::local_only()),
+        (Command::ResetAdminPassword, None) => {
+            terminal.text(&(open()?.reset_admin_password()? + "\n"))
+        }
+        (Command::Restore { .. } | Command::Run(_) | Command::ResetAdminPassword, Some(_)) => {
+            Err(remote::local_only())
+        }
         (Command::Watch(_), _) if cli.global.format == OutputFormat::Csv => {
             Err(Error::invalid("`watch` prints a table or JSON"))
         }

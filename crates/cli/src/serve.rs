@@ -34,6 +34,10 @@ pub fn run(freshet: Freshet, runtime: &Runtime) -> Result<()> {
     let (admin, doors) = (Admin::start(freshet.config())?, Doors::bind(freshet.config())?);
     let url = doors.url();
     freshet.keep_logs();
+    if let Some(password) = freshet.open_users()? {
+        // Not in the log, which is kept and passed on.
+        println!("The password of the user admin, which is shown only now: {password}");
+    }
     freshet.resume(&url)?;
     let doors = doors.open(freshet.clone());
     admin.show(freshet.clone());
@@ -49,6 +53,9 @@ pub fn run(freshet: Freshet, runtime: &Runtime) -> Result<()> {
         ),
     }
     doors.close();
+    freshet
+        .store_audit()
+        .unwrap_or_else(|error| tracing::error!(%error, "its last entries are lost"));
     freshet.close_streams();
     freshet.flush_logs();
     Ok(())

@@ -7,6 +7,7 @@
 //! This crate reads nothing of the process but what [`Layers`] hands it and the machine's size. It
 //! knows no connector: a connection's options pass through unchecked.
 
+mod access;
 mod files;
 mod keys;
 mod lake;
@@ -26,6 +27,7 @@ use std::path::PathBuf;
 use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
+pub use crate::access::{AuditSettings, IamSettings};
 pub use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::layers::Assignment;
 pub use crate::layers::Layers;

@@ -85,6 +85,7 @@ pub enum AuthMode {
     None,
     StaticApiKey,
     Mtls,
+    Iam,
 }
 
 /// TLS. What a listener's own section leaves out comes from `tls`.

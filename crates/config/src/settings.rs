@@ -16,6 +16,7 @@ use crate::server::{
     LogsSettings, SecretsSettings, TlsSettings,
 };
 
+use crate::access::{AuditSettings, IamSettings};
 use crate::streams::{KafkaSettings, StreamsSettings};
 use crate::views::ViewsSettings;
 
@@ -39,6 +40,8 @@ pub struct Settings {
     pub cache: CacheSettings,
     pub streams: StreamsSettings,
     pub views: ViewsSettings,
+    pub iam: IamSettings,
+    pub audit: AuditSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
@@ -219,6 +222,13 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("views.client-buffer", json!("32MiB")),
         ("views.heartbeat-interval", json!("5s")),
         ("views.wait", json!("10s")),
+        ("iam.access-token-lifetime", json!("15m")),
+        ("iam.refresh-token-lifetime", json!("24h")),
+        ("iam.password-memory", json!("19MiB")),
+        ("iam.password-iterations", json!(2)),
+        ("audit.read-percent", json!(100)),
+        ("audit.retention", json!("90d")),
+        ("audit.tier-after", json!("1d")),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),

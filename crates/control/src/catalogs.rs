@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
+use freshet_access::{Actor, Object};
 use freshet_core::connector::{Connection, Surroundings};
 use freshet_core::options::{self, Options};
 use freshet_core::{Error, Result};
@@ -82,7 +83,8 @@ type Listed = Result<(Lake, Vec<TableName>)>;
 
 /// Each catalog's name, and the catalog with its tables. One that is down holds up no other.
 pub(crate) fn survey(scope: &Scope) -> Vec<(String, Listed)> {
-    let others = scope.connections().into_iter().filter(|it| it.1 == ICEBERG).map(|it| it.0);
+    let (actor, others) = (&scope.actor(), scope.visible_connections());
+    let others = others.into_iter().filter(|it| it.1 == ICEBERG).map(|it| it.0);
     let list = |name: String| {
         let lake = scope.catalog(&name);
         let silent = |_| {
@@ -90,7 +92,10 @@ pub(crate) fn survey(scope: &Scope) -> Vec<(String, Listed)> {
         };
         let tables = async move {
             let lake = lake?;
-            Ok((lake.clone(), tokio::time::timeout(PATIENCE, lake.probe()).await.map_err(silent)??))
+            let mut tables =
+                tokio::time::timeout(PATIENCE, lake.probe()).await.map_err(silent)??;
+            tables.retain(|it| actor.sees(&crate::scope::table_object(it)));
+            Ok((lake, tables))
         };
         async move { (name, tables.await) }
     };
@@ -108,12 +113,26 @@ pub(crate) fn rows(scope: &Scope) -> Vec<CatalogRow> {
 }
 
 /// Answers another engine, in the words of Iceberg's REST protocol.
-pub(crate) fn serve(freshet: &Freshet, call: &Call) -> Result<RecordBatch> {
+pub(crate) fn serve(freshet: &Freshet, call: &Call, actor: &Actor) -> Result<RecordBatch> {
+    crate::access::of_catalog(actor, call)?;
     call.removes().iter().try_for_each(|it| usage::refuse_if_written(freshet, &it.to_string()))?;
     let catalog = &SqlCatalog::sqlite(crate::catalog_file(freshet.config.settings()));
     let (status, body) = match freshet.wait(Served { lake: &freshet.lake, catalog }.answer(call)) {
         Ok(body) if body.is_null() => (204, String::new()),
-        Ok(body) => (200, body.to_string()),
+        Ok(mut body) => {
+            if let (Call::Tables(namespace), Some(all)) =
+                (call, body.get_mut("identifiers").and_then(Value::as_array_mut))
+            {
+                all.retain(|it| {
+                    actor.sees(&Object::table([
+                        freshet_lake::LAKE,
+                        namespace,
+                        it["name"].as_str().unwrap_or_default(),
+                    ]))
+                });
+            }
+            (200, body.to_string())
+        }
         Err(Refusal(code, kind, message)) => {
             (code, json!({"error": {"message": message, "type": kind, "code": code}}).to_string())
         }

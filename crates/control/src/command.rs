@@ -1,5 +1,6 @@
 //! Carries out the statements that manage pipelines, jobs, secrets and the server.
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use freshet_config::Config;
@@ -15,28 +16,31 @@ use crate::logs::Subject;
 use crate::mirror::{self, MirroredTable, Verified};
 use crate::pipeline::{self, Pipeline};
 use crate::rows::{At, send};
-use crate::{Freshet, Reply, Script, deploy, inspect, jobs};
+use crate::scope::Scope;
+use crate::{Reply, Script, access, deploy, inspect, jobs};
 
 const PREVIEW_ROWS: u64 = 100;
 const MAX_PREVIEW_ROWS: u64 = 10_000;
 
-fn bind<'a>(freshet: &'a Freshet, config: &Config, body: &Body) -> Result<Pipeline<'a>> {
-    let script = Script::new(&body.text, None);
-    Pipeline::bind(freshet, config, &script, freshet.around.clone()).map_err(|it| body.locate(it))
+fn bind<'a>(scope: &Scope<'a>, config: &Config, body: &Body) -> Result<Pipeline<'a>> {
+    let (freshet, script) = (scope.freshet, Script::new(&body.text, None));
+    Pipeline::bind(freshet, config, &script, freshet.around.clone(), &scope.actor())
+        .map_err(|it| body.locate(it))
 }
 
 /// The columns that a command gives, without carrying it out.
 pub(crate) fn columns(
-    freshet: &Freshet,
+    scope: &Scope,
     config: &Config,
     command: &Command,
 ) -> Result<Option<SchemaRef>> {
     use {JobAction as J, PipelineAction as P};
+    let freshet = scope.freshet;
     Ok(Some(match command {
         Command::Validate(_) => PlanLine::schema(),
         Command::Preview { script, target, .. } => freshet
             .planner
-            .columns(&bind(freshet, config, script)?.query_of(target.as_deref())?.0)?
+            .columns(&bind(scope, config, script)?.query_of(target.as_deref())?.0)?
             .into(),
         Command::TestConnection(_) => ConnectionTest::schema(),
         Command::List(Listing::Pipelines) => PipelineRow::schema(),
@@ -60,14 +64,17 @@ pub(crate) fn columns(
 
 impl Batch<'_> {
     pub fn command(&mut self, command: &Command, reply: &mut dyn Reply) -> Result<()> {
-        let (freshet, user) = (self.freshet, self.call.user);
+        let (freshet, user, actor) = (self.freshet, self.call.user, self.call.actor);
+        let mut list = |table, rows: Result<RecordBatch>| {
+            inspect::send(access::visible(actor, table, rows?)?, reply)
+        };
         match command {
-            Command::Deploy(it) => deploy::deploy(freshet, it, user, reply),
+            Command::Deploy(it) => deploy::deploy(freshet, it, (user, actor), reply),
             Command::Validate(script) => {
-                reply.text(&bind(freshet, self.config, script)?.explain()?)
+                reply.text(&bind(&self.scope, self.config, script)?.explain()?)
             }
             Command::Preview { script, target, rows } => {
-                let pipeline = bind(freshet, self.config, script)?;
+                let pipeline = bind(&self.scope, self.config, script)?;
                 let (query, others) = pipeline.query_of(target.as_deref())?;
                 if !others.is_empty() {
                     reply.notice(&format!("the script also writes {}", others.join(", ")));
@@ -94,14 +101,18 @@ impl Batch<'_> {
             }
             Command::CancelQuery(id) => freshet.service()?.history.cancel(id),
             Command::Maintenance(is_on) => freshet.set_maintenance(*is_on),
-            Command::List(Listing::Pipelines) => {
-                send(pipeline::statuses(freshet)?.into_iter().map(PipelineRow::from), reply)
+            Command::List(Listing::Pipelines) => list(
+                "pipelines",
+                PipelineRow::batch(pipeline::statuses(freshet)?.into_iter().map(PipelineRow::from)),
+            ),
+            Command::List(Listing::Jobs) => list("jobs", JobRow::batch(jobs::list(freshet)?)),
+            Command::List(Listing::Secrets) => {
+                list("secrets", SecretRow::batch(freshet.secrets()?))
             }
-            Command::List(Listing::Jobs) => send(jobs::list(freshet)?, reply),
-            Command::List(Listing::Secrets) => send(freshet.secrets()?, reply),
-            Command::List(Listing::Queries) => {
-                send(freshet.service()?.history.list(At(freshet.clock.now())), reply)
-            }
+            Command::List(Listing::Queries) => list(
+                "queries",
+                QueryRow::batch(freshet.service()?.history.list(At(freshet.clock.now()))),
+            ),
         }
     }
 
@@ -154,7 +165,8 @@ impl Batch<'_> {
             P::Replay(query) if is_local => {
                 let mended = pipeline::mended(self, query.as_ref())?;
                 let (script, around) = pipeline::script_of(freshet, &record)?;
-                let bound = Pipeline::bind(freshet, &freshet.config, &script, around);
+                let bound =
+                    Pipeline::bind(freshet, &freshet.config, &script, around, self.call.actor);
                 bound
                     .map_err(|it| it.without_span().context("its script"))?
                     .replay(name, mended, self, reply)
@@ -168,7 +180,7 @@ impl Batch<'_> {
     }
 }
 
-fn first(query: LogicalPlan, rows: u64) -> Result<LogicalPlan> {
+pub(crate) fn first(query: LogicalPlan, rows: u64) -> Result<LogicalPlan> {
     if rows > MAX_PREVIEW_ROWS {
         return Err(Error::invalid(format!("a preview has {MAX_PREVIEW_ROWS} rows at most")));
     }

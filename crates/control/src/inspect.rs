@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
 use arrow::datatypes::{Field, SchemaRef};
+use freshet_access::{Actor, Object};
 use freshet_core::Result;
 use freshet_query::Answer;
 use freshet_sql::parse::{Name, ObjectKind, Statement, hide_secrets};
 use freshet_sql::{Planner, Relation, Relations};
 use itertools::Itertools;
 
+use crate::access::visible;
 use crate::rows::{Declaration, Row, rows};
-use crate::scope::{Scope, undeclared_error};
+use crate::scope::{Scope, declared_object, undeclared_error};
 use crate::streams::StreamRow;
 use crate::views::{IndexRow, ViewRow};
 use crate::{Freshet, Reply};
@@ -63,13 +65,29 @@ fn named(rows: Vec<(String, impl Into<String>)>) -> Result<RecordBatch> {
 }
 
 fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
-    let declared = scope.all().filter(|(_, it)| it.is_relation());
+    let actor = &scope.actor();
+    let declared =
+        scope.all().filter(|(name, it)| it.is_relation() && actor.sees(&declared_object(name)));
     let declared = declared.map(|(name, it)| (name.to_owned(), it.kind().to_string()));
     let rows = match kind {
-        ObjectKind::Connection => scope.connections(),
-        ObjectKind::Stream => return StreamRow::batch(crate::streams::streams(scope.freshet)?),
-        ObjectKind::Materialized => return ViewRow::batch(scope.freshet.view_rows()?),
-        ObjectKind::Index => return IndexRow::batch(crate::views::indexes(scope.freshet)?),
+        ObjectKind::Connection => scope.visible_connections(),
+        ObjectKind::Stream => {
+            return visible(
+                actor,
+                "streams",
+                StreamRow::batch(crate::streams::streams(scope.freshet)?)?,
+            );
+        }
+        ObjectKind::Materialized => {
+            return visible(actor, "views", ViewRow::batch(scope.freshet.view_rows()?)?);
+        }
+        ObjectKind::Index => {
+            return visible(
+                actor,
+                "indexes",
+                IndexRow::batch(crate::views::indexes(scope.freshet)?)?,
+            );
+        }
         ObjectKind::View => declared.filter(|it| it.1.ends_with("view")).collect(),
         ObjectKind::Table => {
             let mut in_lake = Vec::new();
@@ -84,7 +102,8 @@ fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
                 let tables = scope.database(&name).ok().map(|it| it.1.tables());
                 let warn =
                     |error| tracing::warn!(connection = name, %error, "could not list its tables");
-                let tables = tables.and_then(|it| it.map_err(warn).ok()).unwrap_or_default();
+                let mut tables = tables.and_then(|it| it.map_err(warn).ok()).unwrap_or_default();
+                tables.retain(|it| actor.sees(&Object::table([&name, &it.schema, &it.name])));
                 tables.into_iter().map(move |it| (format!("{name}.{it}"), format!("{kind} table")))
             });
             declared
@@ -149,7 +168,7 @@ pub(crate) fn columns(scope: &Scope, name: &Name) -> Result<SchemaRef> {
     }
 }
 
-fn columns_of(scope: &Scope, relation: Relation) -> Result<SchemaRef> {
+pub(crate) fn columns_of(scope: &Scope, relation: Relation) -> Result<SchemaRef> {
     match relation {
         Relation::Table(table) => Ok(table.schema()),
         Relation::View(plan) => scope.freshet.planner.columns(&plan).map(Arc::new),
@@ -163,7 +182,9 @@ pub(crate) fn names(freshet: &Freshet) -> Result<RecordBatch> {
 
     let mut names: BTreeSet<_> =
         freshet.planner.functions().into_iter().map(|(name, _)| name).collect();
-    for (name, declared) in Scope::load(freshet, freshet.around.clone(), true)?.all() {
+    for (name, declared) in
+        Scope::load(freshet, freshet.around.clone(), true, &Actor::UNCHECKED)?.all()
+    {
         names.insert(name.to_owned());
         if let Statement::CreateTable(table) = &declared.located.statement {
             names.extend(table.columns.iter().map(|it| it.name.text.clone()));

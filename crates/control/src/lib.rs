@@ -5,6 +5,7 @@
 //!
 //! This crate knows no terminal and no protocol, and gets its connectors from whoever starts it.
 
+mod access;
 mod backup;
 mod batch;
 mod catalogs;
@@ -57,6 +58,7 @@ pub use freshet_engine::{Ending, Metrics, Monitor, Progress};
 pub use freshet_lake::TableName;
 pub use freshet_lake::served::Call as CatalogCall;
 use freshet_lake::{CacheSizes, Catalog, Lake, SqlCatalog};
+pub use freshet_log::Intent;
 use freshet_meta::{Definition, Meta, Record};
 pub use freshet_meta::{Start, State};
 use freshet_sql::Planner;
@@ -143,6 +145,7 @@ pub struct Freshet {
     service: Option<service::Service>,
     /// Only while a script is being tested.
     stand_ins: Option<Arc<testing::StandIns>>,
+    governance: access::Governance,
 }
 
 impl Freshet {
@@ -171,6 +174,7 @@ impl Freshet {
             meta: Meta::new(&config),
             planner: Planner::with_clock(clock.clone())?,
             stand_ins: None,
+            governance: Default::default(),
             service: None,
             streams: Default::default(),
             views: Default::default(),

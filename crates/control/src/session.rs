@@ -1,10 +1,11 @@
 //! The entry function.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
+use freshet_access::{Actor, Identity, Privilege, Watch, denied};
 use freshet_config::Config;
 use freshet_core::{Cause, Error, Result};
 use freshet_engine::Ending;
@@ -15,6 +16,7 @@ use freshet_sql::parse::{self, Located, Statement};
 use freshet_state::Totals;
 use tokio_util::sync::CancellationToken;
 
+use crate::access::Deed;
 use crate::batch::Call;
 use crate::pipeline::{self, Pipeline, Run};
 use crate::rows::{Row, rows};
@@ -28,8 +30,10 @@ use crate::{
 pub enum Principal {
     /// Whoever started this process, and so can reach its files anyway.
     Local,
-    /// A server's client, by name.
+    /// The client of a server that has no users, by name.
     User(String),
+    /// A user who has signed in.
+    Member(Identity),
 }
 
 impl Principal {
@@ -37,6 +41,7 @@ impl Principal {
         match self {
             Self::Local => "local",
             Self::User(name) => name,
+            Self::Member(it) => &it.user,
         }
     }
 }
@@ -107,6 +112,34 @@ pub enum Request<'a> {
     Backup(&'a Path),
     /// The names of tables, columns and functions, to complete with.
     Names,
+}
+
+impl Request<'_> {
+    fn cancel(&self) -> Option<CancellationToken> {
+        match self {
+            Self::Sql { cancel, .. } | Self::Command(_, cancel) => Some(cancel.clone()),
+            _ => None,
+        }
+    }
+
+    /// As the audit trail has it.
+    fn deed(&self) -> Deed {
+        let (text, is_change) = match self {
+            Self::Sql { script, .. } => (script.text.clone(), None),
+            Self::Describe { script, .. } => return Deed::Plan(script.text.clone()),
+            Self::Command(command, _) => (command.to_string(), Some(!command.only_reads())),
+            Self::Apply(apply) => (apply.to_string(), Some(!apply.is_dry_run)),
+            Self::Catalog(call) => (
+                format!(
+                    "-- a call to the Iceberg catalog that {}",
+                    if call.writes() { "writes" } else { "reads" }
+                ),
+                Some(call.writes()),
+            ),
+            _ => (String::new(), Some(false)),
+        };
+        Deed::Work { text, is_change }
+    }
 }
 
 /// What a statement takes and gives.
@@ -186,24 +219,41 @@ impl Session {
 
     pub fn execute(&mut self, request: Request, reply: &mut dyn Reply) -> Result<()> {
         self.authorize(&request)?;
+        self.freshet
+            .check_audit_has_room()
+            .or_else(|it| if self.is_member() { Err(it) } else { Ok(()) })?;
+        let (actor, deed) = (self.actor()?, self.is_member().then(|| request.deed()));
+        let (lost, cancel) = (Arc::new(OnceLock::new()), request.cancel());
+        let own = lost.clone();
+        let _watch = cancel.map(|cancel| {
+            actor.watch(move |error| {
+                own.get_or_init(|| error);
+                cancel.cancel();
+            })
+        });
         let mut config = self.config.take().unwrap_or_else(|| self.freshet.config.clone());
-        let done = self.execute_with(&mut config, request, reply);
+        let done = self.execute_with(&mut config, &actor, request, reply);
         self.config = Some(config);
-        done
+        let done = done.map_err(|it| {
+            lost.get().filter(|_| it.cause() == Some(Cause::Cancelled)).cloned().unwrap_or(it)
+        });
+        let audited = deed.map_or(Ok(()), |it| self.audit(&actor, &it, &done));
+        done.and(audited)
     }
 
     fn execute_with(
         &self,
         config: &mut Config,
+        actor: &Actor,
         request: Request,
         reply: &mut dyn Reply,
     ) -> Result<()> {
         let freshet = &self.freshet;
-        let bind = |script| Pipeline::bind(freshet, config, script, freshet.around.clone());
+        let bind = |script| Pipeline::bind(freshet, config, script, freshet.around.clone(), actor);
         match request {
             Request::Sql { script, parameters, cancel } => {
                 let visit = self.visit(&script.text, &cancel);
-                let call = Call { script, parameters, cancel, user: self.principal.name() };
+                let call = Call { script, parameters, cancel, user: self.principal.name(), actor };
                 visit.record(reply, |reply| {
                     let statements = parse::script(&script.text)?;
                     visit.admit(statements.iter().map(|it| &it.statement))?;
@@ -211,13 +261,15 @@ impl Session {
                 })
             }
             Request::Describe { script, types } => {
-                batch::describe(freshet, config, script, types).map(|it| reply.shape(it))
+                batch::describe(freshet, config, (script, actor), types).map(|it| reply.shape(it))
             }
             Request::Command(command, cancel) => {
                 let visit = self.visit(&command.to_string(), &cancel);
                 let (script, user) = (&Script::default(), self.principal.name());
-                let (call, statement) =
-                    (Call { script, parameters: &[], cancel, user }, Statement::Command(command));
+                let (call, statement) = (
+                    Call { script, parameters: &[], cancel, user, actor },
+                    Statement::Command(command),
+                );
                 visit.record(reply, |reply| {
                     visit.admit([&statement])?;
                     batch::run(freshet, config, call, &[Located::of(statement)], reply)
@@ -228,7 +280,7 @@ impl Session {
                 visit.record(reply, |reply| {
                     freshet.allow_writes(!apply.is_dry_run)?;
                     visit.admit([])?;
-                    deploy::apply(freshet, apply, self.principal.name(), reply)
+                    deploy::apply(freshet, apply, (self.principal.name(), actor), reply)
                 })
             }
             Request::Run(run) => pipeline::run_here(
@@ -240,42 +292,65 @@ impl Session {
             Request::Test { file, filter } => testing::run(freshet, config, file, filter, reply),
             Request::Catalog(call) => {
                 freshet.allow_writes(call.writes())?;
-                inspect::send(catalogs::serve(freshet, call)?, reply)
+                inspect::send(catalogs::serve(freshet, call, actor)?, reply)
             }
             Request::Backup(file) => backup::write(freshet, file, reply),
-            Request::Names => inspect::send(inspect::names(freshet)?, reply),
+            Request::Names => {
+                inspect::send(actor.check_admin().and_then(|()| inspect::names(freshet))?, reply)
+            }
         }
     }
 
-    /// A server's users may do all that SQL can. The rest reaches this machine's files.
+    /// A server's clients may ask for what SQL can do. The rest reaches this machine's files.
     fn authorize(&self, request: &Request) -> Result<()> {
-        match (&self.principal, request) {
-            (Principal::Local, _) => Ok(()),
-            (
-                Principal::User(_),
-                Request::Sql { .. } | Request::Describe { .. } | Request::Catalog(_),
-            ) => Ok(()),
-            (Principal::User(_), Request::Command(..) | Request::Apply(_) | Request::Names) => {
-                Ok(())
-            }
-            (Principal::User(_), _) => {
-                Err(Error::invalid("only a local command may do this").because(Cause::Denied))
-            }
+        match request {
+            _ if self.principal == Principal::Local => Ok(()),
+            Request::Sql { .. } | Request::Describe { .. } | Request::Catalog(_) => Ok(()),
+            Request::Command(..) | Request::Apply(_) | Request::Names => Ok(()),
+            _ => Err(denied("only a local command may do this")),
         }
     }
 
-    /// A server's users may read and write every stream.
-    pub(crate) fn admit_to_streams(&self, writes: bool) -> Result<&Freshet> {
-        match self.principal {
-            Principal::Local | Principal::User(_) => {
-                self.freshet.allow_writes(writes).map(|()| &*self.freshet)
-            }
+    /// With the rights that it has now. It doesn't block.
+    pub(crate) fn actor(&self) -> Result<Actor> {
+        match &self.principal {
+            Principal::Member(identity) => self.freshet.registry()?.actor(identity),
+            Principal::User(_) if self.freshet.has_users() => Err(denied("this takes a sign-in")),
+            Principal::Local | Principal::User(_) => Ok(Actor::UNCHECKED),
         }
     }
 
-    /// They may read every view too.
-    pub(crate) fn admit_to_views(&self) -> Result<&Freshet> {
-        self.admit_to_streams(false)
+    /// Whether it may have a stream's or a view's records as they are.
+    pub fn may_read(&self, name: &str) -> bool {
+        self.actor().is_ok_and(|it| it.may(Privilege::Select, &crate::scope::declared_object(name)))
+    }
+
+    /// Calls `tell` once it may no longer read a stream or a view.
+    pub fn watch_reading(
+        &self,
+        name: &str,
+        tell: impl Fn(Error) + Send + Sync + 'static,
+    ) -> Result<Watch> {
+        let actor = self.actor()?;
+        actor
+            .check(Privilege::Select, &crate::scope::declared_object(name))
+            .map(|()| actor.watch(tell))
+    }
+
+    pub(crate) fn freshet(&self) -> &Freshet {
+        &self.freshet
+    }
+
+    pub(crate) fn user(&self) -> &str {
+        self.principal.name()
+    }
+
+    pub(crate) fn door(&self) -> &'static str {
+        self.door
+    }
+
+    pub(crate) fn is_member(&self) -> bool {
+        matches!(self.principal, Principal::Member(_))
     }
 
     fn visit(&self, sql: &str, cancel: &CancellationToken) -> Visit {

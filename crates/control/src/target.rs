@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::compute::SortOptions;
 use arrow::datatypes::Schema;
 use datafusion::logical_expr::LogicalPlan;
+use freshet_access::Privilege;
 use freshet_core::database::TableId;
 use freshet_core::sink::Sink;
 use freshet_core::{Error, Result};
@@ -69,6 +70,18 @@ impl Scope<'_> {
         if columns.fields().is_empty() {
             columns = planner.columns(&plan)?;
         }
+        let needs = if table.if_exists == IfExists::Replace {
+            &[Privilege::Create, Privilege::Drop][..]
+        } else {
+            &[Privilege::Create]
+        };
+        match is_in_lake(table) {
+            true => needs.iter().try_for_each(|it| self.check_named(*it, &table.name))?,
+            false => needs
+                .iter()
+                .chain([&Privilege::Insert])
+                .try_for_each(|it| self.check_behind(*it, table))?,
+        }
         let mut target = match self.in_database(&table.name)? {
             Some(_)
                 if !table.with.keys.is_empty()
@@ -96,6 +109,7 @@ impl Scope<'_> {
         planned: &Planned,
     ) -> Result<Write> {
         let planner = &self.freshet.planner;
+        self.check_table(Privilege::Insert, name)?;
         let plan = planner.query(query, self)?;
         let target = match self.get(ObjectKind::Table, name) {
             Some(declared) => {
@@ -105,6 +119,7 @@ impl Scope<'_> {
                     ))
                     .at(name.span));
                 };
+                self.check_behind(Privilege::Insert, table)?;
                 let columns = match self.stream_columns(table).transpose() {
                     Some(columns) => columns,
                     None if table.columns.is_empty() => planner.columns(&plan),
@@ -188,6 +203,7 @@ impl Scope<'_> {
 
     /// A lake table declared without a query, and its shape if it has yet to be created.
     pub fn declared_in_lake(&self, table: &CreateTable) -> Result<(Target, Option<Shape>)> {
+        self.check_named(Privilege::Create, &table.name)?;
         if self.in_database(&table.name)?.is_some() {
             let help =
                 "add `AS SELECT`; or declare it with `connection` and `table`, and INSERT INTO it";

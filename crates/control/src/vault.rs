@@ -96,7 +96,7 @@ impl Vault {
         sealed.map(open).transpose().map_err(|it| it.context(format!("the secret {name}")))
     }
 
-    fn key(&self) -> Result<MasterKey> {
+    pub fn key(&self) -> Result<MasterKey> {
         let settings = self.config.settings();
         let configured = settings.secrets.master_key.as_ref();
         let configured =

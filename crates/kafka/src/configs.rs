@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use freshet_core::Result;
 use freshet_core::options::Options;
-use freshet_log::{MAX_BATCH_BYTES, Policy};
+use freshet_log::{Intent, MAX_BATCH_BYTES, Policy};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -125,7 +125,7 @@ impl Call {
         resource: &DescribeConfigsResource,
     ) -> Result<Vec<DescribeConfigsResourceResult>, Refusal> {
         let policy = match resource.resource_type {
-            TOPIC => self.broker.stream(&resource.resource_name, false)?.policy(),
+            TOPIC => self.broker.stream(&resource.resource_name, Intent::Describe)?.policy(),
             BROKER => return Ok(Vec::new()),
             _ => return Err(Refusal(Code::InvalidRequest, "only topics have configs".into())),
         };
@@ -161,7 +161,7 @@ impl Call {
                 "only a topic's configs can be changed, by setting or deleting them".into(),
             ));
         }
-        let stream = self.broker.stream(&resource.resource_name, false)?;
+        let stream = self.broker.stream(&resource.resource_name, Intent::Describe)?;
         let configs = resource.configs.iter().map(|it| {
             (it.name.as_str(), it.value.as_deref().filter(|_| it.config_operation == SET))
         });

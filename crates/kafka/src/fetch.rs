@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_log::{Extent, Millis, Offset, Read, Stream};
+use freshet_log::{Extent, Intent, Millis, Offset, Read, Stream};
 use futures::FutureExt;
 use futures::future::select_all;
 use kafka_protocol::ResponseError as Code;
@@ -37,15 +37,17 @@ pub async fn fetch(call: Call, asked: FetchRequest) -> Result<FetchResponse> {
     if asked.session_id != 0 && asked.session_epoch > 0 {
         return Ok(FetchResponse::default().with_error_code(Code::FetchSessionIdNotFound.code()));
     }
-    let streams: Vec<Found> =
-        asked.topics.iter().map(|it| call.broker.stream(&it.topic, false)).collect();
-    let mut changes = Vec::from_iter(streams.iter().flatten().map(|it| it.changes()));
+    // They are found anew after each wait, since the right to read one may have ended.
+    let streams = || -> Vec<Found> {
+        asked.topics.iter().map(|it| call.broker.stream(&it.topic, Intent::Read)).collect()
+    };
+    let mut changes = Vec::from_iter(streams().iter().flatten().map(|it| it.changes()));
     let deadline = Instant::now() + millis(asked.max_wait_ms).min(MAX_WAIT);
     loop {
         let (mut response, mut bytes, mut is_urgent) =
             (FetchResponse::default(), 0, changes.is_empty());
         let mut limit = size(asked.max_bytes);
-        for (topic, stream) in asked.topics.iter().zip(&streams) {
+        for (topic, stream) in asked.topics.iter().zip(&streams()) {
             let mut own = FetchableTopicResponse::default().with_topic(topic.topic.clone());
             for it in &topic.partitions {
                 tokio::task::consume_budget().await;
@@ -129,7 +131,7 @@ pub async fn list_offsets(call: Call, asked: ListOffsetsRequest) -> Result<ListO
     let mut response = ListOffsetsResponse::default();
     for topic in asked.topics {
         let (stream, mut own) = (
-            call.broker.stream(&topic.name, false),
+            call.broker.stream(&topic.name, Intent::Read),
             ListOffsetsTopicResponse::default().with_name(topic.name),
         );
         for it in topic.partitions {

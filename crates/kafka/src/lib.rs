@@ -23,7 +23,7 @@ use async_trait::async_trait;
 use freshet_core::options::Options;
 use freshet_core::time::Clock;
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_log::Stream;
+use freshet_log::{Intent, Stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
@@ -39,8 +39,7 @@ const NO_TRANSACTIONS: &str = "transactions are not supported: leave out `transa
 pub trait Broker: Send + Sync {
     fn cluster_id(&self) -> Result<Uuid>;
 
-    /// To read, and to move its cursors; or else to change its records.
-    fn stream(&self, name: &str, writes: bool) -> Result<Arc<dyn Stream>>;
+    fn stream(&self, name: &str, intent: Intent) -> Result<Arc<dyn Stream>>;
 
     fn streams(&self) -> Result<Vec<Arc<dyn Stream>>>;
 
@@ -123,7 +122,7 @@ impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let code = match (error.cause(), error.kind()) {
             (Some(Cause::Missing), _) => ResponseError::UnknownTopicOrPartition,
-            (Some(Cause::Denied), _) => ResponseError::TopicAuthorizationFailed,
+            (Some(Cause::Denied | Cause::Unknown), _) => ResponseError::TopicAuthorizationFailed,
             (Some(Cause::Conflict), _) => ResponseError::PolicyViolation,
             (Some(Cause::Overloaded), _) => ResponseError::RequestTimedOut,
             // Clients try again after this one.

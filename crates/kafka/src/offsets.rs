@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use freshet_core::Result;
-use freshet_log::{Cursor, Mark};
+use freshet_log::{Cursor, Intent, Mark};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
@@ -55,7 +55,7 @@ impl Call {
     ) -> OffsetCommitResponseTopic {
         let stream = allowed
             .map_err(|it| Refusal(it, String::new()))
-            .and_then(|()| self.broker.stream(&topic.name, false).map_err(of_coordinator));
+            .and_then(|()| self.broker.stream(&topic.name, Intent::Read).map_err(of_coordinator));
         let mark = |it: &OffsetCommitRequestPartition| {
             let (partition, note) = (
                 it.partition_index.cast_unsigned(),
@@ -116,7 +116,8 @@ pub async fn fetch(call: Call, asked: OffsetFetchRequest) -> Result<OffsetFetchR
     let topic = |name: TopicName, partitions: Option<Vec<i32>>| {
         // A topic that is missing has no offsets. Any other trouble must not look like that.
         let cursor =
-            match call.broker.stream(&name, false).and_then(|it| it.cursor(&asked.group_id)) {
+            match call.broker.stream(&name, Intent::Read).and_then(|it| it.cursor(&asked.group_id))
+            {
                 Err(error) if error.cause() != Some(freshet_core::Cause::Missing) => {
                     return Err(error);
                 }

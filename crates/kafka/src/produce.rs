@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use freshet_core::{Error, Result};
-use freshet_log::{Append, Appended, Batch, Flaw, Offset};
+use freshet_log::{Append, Appended, Batch, Flaw, Intent, Offset};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kafka_protocol::ResponseError as Code;
@@ -131,7 +131,8 @@ impl Call {
         bytes: Bytes,
         deadline: tokio::time::Instant,
     ) -> Result<Stored, Refusal> {
-        let (stream, partition) = (self.broker.stream(topic, true)?, partition.cast_unsigned());
+        let (stream, partition) =
+            (self.broker.stream(topic, Intent::Append)?, partition.cast_unsigned());
         let start = stream.extent(partition)?.start;
         let batch = match bytes.len() <= SMALL_BYTES && !Batch::is_compressed(&bytes) {
             true => Batch::parse(bytes)?,

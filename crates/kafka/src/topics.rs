@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use freshet_core::options::Options;
 use freshet_core::{Cause, Result};
-use freshet_log::{Stream, check_name};
+use freshet_log::{Intent, Stream, check_name};
 use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -91,7 +91,7 @@ impl Call {
             return found.ok_or(Refusal(Code::UnknownTopicId, String::new()));
         };
         check(name)?;
-        match self.broker.stream(name, false) {
+        match self.broker.stream(name, Intent::Describe) {
             Err(error)
                 if error.cause() == Some(Cause::Missing)
                     && may_create
@@ -99,7 +99,10 @@ impl Call {
             {
                 // Another client may be the first.
                 let created = self.broker.change(name, Change::Create(Options::new()), false).await;
-                Ok(self.broker.stream(name, false).map_err(|it| created.err().unwrap_or(it))?)
+                Ok(self
+                    .broker
+                    .stream(name, Intent::Describe)
+                    .map_err(|it| created.err().unwrap_or(it))?)
             }
             found => Ok(found?),
         }
@@ -108,7 +111,7 @@ impl Call {
     async fn create(&self, topic: &CreatableTopic, only_check: bool) -> Result<(), Refusal> {
         let (name, placed) = (&topic.name, &topic.assignments);
         check(name)?;
-        if self.broker.stream(name, false).is_ok() {
+        if self.broker.stream(name, Intent::Describe).is_ok() {
             return Err(Refusal(Code::TopicAlreadyExists, format!("the stream {} exists", **name)));
         } else if ![-1, 1].contains(&topic.replication_factor) {
             return Err(Refusal(Code::InvalidReplicationFactor, ONE_NODE.into()));
@@ -134,8 +137,10 @@ impl Call {
         if topic.assignments.iter().flatten().any(|it| it.broker_ids != [NODE]) {
             return Err(Refusal(Code::InvalidReplicaAssignment, ONE_NODE.into()));
         }
-        let options =
-            partitions(topic.count, self.broker.stream(&topic.name, false)?.partitions()?)?;
+        let options = partitions(
+            topic.count,
+            self.broker.stream(&topic.name, Intent::Describe)?.partitions()?,
+        )?;
         Ok(self.broker.change(&topic.name, Change::Alter(options), only_check).await?)
     }
 }
@@ -173,7 +178,7 @@ pub async fn create(call: Call, asked: CreateTopicsRequest) -> Result<CreateTopi
         let mut own = CreatableTopicResult::default()
             .with_error_code(code(&outcome))
             .with_error_message(message(&outcome));
-        if let (Ok(()), Ok(stream)) = (outcome, call.broker.stream(&topic.name, false)) {
+        if let (Ok(()), Ok(stream)) = (outcome, call.broker.stream(&topic.name, Intent::Describe)) {
             own = own
                 .with_topic_id(stream.id())
                 .with_num_partitions(stream.partitions().map_or(-1, |it| it as i32))
@@ -189,7 +194,7 @@ pub async fn delete(call: Call, asked: DeleteTopicsRequest) -> Result<DeleteTopi
     for name in asked.topic_names {
         let removed = async {
             call.broker
-                .change(call.broker.stream(&name, false)?.name(), Change::Remove, false)
+                .change(call.broker.stream(&name, Intent::Describe)?.name(), Change::Remove, false)
                 .await
         };
         let outcome = removed.await.map_err(Refusal::from);
@@ -225,8 +230,10 @@ pub async fn delete_records(
         let mut own = DeleteRecordsTopicResult::default().with_name(topic.name.clone());
         for it in topic.partitions {
             let trimmed = async {
-                let (stream, partition) =
-                    (call.broker.stream(&topic.name, true)?, it.partition_index.cast_unsigned());
+                let (stream, partition) = (
+                    call.broker.stream(&topic.name, Intent::Trim)?,
+                    it.partition_index.cast_unsigned(),
+                );
                 let before =
                     if it.offset == -1 { stream.extent(partition)?.end } else { it.offset };
                 stream.trim(partition, before).await.map_err(|it| {

@@ -48,6 +48,10 @@ impl TableName {
         format!("{}.\"{}\"", self.namespace, self.name.replace('"', "\"\""))
     }
 
+    pub fn audit() -> Self {
+        Self::new("freshet", "audit")
+    }
+
     pub fn rejects() -> Self {
         Self::new("freshet", "rejects")
     }

@@ -140,3 +140,14 @@ impl dyn Stream {
         Ok(None)
     }
 }
+
+/// What a client wants a stream for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    /// To know its partitions and its policy.
+    Describe,
+    /// Also to move its cursors.
+    Read,
+    Append,
+    Trim,
+}

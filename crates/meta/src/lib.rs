@@ -4,6 +4,7 @@
 //! This crate parses none of it, and holds nothing that exactly-once depends on: that is all in the
 //! checkpoints.
 
+mod access;
 mod database;
 mod migrations;
 mod records;
@@ -20,6 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use crate::access::{AccessRecord, AuditEntry};
 use crate::database::Database;
 pub use crate::database::{Claim, copy_sqlite};
 pub use crate::records::*;
@@ -69,7 +71,12 @@ impl Meta {
 
     /// Adds it, or replaces the one that has its key.
     pub async fn put<T: Record>(&self, record: &T) -> Result<()> {
-        self.put_if(record, "TRUE").await
+        self.put_all(std::slice::from_ref(record)).await
+    }
+
+    /// The same for several, all or none.
+    pub async fn put_all<T: Record>(&self, records: &[T]) -> Result<()> {
+        self.put_if(records, "TRUE").await
     }
 
     /// Deletes those whose keys begin with these values.
@@ -79,7 +86,11 @@ impl Meta {
 
     /// Records a run, unless one that started later has been recorded.
     pub async fn record(&self, run: &PipelineRecord) -> Result<()> {
-        self.put_if(run, "excluded.ended_at IS NULL OR excluded.run = pipelines.run").await
+        self.put_if(
+            std::slice::from_ref(run),
+            "excluded.ended_at IS NULL OR excluded.run = pipelines.run",
+        )
+        .await
     }
 
     /// Deletes all that is known of a pipeline. What names it goes last.
@@ -93,20 +104,23 @@ impl Meta {
         self.delete::<Version>(key).await
     }
 
-    async fn put_if<T: Record>(&self, record: &T, replaces: &str) -> Result<()> {
-        let Ok(Value::Object(fields)) = serde_json::to_value(record) else {
-            return Err(Error::internal("a record is no struct"));
+    async fn put_if<T: Record>(&self, records: &[T], replaces: &str) -> Result<()> {
+        let fields = |record| match serde_json::to_value(record) {
+            Ok(Value::Object(fields)) => Ok(fields),
+            _ => Err(Error::internal("a record is no struct")),
         };
-        let names = || fields.keys().map(|it| format!("\"{it}\""));
+        let all: Vec<_> = records.iter().map(fields).try_collect()?;
+        let Some(first) = all.first() else { return Ok(()) };
+        let names = || first.keys().map(|it| format!("\"{it}\""));
         let sql = format!(
-            "INSERT INTO {} ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {} WHERE {replaces}",
+            "INSERT INTO {} ({}) VALUES {} ON CONFLICT ({}) DO UPDATE SET {} WHERE {replaces}",
             T::TABLE,
             names().join(", "),
-            fields.iter().map(|_| "?").join(", "),
+            all.iter().map(|it| format!("({})", it.iter().map(|_| "?").join(", "))).join(", "),
             T::KEY.join(", "),
             names().map(|it| format!("{it} = excluded.{it}")).join(", "),
         );
-        self.0.write(&sql, &fields.into_values().collect_vec()).await
+        self.0.write(&sql, &all.into_iter().flat_map(|it| it.into_values()).collect_vec()).await
     }
 }
 

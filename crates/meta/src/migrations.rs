@@ -110,4 +110,20 @@ pub const MIGRATIONS: &[&str] = &[
         files_deleted BIGINT NOT NULL,
         PRIMARY KEY (table_name, started_at, action)
     );",
+    "
+    ALTER TABLE versions ADD COLUMN owner TEXT;
+    CREATE TABLE access (kind TEXT NOT NULL, name TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, name));
+    CREATE TABLE audit (
+        sequence BIGINT PRIMARY KEY,
+        at BIGINT NOT NULL,
+        user_name TEXT NOT NULL,
+        door TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        detail TEXT NOT NULL,
+        rights TEXT NOT NULL,
+        outcome TEXT NOT NULL,
+        error TEXT,
+        previous TEXT NOT NULL,
+        hash TEXT NOT NULL
+    );",
 ];

@@ -118,6 +118,8 @@ pub struct Version {
     pub uses: Uses,
     pub deployed_at: Micros,
     pub deployed_by: String,
+    /// The user that it runs as. One that was deployed while there were no users has none.
+    pub owner: Option<String>,
 }
 
 impl Record for Version {

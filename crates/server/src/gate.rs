@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
 use freshet_config::{AuthMode, Config};
-use freshet_control::Principal;
+use freshet_control::{Freshet, Principal};
 use freshet_core::{Cause, Error, Result};
 use subtle::ConstantTimeEq;
 
@@ -54,6 +54,11 @@ impl Gate {
             return together("api-key", "static-api-key");
         } else if authority.is_some() && mode != AuthMode::Mtls {
             return together("ca-cert-file", "mtls");
+        } else if door == Door::Admin && mode == AuthMode::Iam {
+            return Err(Error::invalid(
+                "`admin.auth-mode` can't be `iam`, since the admin port waits for nothing",
+            )
+            .with_help("use `static-api-key` or `mtls`"));
         }
         let named = advertised.map(|it| {
             host_of(it).ok_or_else(|| {
@@ -96,7 +101,7 @@ impl Gate {
                     "set `{section}.auth-mode`, or else `{section}.allow-unauthenticated = true`"
                 )));
             }
-            AuthMode::StaticApiKey if tls.is_none() => {
+            AuthMode::StaticApiKey | AuthMode::Iam if tls.is_none() => {
                 tracing::warn!("`{listener}` has no TLS, so its key travels as plain text")
             }
             _ => {}
@@ -105,7 +110,37 @@ impl Gate {
     }
 
     pub fn wants_key(&self) -> bool {
-        self.mode == AuthMode::StaticApiKey
+        matches!(self.mode, AuthMode::StaticApiKey | AuthMode::Iam)
+    }
+
+    /// For a protocol that has a user and a password. To check one blocks for a moment.
+    pub fn sign_in(
+        &self,
+        (freshet, door): (&Freshet, &str),
+        login: Option<(&str, Option<&str>)>,
+        certified: Option<&str>,
+    ) -> Result<Principal> {
+        match login {
+            Some((user, Some(secret))) if self.mode == AuthMode::Iam => {
+                tokio::task::block_in_place(|| freshet.by_password(user, secret, door))
+            }
+            _ => self.admit(login.and_then(|it| it.1), certified, login.map(|it| it.0)),
+        }
+    }
+
+    /// For one that has a bearer token.
+    pub fn admit_token(
+        &self,
+        (freshet, door): (&Freshet, &str),
+        headers: &HeaderMap,
+        certified: Option<&str>,
+    ) -> Result<Principal> {
+        match bearer(headers) {
+ _ if self.mode != AuthMode::Iam => self.admit_bearer(headers, certified),
+ Some(token) => freshet.by_token(token, door),
+ None => Err(Error::failed("this needs a token").because(Cause::Unknown).with_help(
+ "`POST /api/v1/auth/login` gives one; send it as `Authorization: Bearer TOKEN`, or with `--token`")),
+ }
     }
 
     /// A `claimed` name counts only where nothing is proved anyway.
@@ -120,6 +155,7 @@ impl Gate {
         let name = match self.mode {
             AuthMode::None => certified.or(claimed).or(Some("anonymous")),
             AuthMode::Mtls => certified,
+            AuthMode::Iam => None,
             AuthMode::StaticApiKey => {
                 self.key.as_ref().is_some_and(is_key).then(|| certified.unwrap_or("api-key"))
             }
@@ -132,11 +168,7 @@ impl Gate {
     }
 
     pub fn admit_bearer(&self, headers: &HeaderMap, certified: Option<&str>) -> Result<Principal> {
-        let credentials =
-            headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok()?.split_once(' '));
-        let token =
-            credentials.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim());
-        self.admit(token, certified, None)
+        self.admit(bearer(headers), certified, None)
             .map_err(|it| it.with_help("send it as `Authorization: Bearer KEY`, or with `--token`"))
     }
 
@@ -177,6 +209,11 @@ impl Gate {
             _ => denied("a web page of another origin may not call this server", "allowed-origins"),
         }
     }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 fn host_of(address: &str) -> Option<String> {

@@ -7,7 +7,7 @@ use axum::http::uri::Authority;
 use freshet_control::{Freshet, Principal, Session};
 use freshet_core::{ErrorKind, Result};
 use freshet_kafka::{Broker, Change, Client, Kafka};
-use freshet_log::Stream;
+use freshet_log::{Intent, Stream};
 use freshet_sql::Planner;
 use uuid::Uuid;
 
@@ -48,8 +48,11 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
                 None => (Box::new(socket) as Box<dyn listener::Stream>, None),
             };
             let admit = Box::new(move |login: Option<(&str, &str)>| {
-                let principal =
-                    gate.admit(login.map(|it| it.1), certified.as_deref(), login.map(|it| it.0))?;
+                let principal = gate.sign_in(
+                    (&freshet, DOOR),
+                    login.map(|it| (it.0, Some(it.1))),
+                    certified.as_deref(),
+                )?;
                 let session = Session::new(freshet.clone(), principal.clone(), DOOR);
                 Ok(Arc::new(Topics { freshet: freshet.clone(), principal, session }) as _)
             });
@@ -79,8 +82,8 @@ impl Broker for Topics {
         self.freshet.streams_id()
     }
 
-    fn stream(&self, name: &str, writes: bool) -> Result<Arc<dyn Stream>> {
-        self.session.stream_quickly(name, writes).map(|it| it.stream)
+    fn stream(&self, name: &str, intent: Intent) -> Result<Arc<dyn Stream>> {
+        self.session.stream_quickly(name, intent).map(|it| it.stream)
     }
 
     fn streams(&self) -> Result<Vec<Arc<dyn Stream>>> {

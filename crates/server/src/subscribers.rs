@@ -1,5 +1,6 @@
 //! What the doors to a view's changes share.
 
+use freshet_control::Session;
 use freshet_core::{Cause, Error, Result};
 use freshet_live::{Event, Layout, Subscription};
 use freshet_sql::Planner;
@@ -20,11 +21,27 @@ pub fn describe(layout: &Layout) -> Value {
     json!({"columns": Vec::from_iter(columns), "key": layout.key.as_ref().map(|it| Vec::from_iter(layout.names(it)))})
 }
 
+/// Gives the error once a session may no longer read a stream or a view.
+pub fn revocation(
+    session: &Session,
+    name: &str,
+) -> Result<impl Future<Output = Error> + Send + use<>> {
+    let (sender, mut errors) = mpsc::channel(1);
+    let watch = session.watch_reading(name, move |it| _ = sender.try_send(it))?;
+    Ok(async move {
+        let _watch = watch;
+        match errors.recv().await {
+            Some(error) => error,
+            None => std::future::pending().await,
+        }
+    })
+}
+
 /// A subscription's events, and last the error that ends it, if one does.
 ///
 /// A task of its own makes them, since nothing polls a stream whose client reads nothing. Such a client is hung up on.
 pub fn events<T: Send + 'static>(
-    subscription: Subscription,
+    (subscription, revoked): (Subscription, impl Future<Output = Error> + Send + 'static),
     encode: impl FnMut(Event) -> Result<T> + Send + 'static,
     (closing, hang_up): (CancellationToken, Option<HangUp>),
 ) -> impl Stream<Item = Result<T>> + Send {
@@ -32,11 +49,10 @@ pub fn events<T: Send + 'static>(
     tokio::spawn(async move {
         let closed =
             || Err(Error::unavailable("the server is shutting down").because(Cause::Paused));
-        let Err(error) = closing
-            .run_until_cancelled(subscription.pump(encode, &sender))
-            .await
-            .unwrap_or_else(closed)
-        else {
+        let pump = async {
+            tokio::select! { biased; error = revoked => Err(error), ended = subscription.pump(encode, &sender) => ended }
+        };
+        let Err(error) = closing.run_until_cancelled(pump).await.unwrap_or_else(closed) else {
             return;
         };
         if error.cause() == Some(Cause::TimedOut) {

@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::time::Duration;
 
 use backon::BlockingRetryable;
+use freshet_control::Intent;
 use freshet_control::{Opened, Produce, Produced, Reply};
 use freshet_core::retry::backoff;
 use freshet_core::{Error, ErrorKind, Result};
@@ -41,9 +42,12 @@ struct Description {
 impl<'a> Stream<'a> {
     fn open(target: &'a Target, name: &'a str, writes: bool) -> Result<Self> {
         match target {
-            Target::Here(session) => {
-                session.open_streams().and_then(|()| session.stream(name, writes)).map(Self::Here)
-            }
+            Target::Here(session) => session
+                .open_streams()
+                .and_then(|()| {
+                    session.stream(name, if writes { Intent::Append } else { Intent::Read })
+                })
+                .map(Self::Here),
             Target::Server(remote) => {
                 freshet_log::check_name(name).map(|()| Self::Server(remote, name))
             }

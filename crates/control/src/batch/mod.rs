@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use freshet_access::{Actor, denied};
 use freshet_config::{Config, OnError};
 use freshet_core::sink::{Changes, Commit, Prepared, Sink, Stamp, WriteRequest};
 use freshet_core::{Cause, Error, Result};
@@ -27,7 +28,7 @@ use crate::rows::Row;
 use crate::scope::Scope;
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
-use crate::{Freshet, Reply, Script, Shape, command, inspect, usage};
+use crate::{Freshet, Reply, Script, Shape, access, command, inspect, usage};
 
 /// What a script is run with.
 pub(crate) struct Call<'a> {
@@ -35,6 +36,7 @@ pub(crate) struct Call<'a> {
     pub parameters: &'a [Parameter],
     pub cancel: CancellationToken,
     pub user: &'a str,
+    pub actor: &'a Actor,
 }
 
 pub(crate) struct Batch<'a> {
@@ -70,24 +72,30 @@ pub(crate) fn run<'a>(
         clock: freshet.clock.clone(),
         seen: Some(Arc::default()),
     };
-    let mut scope = Scope::load(freshet, freshet.around.clone(), script.file.is_none())?;
+    let mut scope =
+        Scope::load(freshet, freshet.around.clone(), script.file.is_none(), call.actor)?;
     scope.stores_streams = true;
     // A record is bad if any column that the whole pipeline would read is, so that both modes keep
     // the same rows. A script that is no pipeline has nothing to agree with.
-    let as_pipeline = script
-        .file
-        .as_ref()
-        .and_then(|_| Pipeline::bind(freshet, config, script, freshet.around.clone()).ok());
+    let as_pipeline = script.file.as_ref().and_then(|_| {
+        Pipeline::bind(freshet, config, script, freshet.around.clone(), call.actor).ok()
+    });
     let checked = as_pipeline.map(|it| it.plan.columns_read()).unwrap_or_default();
     let mut batch =
         Batch { freshet, scope, config, call, policy, writes, totals: Totals::default(), checked };
     let result = statements.iter().enumerate().try_for_each(|(nth, located)| {
         reply.begin(nth + 1 == statements.len());
-        let before = batch.totals.written;
-        batch.execute_in_time(located, reply)?;
-        reply.done(&located.verb(), batch.totals.written - before);
+        let before = batch.totals;
+        let done = batch.execute_in_time(located, reply);
+        if batch.scope.has_hidden() {
+            // The other counts take in hidden rows.
+            batch.totals = Totals { written: batch.totals.written, ..before };
+        }
+        done?;
+        reply.done(&located.verb(), batch.totals.written - before.written);
         Ok(())
     });
+
     if batch.totals.rejected > 0 || (writes && result.is_ok()) {
         reply.summary(batch.totals, None);
     }
@@ -98,7 +106,7 @@ pub(crate) fn run<'a>(
 pub(crate) fn describe(
     freshet: &Arc<Freshet>,
     config: &Config,
-    script: &Script,
+    (script, actor): (&Script, &Actor),
     known: &[Option<DataType>],
 ) -> Result<Shape> {
     let statements = parse::script(&script.text)?;
@@ -111,7 +119,8 @@ pub(crate) fn describe(
         }
     };
     let (planner, mut scope) =
-        (&freshet.planner, Scope::load(freshet, freshet.around.clone(), false)?);
+        (&freshet.planner, Scope::load(freshet, freshet.around.clone(), false, actor)?);
+    scope.authorize(&located.statement)?;
     if let Statement::Modify(modify) = &located.statement {
         scope.modify(&modify.table)?;
     }
@@ -126,7 +135,8 @@ pub(crate) fn describe(
         }
         Statement::Explain { .. } => Some(PlanLine::schema()),
         Statement::Upkeep(it) => Some(upkeep::columns(it)),
-        Statement::Command(command) => command::columns(freshet, config, command)?,
+        Statement::Command(command) => command::columns(&scope, config, command)?,
+        Statement::Access(it) => access::columns(&scope, it)?,
         other => inspect::answer(&scope, other)?.map(|it| it.schema()),
     };
     Ok(Shape { parameters, columns })
@@ -165,6 +175,7 @@ impl Batch<'_> {
         if located.parameters > 0 && located.statement.query().is_none() {
             return Err(Error::invalid("only a query takes parameters").at(located.span));
         }
+        self.call.actor.check_still()?;
         self.scope.forget_sources();
         self.scope.parameters = self.call.parameters[..located.parameters].to_vec();
         let (limit, cancel, started) =
@@ -193,6 +204,7 @@ impl Batch<'_> {
 
     fn execute(&mut self, located: &Located, reply: &mut dyn Reply) -> Result<()> {
         let planner = &self.scope.freshet.planner;
+        self.scope.authorize(&located.statement)?;
         match &located.statement {
             Statement::CreateTable(table) if let Some(query) = &table.query => {
                 self.create_as(table, query)
@@ -236,6 +248,9 @@ impl Batch<'_> {
             Statement::Explain { analyze, query } => {
                 let plan = LogicalPlanBuilder::new(planner.query(query, &self.scope)?)
                     .explain(false, *analyze);
+                if self.scope.has_hidden() {
+                    return Err(denied("a plan could show what a policy or a mask hides"));
+                }
                 let plan = plan.and_then(LogicalPlanBuilder::build).map_err(planning)?;
                 self.answer(plan, |answer| reply.text(&inspect::plan_text(answer)?))
             }
@@ -246,6 +261,7 @@ impl Batch<'_> {
             }
             Statement::Drop { kind, name, if_exists } => self.scope.drop(*kind, name, *if_exists),
             Statement::Command(command) => self.command(command, reply),
+            Statement::Access(access) => self.access(access, reply),
             other => {
                 inspect::answer(&self.scope, other)?.map_or(Ok(()), |it| inspect::send(it, reply))
             }
@@ -260,13 +276,14 @@ impl Batch<'_> {
     ) -> Result<T> {
         let policy = RejectPolicy { on_error: OnError::Skip, ..self.policy.clone() };
         let quarantine = Quarantine::new(policy, None, self.freshet.around.runtime.clone());
-        take(freshet_query::execute(
+        let answer = freshet_query::execute(
             &self.freshet.planner,
             plan,
             &self.checked,
             &self.resources(),
             &quarantine,
-        )?)
+        );
+        answer.and_then(take).map_err(|it| self.scope.discreet(it))
     }
 
     fn resources(&self) -> Resources {
@@ -343,13 +360,13 @@ impl Batch<'_> {
         let rejects = freshet.lake.rejects_sink();
         let quarantine =
             Quarantine::new(self.policy.clone(), Some(rejects.clone()), resources.runtime.clone());
-        let taken = take(freshet_query::execute(
-            &freshet.planner,
-            plan,
-            &self.checked,
-            &resources,
-            &quarantine,
-        )?)?;
+        if self.scope.has_hidden() {
+            // What is wrong with the SQL itself may still be told.
+            freshet.planner.columns(&plan)?;
+        }
+        let answer =
+            freshet_query::execute(&freshet.planner, plan, &self.checked, &resources, &quarantine);
+        let taken = answer.and_then(take).map_err(|it| self.scope.discreet(it))?;
         let (counts, work) = quarantine.finish()?;
         self.commit(rejects.as_ref(), work.into_iter().collect(), false)?;
         self.totals.read += counts.read;

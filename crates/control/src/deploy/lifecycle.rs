@@ -157,7 +157,9 @@ pub(crate) fn act(
                 .set_state(State::Stopped)
                 .and_then(|()| held.at_rest(|| held.set_state(State::Stopped))),
             P::Rescale(workers) => held.rescale(Some(*workers)),
-            P::Reset(how) => reset(held, &deployment, how, batch.call.user, reply),
+            P::Reset(how) => {
+                reset(held, &deployment, how, (batch.call.user, batch.call.actor), reply)
+            }
             P::Savepoint(name) => versions::save(held, name),
             P::DropSavepoint(name) => versions::drop_savepoint(held, name),
             P::Rollback(to) => versions::roll_back(held, deployment, to, reply),
@@ -165,9 +167,13 @@ pub(crate) fn act(
                 let mended = pipeline::mended(batch, query.as_ref())?;
                 held.at_rest(|| {
                     let deployment = held.settled()?;
-                    freshet
-                        .bind_version(&deployment, deployment.version, Start::Resume)?
-                        .replay(name, mended, batch, reply)?;
+                    let pipeline =
+                        freshet.bind_version(&deployment, deployment.version, Start::Resume)?;
+                    // Records of one's own reach all that the pipeline writes.
+                    let mut rights =
+                        pipeline.actor().used().into_iter().filter(|_| query.is_some());
+                    rights.try_for_each(|it| batch.call.actor.check(it.privilege, &it.on))?;
+                    pipeline.replay(name, mended, batch, reply)?;
                     held.switch(deployment)
                 })
             }

@@ -13,6 +13,7 @@ mod view;
 
 use std::sync::Arc;
 
+use freshet_access::{Actor, Kind};
 use freshet_config::Config;
 use freshet_core::connector::Surroundings;
 use freshet_core::{Cause, Error, Result};
@@ -70,10 +71,11 @@ impl Freshet {
         script: &Script,
         parallelism: Option<u64>,
         start: Start,
-        around: &Surroundings,
+        (around, actor): (&Surroundings, &Actor),
     ) -> Result<Pipeline<'_>> {
         let config = self.config_with(parallelism)?;
-        Ok(Pipeline::bind(self, &config, script, around.clone())?.pinned(name, start, &config))
+        Ok(Pipeline::bind(self, &config, script, around.clone(), actor)?
+            .pinned(name, start, &config))
     }
 
     fn bind_version(
@@ -83,8 +85,11 @@ impl Freshet {
         start: Start,
     ) -> Result<Pipeline<'_>> {
         let Deployment { name, parallelism, .. } = deployment;
-        let bound =
-            self.bind(name, &self.version(name, number)?.into(), *parallelism, start, &self.around);
+        let version = self.version(name, number)?;
+        let owner = self.owner(version.owner.as_deref());
+        let bound = owner.and_then(|it| {
+            self.bind(name, &version.into(), *parallelism, start, (&self.around, &it))
+        });
         bound.map_err(|it| it.without_span().context(format!("version {number} of {name}")))
     }
 
@@ -130,7 +135,7 @@ impl<'a> Planned<'a> {
         freshet: &'a Freshet,
         deploy: &Deploy,
         assumes: &[Definition],
-        around: &Surroundings,
+        (around, actor): (&Surroundings, &Actor),
     ) -> Result<Self> {
         let Deploy { name, script, .. } = deploy;
         check_name("pipeline", name)?;
@@ -141,8 +146,18 @@ impl<'a> Planned<'a> {
         let start = deploy.reset.as_ref().map_or(Ok(Start::Resume), |it| freshet.start_of(it))?;
         let own =
             Script { text: script.text.clone(), assumes: assumes.into(), ..Script::default() };
-        let pipeline =
-            freshet.bind(name, &own, parallelism, start, around).map_err(|it| script.locate(it))?;
+        let pipeline = freshet
+            .bind(name, &own, parallelism, start, (around, actor))
+            .map_err(|it| script.locate(it))?;
+        let object = if pipeline.view.is_some() {
+            crate::scope::declared_object(name)
+        } else {
+            Kind::Pipeline.named(name)
+        };
+        actor.check(
+            crate::access::to_put(old.is_some() && deploy.if_exists != IfExists::Refuse),
+            &object,
+        )?;
         let uses = pipeline.uses();
         view::check(freshet, name, &pipeline, (old.as_ref(), &uses, assumes))?;
         let is_same = |old: &Version| {
@@ -223,6 +238,7 @@ impl<'a> Planned<'a> {
                 uses: self.uses.clone(),
                 deployed_at: freshet.clock.now(),
                 deployed_by: user.into(),
+                owner: self.pipeline.actor().user().map(String::from),
             })?;
             tracing::info!(pipeline = name, "version {number} was deployed by {user}");
             freshet.announce(
@@ -271,7 +287,7 @@ fn misfit(name: &str, error: Error) -> Error {
 pub(crate) fn deploy(
     freshet: &Arc<Freshet>,
     deploy: &Deploy,
-    user: &str,
+    (user, actor): (&str, &Actor),
     reply: &mut dyn Reply,
 ) -> Result<()> {
     hold(freshet, &deploy.name, |held| {
@@ -279,7 +295,7 @@ pub(crate) fn deploy(
         {
             return Ok(());
         }
-        let planned = Planned::new(freshet, deploy, &[], &freshet.around)?;
+        let planned = Planned::new(freshet, deploy, &[], (&freshet.around, actor))?;
         if deploy.if_exists == IfExists::Refuse
             && !matches!(planned.effect, Effect::Creates | Effect::Nothing)
         {
@@ -301,7 +317,7 @@ fn reset(
     held: &Held,
     deployment: &Deployment,
     how: &Reset,
-    user: &str,
+    (user, actor): (&str, &Actor),
     reply: &mut dyn Reply,
 ) -> Result<()> {
     let (freshet, name) = (held.freshet, held.name);
@@ -313,7 +329,7 @@ fn reset(
         reset: Some(how.clone()),
         script: Body::new(&sql),
     };
-    let planned = Planned::new(freshet, &deploy, &pinned(uses.relations), &freshet.around);
+    let planned = Planned::new(freshet, &deploy, &pinned(uses.relations), (&freshet.around, actor));
     let planned = Planned { effect: Effect::Resets, ..planned.map_err(Error::without_span)? };
     planned.check(freshet)?;
     planned.carry_out(held, user, reply)

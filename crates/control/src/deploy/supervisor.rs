@@ -7,7 +7,7 @@ use std::time::Instant;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use freshet_config::PipelineSettings;
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_engine::{Ending, Monitor};
 use freshet_meta::{Deployment, Start, State};
 use freshet_state::Totals;
@@ -108,7 +108,10 @@ fn keep_running(freshet: &Freshet, name: &str, live: &Live) -> (State, Option<Er
             tracing::warn!(%error, "stopped without a last checkpoint");
             return (State::Stopped, None);
         }
-        let Some(delay) = restarts.after(&error, began.elapsed(), &settings) else {
+        // No restart gives its owner a right back.
+        let is_denied = freshet.has_users() && error.cause() == Some(Cause::Denied);
+        let Some(delay) = restarts.after(&error, began.elapsed(), &settings).filter(|_| !is_denied)
+        else {
             tracing::error!(%error, help = error.help(), "failed");
             return (State::Failed, Some(error));
         };
@@ -136,7 +139,8 @@ fn attempt(
     let (script, monitor) = (&Script::default(), live.monitor.clone());
     let run =
         Run { script, name: name.into(), start: Start::Resume, until_caught_up: false, monitor };
-    let mut outcome = Outcome(State::Stopped);
+    let (mut outcome, monitor) = (Outcome(State::Stopped), live.monitor.clone());
+    let _watch = pipeline.actor().watch(move |error| monitor.fail(error.context("its owner")));
     pipeline.run(&run, &mut outcome).map(|()| outcome.0)
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use freshet_access::Actor;
 use freshet_core::{Cause, Error, Result};
 use freshet_meta::{Definition, Deployment, Uses, Version};
 use freshet_sql::command::{Deploy, Reset};
@@ -19,14 +20,14 @@ use crate::{Freshet, Reply, usage};
 pub(crate) fn deploy_view(
     freshet: &Arc<Freshet>,
     deploy: &Deploy,
-    user: &str,
+    (user, actor): (&str, &Actor),
     reply: &mut dyn Reply,
 ) -> Result<()> {
     hold(freshet, &deploy.name, |held| {
         if deploy.if_exists == IfExists::Keep && freshet.stored_view(&deploy.name)?.is_some() {
             return Ok(());
         }
-        let mut planned = Planned::new(freshet, deploy, &[], &freshet.around)?;
+        let mut planned = Planned::new(freshet, deploy, &[], (&freshet.around, actor))?;
         if deploy.if_exists == IfExists::Refuse
             && !matches!(planned.effect, Effect::Creates | Effect::Nothing)
         {
@@ -47,7 +48,7 @@ pub(crate) fn deploy_view(
                     freshet,
                     &Deploy { reset: Some(Reset::default()), ..deploy.clone() },
                     &[],
-                    &freshet.around,
+                    (&freshet.around, actor),
                 )?;
                 planned.check(freshet)?;
                 reply.notice(&format!("{} is computed anew from its sources; until then it shows its old rows, as stale", deploy.name));

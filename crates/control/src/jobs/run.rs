@@ -55,7 +55,11 @@ fn run(freshet: &Arc<Freshet>, job: &Job, mut record: JobRun, cancel: Cancellati
             freshet.vault.unprotect(name, &job.sql)?,
             Some(format!("{name}.sql").into()),
         );
-        let mut session = Session::new(freshet.clone(), Principal::User(job.owner.clone()), DOOR);
+        let owner = match freshet.has_users() {
+            true => Principal::Member(freshet_access::Identity::owner(&job.owner)),
+            false => Principal::User(job.owner.clone()),
+        };
+        let mut session = Session::new(freshet.clone(), owner, DOOR);
         session
             .execute(Request::Sql { script, parameters: &[], cancel: cancel.clone() }, &mut kept)?;
         let Some((bytes, rows)) = kept.result.take() else { return Ok(None) };

@@ -7,6 +7,7 @@ mod verify;
 
 use std::sync::Arc;
 
+use freshet_access::{Actor, Object, Privilege};
 use freshet_config::OnError;
 use freshet_core::connector::Surroundings;
 use freshet_core::database::Selection;
@@ -87,6 +88,16 @@ impl Scope<'_> {
             }
         };
         let (connection, database) = self.database(connection).map_err(|it| it.at(from.span))?;
+        let read = [&connection, schema].into_iter().chain(table);
+        let written = [catalog.as_deref().unwrap_or(LAKE), namespace]
+            .into_iter()
+            .chain(renamed.or(table).map(String::as_str));
+        self.actor()
+            .check(Privilege::Select, &Object::table(read))
+            .map_err(|it| it.at(from.span))?;
+        self.actor()
+            .check(Privilege::Create, &Object::table(written))
+            .map_err(|it| it.at(into.span))?;
         let bind = || {
             let mut rest = with.options.clone();
             let options: MirrorOptions = options::take(&mut rest)?;
@@ -155,7 +166,8 @@ pub(crate) fn declared<'a>(
         }
         found => found?,
     };
-    let (mut scope, mut mirrors) = (Scope::load(freshet, around, false)?, Vec::new());
+    let (mut scope, mut mirrors) =
+        (Scope::load(freshet, around, false, &Actor::UNCHECKED)?, Vec::new());
     let mut bind = || {
         parse::script(&text)?.iter().try_for_each(|located| match &located.statement {
             Statement::CreateConnection(_) => scope.declare(located),

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::logical_expr::LogicalPlan;
+use freshet_access::Actor;
 use freshet_config::{Config, OnError};
 use freshet_core::connector::Surroundings;
 use freshet_core::options::{Period, Size};
@@ -102,8 +103,9 @@ impl<'a> Pipeline<'a> {
         config: &Config,
         script: &Script,
         around: Surroundings,
+        actor: &Actor,
     ) -> Result<Self> {
-        Self::bind_pinned(freshet, config, script, around, Pinned::new())
+        Self::bind_pinned(freshet, config, script, (around, actor), Pinned::new())
     }
 
     /// The same script, over the columns that its databases' tables had when it began. A migration
@@ -123,15 +125,21 @@ impl<'a> Pipeline<'a> {
         if pinned.iter().all(|(table, columns)| own.get(table).is_none_or(|it| it == columns)) {
             return self;
         }
-        Self::bind_pinned(self.freshet, config, &self.script, self.scope.around.clone(), pinned)
-            .unwrap_or(self)
+        Self::bind_pinned(
+            self.freshet,
+            config,
+            &self.script,
+            (self.scope.around.clone(), &self.actor()),
+            pinned,
+        )
+        .unwrap_or(self)
     }
 
     fn bind_pinned(
         freshet: &'a Freshet,
         config: &Config,
         script: &Script,
-        around: Surroundings,
+        (around, actor): (Surroundings, &Actor),
         pinned: Pinned,
     ) -> Result<Self> {
         let path = script.file.as_ref().map(|it| around.working_dir.join(it));
@@ -139,7 +147,7 @@ impl<'a> Pipeline<'a> {
             .map(|it| it.canonicalize().unwrap_or(it).display().to_string())
             .unwrap_or(ON_SERVER.into());
         let statements = parse::script(&script.text)?;
-        let mut scope = Scope::load(freshet, around, false)?;
+        let mut scope = Scope::load(freshet, around, false, actor)?;
         (scope.pinned, scope.followed) = (pinned, Some(Default::default()));
         let (in_lake, stored): (Vec<_>, Vec<_>) =
             script.assumes.iter().cloned().partition(|it| it.kind == LAKE_TABLE);
@@ -292,6 +300,11 @@ impl<'a> Pipeline<'a> {
         self.streams_read()
             .map(|(stream, table)| (stream, freshet_streams::cursor_of(name, table)))
             .collect()
+    }
+
+    /// It has the rights that the script takes.
+    pub fn actor(&self) -> Actor {
+        self.scope.actor()
     }
 
     pub fn config(&self) -> &Config {

@@ -134,8 +134,9 @@ pub(crate) fn reset(
     reply: &mut dyn Reply,
 ) -> Result<()> {
     let (record, checkpoints, _lock) = find_at_rest(freshet, name)?;
-    let bound = script_of(freshet, &record)
-        .and_then(|(script, around)| Pipeline::bind(freshet, &freshet.config, &script, around));
+    let bound = script_of(freshet, &record).and_then(|(script, around)| {
+        Pipeline::bind(freshet, &freshet.config, &script, around, &freshet_access::Actor::UNCHECKED)
+    });
     let pipeline = bound.map_err(|it| {
         it.without_span()
             .context("its script")

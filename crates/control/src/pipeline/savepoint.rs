@@ -190,7 +190,8 @@ impl Pipeline<'_> {
 
 /// As a version's script has it.
 fn catalog_of(freshet: &Freshet, pipeline: &str, version: u64, name: &str) -> Result<Lake> {
-    let mut scope = Scope::load(freshet, freshet.around.clone(), false)?;
+    let mut scope =
+        Scope::load(freshet, freshet.around.clone(), false, &freshet_access::Actor::UNCHECKED)?;
     let script = freshet
         .version(pipeline, version)
         .and_then(|it| parse::script(&it.sql))

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
+use freshet_access::{Kind, Privilege};
 use freshet_core::connector::{Connection, Surroundings};
 use freshet_core::database::{Database, TableId};
 use freshet_core::options::Options;
@@ -86,7 +87,7 @@ impl Scope<'_> {
     /// Its name as it was declared, and its type.
     pub fn known_connection(&self, name: &str) -> Result<(String, String)> {
         self.named(name).ok_or_else(|| {
-            let help = did_you_mean(name, self.connections().iter().map(|it| &it.0));
+            let help = did_you_mean(name, self.visible_connections().iter().map(|it| &it.0));
             Error::invalid(format!("no connection is named {name}"))
                 .or_help(help)
                 .because(Cause::Missing)
@@ -106,7 +107,7 @@ impl Scope<'_> {
     }
 
     /// The name and the type of the connection that `name` means.
-    fn named(&self, name: &str) -> Option<(String, String)> {
+    pub(super) fn named(&self, name: &str) -> Option<(String, String)> {
         let all = self.connections();
         let exact = all.iter().find(|it| it.0 == name);
         exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name))).cloned()
@@ -133,15 +134,20 @@ impl Scope<'_> {
             return Ok(Arc::new(self.freshet.lake.clone()));
         }
         let Some((name, kind)) = &self.named(name) else {
-            let all = self.connections();
+            let all = self.visible_connections();
             let names = || all.iter().map(|it| &it.0);
             let help =
                 did_you_mean(name, names()).unwrap_or(format!("there are {}", names().join(", ")));
             return Err(Error::invalid(format!("option `connection`: none is named {name}"))
                 .with_help(help));
         };
-        if let Some(declared) =
-            self.get(ObjectKind::Connection, &Name { parts: vec![name.clone()], span: None })
+        let declared =
+            self.get(ObjectKind::Connection, &Name { parts: vec![name.clone()], span: None });
+        let is_outlet = self.freshet.wiring.outlets.iter().any(|it| it.0 == name);
+        if declared.is_none_or(|it| it.is_stored) && !is_outlet {
+            self.actor().check(Privilege::Usage, &Kind::Connection.named(name))?;
+        }
+        if let Some(declared) = declared
             && let Statement::CreateConnection(it) = &declared.located.statement
         {
             self.freshet.refresh_secrets()?;
@@ -192,6 +198,12 @@ impl Scope<'_> {
             || name == freshet_live::VIEWS
             || name == super::LAKE
             || self.freshet.wiring.outlets.iter().any(|it| it.0 == name)
+    }
+
+    pub fn visible_connections(&self) -> Vec<(String, String)> {
+        let (actor, mut all) = (self.actor(), self.connections());
+        all.retain(|it| actor.sees(&Kind::Connection.named(&it.0)));
+        all
     }
 
     /// Each connection's name and type.

@@ -58,6 +58,9 @@ impl Scope<'_> {
             }
             _ => return Err(undeclared_error(kind, name)),
         };
+        if kind == ObjectKind::Connection {
+            self.check_may_keep_credentials(old)?;
+        }
         let parse_one = |text: &str| {
             parse::script(text)?.pop().ok_or_else(|| Error::internal("a declaration is empty"))
         };
@@ -106,6 +109,8 @@ impl Scope<'_> {
             _ => kind == ObjectKind::Stream,
         };
         let is_lasting = self.is_lasting || (is_for_good && self.stores_streams);
+        let replaced = self.declared.get(&key).filter(|_| if_exists == IfExists::Replace);
+        self.check_declaring(&new, replaced, is_lasting).map_err(|it| it.at(span))?;
         match self.declared.get(&key) {
             Some(_) if if_exists == IfExists::Keep => return Ok(false),
             // A script may hide a stored object, for its own length.
@@ -136,14 +141,17 @@ impl Scope<'_> {
                 false => self.freshet.check_namesake(old, new)?,
             }
         }
-        self.sources.get_mut().remove(name);
+        self.sources.get_mut().retain(|it, _| it.0 != name);
         let old = Arc::make_mut(&mut self.declared).insert(key.clone(), new);
         let kept = self.check(&key).and_then(|()| match is_lasting {
             true => self.freshet.define(definition_of(located)?),
             false => Ok(()),
         });
         let kept = kept.map(|()| old.is_some());
-        if kept.is_err() {
+        if kept.is_ok() && is_lasting && self.actor().identity().is_some() {
+            // From now on it takes the rights, and has the policies, of its name.
+            Arc::make_mut(&mut self.declared).entry(key).and_modify(|it| it.is_stored = true);
+        } else if kept.is_err() {
             Arc::make_mut(&mut self.declared).remove(&key);
             Arc::make_mut(&mut self.declared).extend(old.map(|old| (key, old)));
         }
@@ -156,14 +164,13 @@ impl Scope<'_> {
             Statement::CreateConnection(it) => {
                 self.connect(name, &it.kind.text, &it.with.options, &self.around).map(drop)
             }
-            Statement::CreateTable(it) if it.is_stream => {
-                self.check_stream(it).and_then(|()| self.find(&it.name).map(drop))
-            }
+            Statement::CreateTable(it) if it.is_stream => self
+                .unchecked(|| self.check_stream(it).and_then(|()| self.find(&it.name).map(drop))),
             Statement::CreateTable(it) if self.is_outlet(it) || !it.partitioned_by.is_empty() => {
                 self.sink_of(it, self.freshet.planner.stored_columns(it)?).map(drop)
             }
             Statement::CreateTable(it) if let Some(checked) = self.check_outlet(it) => checked,
-            Statement::CreateIndex(it) => self.check_index(it),
+            Statement::CreateIndex(it) => self.unchecked(|| self.check_index(it)),
             // One that is to be written needn't exist yet.
             Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
             _ => self.find(&Name { parts: vec![name.clone()], span: None }).map(drop),
@@ -196,7 +203,13 @@ impl Scope<'_> {
                 if declared.is_stored || self.is_lasting || kind == ObjectKind::Stream {
                     freshet.undefine(space(kind), &name.to_string())?;
                 }
-                Arc::make_mut(&mut self.declared).remove(&(space(kind), name.to_string())).is_some()
+                // A stored one that it has hidden is seen again.
+                let (key, all) =
+                    ((space(kind), name.to_string()), Arc::make_mut(&mut self.declared));
+                all.remove(&key);
+                all.extend(super::stored::load(freshet)?.get(&key).map(|it| (key, it.clone())));
+                self.sources.get_mut().clear();
+                true
             }
             None if self.in_database(name)?.is_some() => {
                 return Err(not_built("dropping a database's table").at(name.span));
@@ -257,7 +270,7 @@ impl Freshet {
         }
     }
 
-    fn is_stream(&self, kind: &str, name: &str) -> Result<bool> {
+    pub(crate) fn is_stream(&self, kind: &str, name: &str) -> Result<bool> {
         let stored = self.wait(self.meta.get::<Definition>(&[kind.into(), name.into()]))?;
         Ok(stored.as_ref().and_then(of_definition).is_some())
     }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use datafusion::datasource::provider_as_source;
+use freshet_access::Privilege;
 use freshet_core::options::Options;
 use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_lake::{Alteration, ColumnChange, Lake, Table, TableName};
@@ -10,7 +11,7 @@ use freshet_sql::error::not_built;
 use freshet_sql::parse::{AsOf, LakeAlteration, Name, ObjectKind, Word};
 use freshet_sql::{Planner, Relation};
 
-use super::{LAKE, PUBLIC, Scope, undeclared};
+use super::{LAKE, PUBLIC, Scope, declared_object, table_object, undeclared};
 use crate::target::{partitions, sort_terms, writable};
 use crate::{moment, pipeline, system, usage};
 
@@ -62,15 +63,21 @@ impl Scope<'_> {
             return Err(reads_own(&lake_name).at(name.span));
         }
         let typed = name.to_string();
-        let in_lake = freshet.wait(lake.probe()).unwrap_or_default();
+        let (actor, mut in_lake) = (self.actor(), freshet.wait(lake.probe()).unwrap_or_default());
+        in_lake.retain(|it| actor.sees(&table_object(it)));
         let same = in_lake
             .iter()
             .find(|it| it.name == lake_name.name)
             .map(|it| format!("did you mean `{it}`?"));
-        let declared =
-            self.all().filter(|(_, it)| it.is_relation()).map(|(name, _)| name.to_owned());
+        let declared = self
+            .all()
+            .filter(|(name, it)| it.is_relation() && actor.sees(&declared_object(name)))
+            .map(|(name, _)| name.to_owned());
         let file = self.around.working_dir.join(&typed);
-        let help = match self.around.confinement.check(&file).is_ok() && file.is_file() {
+        let help = match actor.is_admin()
+            && self.around.confinement.check(&file).is_ok()
+            && file.is_file()
+        {
             true => Some(format!("to read the file, put its path in single quotes: '{typed}'")),
             false => same.or_else(|| {
                 let in_public =
@@ -102,12 +109,32 @@ impl Scope<'_> {
 
     /// A table whose own name has a `$` comes before another's metadata.
     pub(super) fn in_lake(&self, name: &Name, as_of: Option<&AsOf>) -> Result<Relation> {
-        let back = |table: Table| self.as_of(table, as_of);
-        let (mut base, found) = (name.clone(), self.lake_table(name));
+        match self.lake_table(name) {
+            Err(missing) if missing.cause() == Some(Cause::Missing) => {
+                self.lake_relation(name, Err(missing), as_of)
+            }
+            found => self
+                .guarded(&table_object(&self.lake_name(name)?), || {
+                    self.lake_relation(name, found, as_of)
+                })
+                .map_err(|it| it.at(name.span)),
+        }
+    }
+
+    fn lake_relation(
+        &self,
+        name: &Name,
+        found: Result<Table>,
+        as_of: Option<&AsOf>,
+    ) -> Result<Relation> {
+        let (back, mut base) = (|table: Table| self.as_of(table, as_of), name.clone());
         let last = base.parts.pop().unwrap_or_default();
         let provider = match (found, last.rsplit_once('$')) {
             (Err(error), Some((table, kind))) if error.cause() == Some(Cause::Missing) => {
                 base.parts.push(table.into());
+                self.actor()
+                    .check(Privilege::Select, &table_object(&self.lake_name(&base)?))
+                    .map_err(|it| it.at(name.span))?;
                 system::of_lake_table(self.freshet, &back(self.lake_table(&base)?)?, kind)?
             }
             (found, _) if self.followed.is_some() => return self.as_source(found?, as_of),

@@ -5,6 +5,7 @@
 
 mod connections;
 mod declare;
+mod guard;
 mod lake;
 mod stored;
 mod streams;
@@ -14,7 +15,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use datafusion::datasource::provider_as_source;
+use freshet_access::{Actor, Privilege};
+
 use datafusion::logical_expr::TableSource;
 use freshet_core::connector::Surroundings;
 use freshet_core::options::Options;
@@ -29,6 +31,7 @@ use freshet_sql::{Parameter, Relation, Relations};
 
 pub(crate) use self::connections::{LOCAL, STDOUT};
 pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
+pub(crate) use self::guard::{declared_object, table_object};
 pub(crate) use self::lake::reads_own;
 pub(crate) use self::stored::Stored;
 pub(crate) use self::streams::stream_of;
@@ -88,13 +91,16 @@ pub(crate) type Pinned = BTreeMap<String, Vec<String>>;
 pub(crate) struct Scope<'a> {
     pub freshet: &'a Freshet,
     pub around: Surroundings,
+    actor: RefCell<Actor>,
+    has_hidden: Cell<bool>,
     /// Whether new declarations are stored.
     is_lasting: bool,
     /// Whether those of streams are, even so.
     pub stores_streams: bool,
     declared: Arc<stored::Declarations>,
-    /// Each source is bound once, so that all who read it can share one reading.
-    sources: RefCell<HashMap<String, Arc<dyn TableSource>>>,
+    /// Each source is bound once, so that all who read it can share one reading. It goes by its name and its options, since
+    /// a quoted name may be spelled as any other is.
+    sources: RefCell<HashMap<(String, String), Arc<dyn TableSource>>>,
     /// The views being planned, outermost first.
     pub views: RefCell<Vec<String>>,
     assumed: Vec<Definition>,
@@ -114,10 +120,17 @@ pub(crate) struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn load(freshet: &'a Freshet, around: Surroundings, is_lasting: bool) -> Result<Self> {
+    pub fn load(
+        freshet: &'a Freshet,
+        around: Surroundings,
+        is_lasting: bool,
+        actor: &Actor,
+    ) -> Result<Self> {
         Ok(Self {
             freshet,
             around,
+            actor: actor.clone().into(),
+            has_hidden: Cell::new(false),
             is_lasting,
             stores_streams: false,
             declared: stored::load(freshet)?,
@@ -163,6 +176,7 @@ impl<'a> Scope<'a> {
 
     /// Lets the next statement look at its sources anew.
     pub fn forget_sources(&mut self) {
+        self.has_hidden.set(false);
         self.sources.get_mut().clear();
     }
 
@@ -181,6 +195,7 @@ impl<'a> Scope<'a> {
     }
 
     fn source(&self, key: String, table: &CreateTable, is_stored: bool) -> Result<Relation> {
+        let key = (key, format!("{:?}", table.with.options));
         if let Some(bound) = self.sources.borrow().get(&key) {
             return Ok(Relation::Table(bound.clone()));
         }
@@ -211,7 +226,7 @@ impl<'a> Scope<'a> {
             }
             None => (table.clone(), options, connection),
         };
-        let (planner, only) = (&self.freshet.planner, self.pinned.get(&key).map(Vec::as_slice));
+        let (planner, only) = (&self.freshet.planner, self.pinned.get(&key.0).map(Vec::as_slice));
         let bound = planner.source_table(
             &table,
             options,
@@ -236,21 +251,21 @@ impl Scope<'_> {
             return self.find(&bare).map(Some);
         }
         let namespace = if name.bare().is_some() { system::PG_CATALOG } else { &namespace };
-        let key = format!("\0{namespace}.{table}");
+        let key = (table.clone(), namespace.to_owned());
         if let Some(seen) = self.sources.borrow().get(&key) {
             return Ok(Some(Relation::Table(seen.clone())));
         }
-        let found = system::find(self, namespace, &table)?.map(provider_as_source);
-        self.sources
-            .borrow_mut()
-            .extend(found.clone().filter(|_| !self.is_listing()).map(|it| (key, it)));
-        Ok(found.map(Relation::Table))
+        let found = system::find(self, namespace, &table)?;
+        if let Some(Relation::Table(found)) = found.as_ref().filter(|_| !self.is_listing()) {
+            self.sources.borrow_mut().insert(key, found.clone());
+        }
+        Ok(found)
     }
 
     /// Looks at a relation only for a catalog, and apart from the views that are being planned.
     pub fn while_listing<T>(&self, look: impl FnOnce() -> T) -> T {
         let before = (self.is_listing.replace(true), self.views.take(), self.used.take());
-        let seen = look();
+        let seen = self.unchecked(look);
         self.is_listing.set(before.0);
         self.views.replace(before.1);
         self.used.replace(before.2);
@@ -274,32 +289,47 @@ impl Relations for Scope<'_> {
         }
         if let Some((name, as_of)) = name.travel() {
             self.only_in_lake(&name, "`AS OF` on")?;
-            return self.in_lake(&name, Some(&as_of));
+            return self.check_may_miss(&name).and_then(|()| self.in_lake(&name, Some(&as_of)));
         }
         if let Some(table) = self.in_database(name)? {
-            return self.source(name.to_string(), &table, false).map_err(|it| it.at(name.span));
+            let bind = || self.source(name.to_string(), &table, false);
+            return self
+                .guarded(&self.object(ObjectKind::Table, name)?, bind)
+                .map_err(|it| it.at(name.span));
         }
         let Some(declared) = self.get(ObjectKind::Table, name) else {
             if let Some(table) = self.records_of(name) {
                 return self
-                    .source(name.to_string(), &table, false)
+                    .check_behind(Privilege::Select, &table)
+                    .and_then(|()| self.source(name.to_string(), &table, false))
                     .map_err(|it| it.without_span().at(name.span));
             }
             return match self.in_lake(name, None) {
                 Err(error) if error.cause() == Some(Cause::Missing) => {
-                    self.listed(name)?.ok_or(error)
+                    // Only one who could read it learns that it is missing.
+                    self.listed(name)?
+                        .ok_or_else(|| self.check_may_miss(name).err().unwrap_or(error))
                 }
                 other => other,
             };
         };
-        let relation = match &declared.located.statement {
+        let bind = || match &declared.located.statement {
             Statement::CreateTable(table) => {
+                if !table.is_stream || !declared.is_stored {
+                    self.check_behind(Privilege::Select, table)?;
+                }
                 self.source(name.to_string(), table, declared.is_stored)
             }
             Statement::CreateView(view) => self.view(view, declared),
             _ => Err(Error::internal("a relation is neither a table nor a view")),
         };
-        relation.map_err(|error| declared.locate(&name.to_string(), error))
+        let bind = || bind().map_err(|error| declared.locate(&name.to_string(), error));
+        match declared.is_stored {
+            true => self
+                .guarded(&declared_object(&name.to_string()), bind)
+                .map_err(|it| it.at(name.span)),
+            false => bind(),
+        }
     }
 
     fn file(&self, path: &str) -> Result<Relation> {

@@ -54,7 +54,7 @@ impl Scope<'_> {
         let (freshet, name) = (self.freshet, &view.name.text);
         if view.with.is_none() || !declared.is_stored {
             return self.view_query(view).map(|it| Relation::View(it.into()));
-        } else if let Some(bound) = self.sources.borrow().get(name) {
+        } else if let Some(bound) = self.sources.borrow().get(&(name.clone(), VIEWS.into())) {
             return Ok(Relation::Table(bound.clone()));
         } else if self.followed.is_some() {
             self.within(name, || {
@@ -73,7 +73,7 @@ impl Scope<'_> {
             false,
             only,
         )?;
-        self.sources.borrow_mut().insert(name.clone(), bound.clone());
+        self.sources.borrow_mut().insert((name.clone(), VIEWS.into()), bound.clone());
         Ok(Relation::Table(bound))
     }
 
@@ -116,7 +116,13 @@ impl Scope<'_> {
             assumes: self.assumed.clone(),
             within: outer,
         };
-        let pipeline = Pipeline::bind(freshet, &freshet.config, &script, self.around.clone())?;
+        let pipeline = Pipeline::bind(
+            freshet,
+            &freshet.config,
+            &script,
+            self.around.clone(),
+            &freshet_access::Actor::UNCHECKED,
+        )?;
         pipeline
             .view
             .map(|it| it.layout)

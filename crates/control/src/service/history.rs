@@ -75,6 +75,10 @@ impl History {
         all
     }
 
+    pub fn is_of(&self, id: &str, user: &str) -> bool {
+        self.kept.lock().going.get(id).is_some_and(|it| it.0.user_name == user)
+    }
+
     pub fn cancel(&self, id: &str) -> Result<()> {
         let cancelled = self.kept.lock().going.get(id).map(|it| it.1.cancel());
         cancelled.ok_or_else(|| {

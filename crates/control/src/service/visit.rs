@@ -137,7 +137,7 @@ fn is_write(statement: &Statement) -> bool {
                 | Command::CancelQuery(_)
                 | Command::Pipeline(_, Stop | Start | Restart)
                 | Command::Job(_, JobAction::Cancel)
-        )
+        ) | Statement::Access(_)
     );
     !steers && !statement.only_reads()
 }

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use freshet_access::Privilege;
 use freshet_core::options::Options;
 use freshet_core::time::Clock;
 use freshet_core::{Cause, Error, Result, did_you_mean};
+use freshet_log::Intent;
 use freshet_log::{Append, Appended, Cursor, Offset, Stream};
 use freshet_sql::Planner;
 use freshet_sql::parse::{self, ObjectKind, Statement, spell_options, words};
@@ -19,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{ACTIVITY, STREAM, of_definition};
+use crate::scope::declared_object;
 use crate::{Freshet, Session};
 
 /// How long a write waits for room before it is told to come again.
@@ -65,12 +68,12 @@ pub struct Written {
 impl Session {
     /// For a command that has no server to ask. It blocks.
     pub fn open_streams(&self) -> Result<()> {
-        self.admit_to_streams(false)?.open_streams()
+        self.freshet().open_streams()
     }
 
-    /// To read it and move its cursors or, if it `writes`, to change its records. It doesn't block.
-    pub fn stream(&self, name: &str, writes: bool) -> Result<Opened> {
-        self.stream_quickly(name, writes).or_else(|error| {
+    /// It doesn't block.
+    pub fn stream(&self, name: &str, intent: Intent) -> Result<Opened> {
+        self.stream_quickly(name, intent).or_else(|error| {
             if error.cause() != Some(Cause::Missing) {
                 return Err(error);
             }
@@ -81,8 +84,15 @@ impl Session {
     }
 
     /// The same, without a guess at what a missing name meant.
-    pub fn stream_quickly(&self, name: &str, writes: bool) -> Result<Opened> {
-        let freshet = self.admit_to_streams(writes)?;
+    pub fn stream_quickly(&self, name: &str, intent: Intent) -> Result<Opened> {
+        let (freshet, writes) = (self.freshet(), matches!(intent, Intent::Append | Intent::Trim));
+        match intent {
+            Intent::Describe if self.actor()?.sees(&declared_object(name)) => {}
+            Intent::Describe | Intent::Read => self.check_directly(Privilege::Select, name)?,
+            Intent::Append => self.check_directly(Privilege::Insert, name)?,
+            Intent::Trim => self.check_directly(Privilege::Delete, name)?,
+        }
+        freshet.allow_writes(writes)?;
         let Some((stream, layout)) = freshet.opened()?.get(name)? else {
             let name = &name[..name.floor_char_boundary(300)];
             return Err(
@@ -97,14 +107,15 @@ impl Session {
         Ok(Opened { stream, layout, clock: freshet.clock.clone() })
     }
 
-    /// All that can be read.
+    /// All that it may know of.
     pub fn streams(&self) -> Result<Vec<Arc<dyn Stream>>> {
-        let open = self.admit_to_streams(false)?.opened()?;
+        let (actor, open) = (self.actor()?, self.freshet().opened()?);
         Ok(open
             .log
             .streams()
             .into_iter()
             .filter(|it| open.layouts.read().get(it.name()).is_some_and(Result::is_ok))
+            .filter(|it| actor.sees(&declared_object(it.name())))
             .collect())
     }
 }

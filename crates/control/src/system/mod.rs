@@ -10,19 +10,22 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::catalog::TableProvider;
-use datafusion::datasource::MemTable;
-use freshet_core::Result;
+use datafusion::datasource::{MemTable, provider_as_source};
 use freshet_core::batch::relabel;
+use freshet_core::{Error, Result};
+use freshet_lake::TableName;
 use freshet_meta::Deployment;
+use freshet_sql::Relation;
 use freshet_sql::error::{not_built, planning};
 use freshet_sql::parse::{Name, ObjectKind, hide_secrets};
 
 pub use self::postgres::PgType;
 use crate::answers::*;
 use crate::rows::{At, rows};
-use crate::scope::{PUBLIC, Scope};
+use crate::scope::{PUBLIC, Scope, table_object};
 use crate::{
-    Freshet, Observed, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams, views,
+    Freshet, Observed, access, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams,
+    views,
 };
 
 const SYSTEM: &str = "system";
@@ -72,6 +75,11 @@ const TABLES: &[Table] = tables! {
     "views": ViewRow = |it| it.freshet.view_rows(),
     "indexes": views::IndexRow = |it| views::indexes(it.freshet),
     "secrets": SecretRow = |it| it.freshet.secrets(),
+    "users": access::UserRow = access::users,
+    "grants": access::GrantRow = access::grants,
+    "policies": access::PolicyRow = access::policies,
+    "access_keys": access::KeyRow = access::keys,
+    "audit": access::AuditRow = |it| access::hot_entries(it.freshet),
 };
 
 const NAMESPACES: [(&str, &[Table]); 3] =
@@ -87,13 +95,9 @@ pub(crate) fn of_lake_table(
     Ok(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).map_err(planning)?))
 }
 
-pub(crate) fn find(
-    scope: &Scope,
-    namespace: &str,
-    name: &str,
-) -> Result<Option<Arc<dyn TableProvider>>> {
-    if namespace == SYSTEM && ["audit", "lineage"].contains(&name) {
-        return Err(not_built(format!("system.{name}")));
+pub(crate) fn find(scope: &Scope, namespace: &str, name: &str) -> Result<Option<Relation>> {
+    if namespace == SYSTEM && name == "lineage" {
+        return Err(not_built("system.lineage"));
     }
     let mut tables = NAMESPACES.iter().filter(|it| it.0 == namespace).flat_map(|it| it.1);
     let Some(table) = tables.find(|it| it.name == name) else { return Ok(None) };
@@ -103,9 +107,36 @@ pub(crate) fn find(
     // A view of the catalog is listed in it too, and only its columns are wanted then.
     let rows = match scope.is_listing() {
         true => RecordBatch::new_empty(schema.clone()),
+        false if namespace == SYSTEM => relabel(rows(scope, name)?, &schema)?,
         false => relabel((table.rows)(scope)?, &schema)?,
     };
-    Ok(Some(Arc::new(MemTable::try_new(schema, vec![vec![rows]]).map_err(planning)?)))
+    let table = MemTable::try_new(schema, vec![vec![rows]]).map_err(planning)?;
+    let (own, tiered) = (Relation::Table(provider_as_source(Arc::new(table))), TableName::audit());
+    // The lake's part is bound second, so an entry that moves meanwhile is in both, and in neither twice.
+    if (namespace, name) == (SYSTEM, "audit")
+        && scope.freshet.wait(scope.freshet.lake.table(&tiered))?.is_some()
+    {
+        let sql = format!(
+            "SELECT * FROM {tiered} WHERE sequence < (SELECT min(sequence) FROM hot) UNION ALL SELECT * FROM hot"
+        );
+        return Ok(Some(Relation::View(scope.query_beside(&sql, "hot", own)?.0.into())));
+    }
+    Ok(Some(own))
+}
+
+/// Those of a table of `system` that the actor may see.
+pub(crate) fn rows(scope: &Scope, name: &str) -> Result<RecordBatch> {
+    let table = TABLES
+        .iter()
+        .find(|it| it.name == name)
+        .ok_or_else(|| Error::internal("there is no such table"))?;
+    // First without rows, so that a denial costs nothing.
+    let visible = |rows| access::visible(&scope.actor(), name, rows);
+    visible(RecordBatch::new_empty((table.schema)())).and_then(|_| visible((table.rows)(scope)?))
+}
+
+pub(crate) fn has(namespace: &str) -> bool {
+    NAMESPACES.iter().any(|it| it.0 == namespace)
 }
 
 rows! {
@@ -222,6 +253,8 @@ fn entries(scope: &Scope) -> Result<Vec<Entry>> {
         };
         all.push(Entry { namespace: PUBLIC.into(), name: name.into(), origin });
     }
+    let actor = scope.actor();
+    all.retain(|it| actor.sees(&table_object(&TableName::new(&it.namespace, &it.name))));
     for (namespace, tables) in NAMESPACES {
         all.extend(tables.iter().map(|it| Entry {
             namespace: namespace.into(),

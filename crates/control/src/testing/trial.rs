@@ -163,7 +163,13 @@ impl<'a> Trial<'a> {
 
     fn bind(&self, config: &Config) -> Result<Pipeline<'_>> {
         self.stand_ins.targets.rewind();
-        Pipeline::bind(&self.freshet, config, &self.sql.whole, self.freshet.around.clone())
+        Pipeline::bind(
+            &self.freshet,
+            config,
+            &self.sql.whole,
+            self.freshet.around.clone(),
+            &freshet_access::Actor::UNCHECKED,
+        )
     }
 
     fn catch_up(&mut self, ends: bool) -> Result<()> {
@@ -188,8 +194,13 @@ impl<'a> Trial<'a> {
     fn batch(&self, script: &Script) -> Result<BTreeMap<String, Table>> {
         let (targets, mut config) = (&self.stand_ins.targets, self.freshet.config.clone());
         let printed = &mut Printed(targets, false);
-        let call =
-            batch::Call { script, parameters: &[], cancel: Default::default(), user: "test" };
+        let call = batch::Call {
+            script,
+            parameters: &[],
+            cancel: Default::default(),
+            user: "test",
+            actor: &freshet_access::Actor::UNCHECKED,
+        };
         let statements = freshet_sql::parse::script(&script.text)?;
         targets.aside(|| batch::run(&self.freshet, &mut config, call, &statements, printed))
     }

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_core::{Error, Result};
+use freshet_access::Privilege;
+use freshet_core::{Cause, Error, Result};
 use freshet_live::{Goal, Snapshot, View};
 use freshet_meta::State;
 
@@ -13,7 +14,12 @@ use crate::{Freshet, Session};
 
 impl Session {
     pub fn view(&self, name: &str) -> Result<Arc<View>> {
-        self.admit_to_views()?.views.find(name)
+        self.check_directly(Privilege::Select, name)?;
+        let (actor, views) = (self.actor()?, &self.freshet().views);
+        // A guess at what was meant might name one that it may not know of.
+        views.find(name).map_err(|it| {
+            if actor.is_admin() { it } else { Error::invalid(it).because(Cause::Missing) }
+        })
     }
 
     /// Its first snapshot that has these places in its sources, and whether that is stale. It doesn't block.
@@ -23,17 +29,20 @@ impl Session {
         goals: &[Goal],
         patience: Option<Duration>,
     ) -> Result<(Arc<Snapshot>, bool)> {
-        let freshet = self.admit_to_views()?;
+        let (freshet, may_wait) = (self.freshet(), !goals.is_empty() || view.snapshot().is_none());
         // Asked before too, so that rows are never called current that were read before they were.
         let was_stale = view.is_stale() && view.snapshot().is_some() && goals.is_empty();
         let shown = freshet
             .read_view(view, goals, patience.unwrap_or(freshet.config.settings().views.wait.0))
-            .await?;
-        Ok((shown, was_stale || view.is_stale()))
+            .await;
+        if may_wait {
+            self.check_directly(Privilege::Select, &view.name)?;
+        }
+        Ok((shown?, was_stale || view.is_stale()))
     }
 
     pub fn view_status(&self, name: &str) -> Result<ViewRow> {
-        Ok(self.admit_to_views()?.view_row(&*self.view(name)?))
+        Ok(self.freshet().view_row(&*self.view(name)?))
     }
 }
 

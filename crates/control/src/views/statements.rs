@@ -42,7 +42,7 @@ impl Batch<'_> {
     ) -> Result<()> {
         let deploy =
             Deploy { name: name.into(), if_exists, parallelism: None, reset: None, script };
-        deploy::deploy_view(self.freshet, &deploy, self.call.user, reply)?;
+        deploy::deploy_view(self.freshet, &deploy, (self.call.user, self.call.actor), reply)?;
         self.scope.reload(name)
     }
 

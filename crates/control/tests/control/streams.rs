@@ -59,7 +59,7 @@ impl Writer {
 
     /// A failure leaves the batch to be sent again.
     fn write(&mut self, process: &Process, attempts: usize) -> Result<()> {
-        let stream = process.session().stream("s", true)?;
+        let stream = process.session().stream("s", freshet_control::Intent::Append)?;
         for _ in 0..attempts {
             let append = self.append(&stream)?;
             match process.runtime.block_on(async { stream.stream.append(append).await?.await }) {

@@ -9,14 +9,14 @@ mod service;
 mod statements;
 mod views;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
 use axum::body::Body;
-use axum::http::{HeaderMap, Request, header};
+use axum::http::{Request, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use freshet_control::Principal;
+use freshet_control::{Freshet, Principal};
 use freshet_core::{Error, Result};
 use tonic::Status;
 use tonic::codegen::Service;
@@ -48,22 +48,27 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
     let connect = move |peer: Peer| {
         let (gate, shared, statements, location) =
             (gate.clone(), own.clone(), statements.clone(), location.clone());
-        let session = OnceLock::new();
+        let session = parking_lot::Mutex::new(None::<(Principal, Caller)>);
         move |request: Request<Body>| {
-            let flight = admit(&gate, &peer, request.headers()).map(|(principal, token)| {
-                let caller = session
-                    .get_or_init(|| Caller::new(&shared.freshet, principal.clone(), DOOR))
-                    .clone();
-                Flight {
-                    caller,
-                    shared: shared.clone(),
-                    principal,
-                    token,
-                    statements: statements.clone(),
-                    location: location.clone(),
-                    limit,
-                }
-            });
+            let flight =
+                admit((&gate, &shared.freshet), &peer, &request).map(|(principal, token)| {
+                    // One connection may carry the calls of several users.
+                    let mut session = session.lock();
+                    session.take_if(|it| it.0 != principal);
+                    let new = || {
+                        (principal.clone(), Caller::new(&shared.freshet, principal.clone(), DOOR))
+                    };
+                    let caller = session.get_or_insert_with(new).1.clone();
+                    Flight {
+                        caller,
+                        shared: shared.clone(),
+                        principal,
+                        token,
+                        statements: statements.clone(),
+                        location: location.clone(),
+                        limit,
+                    }
+                });
             async move {
                 let mut server = match flight {
                     Ok(flight) => FlightServiceServer::new(flight).max_decoding_message_size(limit),
@@ -77,24 +82,39 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
 }
 
 /// Clients that only know of a user and a password send the key as that password, in a handshake. They
-/// are told to use the same pair as their token.
-fn admit(gate: &Gate, peer: &Peer, headers: &HeaderMap) -> Result<(Principal, Option<String>)> {
+/// are told to use the same pair as their token or, where there are users, get one of their own.
+fn admit(
+    (gate, freshet): (&Gate, &Freshet),
+    peer: &Peer,
+    request: &Request<Body>,
+) -> Result<(Principal, Option<String>)> {
+    let (headers, is_handshake) = (request.headers(), request.uri().path().ends_with("/Handshake"));
     peer.refusal.clone().map_or(Ok(()), Err)?;
     gate.check_browser(headers)?;
-    let basic = || {
+    let pair = || {
         let (scheme, encoded) =
             headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let encoded = encoded.trim_end_matches('=');
         let pair = String::from_utf8(BASE64_STANDARD_NO_PAD.decode(encoded).ok()?).ok()?;
-        let is_ours = ["basic", "bearer"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
-        let principal = gate.admit(
-            Some(pair.split_once(':').filter(|_| is_ours)?.1),
-            peer.certified.as_deref(),
-            None,
-        );
-        Some((principal.ok()?, Some(encoded.to_owned())))
+        let is_ours = scheme.eq_ignore_ascii_case("basic")
+            || (scheme.eq_ignore_ascii_case("bearer") && !freshet.has_users());
+        let (user, password) = pair.split_once(':').filter(|_| is_ours)?;
+        Some((user.to_owned(), password.to_owned(), encoded.to_owned()))
     };
-    basic().map_or_else(|| Ok((gate.admit_bearer(headers, peer.certified.as_deref())?, None)), Ok)
+    let certified = peer.certified.as_deref();
+    match pair() {
+        Some((user, password, _)) if freshet.has_users() && !is_handshake => {
+            Ok((gate.sign_in((freshet, DOOR), Some((&user, Some(&password))), certified)?, None))
+        }
+        Some((user, password, _)) if freshet.has_users() => {
+            let token = tokio::task::block_in_place(|| freshet.token_for(&user, &password, DOOR))?;
+            Ok((freshet.by_token(&token, DOOR)?, Some(token)))
+        }
+        Some((_, key, encoded)) if let Ok(principal) = gate.admit(Some(&key), certified, None) => {
+            Ok((principal, Some(encoded)))
+        }
+        _ => Ok((gate.admit_token((freshet, DOOR), headers, certified)?, None)),
+    }
 }
 
 fn refusal(error: Error) -> Status {

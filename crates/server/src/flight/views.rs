@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::refusal;
-use crate::subscribers::{describe, events};
+use crate::subscribers::{describe, events, revocation};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -57,7 +57,11 @@ pub fn follow(
         .subscribe(pairs, ticket.position.and_then(|it| it.parse().ok()))?;
     let mut messages = Messages { schema: None, out: Vec::new() };
     // The connection may have other calls, so a client that is dropped learns it only when it reads again.
-    let all = events(subscription, move |it| messages.of(it), (closing, None));
+    let all = events(
+        (subscription, revocation(session, &ticket.view)?),
+        move |it| messages.of(it),
+        (closing, None),
+    );
     Ok(all.map_ok(|it| stream::iter(it).map(Ok)).try_flatten().map_err(refusal).boxed())
 }
 

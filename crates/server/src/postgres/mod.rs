@@ -31,6 +31,7 @@ use crate::gate::Gate;
 use crate::listener::{self, Accepted, GREETING_TIMEOUT, Listener};
 use crate::tls::Tls;
 
+const DOOR: &str = "pgwire";
 const DATABASE: &str = "lake";
 
 /// What a session is running now.
@@ -80,7 +81,7 @@ impl Door {
             .for_each(|(name, value)| wire.put(&ParameterStatus::new(name.into(), value)));
         wire.put(&BackendKeyData::new(pid, SecretKey::I32(secret)));
         self.sessions.lock().insert(key, running.clone());
-        let caller = Caller::new(&self.shared.freshet, principal, "pgwire");
+        let caller = Caller::new(&self.shared.freshet, principal, DOOR);
         Session::new(wire, caller, settings, running).serve(&self.shared.closing).await;
         self.sessions.lock().remove(&key).map(drop)
     }
@@ -142,7 +143,9 @@ impl Door {
             };
             password = Some(message.into_password().map_err(|_| wire::violation())?.password);
         }
-        let principal = self.gate.admit(password.as_deref(), certified.as_deref(), Some(&user))?;
+        let login = Some((user.as_str(), password.as_deref()));
+        let principal =
+            self.gate.sign_in((&self.shared.freshet, DOOR), login, certified.as_deref())?;
         if let Some(other) = given.remove("database").filter(|it| it != DATABASE && *it != user) {
             return Err(Error::invalid(format!("there is no database `{other}`"))
                 .with_help(format!("connect to `{DATABASE}`")));

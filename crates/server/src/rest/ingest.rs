@@ -123,7 +123,7 @@ pub(super) async fn produce(
         }
     };
     let (stream, key) = match session
-        .stream(&names[0], true)
+        .stream(&names[0], freshet_log::Intent::Append)
         .and_then(|it| Ok((it, idempotency_key(&head.headers)?)))
     {
         Ok(admitted) => admitted,

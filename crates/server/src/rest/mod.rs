@@ -1,5 +1,6 @@
 //! REST, under `/api/v1`. One table of routes gives both what is served and its OpenAPI document.
 
+mod auth;
 mod bodies;
 mod iceberg;
 mod ingest;
@@ -20,7 +21,7 @@ use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use axum::routing::{MethodFilter, get, on};
 use bytes::Bytes;
-use freshet_control::{Principal, Session};
+use freshet_control::{Freshet, Principal, Session};
 use freshet_core::options::Size;
 use freshet_core::{Cause, Error, Result};
 use futures::{StreamExt, stream};
@@ -43,9 +44,10 @@ const JSON: &str = "application/json";
 pub(crate) async fn serve(listener: Listener, shared: Shared) {
     let url = listener.advertised.as_ref().map(|it| format!("{}://{it}", listener.scheme()));
     let (gate, router) = (listener.gate.clone(), router(&shared, url));
+    let door = Arc::new((gate, shared.freshet.clone()));
     let connect = move |peer: Peer| {
-        let (gate, router) = (gate.clone(), router.clone());
-        move |request| guarded(gate.clone(), router.clone(), peer.clone(), request)
+        let (door, router) = (door.clone(), router.clone());
+        move |request| guarded(door.clone(), router.clone(), peer.clone(), request)
     };
     http::serve(listener, false, (shared.closing, shared.connections), connect).await;
 }
@@ -82,25 +84,34 @@ fn router(shared: &Shared, url: Option<String>) -> Router {
 }
 
 async fn guarded(
-    gate: Arc<Gate>,
+    door: Arc<(Arc<Gate>, Arc<Freshet>)>,
     mut router: Router,
     peer: Peer,
     mut request: Request<Body>,
 ) -> Response<Body> {
+    let (gate, freshet) = &*door;
     let origin = match gate.check_browser(request.headers()) {
         Ok(origin) => origin.and_then(|it| HeaderValue::from_str(it).ok()),
         Err(error) => return Problem::new(&error).respond(),
     };
-    let admitted = peer
-        .refusal
-        .map_or_else(|| gate.admit_bearer(request.headers(), peer.certified.as_deref()), Err);
+    let is_open = freshet.has_users()
+        && request.uri().path().strip_prefix(PREFIX).is_some_and(|it| auth::OPEN.contains(&it));
+    let admitted = match peer.refusal {
+        Some(refusal) => Err(refusal),
+        None if is_open => Ok(None),
+        None => gate
+            .admit_token((freshet, DOOR), request.headers(), peer.certified.as_deref())
+            .map(Some),
+    };
     let mut response = match admitted {
         // A browser asks first, and without credentials.
         _ if origin.is_some() && request.method() == Method::OPTIONS => {
             respond(StatusCode::NO_CONTENT, JSON, Body::empty())
         }
         Ok(principal) => {
-            request.extensions_mut().insert(principal);
+            if let Some(principal) = principal {
+                request.extensions_mut().insert(principal);
+            }
             request.extensions_mut().insert(peer.hang_up);
             router.call(request).await.unwrap_or_else(|never| match never {})
         }
@@ -136,17 +147,18 @@ async fn answer(
     let principal = head
         .extensions
         .remove::<Principal>()
-        .ok_or_else(|| Error::internal("a request has no principal"))?;
+        .ok_or_else(|| Error::internal("a request has no principal"));
     let asks = match &route.handler {
         Handler::Asks(asks) => asks,
+        Handler::Open(answer) => return answer(shared, head.uri, body).await,
         Handler::Direct(answer) => {
-            let session = Session::new(shared.freshet.clone(), principal, DOOR);
+            let session = Session::new(shared.freshet.clone(), principal?, DOOR);
             return answer(Visit { session, names, head, body, shared, room }).await;
         }
     };
     let body = read(body, shared.freshet.config().settings().api.max_body_size).await?;
     let mut asks = asks(&names, &head.uri, &body)?;
-    let caller = Caller::new(&shared.freshet, principal, DOOR);
+    let caller = Caller::new(&shared.freshet, principal?, DOOR);
     if head.headers.get(header::ACCEPT).is_some_and(|it| it == relay::MEDIA_TYPE) {
         return Ok(relayed(caller.ask(asks.remove(0))));
     }

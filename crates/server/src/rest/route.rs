@@ -55,9 +55,13 @@ pub(crate) struct Visit {
     pub room: Room,
 }
 
+type Answer = BoxFuture<'static, Result<Response<Body>>>;
+
 pub(crate) enum Handler {
     Asks(Box<Asks>),
-    Direct(Box<dyn Fn(Visit) -> BoxFuture<'static, Result<Response<Body>>> + Send + Sync>),
+    Direct(Box<dyn Fn(Visit) -> Answer + Send + Sync>),
+    /// It has no principal.
+    Open(Box<dyn Fn(Shared, Uri, Body) -> Answer + Send + Sync>),
 }
 
 pub(crate) struct Route {

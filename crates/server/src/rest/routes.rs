@@ -11,10 +11,18 @@ use super::route::{Gives, Route, many, one};
 use crate::calls::Ask;
 
 pub fn all() -> Vec<Route> {
-    [statements(), pipelines(), super::streams::routes(), super::views::routes(), jobs(), others()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        statements(),
+        pipelines(),
+        super::streams::routes(),
+        super::views::routes(),
+        jobs(),
+        others(),
+        super::auth::routes(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn only(command: Command) -> Result<Vec<Ask>> {

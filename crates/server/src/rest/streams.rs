@@ -10,6 +10,7 @@ use freshet_control::{Opened, Place, Produced};
 use freshet_core::options::schema_of;
 use freshet_core::{Cause, Error, Result};
 use freshet_formats::encode::json_lines;
+use freshet_log::Intent;
 use freshet_log::{Cursor, Offset};
 use freshet_streams::{RecordJson, StreamFormat};
 use schemars::{JsonSchema, json_schema};
@@ -167,7 +168,7 @@ fn objects<T: Row>(rows: impl IntoIterator<Item = T>) -> Result<Vec<Value>> {
 
 impl Visit {
     pub fn stream(&self) -> Result<Opened> {
-        self.session.stream(&self.names[0], false)
+        self.session.stream(&self.names[0], Intent::Read)
     }
 
     fn cursor(&self, opened: &Opened) -> Result<Cursor> {
@@ -180,9 +181,12 @@ impl Visit {
 }
 
 async fn describe(visit: Visit, Nothing {}: Nothing) -> Result<Response<Body>> {
-    let Opened { stream, layout, .. } = visit.stream()?;
+    let Opened { stream, layout, .. } = visit.session.stream(&visit.names[0], Intent::Describe)?;
+    // One who only writes needs its format, and isn't told how many records it has.
+    let partitions =
+        visit.session.may_read(stream.name()).then(|| PartitionRow::of(stream.as_ref()));
     json(
-        &json!({"name": stream.name(), "format": layout.format, "key": layout.key, "partitions": objects(PartitionRow::of(stream.as_ref())?)?}),
+        &json!({"name": stream.name(), "format": layout.format, "key": layout.key, "partitions": objects(partitions.transpose()?.into_iter().flatten())?}),
     )
 }
 
@@ -191,7 +195,7 @@ async fn page(
     Page { partition, offset, time, cursor, limit, wait }: Page,
 ) -> Result<Response<Body>> {
     let (opened, partition, closing) =
-        (visit.stream()?, partition.unwrap_or(0), visit.shared.closing);
+        (visit.stream()?, partition.unwrap_or(0), &visit.shared.closing);
     let (limit, wait) = (limit.unwrap_or(DEFAULT_LIMIT), wait.map_or(Duration::ZERO, |it| it.0));
     if !(1..=MAX_LIMIT).contains(&limit) || wait > MAX_WAIT {
         return Err(Error::invalid(format!(
@@ -203,7 +207,8 @@ async fn page(
     let arrival =
         changes.wait_for(|()| !opened.stream.extent(partition).is_ok_and(|it| it.end <= from));
     closing.run_until_cancelled(tokio::time::timeout(wait, arrival)).await;
-    let page = opened.read(partition, from, limit, MAX_PAGE_BYTES).await?;
+    // Its right may have ended meanwhile.
+    let page = visit.stream()?.read(partition, from, limit, MAX_PAGE_BYTES).await?;
     let end = format!(
         r#"],"next_offset":{},"end_offset":{}}}"#,
         page.next,
@@ -218,7 +223,7 @@ async fn page(
 }
 
 async fn trim(visit: Visit, Trim { partition, before }: Trim) -> Result<Response<Body>> {
-    let opened = visit.session.stream(&visit.names[0], true)?;
+    let opened = visit.session.stream(&visit.names[0], Intent::Trim)?;
     if partition.is_none() && opened.stream.partitions()? > 1 {
         return Err(Error::invalid("give `partition`, since the stream has several"));
     }

@@ -96,6 +96,7 @@ pub(super) async fn follow(visit: Visit, asked: Follow) -> Result<Response<Body>
         .map(|it| offsets_of(it.as_bytes()))
         .transpose()?;
     let (opened, closing) = (visit.stream()?, visit.shared.closing);
+    let revoked = crate::subscribers::revocation(&visit.session, &visit.names[0])?;
     let tail =
         opened.tail(asked.partition, &asked.place(), resumed, asked.follow != Some(false)).await?;
     // A client that is cut off before its first record goes on from here all the same.
@@ -114,7 +115,10 @@ pub(super) async fn follow(visit: Visit, asked: Follow) -> Result<Response<Body>
             ),
         })
     });
-    let all =
-        stream::iter([first]).chain(rest).map(Ok::<_, Error>).take_until(closing.cancelled_owned());
+    let all = stream::iter([first])
+        .chain(rest)
+        .map(Ok::<_, Error>)
+        .take_until(closing.cancelled_owned())
+        .take_until(revoked);
     Ok(respond(StatusCode::OK, MEDIA_TYPE, Body::from_stream(all)))
 }

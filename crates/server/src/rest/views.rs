@@ -22,7 +22,7 @@ use super::bodies::Nothing;
 use super::route::{Gives, Handler, Route, Visit, many, one};
 use super::{JSON, Problem, openapi, respond, tail};
 use crate::calls::Ask;
-use crate::subscribers::{describe, events};
+use crate::subscribers::{describe, events, revocation};
 
 const DEFAULT_LIMIT: usize = 1_000;
 const MAX_LIMIT: usize = 100_000;
@@ -180,8 +180,11 @@ fn changes(visit: Visit) -> Result<Response<Body>> {
     let conditions =
         pairs(&visit.head.uri).map(|(key, value)| (key.into(), value.into())).collect();
     let subscription = visit.session.view(&visit.names[0])?.subscribe(conditions, id)?;
-    let all =
-        events(subscription, message, (visit.shared.closing, visit.head.extensions.get().cloned()));
+    let all = events(
+        (subscription, revocation(&visit.session, &visit.names[0])?),
+        message,
+        (visit.shared.closing, visit.head.extensions.get().cloned()),
+    );
     let ending = |error| format!("event: error\ndata: {}\n\n", json!(Problem::new(&error))).into();
     // An event that is cut short must stay unfinished, for its reader to discard it.
     let all = all.scan(true, move |is_between, it| {

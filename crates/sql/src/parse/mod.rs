@@ -1,6 +1,7 @@
 //! Scripts, as statements. Freshet's own are parsed here, with `sqlparser`'s public methods;
 //! queries and expressions are left to it whole.
 
+pub mod access;
 mod alter;
 pub(crate) mod asof;
 mod bytea;
@@ -25,7 +26,9 @@ use freshet_core::{Cause, Error, Result, Span};
 pub use modify::{Action, FILE, MODIFIED, Modify, POSITION, ROW_ID};
 pub(crate) use statement::Grammar;
 pub use syntax::*;
-pub use text::{Lines, hide_secrets, is_complete, literal, mentions, short_names, split, words};
+pub use text::{
+    Lines, hide_secrets, is_complete, literal, mentions, short_names, split, with_user, words,
+};
 pub use travel::AsOf;
 
 use crate::error;

@@ -26,17 +26,20 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 21] = [
+const STATEMENTS: [&str; 24] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
     "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "OPTIMIZE", "VACUUM", "COPY",
-    "REGISTER", "WAIT",
+    "REGISTER", "WAIT", "GRANT", "DENY", "REVOKE",
 ];
 
 impl Grammar<'_> {
     pub fn statement(mut self) -> Result<Statement> {
         let statement = match self.command()? {
             Some(command) => Statement::Command(command),
-            None => self.other()?,
+            None => match self.access()? {
+                Some(access) => Statement::Access(access),
+                None => self.other()?,
+            },
         };
         if self.0.peek_token_ref().token != Token::EOF {
             return Err(self.expected("the end of the statement").with_help(
@@ -108,7 +111,7 @@ impl Grammar<'_> {
                     .with_help(help)
                     .at(error::span(first.span)));
             }
-            word @ ("BEGIN" | "COMMIT" | "GRANT" | "USE" | "PREPARE") => {
+            word @ ("BEGIN" | "COMMIT" | "USE" | "PREPARE") => {
                 return Err(not_built(word).at(error::span(first.span)));
             }
             word => {

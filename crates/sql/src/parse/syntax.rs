@@ -6,6 +6,7 @@ pub use datafusion::sql::sqlparser::ast::{DataType as SqlType, Expr as SqlExpr, 
 use freshet_core::Span;
 use freshet_core::options::Options;
 
+use super::access::Access;
 use super::{AsOf, Modify};
 use crate::command::Command;
 
@@ -71,6 +72,7 @@ pub enum Statement {
         with: With,
     },
     Command(Command),
+    Access(Access),
 }
 
 /// What looks after lake tables, and changes none of their rows.
@@ -112,6 +114,7 @@ impl Statement {
     pub fn only_reads(&self) -> bool {
         match self {
             Self::Command(command) => command.only_reads(),
+            Self::Access(access) => access.only_reads(),
             Self::Upkeep(Upkeep::Vacuum { is_dry_run, .. }) => *is_dry_run,
             Self::Query(_) | Self::Explain { .. } | Self::Set { .. } => true,
             Self::Show(_) | Self::ShowFunctions | Self::ShowCreate { .. } => true,

@@ -116,11 +116,25 @@ fn word(token: &Token) -> Option<String> {
     }
 }
 
-/// Stars out the literal credentials of each connection and the value of each secret, leaving every
+/// An expression, with a name in place of each `current_user`.
+pub fn with_user(expression: &str, user: &str) -> String {
+    let (lines, mut text) = (Lines::new(expression), expression.to_owned());
+    for token in super::tokenize(expression).unwrap_or_default().iter().rev() {
+        if let Token::Word(Word { value, quote_style: None, .. }) = &token.token
+            && let Some(span) =
+                error::span(token.span).filter(|_| value.eq_ignore_ascii_case("current_user"))
+        {
+            text.replace_range(lines.range(span), &literal(user));
+        }
+    }
+    text
+}
+
+/// Stars out the literal credentials of each connection, each secret's value and each password, leaving every
 /// other character where it is. The text need not parse: that is when it gets shown.
 pub fn hide_secrets(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
-    if !["connection", "secret"].iter().any(|it| lower.contains(it)) {
+    if !["connection", "secret", "password"].iter().any(|it| lower.contains(it)) {
         return text.into();
     }
     let mut is_hidden = vec![false; text.len()];
@@ -148,7 +162,11 @@ fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
                 hidden.extend(place().map(|it| it.start + 1..it.end - 1));
             }
             _ if let Some(seen) = &mut in_value => {
-                let is_syntax = ["if", "not", "exists", "as"].contains(&spelled.as_str());
+                let is_syntax = [
+                    "if", "not", "exists", "as", "with", "password", "replace", "enable",
+                    "disable", "sign", "out",
+                ]
+                .contains(&spelled.as_str());
                 let is_name = *seen == 0 && matches!(token.token, Token::Word(_));
                 *seen += usize::from(!is_syntax);
                 hidden.extend(place().filter(|_| !is_syntax && !is_name));
@@ -173,7 +191,8 @@ fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
             _ => {
                 let is_named = matches!(&*previous, "create" | "replace" | "alter");
                 in_connection = is_named && spelled == "connection";
-                in_value = (is_named && spelled == "secret").then_some(0);
+                in_value =
+                    (is_named && ["secret", "user"].contains(&spelled.as_str())).then_some(0);
             }
         }
         previous = spelled;
@@ -181,11 +200,11 @@ fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
     // A quote that is missing shifts every later one, so anything from there on may be a secret.
     let lower = text.to_ascii_lowercase();
     if broken.is_err() {
-        let words = || lower.match_indices("secret").map(|it| it.0);
-        let is_statement = |at: &usize| {
+        let words = ["secret", "user"].into_iter().flat_map(|it| lower.match_indices(it));
+        let is_statement = |(at, _): &(usize, _)| {
             ["create", "replace", "alter"].iter().any(|it| lower[..*at].trim_end().ends_with(it))
         };
-        hidden.extend(words().find(is_statement).map(|at| at + "secret".len()..text.len()));
+        hidden.extend(words.filter(is_statement).map(|(at, word)| at + word.len()..text.len()));
     }
     if broken.is_err() && lower.contains("connection") {
         let mut start = 0;
@@ -215,6 +234,9 @@ mod tests {
         let others = [
             "CREATE SECRET IF NOT EXISTS k AS 'hunter2'",
             "ALTER SECRET k hunter2",
+            "CREATE USER u PASSWORD 'hunter2",
+            "ALTER USER u PASSWORD 'a' REPLACE 'hunter2'",
+            "CREATE USER u PASSWORD \"hunter2\"",
             "CREATE SECRET k AS 'hunter2",
             "ALTER CONNECTION c SET (password = 'hunter2')",
             "CREATE JOB j AS $é$ CREATE CONNECTION c TYPE s3 WITH (token = 'hunter2') $é$",

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use freshet_access::{Actor, Privilege};
 use freshet_core::connector::Surroundings;
 use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_meta::{Definition, Deployment, Job, Uses};
+use freshet_sql::command::Command;
 use freshet_sql::command::{Deploy, Reset};
+use freshet_sql::parse::{IfExists, Name, ObjectKind};
 use freshet_sql::parse::{Statement, hide_secrets, mentions};
 use itertools::Itertools;
 
@@ -22,6 +25,7 @@ use crate::{Freshet, jobs, usage};
 pub(super) struct Checker<'a> {
     freshet: &'a Freshet,
     apply: &'a Apply,
+    actor: &'a Actor,
     stored: Vec<Definition>,
     /// What the files declare.
     assumes: Vec<Definition>,
@@ -32,7 +36,12 @@ pub(super) struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(freshet: &'a Freshet, apply: &'a Apply, wishes: &[(String, Wish)]) -> Result<Self> {
+    pub fn new(
+        freshet: &'a Freshet,
+        apply: &'a Apply,
+        wishes: &[(String, Wish)],
+        actor: &'a Actor,
+    ) -> Result<Self> {
         let mut assumes = Vec::new();
         for (file, wish) in wishes {
             assumes.push(match wish {
@@ -56,6 +65,7 @@ impl<'a> Checker<'a> {
         Ok(Self {
             freshet,
             apply,
+            actor,
             stored: freshet.definitions()?,
             assumes,
             around,
@@ -64,11 +74,31 @@ impl<'a> Checker<'a> {
     }
 
     fn scope(&self) -> Result<Scope<'a>> {
-        let mut scope = Scope::load(self.freshet, self.around.clone(), false)?;
+        let mut scope = Scope::load(self.freshet, self.around.clone(), false, self.actor)?;
         scope.assume(&Vec::from_iter(
             self.assumes.iter().filter(|it| it.kind != LAKE_TABLE).cloned(),
         ))?;
         Ok(scope)
+    }
+
+    fn authorize(&self, new: &Definition, exists: bool) -> Result<()> {
+        let name = Name { parts: vec![new.name.clone()], span: None };
+        match new.kind.as_str() {
+            CONNECTION => self.actor.check(
+                crate::access::to_put(exists),
+                &self.scope()?.object(ObjectKind::Connection, &name)?,
+            ),
+            crate::scope::INDEX => {
+                let stored = Scope::load(self.freshet, self.around.clone(), false, self.actor)?;
+                let mut both = [self.scope()?].into_iter().chain(exists.then_some(stored));
+                both.try_for_each(|it| {
+                    self.actor.check(Privilege::Alter, &it.object(ObjectKind::Index, &name)?)
+                })
+            }
+            _ => self
+                .actor
+                .check(crate::access::to_put(exists), &crate::scope::declared_object(&new.name)),
+        }
     }
 
     pub fn check(&mut self, wish: &'a Wish) -> Result<(ChangeRow, Step<'a>)> {
@@ -78,6 +108,7 @@ impl<'a> Checker<'a> {
                 let new = definition_of(located)?;
                 let old =
                     self.stored.iter().find(|it| (&it.kind, &it.name) == (&new.kind, &new.name));
+                self.authorize(&new, old.is_some())?;
                 let is_same = old.is_some_and(|it| is_same_sql(&it.sql, &new.sql));
                 if !is_same {
                     self.scope()?.check_declaration(located).map_err(|it| point_at(it, located))?;
@@ -103,6 +134,12 @@ impl<'a> Checker<'a> {
                 (change(LAKE_TABLE, &name, old, &located.text, exists), Step::Create(table))
             }
             Wish::Secret(name, value) => {
+                let command = Command::SetSecret {
+                    name: name.clone(),
+                    if_exists: Some(IfExists::Replace),
+                    value: value.clone(),
+                };
+                freshet.authorize_command(self.actor, &command)?;
                 let (differs, exists) = freshet.compare_secret(name, value)?;
                 (
                     change("secret", name, exists.then_some(""), "", !differs),
@@ -110,16 +147,19 @@ impl<'a> Checker<'a> {
                 )
             }
             Wish::Job(job) => {
+                let replacing =
+                    freshet_sql::command::CreateJob { if_exists: IfExists::Replace, ..job.clone() };
+                freshet.authorize_command(self.actor, &Command::CreateJob(replacing))?;
                 let (old, new) = (jobs::declaration(freshet, &job.name)?, jobs::checked(job)?);
                 let is_same = old.as_ref().is_some_and(|it| *it == new);
                 (change("job", &job.name, old.as_deref(), &new, is_same), Step::Job(job))
             }
             Wish::Pipeline(deploy, stored) => {
                 let reset = self.apply.reset.contains(&deploy.name).then(|| self.apply.how.clone());
-                let deploy = Deploy { reset, ..deploy.clone() };
+                let deploy = Deploy { reset, if_exists: IfExists::Replace, ..deploy.clone() };
                 let planned = Planned {
                     sql: stored.clone(),
-                    ..Planned::new(freshet, &deploy, &self.assumes, &self.around)?
+                    ..Planned::new(freshet, &deploy, &self.assumes, (&self.around, self.actor))?
                 };
                 let whole = |sql: &str, uses: &Uses| {
                     uses.relations.iter().map(|it| it.sql.as_str()).chain([sql]).join("\n")

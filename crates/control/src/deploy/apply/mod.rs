@@ -6,6 +6,7 @@ mod files;
 use std::fmt;
 use std::sync::Arc;
 
+use freshet_access::Actor;
 use freshet_core::{Cause, Error, Result, Secret};
 use freshet_meta::Definition;
 use freshet_sql::command::{CreateJob, JobAction, Reset};
@@ -70,7 +71,7 @@ enum Step<'a> {
 pub(crate) fn apply(
     freshet: &Arc<Freshet>,
     apply: &Apply,
-    user: &str,
+    (user, actor): (&str, &Actor),
     reply: &mut dyn Reply,
 ) -> Result<()> {
     let (applying, patience) =
@@ -84,7 +85,10 @@ pub(crate) fn apply(
         wishes.extend(own.into_iter().map(|it| (file_name(file), it)));
     }
     let wishes = files::in_order(wishes);
-    let mut checker = Checker::new(freshet, apply, &wishes)?;
+    if apply.prune {
+        actor.check_admin()?;
+    }
+    let mut checker = Checker::new(freshet, apply, &wishes, actor)?;
     let mut steps = Vec::new();
     for (file, wish) in &wishes {
         steps.push(checker.check(wish).map_err(|it| it.context(file))?);
@@ -131,7 +135,8 @@ fn carry_out(
     match step {
         Step::Define(definition) => freshet.define(definition),
         Step::Create(table) => {
-            Scope::load(freshet, freshet.around.clone(), false)?.create_in_lake(table)
+            Scope::load(freshet, freshet.around.clone(), false, &Actor::UNCHECKED)?
+                .create_in_lake(table)
         }
         Step::Secret(name, value) => {
             freshet.set_secret(name, Some(IfExists::Replace), value, reply)
