@@ -159,6 +159,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_name_only_those(
     server.write("events/b.json", "broken\n")
     server.deploy(f"{SUMS}; MIRROR shop.public INTO lake.shop", 'a "b"')
     server.until('a "b"', rows_read=101)
+    server.sql("CREATE MATERIALIZED VIEW v AS SELECT 1 AS n")
     own = '{pipeline="a \\"b\\""'
     until(lambda: f'freshet_source_retained_wal_bytes{own},source="shop"}}' in server.metrics())
     server.sql("SELECT * FROM system.table_health")

@@ -60,6 +60,11 @@ pub trait Sink: Send + Sync {
         None
     }
 
+    /// Whether its writers may give records as [`SinkWriter::refused`].
+    fn may_refuse(&self) -> bool {
+        false
+    }
+
     /// Refuses changes that this sink can't apply. Asked while planning.
     fn accepts(&self, changes: &Changes) -> Result<()> {
         match changes {

@@ -83,7 +83,7 @@ impl Destination for Inserts {
 
     fn limits(&self) -> Limits {
         // Up to a million rows are one block, and ClickHouse asks for about one insert a second.
-        Limits { letters: 500_000, bytes: 16 << 20, linger: Duration::from_secs(1) }
+        Limits { letters: 500_000, bytes: 32 << 20, linger: Duration::from_secs(1) }
     }
 
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>> {

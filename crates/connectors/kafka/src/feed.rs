@@ -60,7 +60,7 @@ impl Feed {
             ("isolation.level", "read_committed"),
             ("check.crcs", "true"),
             ("queued.max.messages.kbytes", &ahead.to_string()),
-            ("max.partition.fetch.bytes", &(ahead << 10).min(1 << 20).to_string()),
+            ("max.partition.fetch.bytes", &(ahead << 10).min(4 << 20).to_string()),
             ("fetch.max.bytes", &(32 << 20).to_string()),
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", "100"),

@@ -111,6 +111,10 @@ impl Sink for TopicSink {
         <dyn Composer>::of(self.encoder.keyed_like(changes), changes, fix).map(drop)
     }
 
+    fn may_refuse(&self) -> bool {
+        true
+    }
+
     fn attach(&self, name: &str, shelf: Arc<dyn Shelf>) {
         *self.shelf.lock() = Some((name.into(), shelf));
     }

@@ -365,7 +365,7 @@ impl<'a> Pipeline<'a> {
         let last = last.filter(|it| it.script == self.path);
         let last = last.unwrap_or_default();
         let checked = self.check_subscriptions(&name, &last)?;
-        let rejects = match self.plan.keeps_rejects(self.on_error) {
+        let rejects = match self.keeps_rejects() {
             true => format!("; kept in {REJECTS}"),
             false => String::new(),
         };

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use freshet_core::options::Size;
 use freshet_core::sink::WriteRequest;
+use freshet_core::source::OnError;
 use freshet_core::time::Micros;
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
@@ -160,6 +161,11 @@ impl Pipeline<'_> {
         }
     }
 
+    pub(super) fn keeps_rejects(&self) -> bool {
+        let may_refuse = self.targets.iter().any(|it| it.sink.may_refuse());
+        self.plan.keeps_rejects(self.on_error) || (may_refuse && self.on_error == OnError::Quarantine)
+    }
+
     fn attempt(&self, run: &Run, claim: &Claim, manifest: Manifest) -> Result<Ending> {
         let (freshet, settings) = (self.freshet, self.config.settings());
         for ((lake, name), shape) in &self.to_create {
@@ -168,7 +174,7 @@ impl Pipeline<'_> {
             }
         }
         let mut targets = self.targets.clone();
-        if self.plan.keeps_rejects(self.on_error) {
+        if self.keeps_rejects() {
             targets.push(Target {
                 name: REJECTS.into(),
                 role: Role::Rejects,

@@ -183,13 +183,13 @@ impl Plan {
         &self.warnings
     }
 
-    /// Whether any row may be kept as a reject, given the pipeline's own `on_error`.
+    /// Whether any row may be kept as a reject before it reaches a sink, given the pipeline's own `on_error`.
     pub fn keeps_rejects(&self, on_error: OnError) -> bool {
         let mut tables = self.sources.iter().map(|it| &it.feed.table);
         let mut consumers = self.journals.iter().flat_map(|it| &it.consumers);
         self.has_gates
             || consumers.any(|it| it.on_error().unwrap_or(on_error) == OnError::Quarantine)
-            || (!self.nodes.is_empty() && on_error == OnError::Quarantine)
+            || (self.depth > 0 && on_error == OnError::Quarantine)
             || tables.any(|it| {
                 it.watermark.is_some()
                     || it.source.may_have_gaps()

@@ -106,7 +106,7 @@ impl Outbox {
             || (matches!(self.to.repeats(), Repeats::Count) && request.changes == Changes::Appends);
         let writer = |nth| {
             let (mut packer, courier, target) =
-                (Packer::new(self.to.composer(&request.changes)?), courier.clone(), target.clone());
+                (Packer::new(self.to.composer(&request.changes)?, limits), courier.clone(), target.clone());
             if nth == 0 && request.is_first {
                 packer.add(|it, push| it.begin(push))?;
             }
@@ -169,6 +169,10 @@ impl Sink for Outbox {
         self.to.composer(changes).map(drop)
     }
 
+    fn may_refuse(&self) -> bool {
+        true
+    }
+
     fn attach(&self, name: &str, shelf: Arc<dyn Shelf>) {
         *self.shelf.lock() = Some((name.into(), shelf));
     }
@@ -191,7 +195,7 @@ impl Sink for Outbox {
             let mut sender =
                 Sender::new(self.to.clone(), shelved::identity(None).await?, Changes::Appends);
             sender.connect().await.map_err(|it| it.context(self.to.describe()))?;
-            let packer = Packer::new(self.to.composer(&Changes::Appends)?);
+            let packer = Packer::new(self.to.composer(&Changes::Appends)?, self.to.limits());
             writers.push(Box::new(StatementWriter {
                 packer,
                 sender,

@@ -21,7 +21,8 @@ use super::delivery::{Sender, batch_length};
 use super::ledger::Work;
 use super::{Composer, Limits};
 
-const PARCEL_BYTES: usize = 4 << 20;
+/// The least and the most. No batch spans two parcels, so a target that wants large ones gets larger parcels.
+const PARCEL_BYTES: (usize, usize) = (4 << 20, 16 << 20);
 /// How often rows that wait for their last parcel to be sent look whether it has been.
 const POLL: Micros = 10_000;
 
@@ -29,11 +30,13 @@ pub struct Packer {
     composer: Box<dyn Composer>,
     letters: RecordsBuilder,
     count: i64,
+    room: usize,
 }
 
 impl Packer {
-    pub fn new(composer: Box<dyn Composer>) -> Self {
-        Self { composer, letters: RecordsBuilder::default(), count: 0 }
+    pub fn new(composer: Box<dyn Composer>, limits: Limits) -> Self {
+        let room = (limits.bytes / 2).clamp(PARCEL_BYTES.0, PARCEL_BYTES.1);
+        Self { composer, letters: RecordsBuilder::default(), count: 0, room }
     }
 
     /// Packs what its composer makes. True if a parcel is full.
@@ -46,7 +49,7 @@ impl Packer {
             self.count += 1;
             Ok(())
         })?;
-        Ok(self.letters.size() >= PARCEL_BYTES)
+        Ok(self.letters.size() >= self.room)
     }
 
     fn take(&mut self) -> Option<Bytes> {
