@@ -87,6 +87,9 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
                 if command.startswith("cd "):
                     cwd /= command[3:]
                     continue
+                if command.startswith("export "):
+                    env |= dict(it.split("=") for it in command.split()[1:])
+                    continue
                 done = subprocess.run(
                     command,
                     shell=True,
@@ -104,7 +107,8 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
     [
         it
         for it in PAGES
-        if it.stem not in ["flights", "orders", "users", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
+        if it.stem
+        not in ["flights", "orders", "users", "sign-on", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
     ],
     ids=lambda it: it.name,
 )
@@ -127,6 +131,16 @@ def test_page_on_a_server(name: str, server: Served) -> None:
 def test_the_page_on_users(admin: Served) -> None:
     admin.project.env |= {"FRESHET_URL": admin.url(), "PASSWORD": users.PASSWORD}
     check(ROOT / "docs/users.md", admin.project)
+
+
+def test_the_page_on_single_sign_on(admin: Served) -> None:
+    admin.sql("CREATE SECRET LDAP_PASSWORD AS 'word'")
+    page = re.sub(
+        r"\w+\.example\.com", f"127.0.0.1:{free_port()}", (ROOT / "docs/sign-on.md").read_text()
+    )
+    for block in re.findall(r"^```sql\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        assert "no one can sign in" in admin.notices(block)
+    assert [it["type"] for it in admin.sql("SHOW IDENTITY PROVIDERS")] == ["oidc", "saml", "ldap"]
 
 
 @pytest.mark.parametrize("name", ON_POSTGRES)

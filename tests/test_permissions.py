@@ -125,6 +125,14 @@ STATEMENTS = {
     "CREATE OR REPLACE POLICY eu ON s TO public USING (true)": ADMIN,
     "DROP MASK hide ON s": ADMIN,
     "DROP TABLE lake.crm.people": ADMIN,
+    "SELECT * FROM system.lineage": ANYONE,
+    "CREATE IDENTITY PROVIDER i TYPE ldap WITH (url = 'ldap://127.0.0.1:1', user_base_dn = 'a')": ADMIN,
+    "ALTER IDENTITY PROVIDER i SET (allow_unmapped = true)": ADMIN,
+    "SHOW IDENTITY PROVIDERS": ADMIN,
+    "DROP IDENTITY PROVIDER i": ADMIN,
+    "SHOW DATA KEYS": ADMIN,
+    "ROTATE DATA KEY": ADMIN,
+    "ROTATE MASTER KEY": ADMIN,
 }
 PIPELINE, JOB, STREAM = "/api/v1/pipelines/p", "/api/v1/jobs/j", "/api/v1/streams/s"
 TABLE = "/iceberg/v1/namespaces/crm/tables/people"
@@ -229,9 +237,13 @@ def test_each_route(cast: dict[str, Served]) -> None:
     served = [f"{method.upper()} {path}" for path, own in paths.items() for method in own]
     endpoints = admin.http.get(admin.url() + "/iceberg/v1/config").json()["endpoints"]
     served += [it.replace("/v1/{prefix}", "/iceberg/v1") for it in endpoints]
+    # Those that take no token have tests of their own.
     tried = [it.partition("?")[0] for it in ROUTES] + [
         "POST /api/v1/auth/login",
         "POST /api/v1/auth/refresh",
+        "GET /api/v1/auth/sso",
+        *(f"GET /api/v1/auth/sso/i/{it}" for it in ["login", "callback", "metadata"]),
+        *(f"POST /api/v1/auth/sso/i/{it}" for it in ["callback", "token"]),
     ]
     assert [
         it
@@ -356,7 +368,12 @@ def test_a_planted_value_is_learned_in_no_way(cast: dict[str, Served]) -> None:
     tables = admin.sql(
         "SELECT table_name FROM information_schema.tables WHERE table_schema = 'system'"
     )
-    for table in {it["table_name"] for it in tables} - {"audit", "queries"}:
+    for table in {it["table_name"] for it in tables} - {
+        "audit",
+        "queries",
+        "data_keys",
+        "identity_providers",
+    }:
         assert "planted" not in str(analyst.sql(f"SELECT * FROM system.{table}")), table
     assert analyst.sql("SELECT DISTINCT user_name FROM system.queries") == [
         {"user_name": "analyst"}

@@ -519,7 +519,7 @@ def test_activity(server: Served) -> None:
         ("CREATE STREAM t (n INT) WITH (partitions = 0)", "from 1 to 10000"),
         ("CREATE STREAM t (n INT) WITH (key = 'm')", "no stored column `m`"),
         ("CREATE STREAM t (n INT) WITH (format = 'avro')", "avro"),
-        ("CREATE STREAM t (n INT, m INT) WITH (format = 'raw')", "have one column"),
+        ("CREATE STREAM t (n INT, m INT) WITH (format = 'raw')", "takes one column"),
         ("CREATE STREAM t (n INT) WITH (tier_age = '1h')", "streams.tier-url"),
         ("CREATE STREAM t (n INT) WITH (start = 'soon')", "'earliest', 'latest'"),
         ('CREATE STREAM "../t" (n INT)', "can't be a stream's name"),

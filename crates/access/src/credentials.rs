@@ -31,8 +31,8 @@ pub struct Identity {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Proof {
-    /// With the user's id and epoch.
-    Password(Uuid, u64),
+    /// A password or a provider's word: with the user's id and epoch, and when that word ends.
+    SignIn(Uuid, u64, Option<Micros>),
     /// Its hash.
     Credential(String),
     /// A pipeline or a job of the user's acts.
@@ -68,6 +68,9 @@ pub struct Credential {
     session: Option<Uuid>,
     /// The session that made a token, whose sign-out ends it too.
     made_in: Option<Uuid>,
+    /// When its provider's word ends, and so all that is made with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    vouched_until: Option<Micros>,
 }
 
 pub struct Tokens {
@@ -81,6 +84,10 @@ impl Identity {
         Self { user: user.into(), proof: Proof::Ownership }
     }
 
+    pub(crate) fn proved(user: &Subject, until: Option<Micros>) -> Self {
+        Self { user: user.name.clone(), proof: Proof::SignIn(user.id, user.epoch, until) }
+    }
+
     pub fn is_owner(&self) -> bool {
         self.proof == Proof::Ownership
     }
@@ -88,6 +95,10 @@ impl Identity {
 
 fn hash_of(secret: &str) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, secret.as_bytes()))
+}
+
+pub(crate) fn wrong_password() -> Error {
+    unknown("the user or the password is wrong")
 }
 
 fn ended() -> Error {
@@ -115,16 +126,20 @@ impl Registry {
             (Proof::Ownership, None) => {
                 return Err(denied(format!("{name} is no user, or is disabled")));
             }
-            (Proof::Password(id, epoch), Some(user)) if (*id, *epoch) == (user.id, user.epoch) => {
+            (Proof::SignIn(id, epoch, until), Some(user))
+                if (*id, *epoch) == (user.id, user.epoch)
+                    && until.is_none_or(|it| self.clock.now() < it) =>
+            {
                 (user, Vec::new())
             }
-            (Proof::Password(..), _) => {
+            (Proof::SignIn(..), _) => {
                 return Err(unknown("the session has ended; sign in again"));
             }
             (Proof::Credential(hash), user) => {
                 (user.ok_or_else(ended)?, self.valid(hash)?.only.clone())
             }
         };
+        known.directory.check_vouched_for(user)?;
         Ok(Standing { rights: known.rights(user), only })
     }
 
@@ -156,9 +171,7 @@ impl Registry {
         let user = directory.subjects.get(name).filter(|it| !it.is_disabled);
         let hash = user.and_then(|it| it.password.as_deref());
         let is_right = self.passwords.verify(name, password, hash, self.clock.now())?;
-        let user = user
-            .filter(|_| is_right)
-            .ok_or_else(|| unknown("the user or the password is wrong"))?;
+        let user = user.filter(|_| is_right).ok_or_else(wrong_password)?;
         if hash.is_some_and(|it| self.passwords.is_outdated(it)) {
             let new = self.passwords.hash(password)?;
             self.change(|all| {
@@ -168,7 +181,7 @@ impl Registry {
                 Ok(())
             })?;
         }
-        Ok(Identity { user: name.into(), proof: Proof::Password(user.id, user.epoch) })
+        Ok(Identity::proved(user, None))
     }
 
     /// It is of the epoch in which `identity` was proved, and so ends if that has.
@@ -180,6 +193,11 @@ impl Registry {
     ) -> Result<Credential> {
         let (user, now) = (self.directory().subject(&identity.user)?.clone(), self.clock.now());
         self.standing(identity)?;
+        let vouched_until = match &identity.proof {
+            Proof::SignIn(.., until) => *until,
+            Proof::Credential(hash) => self.valid(hash)?.vouched_until,
+            Proof::Ownership => None,
+        };
         Ok(Credential {
             purpose,
             owner: user.id,
@@ -187,7 +205,12 @@ impl Registry {
             user: user.name,
             name: None,
             created_at: now,
-            expires_at: lifetime.map(|it| now.saturating_add(micros(it))),
+            expires_at: lifetime
+                .map(|it| now.saturating_add(micros(it)))
+                .into_iter()
+                .chain(vouched_until)
+                .min(),
+            vouched_until,
             only: Vec::new(),
             parents: Vec::new(),
             session: None,
@@ -335,6 +358,7 @@ impl Registry {
         lifetime: Option<Duration>,
         only: Option<Vec<Grant>>,
     ) -> Result<(String, Option<Micros>)> {
+        self.directory().subject(user)?.check_is_local("access key")?;
         let key = self.credential(Purpose::Key, &Identity::owner(user), lifetime)?;
         let expires_at = key.expires_at;
         Ok((

@@ -7,7 +7,7 @@ use freshet_core::{Cause, Error, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Grant, Object};
+use crate::{External, Grant, Object, Provider};
 
 /// The first user.
 pub const ADMIN: &str = "admin";
@@ -20,6 +20,7 @@ const MAX_NAME_BYTES: usize = 256;
 const MAX_SUBJECTS: usize = 100_000;
 const MAX_GRANTS: usize = 10_000;
 const MAX_POLICIES: usize = 10_000;
+const MAX_PROVIDERS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,6 +44,9 @@ pub struct Subject {
     pub is_disabled: bool,
     /// Sessions and tokens of an earlier one have ended.
     pub epoch: u64,
+    /// Set if it signs in with an identity provider.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub external: Option<External>,
 }
 
 /// A row filter or, with columns, a mask.
@@ -63,6 +67,7 @@ pub struct Directory {
     pub subjects: BTreeMap<String, Subject>,
     /// By their keys.
     pub policies: BTreeMap<String, Policy>,
+    pub providers: BTreeMap<String, Provider>,
 }
 
 impl Subject {
@@ -79,7 +84,19 @@ impl Subject {
             password,
             is_disabled,
             epoch,
+            external: None,
         }
+    }
+
+    /// `what` would outlast its provider's word.
+    pub(crate) fn check_is_local(&self, what: &str) -> Result<()> {
+        let refusal = |it: &External| {
+            Error::invalid(format!(
+                "{} signs in with {}, and has no {what} here",
+                self.name, it.provider
+            ))
+        };
+        self.external.as_ref().map_or(Ok(()), |it| Err(refusal(it)))
     }
 
     pub fn is_built_in(&self) -> bool {
@@ -143,6 +160,7 @@ impl Directory {
         unseen.remove(&subject.id);
         let public = self.subjects.get(PUBLIC).and_then(|it| unseen.remove(&it.id));
         let (mut all, mut at) = (Vec::from_iter([subject].into_iter().chain(public)), 0);
+        all.extend(self.mapped(subject).filter_map(|it| unseen.remove(&it.id)));
         while let Some(next) = all.get(at).copied() {
             all.extend(next.member_of.iter().filter_map(|it| unseen.remove(it)));
             at += 1;
@@ -161,6 +179,9 @@ impl Directory {
             }
             () if self.policies.len() > MAX_POLICIES => {
                 format!("there are {MAX_POLICIES} policies and masks at most")
+            }
+            () if self.providers.len() > MAX_PROVIDERS => {
+                format!("there are {MAX_PROVIDERS} identity providers at most")
             }
             () if self.subjects.values().any(is_large) => {
                 format!("a user, a group or a role has {MAX_GRANTS} grants at most")

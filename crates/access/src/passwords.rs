@@ -11,6 +11,7 @@ use freshet_core::time::{Micros, micros};
 use freshet_core::{Cause, Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use unicode_normalization::UnicodeNormalization;
 
 const MAX_BYTES: usize = 1024;
 /// So many wrong attempts in a row cost no wait. After that it doubles, from a second.
@@ -25,6 +26,10 @@ pub fn random_secret() -> String {
     BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>())
 }
 
+fn crowded() -> Error {
+    Error::unavailable("too many are signing in at once").because(Cause::Overloaded)
+}
+
 pub(crate) struct Passwords {
     cost: Params,
     /// For each name, its wrong attempts in a row, and the time of the last.
@@ -33,6 +38,9 @@ pub(crate) struct Passwords {
     turn: Mutex<()>,
     /// Each who waits for that holds a thread.
     queue: Semaphore,
+    /// The same two for those that a directory checks, so that a slow one holds up no other. Each name has its turn.
+    turns_elsewhere: [Mutex<()>; 32],
+    queue_elsewhere: Semaphore,
 }
 
 impl Passwords {
@@ -48,6 +56,8 @@ impl Passwords {
             failures: failures.build(),
             turn: Mutex::default(),
             queue: Semaphore::new(MAX_WAITING),
+            turns_elsewhere: Default::default(),
+            queue_elsewhere: Semaphore::new(MAX_WAITING / 2),
         })
     }
 
@@ -80,9 +90,7 @@ impl Passwords {
     ) -> Result<bool> {
         let user = &user[..user.floor_char_boundary(MAX_BYTES)];
         self.check_pace(user, now)?;
-        let _place = self.queue.try_acquire().map_err(|_| {
-            Error::unavailable("too many are signing in at once").because(Cause::Overloaded)
-        })?;
+        let _place = self.queue.try_acquire().map_err(|_| crowded())?;
         let _turn = self.turn.lock();
         let failures = self.check_pace(user, now)?;
         let is_right = match hash.and_then(|it| PasswordHash::new(it).ok()) {
@@ -90,11 +98,34 @@ impl Passwords {
             Some(hash) => Argon2::default().verify_password(password.as_bytes(), &hash).is_ok(),
             None => self.hash_now(password).map(|_| false)?,
         };
+        self.count(user, is_right, failures, now);
+        Ok(is_right)
+    }
+
+    /// `check` gives `None` for a wrong one.
+    pub fn elsewhere<T>(
+        &self,
+        user: &str,
+        now: Micros,
+        check: impl FnOnce() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        // A directory takes many spellings for one name.
+        let folded = user.nfkd().filter(|it| it.is_alphanumeric()).flat_map(char::to_lowercase);
+        let user = &format!(":{}", String::from_iter(folded.take(MAX_BYTES)));
+        self.check_pace(user, now)?;
+        let _place = self.queue_elsewhere.try_acquire().map_err(|_| crowded())?;
+        let _turn = self.turns_elsewhere
+            [xxhash_rust::xxh3::xxh3_64(user.as_bytes()) as usize % self.turns_elsewhere.len()]
+        .lock();
+        let failures = self.check_pace(user, now)?;
+        check().inspect(|found| self.count(user, found.is_some(), failures, now))
+    }
+
+    fn count(&self, user: &str, is_right: bool, failures: u32, now: Micros) {
         match is_right {
             true => self.forgive(user),
             false => self.failures.insert(user.into(), (failures + 1, now)),
         }
-        Ok(is_right)
     }
 
     pub fn forgive(&self, user: &str) {

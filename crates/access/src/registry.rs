@@ -22,6 +22,7 @@ use crate::{ADMIN, Credential, Directory, Subject, SubjectKind};
 
 const SUBJECT: &str = "subject";
 const POLICY: &str = "policy";
+const PROVIDER: &str = "provider";
 pub(crate) const CREDENTIAL: &str = "credential";
 /// Its one record changes with the directory, so that a server notices what a local command has done.
 const EDITION: &str = "edition";
@@ -92,7 +93,11 @@ impl Registry {
         let edition = self.list(EDITION)?.into_values().next();
         if edition != self.known.load().edition {
             self.show(
-                Directory { subjects: self.list(SUBJECT)?, policies: self.list(POLICY)? },
+                Directory {
+                    subjects: self.list(SUBJECT)?,
+                    policies: self.list(POLICY)?,
+                    providers: self.list(PROVIDER)?,
+                },
                 edition,
             );
         }
@@ -117,6 +122,7 @@ impl Registry {
         let mut records = vec![record(EDITION, "", Some(&edition))?];
         differences(SUBJECT, &old.subjects, &new.subjects, &mut records)?;
         differences(POLICY, &old.policies, &new.policies, &mut records)?;
+        differences(PROVIDER, &old.providers, &new.providers, &mut records)?;
         self.runtime.block_on(self.meta.put_all(&records))?;
         self.show(new, Some(edition));
         self.runtime.block_on(self.meta.purge_access()).map(|()| given)
@@ -149,6 +155,7 @@ impl Registry {
 
     /// It ends the user's sessions and tokens.
     pub fn set_password(&self, name: &str, password: &str) -> Result<()> {
+        self.directory().subject(name)?.check_is_local("password")?;
         let hash = self.passwords.hash(password)?;
         self.passwords.forgive(name);
         self.change(|all| {

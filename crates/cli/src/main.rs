@@ -165,6 +165,7 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             let asked =
                 ask(cli, &mut here(freshet.clone()), script, &mut terminal, &config, &runtime);
             freshet.close_streams();
+            freshet.flush_lineage();
             asked
         }
     }

@@ -74,6 +74,9 @@ pub fn run(
             Err(error) => return Err(Error::failed(error)),
         };
         let remembered = editor.add_history_entry(hide_secrets(&text)).and_then(|_| {
+            if matches!(session, Target::Here(it) if it.is_encrypted()) {
+                return Ok(());
+            }
             std::fs::create_dir_all(data_dir)?;
             editor.append_history(&history)
         });

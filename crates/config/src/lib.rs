@@ -27,7 +27,7 @@ use std::path::PathBuf;
 use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
-pub use crate::access::{AuditSettings, IamSettings};
+pub use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSettings};
 pub use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::layers::Assignment;
 pub use crate::layers::Layers;

@@ -167,9 +167,11 @@ pub struct PoolSettings {
 pub struct SecretsSettings {
     /// A folder in which the file `NAME` holds `${NAME}`.
     pub dir: Option<PathBuf>,
-    /// The key that stored secrets are encrypted under: 32 bytes in base64. By default one is
-    /// generated, in `<data-dir>/master.key`.
+    /// The key that stored secrets and data keys are encrypted under: 32 bytes in base64, and then any former
+    /// ones after commas. By default one is generated, in `<data-dir>/master.key`.
     pub master_key: Option<Secret>,
+    /// A file that has it instead, with any former ones on later lines. It is read at each use.
+    pub master_key_file: Option<PathBuf>,
 }
 
 /// The files that a server's statements may read.

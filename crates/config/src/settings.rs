@@ -16,7 +16,7 @@ use crate::server::{
     LogsSettings, SecretsSettings, TlsSettings,
 };
 
-use crate::access::{AuditSettings, IamSettings};
+use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSettings};
 use crate::streams::{KafkaSettings, StreamsSettings};
 use crate::views::ViewsSettings;
 
@@ -42,6 +42,9 @@ pub struct Settings {
     pub views: ViewsSettings,
     pub iam: IamSettings,
     pub audit: AuditSettings,
+    #[serde(default)]
+    pub encryption: EncryptionSettings,
+    pub lineage: LineageSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
     pub logging: LoggingSettings,
@@ -229,6 +232,9 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("audit.read-percent", json!(100)),
         ("audit.retention", json!("90d")),
         ("audit.tier-after", json!("1d")),
+        ("lineage.retention", json!("90d")),
+        ("lineage.namespace", json!("freshet")),
+        ("lineage.timeout", json!("5s")),
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),

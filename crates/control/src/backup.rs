@@ -98,7 +98,7 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
                 let open = |folder: &Path| {
                     freshet
                         .stores
-                        .open(&folder.to_string_lossy())
+                        .open_own(&folder.to_string_lossy())
                         .map(|it| Checkpoints::new(it.child(name)))
                 };
                 let shelves = [checkpoints.to_owned(), stage.join(within)]

@@ -11,8 +11,10 @@ mod batch;
 mod catalogs;
 mod command;
 mod deploy;
+mod encryption;
 mod inspect;
 mod jobs;
+mod lineage;
 mod locks;
 mod logs;
 mod maintenance;
@@ -62,10 +64,12 @@ pub use freshet_log::Intent;
 use freshet_meta::{Definition, Meta, Record};
 pub use freshet_meta::{Start, State};
 use freshet_sql::Planner;
+pub use freshet_sso::{Departure, Return};
 pub use freshet_state::Totals;
 use freshet_store::{Access, Stores};
 use serde_json::{Value, json};
 
+pub use access::provider_options;
 pub use backup::restore;
 pub use deploy::Apply;
 pub use locks::server_of;
@@ -146,6 +150,7 @@ pub struct Freshet {
     /// Only while a script is being tested.
     stand_ins: Option<Arc<testing::StandIns>>,
     governance: access::Governance,
+    tracking: lineage::Tracking,
 }
 
 impl Freshet {
@@ -157,7 +162,9 @@ impl Freshet {
         clock: Clock,
     ) -> Result<Self> {
         let (settings, Storage { stores, catalog }) = (config.settings(), storage);
-        let vault = vault::Vault::new(&config);
+        let (vault, meta) = (vault::Vault::new(&config), Meta::new(&config));
+        let cipher = encryption::cipher(&config, &meta, &around.runtime, &clock);
+        let (stores, meta) = (stores.with_cipher(cipher.clone()), meta.under(cipher));
         Ok(Self {
             lake: Lake::new(
                 catalog,
@@ -171,10 +178,11 @@ impl Freshet {
             }),
             catalogs: Default::default(),
             health: Default::default(),
-            meta: Meta::new(&config),
+            meta,
             planner: Planner::with_clock(clock.clone())?,
             stand_ins: None,
             governance: Default::default(),
+            tracking: Default::default(),
             service: None,
             streams: Default::default(),
             views: Default::default(),

@@ -337,6 +337,11 @@ impl Session {
             .map(|()| actor.watch(tell))
     }
 
+    /// Whether nothing plain may be left in the data directory.
+    pub fn is_encrypted(&self) -> bool {
+        self.freshet.is_encrypted().unwrap_or(true)
+    }
+
     pub(crate) fn freshet(&self) -> &Freshet {
         &self.freshet
     }

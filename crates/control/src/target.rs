@@ -24,6 +24,8 @@ use crate::scope::{STDOUT, Scope, connected_name, stream_of};
 #[derive(Clone)]
 pub(crate) struct Target {
     pub name: String,
+    /// What lineage calls it, if not by that name.
+    pub dataset: Option<String>,
     pub role: Role,
     pub sink: Arc<dyn Sink>,
     /// If it is a lake table.
@@ -39,6 +41,10 @@ pub(crate) struct Write {
 }
 
 impl Target {
+    pub fn dataset(&self) -> &str {
+        self.dataset.as_ref().unwrap_or(&self.name)
+    }
+
     pub fn is_stored(&self) -> bool {
         self.table.is_some() || self.sink.is_stored()
     }
@@ -140,6 +146,7 @@ impl Scope<'_> {
                         .1
                         .insert_sink(&table, &named.map(|it| it.text.clone()).collect_vec());
                     Ok::<_, Error>(Target {
+                        dataset: None,
                         name: name.to_string(),
                         role: Role::Insert,
                         sink: sink.map_err(|it| it.at(name.span))?,
@@ -155,6 +162,7 @@ impl Scope<'_> {
                     let (lake, table) = self.lake_of(name)?;
                     let sink = lake.insert_sink(&self.lake_table(name)?);
                     Target {
+                        dataset: None,
                         name: writable(&table, name)?,
                         role: Role::Insert,
                         sink,
@@ -175,6 +183,7 @@ impl Scope<'_> {
         let sink = self.stand_in(None, sink);
         Ok(Write {
             target: Target {
+                dataset: None,
                 name: STDOUT.into(),
                 role: Role::Insert,
                 sink,
@@ -263,6 +272,7 @@ impl Scope<'_> {
         let sink = lake.create_sink(name.clone(), shape.clone());
         Ok((
             Target {
+                dataset: None,
                 name: writable(&name, &table.name)?,
                 role,
                 sink,
@@ -281,7 +291,14 @@ impl Scope<'_> {
     ) -> Result<Target> {
         let sink = self.sink_of(table, columns);
         let sink = sink.map_err(|error| table.with.blame(error).at(table.name.span))?;
-        Ok(Target { name, role: Role::Insert, sink, table: None, shape: None })
+        Ok(Target {
+            dataset: Some(self.dataset(table)),
+            name,
+            role: Role::Insert,
+            sink,
+            table: None,
+            shape: None,
+        })
     }
 
     /// `sink`, or what takes its place in a test.

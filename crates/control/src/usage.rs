@@ -90,7 +90,11 @@ pub(crate) fn refuse_if_written(freshet: &Freshet, name: &str) -> Result<()> {
 
 pub(crate) fn of_secret(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
     let reference = format!("${{{name}}}");
-    let others = texts(freshet, |sql| sql.contains(&reference))?;
+    let mut others = texts(freshet, |sql| sql.contains(&reference))?;
+    let providers =
+        crate::access::providers(freshet)?.into_iter().filter(|it| it.options.contains(&reference));
+    others
+        .extend(providers.map(|it| User::Definition { kind: "identity provider", name: it.name }));
     let has_it = |connection: &String| {
         others.contains(&User::Definition { kind: CONNECTION, name: connection.clone() })
     };

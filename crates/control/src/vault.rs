@@ -9,16 +9,15 @@ use std::sync::Arc;
 
 use freshet_config::Config;
 use freshet_core::{Cause, Error, Result, Secret, Secrets};
-use freshet_keys::MasterKey;
 use freshet_meta::{Definition, Job, StoredSecret, Version};
 use freshet_sql::parse::{IfExists, hide_secrets};
 use parking_lot::RwLock;
 use serde_json::json;
 
+use crate::encryption::{master_key, master_key_to_seal};
 use crate::rows::{At, rows};
 use crate::{Freshet, Reply, usage};
 
-pub(crate) const KEY_FILE: &str = "master.key";
 /// How SQL begins that is stored encrypted, since it holds a literal credential.
 const SEALED: &str = "sealed ";
 const MAX_SECRET_BYTES: usize = 64 << 10;
@@ -92,29 +91,24 @@ impl Vault {
             return Ok(Some(value.as_written().into()));
         }
         let sealed = self.sealed.read().get(name).cloned();
-        let open = |it: String| self.key()?.open(name, &it);
+        let open = |it: String| master_key(&self.config)?.open(name, &it);
         sealed.map(open).transpose().map_err(|it| it.context(format!("the secret {name}")))
-    }
-
-    pub fn key(&self) -> Result<MasterKey> {
-        let settings = self.config.settings();
-        let configured = settings.secrets.master_key.as_ref();
-        let configured =
-            configured.map(|it| self.config.reveal("secrets.master-key", it)).transpose()?;
-        MasterKey::new(configured.as_deref(), settings.data_dir.join(KEY_FILE))
     }
 
     /// The form in which `sql` is stored, for the object of this name.
     pub fn protect(&self, name: &str, sql: &str) -> Result<String> {
         match hide_secrets(sql) == sql {
             true => Ok(sql.into()),
-            false => Ok(format!("{SEALED}{}", self.key()?.seal(&format!("sql of {name}"), sql)?)),
+            false => Ok(format!(
+                "{SEALED}{}",
+                master_key_to_seal(&self.config)?.seal(&sql_label(name), sql)?
+            )),
         }
     }
 
     pub fn unprotect(&self, name: &str, stored: &str) -> Result<String> {
         let Some(sealed) = stored.strip_prefix(SEALED) else { return Ok(stored.into()) };
-        let opened = self.key().and_then(|it| it.open(&format!("sql of {name}"), sealed));
+        let opened = master_key(&self.config).and_then(|it| it.open(&sql_label(name), sealed));
         opened.map_err(|it| it.context(format!("the stored {name}")))
     }
 }
@@ -130,7 +124,8 @@ impl Freshet {
     /// For a server that starts. It refuses a master key that is wrong, since anything sealed under
     /// that would be lost to the right one. It encrypts credentials that an older version stored plainly.
     pub(crate) fn open_vault(&self) -> Result<()> {
-        self.vault.key()?;
+        self.open_keys()?;
+        self.lineage_sender()?;
         self.refresh_secrets()?;
         let names = Vec::from_iter(self.vault.sealed.read().keys().cloned());
         names.iter().try_for_each(|it| self.vault.stored(it).map(drop))?;
@@ -188,9 +183,10 @@ impl Freshet {
             _ => {}
         }
         if differs {
-            let sealed = self.vault.key()?.seal(name, value.as_written())?;
+            let sealed = master_key_to_seal(&self.config)?.seal(name, value.as_written())?;
             self.put(&StoredSecret { name: name.into(), sealed, changed_at: self.clock.now() })?;
             self.refresh_secrets()?;
+            self.forget_provider_clients();
         }
         if self.service.is_some() && self.vault.outside(&self.around.secrets, name)?.is_some() {
             reply.notice(&format!(
@@ -209,6 +205,20 @@ impl Freshet {
         self.wait(self.meta.delete::<StoredSecret>(&[json!(name)]))?;
         self.refresh_secrets()
     }
+}
+
+fn sql_label(name: &str) -> String {
+    format!("sql of {name}")
+}
+
+/// Stored SQL under the current master key, if it was under another.
+pub(crate) fn reseal_sql(
+    key: &freshet_keys::MasterKey,
+    name: &str,
+    stored: &str,
+) -> Result<Option<String>> {
+    let Some(sealed) = stored.strip_prefix(SEALED) else { return Ok(None) };
+    Ok(key.reseal(&sql_label(name), sealed)?.map(|it| format!("{SEALED}{it}")))
 }
 
 fn missing(name: &str) -> Error {

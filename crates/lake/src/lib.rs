@@ -89,14 +89,14 @@ impl Lake {
     pub fn new(catalog: Arc<dyn Catalog>, warehouse: String, stores: Stores, clock: Clock) -> Self {
         let (backend, files) = (
             Backend::Pointers { catalog, warehouse },
-            Files::new(stores, Cache::new(&CacheSizes::default())),
+            Files::new(stores.clone(), Cache::new(&CacheSizes::default(), stores.cipher())),
         );
         Self { name: LAKE.into(), backend, files, clock, writing: Arc::default() }
     }
 
     #[must_use]
     pub fn with_caches(mut self, sizes: &CacheSizes) -> Self {
-        self.files.cache = Cache::new(sizes);
+        self.files.cache = Cache::new(sizes, self.files.stores().cipher());
         self
     }
 

@@ -1,20 +1,19 @@
 //! A nameless temporary file, for what outgrows its memory. It vanishes with the process, and a
 //! checkpoint never refers to it.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::{Buffer, MutableBuffer};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use freshet_core::{Error, Result};
+use freshet_keys::TempFile;
 
 /// The file is made by the first write.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    file: Option<File>,
+    file: Option<TempFile>,
     len: u64,
 }
 
@@ -25,7 +24,7 @@ impl Scratch {
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<Range<u64>> {
         if self.file.is_none() {
-            self.file = Some(tempfile::tempfile().map_err(explain)?);
+            self.file = Some(TempFile::new_in(&std::env::temp_dir()).map_err(explain)?);
         }
         let start = self.len;
         self.overwrite(start, bytes)?;
@@ -34,11 +33,11 @@ impl Scratch {
     }
 
     pub fn overwrite(&self, start: u64, bytes: &[u8]) -> Result<()> {
-        self.file()?.write_all_at(bytes, start).map_err(explain)
+        self.file()?.write_at(bytes, start).map_err(explain)
     }
 
     pub fn read(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
-        self.file()?.read_exact_at(bytes, start).map_err(explain)
+        self.file()?.read_at(bytes, start).map_err(explain)
     }
 
     pub fn append_rows(&mut self, rows: &RecordBatch) -> Result<Range<u64>> {
@@ -54,7 +53,7 @@ impl Scratch {
         rows.ok_or_else(|| Error::internal("a spilled run holds no rows"))
     }
 
-    fn file(&self) -> Result<&File> {
+    fn file(&self) -> Result<&TempFile> {
         self.file.as_ref().ok_or_else(|| Error::internal("nothing was spilled"))
     }
 }

@@ -46,11 +46,11 @@ impl Meta {
     }
 
     pub async fn last_audit_entry(&self) -> Result<Option<AuditEntry>> {
-        Ok(self.0.read("SELECT * FROM audit ORDER BY sequence DESC LIMIT 1", &[]).await?.pop())
+        Ok(self.read("SELECT * FROM audit ORDER BY sequence DESC LIMIT 1", &[]).await?.pop())
     }
 
     pub async fn first_audit_entry(&self) -> Result<Option<AuditEntry>> {
-        Ok(self.0.read("SELECT * FROM audit ORDER BY sequence LIMIT 1", &[]).await?.pop())
+        Ok(self.read("SELECT * FROM audit ORDER BY sequence LIMIT 1", &[]).await?.pop())
     }
 
     pub async fn forget_audit_before(&self, sequence: u64) -> Result<()> {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use freshet_config::{Config, DatabaseKind, SslMode};
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
@@ -81,16 +80,11 @@ impl Database {
     }
 
     /// `sql` has a `?` for each of `values`.
-    pub async fn read<T: DeserializeOwned>(&self, sql: &str, values: &[Value]) -> Result<Vec<T>> {
+    pub async fn read(&self, sql: &str, values: &[Value]) -> Result<Vec<Value>> {
         if !self.pool.initialized() && self.file.as_ref().is_some_and(|it| !it.exists()) {
             return Ok(Vec::new());
         }
-        let parse = |row| {
-            serde_json::from_value(row).map_err(|it| {
-                Error::data(format!("a record is damaged: {it}")).context(self.place())
-            })
-        };
-        self.run(sql, values).await?.into_iter().map(parse).collect()
+        self.run(sql, values).await
     }
 
     /// Durable on return.
@@ -213,7 +207,7 @@ impl Database {
         Ok((Pool::Postgres(pool.connect_lazy_with(options)), found))
     }
 
-    fn place(&self) -> String {
+    pub fn place(&self) -> String {
         let own = &self.config.settings().database.postgres;
         match &self.file {
             Some(file) => file.display().to_string(),

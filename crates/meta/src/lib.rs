@@ -6,16 +6,18 @@
 
 mod access;
 mod database;
+mod lineage;
 mod migrations;
 mod records;
+mod sealing;
 mod tables;
 
-use std::sync::Arc;
-
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use freshet_config::Config;
 use freshet_core::{Error, Result};
+use freshet_keys::Cipher;
 use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,7 +26,9 @@ use serde_json::{Value, json};
 pub use crate::access::{AccessRecord, AuditEntry};
 use crate::database::Database;
 pub use crate::database::{Claim, copy_sqlite};
+pub use crate::lineage::{Derivation, Edge};
 pub use crate::records::*;
+pub use crate::sealing::StoredKey;
 pub use crate::tables::{Request, TableRecord};
 
 pub trait Record: Serialize + DeserializeOwned {
@@ -37,12 +41,12 @@ pub trait Record: Serialize + DeserializeOwned {
 
 /// A SQLite file is made by the first write. Reading one that doesn't exist leaves no trace.
 #[derive(Clone)]
-pub struct Meta(Arc<Database>);
+pub struct Meta(Arc<Database>, Cipher);
 
 impl Meta {
     /// Reaches nothing yet.
     pub fn new(config: &Config) -> Self {
-        Self(Arc::new(Database::new(config.clone())))
+        Self(Arc::new(Database::new(config.clone())), Cipher::default())
     }
 
     /// Brings the database up to date, and keeps other servers from it while the claim is held.
@@ -53,15 +57,14 @@ impl Meta {
     /// Those whose keys begin with these values.
     pub async fn list<T: Record>(&self, key: &[Value]) -> Result<Vec<T>> {
         let (table, order) = (T::TABLE, T::ORDER.join(", "));
-        self.0
-            .read(&format!("SELECT * FROM {table} {} ORDER BY {order}", matching::<T>(key)), key)
+        self.read(&format!("SELECT * FROM {table} {} ORDER BY {order}", matching::<T>(key)), key)
             .await
     }
 
     /// A text that differs whenever the definitions do, and is far quicker to get than they are.
     pub async fn definitions_as_text(&self) -> Result<Option<String>> {
         let sql = "SELECT string_agg(kind || length(name) || ' ' || name || length(sql) || ' ' || sql, '') AS text FROM definitions";
-        let rows = self.0.read::<HashMap<String, Option<String>>>(sql, &[]).await?;
+        let rows = self.read::<HashMap<String, Option<String>>>(sql, &[]).await?;
         Ok(rows.into_iter().flat_map(HashMap::into_values).flatten().next())
     }
 
@@ -97,6 +100,7 @@ impl Meta {
     pub async fn forget(&self, pipeline: &str) -> Result<()> {
         let key = &[json!(pipeline)];
         self.forget_tables(pipeline).await?;
+        self.delete::<Derivation>(key).await?;
         self.delete::<Replay>(key).await?;
         self.delete::<Savepoint>(key).await?;
         self.delete::<PipelineRecord>(key).await?;
@@ -104,9 +108,22 @@ impl Meta {
         self.delete::<Version>(key).await
     }
 
+    async fn read<T: DeserializeOwned>(&self, sql: &str, values: &[Value]) -> Result<Vec<T>> {
+        let parse = |mut row: Value| {
+            row.as_object_mut().map_or(Ok(()), |it| sealing::open(&self.1, it))?;
+            serde_json::from_value(row)
+                .map_err(|it| Error::data(format!("a record is damaged: {it}")))
+        };
+        let rows = self.0.read(sql, values).await?.into_iter();
+        rows.map(parse).try_collect().map_err(|it| it.context(self.0.place()))
+    }
+
     async fn put_if<T: Record>(&self, records: &[T], replaces: &str) -> Result<()> {
         let fields = |record| match serde_json::to_value(record) {
-            Ok(Value::Object(fields)) => Ok(fields),
+            Ok(Value::Object(mut fields)) => fields
+                .iter_mut()
+                .try_for_each(|it| sealing::seal(&self.1, it.0, it.1))
+                .map(|()| fields),
             _ => Err(Error::internal("a record is no struct")),
         };
         let all: Vec<_> = records.iter().map(fields).try_collect()?;

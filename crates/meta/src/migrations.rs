@@ -126,4 +126,16 @@ pub const MIGRATIONS: &[&str] = &[
         previous TEXT NOT NULL,
         hash TEXT NOT NULL
     );",
+    "
+    CREATE TABLE data_keys (id TEXT PRIMARY KEY, sealed TEXT NOT NULL, created_at BIGINT NOT NULL, retired_at BIGINT);
+    CREATE TABLE lineage (
+        pipeline TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        target TEXT NOT NULL,
+        edges TEXT NOT NULL,
+        verb TEXT,
+        user_name TEXT NOT NULL,
+        seen_at BIGINT NOT NULL,
+        PRIMARY KEY (pipeline, digest)
+    );",
 ];

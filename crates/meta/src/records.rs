@@ -276,7 +276,7 @@ pub struct TableState {
 }
 
 /// A field with parts, in one column.
-mod as_json {
+pub(crate) mod as_json {
     use serde::de::{DeserializeOwned, Error as _};
     use serde::ser::Error as _;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};

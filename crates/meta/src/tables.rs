@@ -34,7 +34,7 @@ pub enum Request {
 impl Meta {
     /// Only those of which anything was ever asked or found.
     pub async fn tables(&self, pipeline: &str) -> Result<Vec<TableRecord>> {
-        self.0.read("SELECT * FROM mirrored_tables WHERE pipeline = ?", &[json!(pipeline)]).await
+        self.read("SELECT * FROM mirrored_tables WHERE pipeline = ?", &[json!(pipeline)]).await
     }
 
     pub async fn ask(
@@ -68,8 +68,10 @@ impl Meta {
                    VALUES (?, ?, ?, ?, ?, ?)
                    ON CONFLICT (pipeline, mirror, name) DO UPDATE SET verdict = excluded.verdict,
                        verified_at = excluded.verified_at, verified_copies = excluded.verified_copies";
+        let mut verdict = json!(verdict);
+        crate::sealing::seal(&self.1, "verdict", &mut verdict)?;
         let values =
-            [json!(pipeline), json!(mirror), json!(name), json!(verdict), json!(at), json!(copies)];
+            [json!(pipeline), json!(mirror), json!(name), verdict, json!(at), json!(copies)];
         self.0.write(sql, &values).await
     }
 

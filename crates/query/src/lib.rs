@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::DataFusionError;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
@@ -47,10 +48,20 @@ pub struct Resources {
     pub parallelism: usize,
     /// Past this, sorts and aggregates spill to disk.
     pub memory: usize,
+    pub spill: Spill,
     /// What that memory also counts against.
     pub budget: Option<Budget>,
     pub runtime: Handle,
     pub cancel: CancellationToken,
+}
+
+/// Where a query may write what its memory doesn't hold.
+#[derive(Clone)]
+pub enum Spill {
+    /// In the system's temporary folder.
+    Anywhere,
+    In(std::path::PathBuf),
+    Nowhere,
 }
 
 /// By source table: columns to decode whether or not the query reads them.
@@ -90,7 +101,13 @@ pub fn execute(
 
 fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
     let pool = memory::Limited::new(resources.memory, resources.budget.as_ref());
-    let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool));
+    let disk = DiskManagerBuilder::default().with_mode(match &resources.spill {
+        Spill::Anywhere => DiskManagerMode::OsTmpDirectory,
+        Spill::In(folder) => DiskManagerMode::Directories(vec![folder.clone()]),
+        Spill::Nowhere => DiskManagerMode::Disabled,
+    });
+    let runtime =
+        RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool)).with_disk_manager_builder(disk);
     Ok(planner.batch_state(resources.parallelism, runtime.build_arc().map_err(running)?))
 }
 

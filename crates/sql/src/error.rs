@@ -50,6 +50,10 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
         DataFusionError::NotImplemented(message) => {
             Error::invalid(format!("not supported: {}", abridge(message)))
         }
+        DataFusionError::ResourcesExhausted(message) if message.contains("DiskManager is disabled") => {
+            Error::failed("the query needs more memory than it may have, and can't spill while encryption is on")
+                .with_help("raise `query.max-memory`, or set `encryption.query-spill-dir` to a folder on an encrypted volume")
+        }
         DataFusionError::ResourcesExhausted(message) => {
             Error::failed(message).with_help("raise `query.max-memory`")
         }

@@ -10,6 +10,7 @@ pub mod command;
 mod current;
 pub mod error;
 mod functions;
+pub mod lineage;
 pub mod parse;
 mod plan;
 pub mod session;
@@ -19,5 +20,5 @@ pub mod zoned;
 
 pub use current::order as order_column;
 pub use functions::reads_clock;
-pub use plan::{Parameter, Planner, Relation, Relations};
+pub use plan::{CHANGE_COLUMNS, Parameter, Planner, Relation, Relations};
 pub use table::{ReadOptions, SourceTable, Watermark};

@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use freshet_core::connector::Surroundings;
 use freshet_core::{Confinement, Result, Secrets};
+use freshet_keys::Cipher;
 use object_store::ObjectStore;
 use parking_lot::Mutex;
 
@@ -45,6 +46,7 @@ pub struct Stores {
     every_bucket: Option<Arc<(S3Options, Secrets)>>,
     lent: Option<Lent>,
     confinement: Confinement,
+    cipher: Cipher,
     disk: Arc<dyn Disk>,
     layers: Vec<Arc<Layer>>,
     clients: Arc<Mutex<HashMap<Place, Arc<dyn ObjectStore>>>>,
@@ -54,8 +56,8 @@ impl Stores {
     /// A bucket that isn't listed is configured from its cloud's environment variables.
     pub fn new(around: Surroundings, buckets: Vec<Access>) -> Self {
         let (disk, buckets) = (Arc::new(SystemDisk), buckets.into());
-        let (every_bucket, lent, confinement, layers, clients) = Default::default();
-        Self { around, buckets, every_bucket, lent, confinement, disk, layers, clients }
+        let (every_bucket, lent, confinement, cipher, layers, clients) = Default::default();
+        Self { around, buckets, every_bucket, lent, confinement, cipher, disk, layers, clients }
     }
 
     /// Reaches all of S3 with these options, whatever bucket they name. If they have no endpoint, keys or
@@ -75,6 +77,15 @@ impl Stores {
     #[must_use]
     pub fn confined(self, confinement: Confinement) -> Self {
         Self { confinement, ..self }
+    }
+
+    #[must_use]
+    pub fn with_cipher(self, cipher: Cipher) -> Self {
+        Self { cipher, ..self }
+    }
+
+    pub fn cipher(&self) -> &Cipher {
+        &self.cipher
     }
 
     /// Makes every local change through `disk`.
@@ -110,6 +121,11 @@ impl Stores {
         }
         let objects = self.client(&place)?;
         Ok(Store::new(place, objects, path))
+    }
+
+    /// The same for what only Freshet reads, and so may be encrypted.
+    pub fn open_own(&self, location: &str) -> Result<Store> {
+        Ok(self.open(location)?.under(self.cipher.clone()))
     }
 
     fn client(&self, place: &Place) -> Result<Arc<dyn ObjectStore>> {

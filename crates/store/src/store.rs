@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use freshet_core::retry::retry;
 use freshet_core::{Error, Result};
+use freshet_keys::Cipher;
 use futures::TryStreamExt;
 use object_store::path::{Path, PathPart};
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
@@ -21,11 +22,32 @@ pub struct Store {
     place: Place,
     objects: Arc<dyn ObjectStore>,
     root: Path,
+    /// Only for the calls on whole objects. [`Self::objects`] has them as they are stored.
+    cipher: Option<Cipher>,
 }
 
 impl Store {
     pub(crate) fn new(place: Place, objects: Arc<dyn ObjectStore>, root: Path) -> Self {
-        Self { place, objects, root }
+        Self { place, objects, root, cipher: None }
+    }
+
+    pub(crate) fn under(self, cipher: Cipher) -> Self {
+        Self { cipher: Some(cipher), ..self }
+    }
+
+    /// Seals or opens the bytes of an object, if it is one of Freshet's own.
+    fn through(
+        &self,
+        turn: fn(&Cipher, Bytes) -> Result<Bytes>,
+        name: &str,
+        bytes: Bytes,
+    ) -> Result<Bytes> {
+        match &self.cipher {
+            Some(cipher) => {
+                turn(cipher, bytes).map_err(|it| it.context(self.child(name).location()))
+            }
+            None => Ok(bytes),
+        }
     }
 
     /// `file:///…`, percent-encoded, or `s3://…`. Opening it gives this store again.
@@ -56,7 +78,12 @@ impl Store {
     /// Another place on the same disk, or in the same bucket.
     #[must_use]
     pub fn at(&self, root: Path) -> Store {
-        Self { root, place: self.place.clone(), objects: self.objects.clone() }
+        Self {
+            root,
+            place: self.place.clone(),
+            objects: self.objects.clone(),
+            cipher: self.cipher.clone(),
+        }
     }
 
     /// Whether `other` is this place, or lies below it.
@@ -86,7 +113,7 @@ impl Store {
 
     async fn get_once(&self, name: &str) -> Result<Option<Bytes>> {
         match async { self.objects.get(&self.path(name)).await?.bytes().await }.await {
-            Ok(bytes) => Ok(Some(bytes)),
+            Ok(bytes) => self.through(Cipher::open, name, bytes).map(Some),
             Err(error) if is_missing(&error) => Ok(None),
             Err(error) => Err(self.explain(name, error)),
         }
@@ -94,7 +121,7 @@ impl Store {
 
     /// Durable on return.
     pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
-        let path = self.path(name);
+        let (path, bytes) = (self.path(name), self.through(Cipher::seal, name, bytes)?);
         retry("write", || async {
             let put = self.objects.put(&path, bytes.clone().into()).await;
             put.map(drop).map_err(|error| self.explain(name, error))
@@ -105,9 +132,10 @@ impl Store {
     /// Writes only if the name is free. True if it now holds exactly these bytes, durably, and
     /// false if it holds someone else's.
     pub async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
-        let path = self.path(name);
+        let (path, stored) = (self.path(name), self.through(Cipher::seal, name, bytes.clone())?);
         retry("create", || async {
-            match self.objects.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await {
+            match self.objects.put_opts(&path, stored.clone().into(), PutMode::Create.into()).await
+            {
                 Ok(_) => Ok(true),
                 // It may be our own, from an attempt whose reply was lost. Or there may be none:
                 // S3 answers 409 while a rival write is in flight, which `object_store` reports

@@ -15,11 +15,12 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::encryption::{master_key, master_key_to_seal};
 use crate::rows::{At, rows};
 use crate::{Freshet, Principal, Reply, Request, Script, Session};
 
 /// The kind and the name of the record that has its key.
-const KEY: [&str; 2] = ["key", "audit"];
+pub(crate) const KEY: [&str; 2] = ["key", "audit"];
 const MAX_HOT_ENTRIES: u64 = 50_000;
 const MAX_REPEATS: usize = 100_000;
 
@@ -71,9 +72,7 @@ impl Trail {
         let (label, stored) =
             (KEY.join(" "), freshet.wait(freshet.meta.get::<AccessRecord>(&KEY.map(Into::into)))?);
         let key = match stored {
-            Some(it) => freshet
-                .vault
-                .key()?
+            Some(it) => master_key(&freshet.config)?
                 .open(&label, &it.body)
                 .map_err(|it| it.context("the audit trail's key"))?,
             None => {
@@ -81,7 +80,7 @@ impl Trail {
                 freshet.put(&AccessRecord {
                     kind,
                     name,
-                    body: freshet.vault.key()?.seal(&label, &key)?,
+                    body: master_key_to_seal(&freshet.config)?.seal(&label, &key)?,
                 })?;
                 key
             }

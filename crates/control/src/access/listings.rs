@@ -22,6 +22,10 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
             .map(|it| TableName::new(&rest[..it.0], &rest[it.0 + 1..]).within(catalog));
         readings.all(|it| actor.may(Select, &table_object(&it)))
     };
+    // A file or a topic has no right of its own.
+    let is_readable = |name: &str| {
+        monitors || (name.matches('.').count() > 1 && !name.contains(':') && lake_table(name))
+    };
     let (column, is_visible): (_, &dyn Fn(&str) -> bool) = match table {
         _ if actor.is_admin() => return Ok(rows),
         "users" | "grants" | "policies" | "access_keys" => return Ok(rows),
@@ -35,6 +39,8 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
         "connections" | "catalogs" => {
             ("name", &|it| it == LAKE || actor.sees(&Kind::Connection.named(it)))
         }
+        "lineage" => return only(only(rows, "source", &is_readable)?, "target", &is_readable),
+        "identity_providers" | "data_keys" => return actor.check_admin().map(|()| rows),
         "secrets" => ("name", &|it| actor.sees(&Kind::Secret.named(it))),
         // These count rows, and their errors quote them.
         "table_health" | "maintenance_runs" => ("table_name", &lake_table),
@@ -45,9 +51,13 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
         "indexes" => ("view", &|it| actor.sees(&declared_object(it))),
         _ => return actor.check(Monitor, &Object::SYSTEM).map(|()| rows),
     };
+    only(rows, column, is_visible)
+}
+
+fn only(rows: RecordBatch, column: &str, is_visible: &dyn Fn(&str) -> bool) -> Result<RecordBatch> {
     let names = rows.column_by_name(column).and_then(|it| it.as_string_opt::<i32>());
-    let names = names
-        .ok_or_else(|| Error::internal(format!("system.{table} lacks the column {column}")))?;
+    let names =
+        names.ok_or_else(|| Error::internal(format!("a listing lacks the column {column}")))?;
     Ok(filter_record_batch(
         &rows,
         &BooleanArray::from_iter(names.iter().map(|it| it.map(is_visible))),
@@ -61,6 +71,8 @@ rows! {
         kind: String,
         member_of: String,
         has_password: bool,
+/// The identity provider that it signs in with.
+provider: Option<String>,
         is_disabled: bool,
     }
 
@@ -110,8 +122,17 @@ pub(crate) fn users(scope: &Scope) -> Result<Vec<UserRow>> {
     let row = |it: &&Subject| UserRow {
         name: it.name.clone(),
         kind: it.kind.to_string(),
-        member_of: it.member_of.iter().filter_map(|it| names.get(it)).sorted().join(", "),
+        member_of: it
+            .member_of
+            .iter()
+            .copied()
+            .chain(directory.mapped(it).map(|it| it.id))
+            .filter_map(|it| names.get(&it))
+            .sorted()
+            .dedup()
+            .join(", "),
         has_password: it.password.is_some(),
+        provider: it.external.as_ref().map(|it| it.provider.clone()),
         is_disabled: it.is_disabled,
     };
     Ok(all.iter().map(row).collect())

@@ -6,6 +6,7 @@
 mod audit;
 mod listings;
 mod needs;
+mod providers;
 mod sign_in;
 mod statements;
 
@@ -18,11 +19,13 @@ use freshet_core::{Error, Result};
 use freshet_meta::Job;
 
 use self::audit::Trail;
-pub(crate) use self::audit::{AuditRow, Deed, hot_entries};
+pub(crate) use self::audit::{AuditRow, Deed, KEY as AUDIT_KEY, hot_entries};
 pub(crate) use self::listings::{
     GrantRow, KeyRow, PolicyRow, UserRow, grants, keys, policies, users, visible,
 };
 pub(crate) use self::needs::{of_catalog, to_put};
+pub use self::providers::provider_options;
+pub(crate) use self::providers::{ProviderRow, providers};
 pub(crate) use self::statements::columns;
 use crate::Freshet;
 
@@ -35,6 +38,8 @@ pub(crate) struct Governance {
     registry: OnceLock<Arc<Registry>>,
     /// Only in a server that has users.
     trail: OnceLock<Trail>,
+    clients: providers::Clients,
+    visits: freshet_sso::Visits,
 }
 
 impl Freshet {

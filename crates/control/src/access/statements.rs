@@ -11,7 +11,9 @@ use freshet_core::{Cause, Error, Result};
 use freshet_lake::{LAKE, PUBLIC};
 use freshet_meta::{Deployment, Job, State};
 use freshet_sql::command::PipelineAction;
-use freshet_sql::parse::access::{Access, CreatePolicy, Limits, Privileges, UserChange, Verb};
+use freshet_sql::parse::access::{
+    Access, CreatePolicy, DATA_KEYS, Limits, Privileges, UserChange, Verb,
+};
 use freshet_sql::parse::{IfExists, ObjectKind};
 use itertools::Itertools;
 
@@ -73,6 +75,19 @@ fn check_may_issue(registry: &Registry, actor: &Actor) -> Result<()> {
 impl Batch<'_> {
     pub fn access(&self, statement: &Access, reply: &mut dyn Reply) -> Result<()> {
         let (freshet, actor) = (self.freshet, &self.scope.actor());
+        // Keys need no users.
+        match statement {
+            Access::Show(DATA_KEYS) => {
+                return inspect::send(system::rows(&self.scope, DATA_KEYS)?, reply);
+            }
+            Access::RotateDataKey => {
+                return actor.check_admin().and_then(|()| freshet.rotate_data_key());
+            }
+            Access::RotateMasterKey => {
+                return actor.check_admin().and_then(|()| freshet.rotate_master_key());
+            }
+            _ => {}
+        }
         let registry = freshet.users()?;
         match statement {
             Access::Show(table) => inspect::send(system::rows(&self.scope, table)?, reply),
@@ -160,6 +175,13 @@ impl Batch<'_> {
             Access::Drop { kind, name, .. } => registry.change(|all| {
                 if all.of_kind(subject_kind(kind)?, name)?.is_built_in() {
                     return Err(Error::invalid(format!("the {kind} {name} is built in")));
+                } else if let Some((provider, _)) =
+                    all.providers.iter().find(|it| it.1.maps_to(name))
+                {
+                    return Err(Error::invalid(format!(
+                        "the identity provider {provider} maps a group to {name}"
+                    ))
+                    .because(Cause::Conflict));
                 } else if let Some(owned) = self.owned_by(name)? {
                     return Err(Error::invalid(format!("{name} owns the {owned}"))
                         .with_help(format!(
@@ -196,6 +218,13 @@ impl Batch<'_> {
                     _ => Ok(()),
                 })
             }
+            Access::CreateProvider { name, if_exists, kind, with } => {
+                freshet.create_provider(name, *if_exists, kind, with, reply)
+            }
+            Access::AlterProvider(name, set, reset) => {
+                freshet.alter_provider(name, set, reset, reply)
+            }
+            Access::DropProvider { name, if_exists } => freshet.drop_provider(name, *if_exists),
             Access::Reassign { from, to } => {
                 let owned = self.pipelines_of(from)?;
                 registry.change(|all| {

@@ -21,9 +21,10 @@ impl Batch<'_> {
         self.until_landed(|batch| {
             let (freshet, table) = (batch.freshet, batch.scope.modify(&modify.table)?);
             let plan = freshet.planner.modify(modify, &table.schema(), &batch.scope)?;
+            let flow = batch.scope.flow_of_change(&table.name().to_string(), table.schema(), &plan);
             let change = RowChange::modifying(table);
             let writers = change.writers(&batch.request(true, false), may_repeat)?;
-            batch.land(&modify.table, plan, None, writers, change)
+            batch.traced(flow, |it| it.land(&modify.table, plan, None, writers, change))
         })
     }
 
@@ -47,7 +48,9 @@ impl Batch<'_> {
             )?;
             let change = change(batch.scope.has_read_modified());
             let writers = change.writers(&batch.request(true, false), false)?;
-            batch.land(name, plan, Some(schema), writers, change)
+            let flow =
+                batch.scope.flow(&batch.scope.lake_name(name)?.to_string(), schema.clone(), &plan);
+            batch.traced(flow, |it| it.land(name, plan, Some(schema), writers, change))
         })
     }
 

@@ -14,6 +14,7 @@ use freshet_config::{Config, OnError};
 use freshet_core::sink::{Changes, Commit, Prepared, Sink, Stamp, WriteRequest};
 use freshet_core::{Cause, Error, Result};
 use freshet_eval::RejectPolicy;
+use freshet_lake::TableName;
 use freshet_query::{Answer, Checked, Quarantine, Resources, cancelled};
 use freshet_sql::Parameter;
 use freshet_sql::error::planning;
@@ -23,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+use crate::lineage::{Flow, Outcome};
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::rows::Row;
 use crate::scope::Scope;
@@ -49,6 +51,8 @@ pub(crate) struct Batch<'a> {
     writes: bool,
     totals: Totals,
     checked: Checked,
+    /// How the statement at hand begins.
+    verb: String,
 }
 
 pub(crate) fn run<'a>(
@@ -81,8 +85,17 @@ pub(crate) fn run<'a>(
         Pipeline::bind(freshet, config, script, freshet.around.clone(), call.actor).ok()
     });
     let checked = as_pipeline.map(|it| it.plan.columns_read()).unwrap_or_default();
-    let mut batch =
-        Batch { freshet, scope, config, call, policy, writes, totals: Totals::default(), checked };
+    let mut batch = Batch {
+        freshet,
+        scope,
+        config,
+        call,
+        policy,
+        writes,
+        totals: Totals::default(),
+        checked,
+        verb: String::new(),
+    };
     let result = statements.iter().enumerate().try_for_each(|(nth, located)| {
         reply.begin(nth + 1 == statements.len());
         let before = batch.totals;
@@ -154,6 +167,7 @@ pub(crate) fn resources(
         parallelism: cores
             .map_or(settings.pipeline.parallelism, |it| it.runtime.metrics().num_workers()),
         memory: settings.query.max_memory.bytes(),
+        spill: freshet.spill(),
         budget: service.map(|it| it.budget.clone()),
         runtime: service.map_or(&freshet.around.runtime, |it| &it.runtime).clone(),
         cancel: cancel.clone(),
@@ -177,6 +191,7 @@ impl Batch<'_> {
         }
         self.call.actor.check_still()?;
         self.scope.forget_sources();
+        self.verb = located.verb();
         self.scope.parameters = self.call.parameters[..located.parameters].to_vec();
         let (limit, cancel, started) =
             (self.config.settings().query.timeout, self.call.cancel.clone(), Instant::now());
@@ -334,7 +349,31 @@ impl Batch<'_> {
         }
     }
 
-    fn write(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
+    /// Does a write, and keeps its lineage.
+    fn traced<T>(&mut self, flow: Flow, write: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        // The audit trail's own upkeep is no one's work.
+        if flow.is_into(&TableName::audit().to_string()) {
+            return write(self);
+        }
+        let run = self.freshet.begin_statement(&self.verb, self.call.user, flow);
+        let written = write(self);
+        run.end(match &written {
+            Ok(_) => Outcome::Complete,
+            Err(error) if matches!(error.cause(), Some(Cause::Cancelled | Cause::Conflict)) => {
+                Outcome::Stopped
+            }
+            Err(_) => Outcome::Failed,
+        });
+        written
+    }
+
+    fn write(&mut self, write: Write, replace: bool) -> Result<()> {
+        let flow =
+            self.scope.flow(write.target.dataset(), write.target.sink.schema(), &write.query);
+        self.traced(flow, |own| own.write_rows(write, replace))
+    }
+
+    fn write_rows(&mut self, Write { target, query }: Write, replace: bool) -> Result<()> {
         let (freshet, request) = (
             self.scope.freshet,
             self.request(!target.sink.is_ordered() || target.table.is_some(), replace),

@@ -8,6 +8,7 @@ use freshet_sql::parse::With;
 
 use super::Batch;
 use crate::Reply;
+use crate::lineage::in_connection;
 use crate::scope::LOCAL;
 
 impl Batch<'_> {
@@ -31,14 +32,17 @@ impl Batch<'_> {
         let (columns, mut options) =
             (Arc::new(self.freshet.planner.columns(&plan)?), with.options.clone());
         let connection = options.shift_remove("connection");
-        let connection = self
+        let name = connection.as_ref().map_or(LOCAL, |it| it.as_str().unwrap_or_default());
+        let writer = self
             .scope
-            .connection(connection.as_ref().map_or(LOCAL, |it| it.as_str().unwrap_or_default()));
-        let writer = connection
+            .connection(name)
             .and_then(|it| it.export(path, columns.clone(), &options))
             .map_err(|it| with.blame(it))?;
         let plan = self.freshet.planner.conform(plan, &columns, &[])?;
-        self.totals.written += self.answer(plan, |answer| answer.write(&columns, vec![writer]))?.1;
+        let flow = self.scope.flow(&in_connection(name, path), columns.clone(), &plan);
+        self.totals.written += self
+            .traced(flow, |it| it.answer(plan, |answer| answer.write(&columns, vec![writer])))?
+            .1;
         Ok(())
     }
 }

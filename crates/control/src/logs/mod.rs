@@ -93,6 +93,7 @@ impl Freshet {
 
     /// For a process that is about to end.
     pub fn flush_logs(&self) {
+        self.flush_lineage();
         let stored = async {
             tokio::time::timeout(std::time::Duration::from_secs(5), self.store_logs()).await
         };
@@ -102,7 +103,7 @@ impl Freshet {
     }
 
     pub(crate) fn log_store(&self) -> Result<Store> {
-        self.stores.open(&self.config.settings().logs.url)
+        self.stores.open_own(&self.config.settings().logs.url)
     }
 
     async fn store_logs(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod health;
 mod journals;
+mod lineage;
 mod live;
 mod records;
 mod replay;

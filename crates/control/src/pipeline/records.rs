@@ -36,7 +36,7 @@ pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
 
 pub(crate) fn checkpoints(freshet: &Freshet, url: &str, name: &str) -> Result<Checkpoints> {
     check_name("pipeline", name)?;
-    Ok(Checkpoints::new(freshet.stores.open(url)?.child(name)))
+    Ok(Checkpoints::new(freshet.stores.open_own(url)?.child(name)))
 }
 
 /// By name. One that is deployed, but has yet to run, has a record without a run.

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use freshet_config::OnError;
 use freshet_core::options::Size;
 use freshet_core::sink::WriteRequest;
-use freshet_core::source::OnError;
+
 use freshet_core::time::Micros;
 use freshet_core::{Cause, Error, ErrorKind, Result};
 use freshet_engine::{Ending, Job, Monitor, Output};
@@ -89,7 +90,8 @@ impl Pipeline<'_> {
         self.plan.warnings().iter().for_each(|it| tracing::warn!(pipeline = run.name, "{it}"));
         reply.starting(is_resumed, self.targets.iter().any(|it| !it.is_stored()));
 
-        let result = self.verified(run, &claim, manifest, record.started_at);
+        let result =
+            self.traced(&claim, || self.verified(run, &claim, manifest, record.started_at));
         reply.summary(run.monitor.progress().totals, result.as_ref().ok().copied());
         let state = match &result {
             Ok(Ending::Finished) => State::Finished,
@@ -163,7 +165,8 @@ impl Pipeline<'_> {
 
     pub(super) fn keeps_rejects(&self) -> bool {
         let may_refuse = self.targets.iter().any(|it| it.sink.may_refuse());
-        self.plan.keeps_rejects(self.on_error) || (may_refuse && self.on_error == OnError::Quarantine)
+        self.plan.keeps_rejects(self.on_error)
+            || (may_refuse && self.on_error == OnError::Quarantine)
     }
 
     fn attempt(&self, run: &Run, claim: &Claim, manifest: Manifest) -> Result<Ending> {
@@ -176,6 +179,7 @@ impl Pipeline<'_> {
         let mut targets = self.targets.clone();
         if self.keeps_rejects() {
             targets.push(Target {
+                dataset: None,
                 name: REJECTS.into(),
                 role: Role::Rejects,
                 sink: freshet.lake.rejects_sink(),

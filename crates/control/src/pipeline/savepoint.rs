@@ -19,7 +19,7 @@ use crate::scope::Scope;
 use crate::target::REJECTS;
 
 fn place(freshet: &Freshet, pipeline: &str, id: Uuid) -> Result<Checkpoints> {
-    let checkpoints = freshet.stores.open(&freshet.config.settings().checkpoint_url)?;
+    let checkpoints = freshet.stores.open_own(&freshet.config.settings().checkpoint_url)?;
     Ok(Checkpoints::new(checkpoints.child(&format!(".savepoints/{pipeline}/{id}"))))
 }
 

@@ -107,7 +107,7 @@ impl Scope<'_> {
     }
 
     /// The name and the type of the connection that `name` means.
-    pub(super) fn named(&self, name: &str) -> Option<(String, String)> {
+    pub fn named(&self, name: &str) -> Option<(String, String)> {
         let all = self.connections();
         let exact = all.iter().find(|it| it.0 == name);
         exact.or_else(|| all.iter().find(|it| it.0.eq_ignore_ascii_case(name))).cloned()

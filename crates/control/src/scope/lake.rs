@@ -148,7 +148,7 @@ impl Scope<'_> {
                 freshet_query::provider(back(table)?)
             }
         };
-        Ok(Relation::Table(provider_as_source(provider)))
+        Ok(self.of_dataset(self.lake_name(name)?.to_string(), provider_as_source(provider)))
     }
 
     fn as_of(&self, table: Table, as_of: Option<&AsOf>) -> Result<Table> {
@@ -246,8 +246,7 @@ impl Scope<'_> {
     pub(super) fn modified(&self) -> Result<Relation> {
         let modified =
             self.modified.as_ref().ok_or_else(|| Error::invalid("no table is being changed"))?;
-        Ok(Relation::Table(provider_as_source(freshet_query::provider_with_places(
-            modified.table.clone(),
-        ))))
+        let provider = freshet_query::provider_with_places(modified.table.clone());
+        Ok(self.of_dataset(modified.table.name().to_string(), provider_as_source(provider)))
     }
 }

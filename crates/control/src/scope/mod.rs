@@ -101,6 +101,8 @@ pub(crate) struct Scope<'a> {
     /// Each source is bound once, so that all who read it can share one reading. It goes by its name and its options, since
     /// a quoted name may be spelled as any other is.
     sources: RefCell<HashMap<(String, String), Arc<dyn TableSource>>>,
+    /// The dataset of each table that has been bound.
+    pub origins: RefCell<Vec<(Arc<dyn TableSource>, String)>>,
     /// The views being planned, outermost first.
     pub views: RefCell<Vec<String>>,
     assumed: Vec<Definition>,
@@ -135,6 +137,7 @@ impl<'a> Scope<'a> {
             stores_streams: false,
             declared: stored::load(freshet)?,
             sources: RefCell::default(),
+            origins: RefCell::default(),
             views: RefCell::default(),
             assumed: Vec::new(),
             to_write: Vec::new(),
@@ -178,6 +181,7 @@ impl<'a> Scope<'a> {
     pub fn forget_sources(&mut self) {
         self.has_hidden.set(false);
         self.sources.get_mut().clear();
+        self.origins.get_mut().clear();
     }
 
     /// The declaration of this name, among those whose names `kind` shares.
@@ -199,7 +203,7 @@ impl<'a> Scope<'a> {
         if let Some(bound) = self.sources.borrow().get(&key) {
             return Ok(Relation::Table(bound.clone()));
         }
-        let table = &*self.with_stream_columns(table)?;
+        let (dataset, table) = (self.dataset(table), &*self.with_stream_columns(table)?);
         let (connection, mut options) = self.connection_of(table)?;
         let name = self.connection_name(table)?;
         if let (Some(followed), Some(catalog), Some(table)) = (
@@ -235,7 +239,7 @@ impl<'a> Scope<'a> {
             only,
         )?;
         self.sources.borrow_mut().insert(key, bound.clone());
-        Ok(Relation::Table(bound))
+        Ok(self.of_dataset(dataset, bound))
     }
 }
 

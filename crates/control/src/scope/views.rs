@@ -74,7 +74,7 @@ impl Scope<'_> {
             only,
         )?;
         self.sources.borrow_mut().insert((name.clone(), VIEWS.into()), bound.clone());
-        Ok(Relation::Table(bound))
+        Ok(self.of_dataset(freshet_lake::TableName::new(super::PUBLIC, name).to_string(), bound))
     }
 
     /// A batch reads what the view shows, and a pipeline what its query gives, which differ while a new one loads.

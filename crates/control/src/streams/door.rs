@@ -13,6 +13,7 @@ use freshet_core::{Cause, Error, Result, did_you_mean};
 use freshet_log::Intent;
 use freshet_log::{Append, Appended, Cursor, Offset, Stream};
 use freshet_sql::Planner;
+use freshet_sql::parse::access::Access;
 use freshet_sql::parse::{self, ObjectKind, Statement, spell_options, words};
 use freshet_streams::{Ingest, Layout};
 use itertools::Itertools;
@@ -184,6 +185,7 @@ impl Freshet {
             }
             Statement::CreateView(view) => view.with.is_some(),
             Statement::Show(ObjectKind::Materialized) => true,
+            Statement::Access(it) => matches!(it, Access::RotateDataKey | Access::RotateMasterKey),
             Statement::Drop { kind: ObjectKind::Index, .. } => true,
             Statement::Drop { kind, .. }
             | Statement::Alter { kind, .. }

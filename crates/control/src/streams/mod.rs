@@ -153,7 +153,7 @@ impl Opener {
 }
 
 fn staging(stores: &freshet_store::Stores, settings: &freshet_config::Settings) -> Result<Store> {
-    stores.open(&settings.data_dir.join("staged").to_string_lossy())
+    stores.open_own(&settings.data_dir.join("staged").to_string_lossy())
 }
 
 /// Nothing refers to what is staged there, so a failure only wastes space.

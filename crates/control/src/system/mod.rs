@@ -16,7 +16,7 @@ use freshet_core::{Error, Result};
 use freshet_lake::TableName;
 use freshet_meta::Deployment;
 use freshet_sql::Relation;
-use freshet_sql::error::{not_built, planning};
+use freshet_sql::error::planning;
 use freshet_sql::parse::{Name, ObjectKind, hide_secrets};
 
 pub use self::postgres::PgType;
@@ -79,6 +79,9 @@ const TABLES: &[Table] = tables! {
     "grants": access::GrantRow = access::grants,
     "policies": access::PolicyRow = access::policies,
     "access_keys": access::KeyRow = access::keys,
+    "identity_providers": access::ProviderRow = |it| access::providers(it.freshet),
+    "data_keys": crate::encryption::DataKeyRow = |it| it.freshet.data_keys(),
+    "lineage": crate::lineage::LineageRow = |it| it.freshet.lineage(),
     "audit": access::AuditRow = |it| access::hot_entries(it.freshet),
 };
 
@@ -96,9 +99,6 @@ pub(crate) fn of_lake_table(
 }
 
 pub(crate) fn find(scope: &Scope, namespace: &str, name: &str) -> Result<Option<Relation>> {
-    if namespace == SYSTEM && name == "lineage" {
-        return Err(not_built("system.lineage"));
-    }
     let mut tables = NAMESPACES.iter().filter(|it| it.0 == namespace).flat_map(|it| it.1);
     let Some(table) = tables.find(|it| it.name == name) else { return Ok(None) };
     // Descriptions would follow the columns into queries, and keep unions from matching.

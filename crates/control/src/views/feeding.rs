@@ -56,6 +56,7 @@ impl Scope<'_> {
         let (query, feeder) =
             (planner.conform(query, &columns, &[])?, Feeder::new(name, columns.into()));
         let target = Target {
+            dataset: Some(freshet_lake::TableName::new(freshet_lake::PUBLIC, name).to_string()),
             name: target_name(name),
             role: Role::Insert,
             sink: feeder.clone(),

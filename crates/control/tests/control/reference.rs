@@ -72,6 +72,9 @@ fn the_reference_is_current() {
         ("Mirrors: what is read", schema_of::<freshet_postgres::MirrorOptions>()),
         ("Mirrors: history", schema_of::<HistoryOptions>()),
         ("Mirrors: rejects and comparisons", schema_of::<freshet_control::MirrorOptions>()),
+        ("Identity providers of type `oidc`", freshet_control::provider_options("oidc").unwrap()),
+        ("Identity providers of type `ldap`", freshet_control::provider_options("ldap").unwrap()),
+        ("Identity providers of type `saml`", freshet_control::provider_options("saml").unwrap()),
         ("Tables on `stdout`", schema_of::<StdoutOptions>()),
     ];
     let mut page = "# Reference\n\nEvery setting and option. This page is generated from their declarations.\n".to_owned();

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use freshet_core::Result;
+use freshet_keys::Cipher;
 use itertools::Itertools;
 use moka::notification::RemovalCause;
 use moka::policy::EvictionPolicy;
@@ -20,13 +21,14 @@ const SUFFIX: &str = ".block";
 pub(crate) struct DiskCache {
     folder: PathBuf,
     size: u64,
+    cipher: Cipher,
     /// Each file's size. It is filled from the folder when it is first needed.
     index: OnceLock<moka::sync::Cache<PathBuf, u32>>,
 }
 
 impl DiskCache {
-    pub fn new(folder: PathBuf, size: u64) -> Self {
-        Self { folder, size, index: OnceLock::new() }
+    pub fn new(folder: PathBuf, size: u64, cipher: Cipher) -> Self {
+        Self { folder, size, cipher, index: OnceLock::new() }
     }
 
     fn index(&self) -> &moka::sync::Cache<PathBuf, u32> {
@@ -55,15 +57,17 @@ impl DiskCache {
         self.index().get(path)?;
         let mut block = Bytes::from(std::fs::read(path).ok()?);
         let checksum = block.split_off(block.len().checked_sub(4)?);
-        (crc32fast::hash(&block).to_le_bytes() == *checksum).then_some(block)
+        (crc32fast::hash(&block).to_le_bytes() == *checksum)
+            .then(|| self.cipher.open(block).ok())?
     }
 
-    fn store(&self, path: PathBuf, block: &[u8]) -> std::io::Result<()> {
+    fn store(&self, path: PathBuf, block: Bytes) -> Result<()> {
+        let block = &self.cipher.seal(block)?[..];
         let (index, bytes) =
             (self.index(), [block, &crc32fast::hash(block).to_le_bytes()].concat());
         std::fs::create_dir_all(&self.folder)?;
         index.insert(path.clone(), bytes.len() as u32);
-        std::fs::write(path, bytes).map(|()| index.run_pending_tasks())
+        Ok(std::fs::write(path, bytes).map(|()| index.run_pending_tasks())?)
     }
 
     /// Ranges of the file that `name` stands for, which has `size` bytes. What is lacking is fetched.
@@ -96,7 +100,7 @@ impl DiskCache {
                 lacking.iter().map(|it| path(&numbers[*it])).zip(fetched.clone()).collect_vec(),
             );
             let stored = tokio::task::spawn_blocking(move || {
-                new.into_iter().try_for_each(|it| own.store(it.0, &it.1))
+                new.into_iter().try_for_each(|it| own.store(it.0, it.1))
             });
             if let Err(error) = stored.await? {
                 tracing::debug!(%error, "could not write to the cache of data files");

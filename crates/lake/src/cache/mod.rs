@@ -36,14 +36,17 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub fn new(sizes: &CacheSizes) -> Self {
+    pub fn new(sizes: &CacheSizes, cipher: &freshet_keys::Cipher) -> Self {
         let memory = moka::sync::Cache::builder()
             .max_capacity(sizes.memory)
             .eviction_policy(EvictionPolicy::lru())
             .weigher(|key: &(Arc<str>, String), it: &Entry| {
                 (key.1.len() + it.1).try_into().unwrap_or(u32::MAX)
             });
-        let disk = sizes.disk.clone().map(|(folder, size)| Arc::new(DiskCache::new(folder, size)));
+        let disk = sizes
+            .disk
+            .clone()
+            .map(|(folder, size)| Arc::new(DiskCache::new(folder, size, cipher.clone())));
         Self { scope: "".into(), memory: memory.build(), disk }
     }
 

@@ -1,6 +1,6 @@
 //! The log's folder: `state`, the WAL, the idempotency keys, and a folder of segments for each stream.
 //!
-//! `state` is a line with the format's version and a CRC-32, and then JSON.
+//! `state` is a line with the format's version and a CRC-32, and then JSON; or all that, sealed.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -76,7 +76,9 @@ impl Files {
                 return Err(damaged("it is missing, but there are streams beside it"));
             }
             Err(_) => return self.create(),
-            Ok(bytes) => bytes,
+            Ok(bytes) => {
+                self.stores.cipher().open(bytes.into()).map_err(|it| it.context(path.display()))?
+            }
         };
         let text = str::from_utf8(&bytes).unwrap_or_default();
         let (head, json) = text.split_once('\n').unwrap_or_default();
@@ -113,10 +115,11 @@ impl Files {
 
     pub fn store_state(&self, state: &State) -> Result<()> {
         let json = serde_json::to_string(state).map_err(Error::internal)?;
+        let bytes = self.stores.cipher().seal(format!("{}\n{json}", head_of(&json)).into())?;
         let (disk, path, staged) =
             (&self.disk, self.folder.join(STATE), self.folder.join("state.new"));
         (disk.remove(&staged).or_else(unless_gone))
-            .and_then(|()| disk.write(&staged, 0, format!("{}\n{json}", head_of(&json)).as_bytes()))
+            .and_then(|()| disk.write(&staged, 0, &bytes))
             .and_then(|()| disk.sync_file(&staged))
             .and_then(|()| disk.rename(&staged, &path))
             .map_err(named(&path))?;

@@ -31,6 +31,17 @@ impl SegmentReader<'_> {
         format!("{folder}/{}/{}.{kind}", self.stream, self.segment.name)
     }
 
+    fn frames(&self, range: Range<u64>) -> Result<Bytes> {
+        let (start, stored) = (range.start, self.bytes("log", range)?);
+        let Some(key) = &self.segment.key else { return Ok(stored) };
+        let pad =
+            self.files.stores.cipher().pad(key).map_err(|it| it.context(self.location("log")))?;
+        let mut bytes = Vec::from(stored);
+        pad.apply(start, &mut bytes);
+        Ok(bytes.into())
+    }
+
+    /// As they are stored.
     pub fn bytes(&self, kind: &str, range: Range<u64>) -> Result<Bytes> {
         let name = format!("{}.{kind}", self.segment.name);
         let Some(url) = &self.segment.tier else {
@@ -78,7 +89,7 @@ impl SegmentReader<'_> {
         let (mut chunks, mut place) = (Vec::new(), LABEL.len() as u64);
         while place < self.segment.bytes {
             let (start, end) = (place, self.segment.bytes.min(place + 2 * MAX_BATCH_BYTES as u64));
-            for batch in read_frames(self.bytes("log", start..end)?) {
+            for batch in read_frames(self.frames(start..end)?) {
                 match batch {
                     Ok(batch) => {
                         Chunk::add(&mut chunks, &batch, place);
@@ -113,7 +124,7 @@ impl SegmentReader<'_> {
         };
         let (next, end) = after(chunks.get(chunks.iter().take_while(is_taken).count()));
         let (mut page, mut place) = (Filling::new(from, read), first.place);
-        for batch in read_frames(self.bytes("log", place..end)?) {
+        for batch in read_frames(self.frames(place..end)?) {
             match batch {
                 Ok(batch) if !page.add(&batch) => return Ok(page.page),
                 Ok(batch) => place += frame::size(&batch) as u64,

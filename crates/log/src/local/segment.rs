@@ -2,13 +2,15 @@
 //! `.index` has an entry for each *chunk* of about 64 KiB: its first offset, its place in the log, and its
 //! least and greatest timestamps, as little-endian 64-bit numbers.
 //!
-//! The state says how long both are. Whatever lies past that is from a flush that didn't count.
+//! The state says how long both are. Whatever lies past that is from a flush that didn't count. It also says under which key
+//! the log is encrypted, label and all.
 
 use std::path::PathBuf;
 
 use bytes::Buf;
 use freshet_core::Result;
 use freshet_core::time::{Micros, micros};
+use freshet_keys::Label;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -43,6 +45,8 @@ pub struct Segment {
     /// Where its files are, if not on the disk.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tier: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Label>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +92,7 @@ pub struct SegmentWriter<'a> {
 }
 
 impl<'a> SegmentWriter<'a> {
-    /// It goes on in the `open` segment, if there is one, and its file is all there.
+    /// It goes on in the `open` segment, if there is one, its file is all there, and it is under the current key.
     pub fn new(
         files: &'a Files,
         (stream, partition): (Uuid, u32),
@@ -97,11 +101,13 @@ impl<'a> SegmentWriter<'a> {
     ) -> Self {
         let (max_bytes, max_age) =
             policy.map_or((u64::MAX, Micros::MAX), |it| (it.segment_bytes, micros(it.segment_age)));
-        let is_short = |it: &Segment| {
-            !std::fs::metadata(&paths(files, stream, it)[0])
-                .is_ok_and(|file| file.len() >= it.bytes)
+        let can_go_on = |it: &Segment| {
+            // No place in a file is encrypted twice.
+            let fits = |length| length == it.bytes || (length > it.bytes && it.key.is_none());
+            std::fs::metadata(&paths(files, stream, it)[0]).is_ok_and(|file| fits(file.len()))
+                && files.stores.cipher().current().is_ok_and(|key| key == it.key.map(|it| it.key))
         };
-        let open = open.map(|it| Segment { is_sealed: is_short(&it), ..it });
+        let open = open.map(|it| Segment { is_sealed: !can_go_on(&it), ..it });
         let (segments, buffer, chunks) = (Vec::from_iter(open), Vec::new(), Vec::new());
         Self {
             files,
@@ -138,6 +144,7 @@ impl<'a> SegmentWriter<'a> {
                 bytes: LABEL.len() as u64,
                 times: batch.times,
                 arrived: (batch.arrived, batch.arrived),
+                key: self.files.stores.cipher().label()?,
                 ..Segment::default()
             });
             self.buffer.extend(LABEL);
@@ -161,11 +168,12 @@ impl<'a> SegmentWriter<'a> {
             return Ok(());
         };
         let [log, index] = paths(self.files, self.stream, segment);
-        let buffer = std::mem::take(&mut self.buffer);
-        self.files
-            .disk
-            .write(&log, segment.bytes - buffer.len() as u64, &buffer)
-            .map_err(named(&log))?;
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let start = segment.bytes - buffer.len() as u64;
+        if let Some(key) = &segment.key {
+            self.files.stores.cipher().pad(key)?.apply(start, &mut buffer);
+        }
+        self.files.disk.write(&log, start, &buffer).map_err(named(&log))?;
         if with_index {
             let numbers = self
                 .chunks

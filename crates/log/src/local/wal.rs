@@ -5,7 +5,7 @@
 //! file takes over at the same number, which cuts off whatever the last one has there.
 //!
 //! A frame's header is, in little-endian: its number as a `u64`; and as `u32`s its entries' length, their
-//! CRC-32, and a salted CRC-32 of those three.
+//! CRC-32, and a salted CRC-32 of those three. The length's top bit says that the entries are sealed.
 
 use std::path::{Path, PathBuf};
 
@@ -18,6 +18,7 @@ use super::state::State;
 /// Within the log's folder. Unlike the other files, those in here must be copied, and not linked to.
 pub const WAL_FOLDER: &str = "wal";
 const HEADER: usize = 20;
+const IS_SEALED: u32 = 1 << 31;
 
 pub struct Wal {
     salt: u32,
@@ -65,7 +66,7 @@ impl Wal {
                 .and_then(|()| std::fs::read(path))
                 .map_err(named(path))?;
             room_taken += bytes.len();
-            replay(bytes.into(), all.get(nth + 1).map(|it| it.0), state, path)?;
+            replay(files, bytes.into(), all.get(nth + 1).map(|it| it.0), state, path)?;
         }
         files.disk.sync_dir(&folder).map_err(named(&folder))?;
         let State { salt, next_frame, .. } = *state;
@@ -75,9 +76,14 @@ impl Wal {
     /// Makes a frame durable, and gives its entries.
     pub fn append(&mut self, files: &Files, mut frame: Vec<u8>) -> Result<Bytes> {
         frame.splice(HEADER..HEADER, self.owed.iter().copied());
-        let (header, entries) = frame.split_at_mut(HEADER);
+        let mut sealed = new_frame(0);
+        let (stored, flag) = match files.stores.cipher().seal_into(&frame[HEADER..], &mut sealed)? {
+            true => (&mut sealed, IS_SEALED),
+            false => (&mut frame, 0),
+        };
+        let (header, entries) = stored.split_at_mut(HEADER);
         header[..8].copy_from_slice(&self.next_frame.to_le_bytes());
-        header[8..12].copy_from_slice(&(entries.len() as u32).to_le_bytes());
+        header[8..12].copy_from_slice(&(entries.len() as u32 | flag).to_le_bytes());
         header[12..16].copy_from_slice(&crc32fast::hash(entries).to_le_bytes());
         let crc = salted(self.salt, &header[..16]);
         header[16..].copy_from_slice(&crc.to_le_bytes());
@@ -89,7 +95,7 @@ impl Wal {
         if is_new {
             disk.remove(&path).or_else(unless_gone).map_err(named(&path))?;
         }
-        let written = disk.write(&path, length, &frame).and_then(|()| disk.sync_file(&path));
+        let written = disk.write(&path, length, stored).and_then(|()| disk.sync_file(&path));
         if let Err(error) =
             written.and_then(|()| if is_new { disk.sync_dir(&folder) } else { Ok(()) })
         {
@@ -98,7 +104,7 @@ impl Wal {
             return Err(named(&path)(error));
         }
         (self.file, self.next_frame) =
-            (Some((path, length + frame.len() as u64)), self.next_frame + 1);
+            (Some((path, length + stored.len() as u64)), self.next_frame + 1);
         self.owed = Vec::new();
         Ok(Bytes::from(frame).slice(HEADER..))
     }
@@ -137,26 +143,35 @@ fn salted(salt: u32, bytes: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// The length and the CRC of the entries, if `bytes` begin with a sound header whose number is chosen.
-fn header(bytes: &[u8], salt: u32, is_chosen: impl Fn(u64) -> bool) -> Option<(usize, u32)> {
+/// The length and the CRC of the entries, and whether they are sealed, if `bytes` begin with a sound header whose number is chosen.
+fn header(bytes: &[u8], salt: u32, is_chosen: impl Fn(u64) -> bool) -> Option<(usize, u32, bool)> {
     let mut fields = bytes.get(..HEADER)?;
     let (number, length, crc) = (fields.get_u64_le(), fields.get_u32_le(), fields.get_u32_le());
-    (is_chosen(number) && fields.get_u32_le() == salted(salt, &bytes[..16]))
-        .then_some((length as usize, crc))
+    (is_chosen(number) && fields.get_u32_le() == salted(salt, &bytes[..16])).then_some((
+        (length & !IS_SEALED) as usize,
+        crc,
+        length & IS_SEALED != 0,
+    ))
 }
 
 /// Applies a file's frames, up to the one at which the next file takes over.
-fn replay(bytes: Bytes, until: Option<u64>, state: &mut State, path: &Path) -> Result<()> {
+fn replay(
+    files: &Files,
+    bytes: Bytes,
+    until: Option<u64>,
+    state: &mut State,
+    path: &Path,
+) -> Result<()> {
     let mut at = 0;
     while until.is_none_or(|it| state.next_frame < it) {
         let (rest, next) = (bytes.slice(at..), state.next_frame);
-        let sound = header(&rest, state.salt, |it| it == next).filter(|(length, crc)| {
+        let sound = header(&rest, state.salt, |it| it == next).filter(|(length, crc, _)| {
             rest.get(HEADER..HEADER + length).map(crc32fast::hash) == Some(*crc)
         });
-        if let Some((length, _)) = sound {
-            state
-                .apply_all(rest.slice(HEADER..HEADER + length))
-                .map_err(|it| it.context(path.display()))?;
+        if let Some((length, _, is_sealed)) = sound {
+            let entries = rest.slice(HEADER..HEADER + length);
+            let entries = if is_sealed { files.stores.cipher().open(entries) } else { Ok(entries) };
+            entries.and_then(|it| state.apply_all(it)).map_err(|it| it.context(path.display()))?;
             at += HEADER + length;
             continue;
         }

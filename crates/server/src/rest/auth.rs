@@ -1,6 +1,7 @@
 //! Signing in and out, where the server has users.
 
 use axum::body::Body;
+use axum::http::request::Parts;
 use axum::http::{Response, StatusCode};
 use freshet_access::Tokens;
 use freshet_control::Freshet;
@@ -13,12 +14,12 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::bodies::Nothing;
-use super::route::{Gives, Handler, Route, Visit, from_body};
+use super::route::{Arrival, Gives, Handler, Route, Visit, from_body};
 use super::{DOOR, JSON, openapi, read, respond};
 
 /// Those that take no token, after the prefix.
 pub const OPEN: [&str; 2] = ["/auth/login", "/auth/refresh"];
-const MAX_BODY: Size = Size(16 << 10);
+pub(super) const MAX_BODY: Size = Size(64 << 10);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -44,45 +45,65 @@ struct Given {
 }
 
 pub fn routes() -> Vec<Route> {
-    vec![
-        giving_tokens("POST /auth/login", "Sign in", |freshet, it: Login| {
+    let own = [
+        giving_tokens("POST /auth/login", "Sign in", |freshet, _, it: Login| {
             freshet.log_in(&it.username, &it.password, DOOR)
         }),
         giving_tokens(
             "POST /auth/refresh",
             "Get a session's next tokens",
-            |freshet, it: Refresh| freshet.renew_session(&it.refresh_token, DOOR),
+            |freshet, _, it: Refresh| freshet.renew_session(&it.refresh_token, DOOR),
         ),
         Route::direct("POST /auth/logout", "End this token's session", Gives::Nothing, log_out),
-    ]
+    ];
+    own.into_iter().chain(super::sso::routes()).collect()
 }
 
-fn giving_tokens<I: DeserializeOwned + JsonSchema + Send + 'static>(
+/// A route that takes no token. `answer` may block, and has the request's body.
+pub(super) fn open(
     line: &'static str,
     summary: &'static str,
-    give: fn(&Freshet, I) -> Result<Tokens>,
+    gives: Gives,
+    limit: Size,
+    answer: impl Fn(&Freshet, &[String], &Parts, &[u8]) -> Result<Response<Body>>
+    + Copy
+    + Send
+    + Sync
+    + 'static,
 ) -> Route {
-    let answer = Handler::Open(Box::new(move |shared, uri, body| {
+    let handler = Handler::Open(Box::new(move |Arrival { names, head, body, shared }| {
         let answer = async move {
-            let asked = from_body(&uri, &read(body, MAX_BODY).await?)?;
-            let Tokens { access, refresh, lifetime } =
-                spawn_blocking(move || give(&shared.freshet, asked)).await??;
-            let given = Given {
-                access_token: access,
-                refresh_token: refresh,
-                token_type: "Bearer",
-                expires_in: lifetime.as_secs(),
-            };
-            Ok(respond(
-                StatusCode::OK,
-                JSON,
-                serde_json::to_vec(&given).map_err(Error::internal)?.into(),
-            ))
+            let body = read(body, limit).await?;
+            spawn_blocking(move || answer(&shared.freshet, &names, &head, &body)).await?
         };
         answer.boxed()
     }));
-    Route::of(line, summary, Gives::Other(JSON, openapi::bare(schema_of::<Given>())), answer)
-        .taking(JSON, schema_of::<I>())
+    Route::of(line, summary, gives, handler)
+}
+
+pub(super) fn tokens() -> Gives {
+    Gives::Other(JSON, openapi::bare(schema_of::<Given>()))
+}
+
+pub(super) fn give(Tokens { access, refresh, lifetime }: Tokens) -> Result<Response<Body>> {
+    let given = Given {
+        access_token: access,
+        refresh_token: refresh,
+        token_type: "Bearer",
+        expires_in: lifetime.as_secs(),
+    };
+    Ok(respond(StatusCode::OK, JSON, serde_json::to_vec(&given).map_err(Error::internal)?.into()))
+}
+
+pub(super) fn giving_tokens<I: DeserializeOwned + JsonSchema + 'static>(
+    line: &'static str,
+    summary: &'static str,
+    sign_in: fn(&Freshet, &[String], I) -> Result<Tokens>,
+) -> Route {
+    let answer = move |freshet: &Freshet, names: &[String], head: &Parts, body: &[u8]| {
+        give(sign_in(freshet, names, from_body(&head.uri, body)?)?)
+    };
+    open(line, summary, tokens(), MAX_BODY, answer).taking(JSON, schema_of::<I>())
 }
 
 async fn log_out(visit: Visit, Nothing {}: Nothing) -> Result<Response<Body>> {

@@ -9,6 +9,7 @@ mod openapi;
 mod problem;
 mod route;
 mod routes;
+mod sso;
 mod streams;
 mod tail;
 mod views;
@@ -90,12 +91,19 @@ async fn guarded(
     mut request: Request<Body>,
 ) -> Response<Body> {
     let (gate, freshet) = &*door;
+    let path = request
+        .uri()
+        .path()
+        .strip_prefix(PREFIX)
+        .filter(|_| freshet.has_users())
+        .unwrap_or_default();
+    let is_open = auth::OPEN.contains(&path) || sso::is_own(path);
     let origin = match gate.check_browser(request.headers()) {
+        // A provider's page posts its answer. It can't read what comes back.
+        Err(_) if sso::is_callback(path) => None,
         Ok(origin) => origin.and_then(|it| HeaderValue::from_str(it).ok()),
         Err(error) => return Problem::new(&error).respond(),
     };
-    let is_open = freshet.has_users()
-        && request.uri().path().strip_prefix(PREFIX).is_some_and(|it| auth::OPEN.contains(&it));
     let admitted = match peer.refusal {
         Some(refusal) => Err(refusal),
         None if is_open => Ok(None),
@@ -150,7 +158,7 @@ async fn answer(
         .ok_or_else(|| Error::internal("a request has no principal"));
     let asks = match &route.handler {
         Handler::Asks(asks) => asks,
-        Handler::Open(answer) => return answer(shared, head.uri, body).await,
+        Handler::Open(answer) => return answer(route::Arrival { names, head, body, shared }).await,
         Handler::Direct(answer) => {
             let session = Session::new(shared.freshet.clone(), principal?, DOOR);
             return answer(Visit { session, names, head, body, shared, room }).await;

@@ -55,13 +55,22 @@ pub(crate) struct Visit {
     pub room: Room,
 }
 
+/// A request from one who has yet to sign in.
+pub(crate) struct Arrival {
+    /// Those in its path.
+    pub names: Vec<String>,
+    pub head: Parts,
+    pub body: Body,
+    pub shared: Shared,
+}
+
 type Answer = BoxFuture<'static, Result<Response<Body>>>;
 
 pub(crate) enum Handler {
     Asks(Box<Asks>),
     Direct(Box<dyn Fn(Visit) -> Answer + Send + Sync>),
     /// It has no principal.
-    Open(Box<dyn Fn(Shared, Uri, Body) -> Answer + Send + Sync>),
+    Open(Box<dyn Fn(Arrival) -> Answer + Send + Sync>),
 }
 
 pub(crate) struct Route {

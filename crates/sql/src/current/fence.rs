@@ -12,7 +12,7 @@ use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalN
 
 /// Its input's rows. No engine sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd)]
-pub(super) struct Fence {
+pub(crate) struct Fence {
     pub input: LogicalPlan,
     /// Filters on these columns do pass, since all images of a row agree in them.
     pub key: Vec<String>,

@@ -21,8 +21,7 @@ use datafusion::logical_expr::{
     TableSource, ident, lit, when,
 };
 
-use self::fence::Fence;
-pub(crate) use self::fence::remove_fences;
+pub(crate) use self::fence::{Fence, remove_fences};
 use crate::SourceTable;
 use crate::changes::{DELETE, INSERT, OP};
 use crate::functions::Function;

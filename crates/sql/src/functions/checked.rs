@@ -70,6 +70,8 @@ pub(crate) fn negate(value: Expr) -> Expr {
         .call(vec![value])
 }
 
+pub(crate) const NOT_NULL: &str = "not_null";
+
 /// `value`, which fails where it is NULL, naming the column `name`.
 pub(crate) fn not_null(value: Expr, name: &str) -> Expr {
     let call = |args: ScalarFunctionArgs| {
@@ -81,6 +83,6 @@ pub(crate) fn not_null(value: Expr, name: &str) -> Expr {
             _ => Ok(values.into()),
         }
     };
-    Function::define("not_null", Function::as_given, Function::like_first, call)
+    Function::define(NOT_NULL, Function::as_given, Function::like_first, call)
         .call(vec![value, lit(name)])
 }

@@ -5,7 +5,7 @@ use freshet_core::options::Period;
 use freshet_core::{Error, Result, Secret};
 
 use super::statement::Syntax;
-use super::{Grammar, IfExists, Name, Word};
+use super::{Grammar, IfExists, Name, With, Word};
 use crate::error;
 
 #[derive(Clone, Debug)]
@@ -61,6 +61,20 @@ pub enum Access {
         privileges: Privileges,
         user: Option<String>,
     },
+    CreateProvider {
+        name: Word,
+        if_exists: IfExists,
+        kind: Word,
+        with: With,
+    },
+    /// Sets some options, and takes others away.
+    AlterProvider(Word, With, Vec<Word>),
+    DropProvider {
+        name: Word,
+        if_exists: bool,
+    },
+    RotateMasterKey,
+    RotateDataKey,
     /// The table of `system` that has this name.
     Show(&'static str),
     VerifyAudit,
@@ -112,6 +126,7 @@ impl Access {
     }
 }
 
+pub const DATA_KEYS: &str = "data_keys";
 const SUBJECTS: [&str; 3] = ["user", "group", "role"];
 const POLICIES: [&str; 2] = ["policy", "mask"];
 
@@ -179,6 +194,33 @@ impl Grammar<'_> {
             Access::Show(table)
         } else if self.eat_all(&["SHOW", "ACCESS", "KEYS"]) {
             Access::Show("access_keys")
+        } else if self.eat_all(&[create, &["IDENTITY", "PROVIDER"]].concat()) {
+            Access::CreateProvider {
+                if_exists: self.if_exists(replace)?,
+                name: self.word()?,
+                kind: self.expect("TYPE").and_then(|()| self.word())?,
+                with: self.expect("WITH").and_then(|()| self.with())?,
+            }
+        } else if self.eat_all(&["ALTER", "IDENTITY", "PROVIDER"]) {
+            match (self.word()?, self.noun(&[], &["set", "reset"])) {
+                (name, Some("set")) => Access::AlterProvider(name, self.with()?, Vec::new()),
+                (name, Some(_)) => {
+                    Access::AlterProvider(name, With::default(), self.list(Self::word)?)
+                }
+                (_, None) => return Err(self.expected("SET or RESET")),
+            }
+        } else if self.eat_all(&["DROP", "IDENTITY", "PROVIDER"]) {
+            Access::DropProvider { if_exists: self.eat_all(&["IF", "EXISTS"]), name: self.word()? }
+        } else if self.eat_all(&["SHOW", "IDENTITY", "PROVIDERS"]) {
+            Access::Show("identity_providers")
+        } else if self.eat("ROTATE") {
+            match self.noun(&[], &["master", "data"]).filter(|_| self.eat("KEY")) {
+                Some("master") => Access::RotateMasterKey,
+                Some(_) => Access::RotateDataKey,
+                None => return Err(self.expected("MASTER KEY or DATA KEY")),
+            }
+        } else if self.eat_all(&["SHOW", "DATA", "KEYS"]) {
+            Access::Show(DATA_KEYS)
         } else if self.eat_all(&["VERIFY", "AUDIT"]) {
             Access::VerifyAudit
         } else {

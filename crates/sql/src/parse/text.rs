@@ -134,7 +134,7 @@ pub fn with_user(expression: &str, user: &str) -> String {
 /// other character where it is. The text need not parse: that is when it gets shown.
 pub fn hide_secrets(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
-    if !["connection", "secret", "password"].iter().any(|it| lower.contains(it)) {
+    if !["connection", "provider", "secret", "password"].iter().any(|it| lower.contains(it)) {
         return text.into();
     }
     let mut is_hidden = vec![false; text.len()];
@@ -186,11 +186,12 @@ fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
                 hidden.extend(inner.map(|it| start + it.start..start + it.end));
             }
             _ if in_connection => {
-                in_secret = previous != "connection" && Secret::is_named_by(&spelled)
+                in_secret = !["connection", "provider"].contains(&previous.as_str())
+                    && Secret::is_named_by(&spelled)
             }
             _ => {
                 let is_named = matches!(&*previous, "create" | "replace" | "alter");
-                in_connection = is_named && spelled == "connection";
+                in_connection = is_named && ["connection", "identity"].contains(&spelled.as_str());
                 in_value =
                     (is_named && ["secret", "user"].contains(&spelled.as_str())).then_some(0);
             }
@@ -206,7 +207,7 @@ fn secrets_in(text: &str, depth: usize) -> Vec<Range<usize>> {
         };
         hidden.extend(words.filter(is_statement).map(|(at, word)| at + word.len()..text.len()));
     }
-    if broken.is_err() && lower.contains("connection") {
+    if broken.is_err() && ["connection", "provider"].iter().any(|it| lower.contains(it)) {
         let mut start = 0;
         for line in lower.split_inclusive('\n') {
             let key =

@@ -23,7 +23,6 @@ mod stream;
 mod subqueries;
 mod types;
 mod using;
-
 mod windows;
 
 use std::sync::Arc;
@@ -44,6 +43,7 @@ use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
 use freshet_core::time::{Clock, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 
+pub use self::modify::CHANGE_COLUMNS;
 pub use self::parameters::Parameter;
 use crate::error::planning;
 use crate::functions::{self, checked};

@@ -17,6 +17,8 @@ use crate::functions::checked;
 use crate::parse::modify::Values;
 use crate::parse::{Action, FILE, Modify, POSITION, ROW_ID};
 
+/// How many columns of a change's plan come before the table's own.
+pub const CHANGE_COLUMNS: usize = 3;
 const ACTION: &str = "\0action";
 
 impl Planner {

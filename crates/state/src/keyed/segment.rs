@@ -2,14 +2,12 @@
 //! no name. It is cut into parts, each of which a checkpoint stores as one run. Memory holds only a
 //! Bloom filter and the start of each block.
 
-use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use freshet_core::{Error, Result};
+use freshet_keys::TempFile;
 
 use super::Key;
 use super::record::Record;
@@ -42,7 +40,7 @@ pub struct Part {
 
 enum Place {
     Memory(Vec<u8>),
-    File(Arc<File>, u64),
+    File(Arc<TempFile>, u64),
 }
 
 /// The word of the filter that a hash belongs to, and its bits there.
@@ -58,7 +56,7 @@ impl Part {
         match &self.place {
             Place::Memory(bytes) => out.copy_from_slice(&bytes[range]),
             Place::File(file, start) => file
-                .read_exact_at(out, start + range.start as u64)
+                .read_at(out, start + range.start as u64)
                 .map_err(|it| Error::from(it).context("reading spilled state"))?,
         }
         Ok(())
@@ -116,7 +114,7 @@ impl Segment {
 /// Takes records in order.
 pub(super) struct SegmentWriter {
     folder: PathBuf,
-    file: Option<(Arc<File>, u64)>,
+    file: Option<(Arc<TempFile>, u64)>,
     done: Segment,
     bytes: Vec<u8>,
     blocks: Vec<(u64, u32)>,
@@ -199,10 +197,10 @@ impl SegmentWriter {
             Some(open) => open,
             none => {
                 std::fs::create_dir_all(&self.folder)?;
-                none.insert((Arc::new(tempfile::tempfile_in(&self.folder)?), 0))
+                none.insert((Arc::new(TempFile::new_in(&self.folder)?), 0))
             }
         };
-        file.write_all(&self.bytes)?;
+        file.write_at(&self.bytes, *end)?;
         Ok(Place::File(file.clone(), std::mem::replace(end, *end + self.bytes.len() as u64)))
     }
 }

@@ -105,8 +105,11 @@ impl Outbox {
         let at_once = self.sending.allows_repeats()
             || (matches!(self.to.repeats(), Repeats::Count) && request.changes == Changes::Appends);
         let writer = |nth| {
-            let (mut packer, courier, target) =
-                (Packer::new(self.to.composer(&request.changes)?, limits), courier.clone(), target.clone());
+            let (mut packer, courier, target) = (
+                Packer::new(self.to.composer(&request.changes)?, limits),
+                courier.clone(),
+                target.clone(),
+            );
             if nth == 0 && request.is_first {
                 packer.add(|it, push| it.begin(push))?;
             }

@@ -135,6 +135,7 @@ impl Bench {
         let no_rejects = Arc::new(Folding::new(query.schema().inner().clone()));
         let quarantine = Quarantine::new(policy(), Some(no_rejects), runtime.clone());
         let resources = Resources {
+            spill: freshet_query::Spill::Anywhere,
             parallelism: 1,
             memory: 1 << 30,
             budget: None,
