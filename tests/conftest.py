@@ -12,7 +12,9 @@ from typing import Any
 
 import boto3
 import pytest
+from playwright.sync_api import Browser
 
+from browser import Visit, launched, visiting
 from harness import Project, until
 from peers.base import PASSWORD, Peer
 from postgres import Database, Server
@@ -160,3 +162,15 @@ def spark(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Spark]:
     spark = Spark(tmp_path_factory.mktemp("spark"))
     yield spark
     spark.session.stop()
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
+    with launched(tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(chromium: Browser, server: Served) -> Iterator[Visit]:
+    with visiting(chromium, server) as visit:
+        yield visit

@@ -153,7 +153,8 @@ def test_it_is_turned_on_and_off_and_a_missing_key_refuses(project: Project) -> 
         fill(server)
         assert "encryption is off" in server.refusal("ROTATE DATA KEY")
         server.stop()
-        assert "from outside the data directory" in refusal("encryption.enabled=true")
+        for within in [], ["secrets.master-key-file=.freshet/master.key"]:
+            assert "from outside the data directory" in refusal("encryption.enabled=true", *within)
         assert "another master key" in refusal(
             "encryption.enabled=true", f"secrets.master-key={new_key()}"
         )
@@ -176,12 +177,36 @@ def test_it_is_turned_on_and_off_and_a_missing_key_refuses(project: Project) -> 
     assert not (project.dir / ".freshet/master.key").exists()
 
 
+def test_what_was_declared_before_is_encrypted_and_no_key_or_key_stream_is_made_twice(
+    project: Project,
+) -> None:
+    project.sql(f"CREATE VIEW v AS SELECT '{PLANTED}'")
+    project.write("keys", new_key())
+    project.env |= {
+        "FRESHET__ENCRYPTION__ENABLED": "true",
+        "FRESHET__SECRETS__MASTER_KEY_FILE": "keys",
+    }
+    project.sql("ROTATE DATA KEY; CREATE STREAM s (t VARCHAR); INSERT INTO s VALUES ('a')")
+    assert holders(project) == set()
+    # A restored copy would go on in the same segment as the original did.
+    [segment] = (project.dir / ".freshet/streams").glob("*/0-*.log")
+    size = segment.stat().st_size
+    project.sql("INSERT INTO s VALUES ('b')")
+    assert segment.stat().st_size == size
+    project.sql("DROP STREAM s; DROP VIEW v")
+    project.env.clear()
+    assert "master key" in project.sql("CREATE SECRET X AS 'word'", code=1).err
+    assert not (project.dir / ".freshet/master.key").exists()
+
+
 def test_the_master_key_rotates_and_a_backup_opens(project: Project) -> None:
     old, new = new_key(), new_key()
     project.write("keys", old)
     with administering(project, ON) as server:
         fill(server)
         assert "only one master key" in server.refusal("ROTATE MASTER KEY")
+        project.write("keys", f"{old}\n{new}\n")
+        assert "keep that one" in server.refusal("ROTATE MASTER KEY")
         project.write("keys", f"{new}\n{old}\n")
         server.sql("ROTATE MASTER KEY; ROTATE DATA KEY")
         project.write("keys", new)

@@ -16,6 +16,7 @@ from users import member
 
 TABLES = """CREATE TABLE a AS SELECT 1 AS id, 2 AS x, 3 AS y, [1] AS list, TIMESTAMP '2026-01-01' AS ts;
     CREATE TABLE b AS SELECT 1 AS id, 4 AS z; CREATE VIEW plain AS SELECT id, x + y AS total FROM a;
+    CREATE TABLE g (n INT, twice INT GENERATED ALWAYS AS (n * 2)) WITH (path = 'in.csv');
     CREATE TABLE out (id BIGINT NOT NULL, v BIGINT)"""
 # Each edge is its target's column, or `*` for the rows; its source; and its relation.
 CASES = {
@@ -24,14 +25,16 @@ CASES = {
     "INSERT INTO out SELECT a.id, sum(z) FROM a JOIN b ON a.x = b.id GROUP BY 1": "id a.id identity, v b.z aggregation, * a.id group_by, * a.x join, * b.id join",
     "INSERT INTO out SELECT id, x FROM a UNION ALL SELECT id, z FROM b": "id a.id identity, id b.id identity, v a.x identity, v b.z identity",
     "INSERT INTO out SELECT 1, CASE WHEN x > 0 THEN y END FROM a": "v a.x conditional, v a.y transformation",
-    "INSERT INTO out SELECT 1, (SELECT max(z) FROM b WHERE b.id = a.x) FROM a": "v b.z aggregation, * a.x filter, * b.id filter",
+    "INSERT INTO out SELECT 1, (SELECT max(z) FROM b WHERE b.id = a.x) FROM a": "v b.z aggregation, v a.x conditional, v b.id conditional",
     "INSERT INTO out SELECT 1, sum(x) OVER (PARTITION BY id) FROM a ORDER BY y LIMIT 1": "v a.x aggregation, v a.id window, * a.y sort",
     "INSERT INTO out WITH c AS (SELECT unnest(list) AS n, id FROM a) SELECT id, n FROM c": "id a.id identity, v a.list transformation",
     "INSERT INTO out SELECT hour, n FROM (SELECT date_part('hour', window_start) AS hour, count(x) AS n FROM tumble(a, ts, INTERVAL '1 hour') GROUP BY window_start, window_end)": "id a.ts transformation, v a.x aggregation, * a.ts group_by, * a.ts window",
     "INSERT INTO out SELECT 1, sum(x) FROM a GROUP BY ROLLUP (id, y)": "v a.x aggregation, * a.id group_by, * a.y group_by",
     "INSERT OVERWRITE out SELECT id, z FROM b": "id b.id identity, v b.z identity",
-    "UPDATE out SET v = id + 1": "v out.id transformation",
-    "MERGE INTO out USING b ON out.id = b.id WHEN MATCHED THEN UPDATE SET v = z": "v b.z transformation, * b.id join, * out.id join",
+    "UPDATE out SET v = v + id": "v out.id transformation, v out.v transformation",
+    "UPDATE out SET v = CASE WHEN id = 1 THEN 0 END": "v out.id conditional",
+    "INSERT INTO out SELECT 1, twice FROM g": "v local:in.csv.n transformation",
+    "MERGE INTO out USING b ON out.id = b.id WHEN MATCHED THEN UPDATE SET v = z": "v b.z identity, * b.id join, * out.id join",
     "DELETE FROM out WHERE id IN (SELECT z FROM b)": "* out.id filter, * b.z filter",
 }
 
@@ -45,6 +48,7 @@ def edges(rows: list[Row]) -> set[str]:
 
 
 def test_each_kind_of_statement(server: Served) -> None:
+    server.write("in.csv", "n\n1\n")
     server.sql(TABLES)
     found = {}
     for statement in CASES:
@@ -85,6 +89,7 @@ def test_a_path_leads_through_mirrors_streams_views_and_files(server: Served, db
 
 
 def test_a_user_sees_only_edges_between_tables_that_are_wholly_readable(admin: Served) -> None:
+    admin.write("in.csv", "n\n1\n")
     admin.sql(f"{TABLES}; INSERT INTO out SELECT x, z FROM a, b")
     user = member(admin, "ann", "SELECT ON out", "SELECT ON a")
     assert edges(user.sql("SELECT * FROM system.lineage")) == {"id a.x identity"}

@@ -135,6 +135,8 @@ STATEMENTS = {
     "ROTATE MASTER KEY": ADMIN,
 }
 PIPELINE, JOB, STREAM = "/api/v1/pipelines/p", "/api/v1/jobs/j", "/api/v1/streams/s"
+# The system tables that are refused, and don't just show less.
+CLOSED = {"audit", "data_keys", "identity_providers", "settings"}
 TABLE = "/iceberg/v1/namespaces/crm/tables/people"
 ROUTES: dict[str, tuple[set[str], object]] = {
     "POST /api/v1/sql": (ANALYST, {"sql": "SELECT * FROM s"}),
@@ -152,6 +154,7 @@ ROUTES: dict[str, tuple[set[str], object]] = {
         ]
     },
     "DELETE /api/v1/queries/x": (ADMIN, None),
+    "POST /api/v1/preview/live": (ADMIN, {"sql": COPY}),
     "POST /api/v1/validate": (ADMIN, {"sql": COPY}),
     "POST /api/v1/preview": (ADMIN, {"sql": COPY}),
     "POST /api/v1/apply": (ADMIN, {"files": [{"name": "a.sql", "sql": COPY}], "dry_run": True}),
@@ -235,10 +238,16 @@ def test_each_route(cast: dict[str, Served]) -> None:
     admin, wrong = cast["admin"], []
     paths = admin.call("GET /openapi.json")["paths"]
     served = [f"{method.upper()} {path}" for path, own in paths.items() for method in own]
+    listings = {
+        it: (ADMIN if it.rsplit("/")[-1] in CLOSED else ANYONE, None)
+        for it in served
+        if "/system/" in it
+    }
+    routes = listings | ROUTES
     endpoints = admin.http.get(admin.url() + "/iceberg/v1/config").json()["endpoints"]
     served += [it.replace("/v1/{prefix}", "/iceberg/v1") for it in endpoints]
     # Those that take no token have tests of their own.
-    tried = [it.partition("?")[0] for it in ROUTES] + [
+    tried = [it.partition("?")[0] for it in routes] + [
         "POST /api/v1/auth/login",
         "POST /api/v1/auth/refresh",
         "GET /api/v1/auth/sso",
@@ -250,7 +259,7 @@ def test_each_route(cast: dict[str, Served]) -> None:
         for it in served
         if not any(re.fullmatch(re.sub("{.*?}", "[^/]+", it), own) for own in tried)
     ] == []
-    for line, (allowed, body) in ROUTES.items():
+    for line, (allowed, body) in routes.items():
         method, path = line.split()
         for name, client in cast.items():
             with client.http.request(
@@ -368,12 +377,7 @@ def test_a_planted_value_is_learned_in_no_way(cast: dict[str, Served]) -> None:
     tables = admin.sql(
         "SELECT table_name FROM information_schema.tables WHERE table_schema = 'system'"
     )
-    for table in {it["table_name"] for it in tables} - {
-        "audit",
-        "queries",
-        "data_keys",
-        "identity_providers",
-    }:
+    for table in {it["table_name"] for it in tables} - CLOSED - {"queries"}:
         assert "planted" not in str(analyst.sql(f"SELECT * FROM system.{table}")), table
     assert analyst.sql("SELECT DISTINCT user_name FROM system.queries") == [
         {"user_name": "analyst"}

@@ -158,6 +158,7 @@ def test_a_program_s_token(admin: Served, oidc: Oidc) -> None:
         (signed(new_key()), "signature"),
         (signed(sub="bo").rpartition(".")[0] + "." + good.rpartition(".")[2], "signature"),
         (signed(preferred_username=None), "no `preferred_username`"),
+        (signed(groups=None, _claim_names={"groups": "a"}), "only points"),
         ("", "no JWT"),
     ]:
         assert words in why(exchange(token))

@@ -145,3 +145,13 @@ def test_stacked_correlated_subqueries_have_a_limit(project: Project) -> None:
     for _ in range(30):
         rows = f"(SELECT (SELECT count(*) FROM range(3) WHERE value < x.value) value FROM {rows} x)"
     assert "more than 250 correlated" in project.sql(f"SELECT * FROM {rows}", code=2).err
+
+
+def test_a_recursive_query_keeps_the_columns_that_only_its_recursion_reads(
+    project: Project,
+) -> None:
+    recursion = "SELECT 1 a, 5 b UNION ALL SELECT b, a + 100 FROM r WHERE a < 3"
+    assert project.rows(f"WITH RECURSIVE r (a, b) AS ({recursion}) SELECT count(*) AS n FROM r") == [
+        {"n": 2}
+    ]
+    assert project.rows(f"WITH RECURSIVE r AS ({recursion}) SELECT a FROM r") == [{"a": 1}, {"a": 5}]

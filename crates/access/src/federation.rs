@@ -52,9 +52,9 @@ impl Provider {
         let Admission { group_mappings, allow_unmapped, session_lifetime } = part(&options)?;
         let pair = |text: &String| {
             let wrong = |why: String| Error::invalid(format!("option `group_mappings`: {why}"));
-            let (theirs, ours) = text
-                .rsplit_once(':')
-                .ok_or_else(|| wrong(format!("`{text}` is no `its group:ours`")))?;
+            let (theirs, ours) = text.rsplit_once(':').ok_or_else(|| {
+                wrong(format!("`{text}` lacks a colon, as in `Data team:analysts`"))
+            })?;
             match directory.subjects.get(ours.trim()).filter(|it| it.kind != SubjectKind::User) {
                 Some(it) => Ok((theirs.trim().to_owned(), it.name.clone())),
                 None => Err(wrong(format!("no group or role is named {}", ours.trim()))),
@@ -131,8 +131,7 @@ impl Registry {
                 self.change(|all| all.subject_mut(name).map(|it| it.external = new.external))?
             }
             Some(_) => {
-                return Err(denied(format!("the name {name} is another's here"))
-                    .with_help("an administrator can drop that one"));
+                return Err(denied(format!("the name {name} is another's here")));
             }
             None => self.change(|all| {
                 all.check_vouched_for(&new).and_then(|()| all.add(new).map_err(denied))

@@ -98,7 +98,10 @@ impl Passwords {
             Some(hash) => Argon2::default().verify_password(password.as_bytes(), &hash).is_ok(),
             None => self.hash_now(password).map(|_| false)?,
         };
-        self.count(user, is_right, failures, now);
+        match is_right {
+            true => self.forgive(user),
+            false => self.failures.insert(user.into(), (failures + 1, now)),
+        }
         Ok(is_right)
     }
 
@@ -118,14 +121,12 @@ impl Passwords {
             [xxhash_rust::xxh3::xxh3_64(user.as_bytes()) as usize % self.turns_elsewhere.len()]
         .lock();
         let failures = self.check_pace(user, now)?;
-        check().inspect(|found| self.count(user, found.is_some(), failures, now))
-    }
-
-    fn count(&self, user: &str, is_right: bool, failures: u32, now: Micros) {
-        match is_right {
-            true => self.forgive(user),
-            false => self.failures.insert(user.into(), (failures + 1, now)),
+        let found = check();
+        // One directory's error may hide another's no. A success forgives nothing, since it may be of another who shares the count.
+        if !matches!(found, Ok(Some(_))) {
+            self.failures.insert(user.into(), (failures + 1, now));
         }
+        found
     }
 
     pub fn forgive(&self, user: &str) {

@@ -35,6 +35,7 @@ pub fn pipeline(command: &PipelineCommand, script: &mut Option<Script>) -> Resul
         C::Validate { file } => return Ok(Command::Validate(body(file, &None, script)?.1)),
         C::Preview { file, target, limit } => {
             return Ok(Command::Preview {
+                is_live: false,
                 script: body(file, &None, script)?.1,
                 target: target.clone(),
                 rows: *limit,

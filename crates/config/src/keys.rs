@@ -65,7 +65,7 @@ pub fn is_section(key: &str) -> bool {
 
 /// Whether a known key holds a credential, which stays as it was written until it is used.
 pub fn is_secret(key: &str) -> bool {
-    [".api-key", ".master-key", ".password"].iter().any(|it| key.ends_with(it))
+    describe(key)["writeOnly"] == true
 }
 
 /// Whether a known key holds local paths.

@@ -135,11 +135,18 @@ fn no_secret_is_shown() {
         "connections.a.session_token=${HIDE}",
         "connections.a.endpoint=https://me:hunter2@host/?sig=hunter2",
         "checkpoint-url=s3://${HIDE}/c",
+        "api.api-key=hunter2",
+        "admin.api-key=hunter2",
+        "iam.admin-password=hunter2",
+        "lineage.api-key=hunter2",
+        "secrets.master-key=hunter2",
+        "database.postgres.password=hunter2",
     ])
     .unwrap();
     assert_eq!(config.settings().checkpoint_url, "s3://hunter2/c");
     assert_eq!(entry(&config, "connections.a.session_token").0, "${HIDE}");
     assert!(!format!("{config:?}").contains("hunter2"));
+    assert!(config.entries().iter().all(|it| !it.value.contains("hunter2")));
 
     for result in [
         with_set(&["pipeline.parallelism=${HIDE}"]),

@@ -38,6 +38,9 @@ pub(crate) fn columns(
     let freshet = scope.freshet;
     Ok(Some(match command {
         Command::Validate(_) => PlanLine::schema(),
+        Command::Preview { script, target, is_live: true, .. } => {
+            bind(scope, config, script)?.preview_columns(target.as_deref())?
+        }
         Command::Preview { script, target, .. } => freshet
             .planner
             .columns(&bind(scope, config, script)?.query_of(target.as_deref())?.0)?
@@ -73,11 +76,14 @@ impl Batch<'_> {
             Command::Validate(script) => {
                 reply.text(&bind(&self.scope, self.config, script)?.explain()?)
             }
-            Command::Preview { script, target, rows } => {
+            Command::Preview { script, target, rows, is_live } => {
                 let pipeline = bind(&self.scope, self.config, script)?;
                 let (query, others) = pipeline.query_of(target.as_deref())?;
                 if !others.is_empty() {
                     reply.notice(&format!("the script also writes {}", others.join(", ")));
+                }
+                if *is_live {
+                    return pipeline.preview(target.as_deref(), *rows, &self.call.cancel, reply);
                 }
                 self.glance(first(query, rows.unwrap_or(PREVIEW_ROWS))?, |mut it| {
                     reply.rows(it.schema(), &mut it)
@@ -103,7 +109,9 @@ impl Batch<'_> {
             Command::Maintenance(is_on) => freshet.set_maintenance(*is_on),
             Command::List(Listing::Pipelines) => list(
                 "pipelines",
-                PipelineRow::batch(pipeline::statuses(freshet)?.into_iter().map(PipelineRow::from)),
+                PipelineRow::batch(
+                    pipeline::statuses(freshet, |_| true)?.into_iter().map(PipelineRow::from),
+                ),
             ),
             Command::List(Listing::Jobs) => list("jobs", JobRow::batch(jobs::list(freshet)?)),
             Command::List(Listing::Secrets) => {

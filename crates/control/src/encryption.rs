@@ -105,9 +105,19 @@ impl DataKeys {
     /// Retires those in use; with `is_on`, only once a new one is stored.
     fn turn(&self, is_on: bool) -> Result<()> {
         let (old, now) = (self.stored()?, self.clock.now());
-        if is_on && generated(&self.config).is_some() {
+        let settings = self.config.settings();
+        let is_within = |file: &PathBuf| {
+            file.canonicalize()
+                .ok()
+                .zip(settings.data_dir.canonicalize().ok())
+                .is_some_and(|it| it.0.starts_with(it.1))
+        };
+        if is_on
+            && (generated(&self.config).is_some()
+                || settings.secrets.master_key_file.as_ref().is_some_and(is_within))
+        {
             return Err(Error::invalid("encryption needs a master key from outside the data directory").with_help(format!(
-                "set `secrets.master-key` or `secrets.master-key-file`: to what {GENERATED} has if that exists, or else from `openssl rand -base64 32`"
+                "move {GENERATED} out of it if that exists, or else make one with `openssl rand -base64 32`; then set `secrets.master-key-file`"
             )));
         } else if is_on && old.len() >= MAX_DATA_KEYS {
             return Err(Error::invalid(format!("there are {MAX_DATA_KEYS} data keys at most")));
@@ -129,8 +139,14 @@ impl DataKeys {
 }
 
 /// Opens the secrets and the keys that are under the master key. If it `reseals`, it puts them under the current one.
-async fn each_sealed(meta: &Meta, master: &MasterKey, reseals: bool) -> Result<()> {
-    let anew = |label: &str, sealed: &str| Ok(master.reseal(label, sealed)?.filter(|_| reseals));
+/// True if there are some, and all were under that already.
+async fn each_sealed(meta: &Meta, master: &MasterKey, reseals: bool) -> Result<bool> {
+    let is_current = std::cell::Cell::new(None);
+    let anew = |label: &str, sealed: &str| {
+        let new = master.reseal(label, sealed)?;
+        is_current.set(Some(new.is_none() && is_current.get() != Some(false)));
+        Ok(new.filter(|_| reseals))
+    };
     meta.rewrite::<StoredKey>(["id", "sealed"], |id, sealed| anew(&DataKey::label(id), sealed))
         .await?;
     let secret = |name: &str, sealed: &str| {
@@ -140,7 +156,8 @@ async fn each_sealed(meta: &Meta, master: &MasterKey, reseals: bool) -> Result<(
     let audit = |kind: &str, body: &str| {
         if kind == AUDIT_KEY[0] { anew(&AUDIT_KEY.join(" "), body) } else { Ok(None) }
     };
-    meta.rewrite::<AccessRecord>(["kind", "body"], audit).await
+    meta.rewrite::<AccessRecord>(["kind", "body"], audit).await?;
+    Ok(is_current.get() == Some(true))
 }
 
 impl Freshet {
@@ -159,25 +176,27 @@ impl Freshet {
 
     /// For a server that starts. It refuses a key that is missing or wrong, and ends a rotation that has begun.
     pub(crate) fn open_keys(&self) -> Result<()> {
-        self.is_encrypted()?;
+        if self.is_encrypted()? {
+            self.wait(self.meta.seal_the_rest())?;
+        }
         match generated(&self.config) {
             Some(file) if !file.exists() => Ok(()),
             _ => Some(master_key(&self.config)?)
                 .filter(MasterKey::has_former)
-                .map_or(Ok(()), |it| self.reseal(&it)),
+                .map_or(Ok(()), |it| self.reseal(&it).map(drop)),
         }
     }
 
-    /// Each value is replaced by itself, and opens all the while.
-    fn reseal(&self, master: &MasterKey) -> Result<()> {
+    /// Each value is replaced by itself, and opens all the while. It gives what [`each_sealed`] does.
+    fn reseal(&self, master: &MasterKey) -> Result<bool> {
         let sql = |name: &str, stored: &str| {
             reseal_sql(master, name, stored).map_err(|it| it.context(format!("the stored {name}")))
         };
         self.wait(async {
-            each_sealed(&self.meta, master, true).await?;
+            let was_current = each_sealed(&self.meta, master, true).await?;
             self.meta.rewrite::<Definition>(["name", "sql"], sql).await?;
             self.meta.rewrite::<Version>(["pipeline", "sql"], sql).await?;
-            self.meta.rewrite::<Job>(["name", "sql"], sql).await
+            self.meta.rewrite::<Job>(["name", "sql"], sql).await.map(|()| was_current)
         })
     }
 
@@ -188,6 +207,7 @@ impl Freshet {
     }
 
     pub(crate) fn rotate_master_key(&self) -> Result<()> {
+        self.is_encrypted()?;
         let (_held, master) = (self.hold_keys()?, master_key_to_seal(&self.config)?);
         let file = generated(&self.config);
         if file.is_none() && !master.has_former() {
@@ -195,8 +215,16 @@ impl Freshet {
                 "put a new one before it: on the first line of `secrets.master-key-file`, or before a comma in `secrets.master-key`",
             ));
         }
-        self.reseal(&master)?;
-        file.map_or(Ok(()), |it| self.reseal(&master.succeed(&it)?))?;
+        match (self.reseal(&master)?, file) {
+            (_, Some(file)) => _ = self.reseal(&master.succeed(&file)?)?,
+            (true, None) => {
+                return Err(Error::invalid(
+                    "all is under the first master key already, so keep that one",
+                )
+                .with_help("a new key goes before the old one"));
+            }
+            (false, None) => {}
+        }
         self.refresh_secrets()
     }
 
@@ -214,7 +242,7 @@ impl Freshet {
             clock: self.clock.clone(),
         }
         .turn(true)?;
-        self.stores.cipher().reload().map(drop)
+        self.stores.cipher().reload().and_then(|_| self.wait(self.meta.seal_the_rest()))
     }
 
     pub(crate) fn data_keys(&self) -> Result<Vec<DataKeyRow>> {

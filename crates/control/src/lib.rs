@@ -79,7 +79,7 @@ pub use pipeline::{Observed, Run};
 pub use service::Load;
 pub use session::{Principal, Reply, Request, Script, Session, Shape};
 pub use streams::{Event, Opened, Place, Produce, Produced, Tail, Written};
-pub use system::PgType;
+pub use system::{PgType, system_tables};
 pub use testing::{Cell, Difference, Failure, Reject, Verdict};
 
 /// For a thread that plans, which recurses as deep as a statement may be. Untouched stack costs no memory.

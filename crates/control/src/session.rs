@@ -51,6 +51,8 @@ pub struct Script {
     pub text: String,
     /// What a file declares lasts for that script. What comes from elsewhere is stored.
     pub file: Option<PathBuf>,
+    /// A query gives no more.
+    pub(crate) max_rows: Option<usize>,
     /// What it sees in place of the stored objects of these names.
     pub(crate) assumes: Vec<Definition>,
     /// The views that are being planned, if it is bound only to learn one's columns and key.
@@ -60,6 +62,11 @@ pub struct Script {
 impl Script {
     pub fn new(text: impl Into<String>, file: Option<PathBuf>) -> Self {
         Self { text: text.into(), file, ..Self::default() }
+    }
+
+    #[must_use]
+    pub fn limited(self, max_rows: Option<u32>) -> Self {
+        Self { max_rows: max_rows.map(|it| it as usize), ..self }
     }
 
     pub fn read(path: PathBuf) -> Result<Self> {
@@ -253,7 +260,14 @@ impl Session {
         match request {
             Request::Sql { script, parameters, cancel } => {
                 let visit = self.visit(&script.text, &cancel);
-                let call = Call { script, parameters, cancel, user: self.principal.name(), actor };
+                let call = Call {
+                    script,
+                    parameters,
+                    cancel,
+                    user: self.principal.name(),
+                    actor,
+                    visit: &visit,
+                };
                 visit.record(reply, |reply| {
                     let statements = parse::script(&script.text)?;
                     visit.admit(statements.iter().map(|it| &it.statement))?;
@@ -267,7 +281,7 @@ impl Session {
                 let visit = self.visit(&command.to_string(), &cancel);
                 let (script, user) = (&Script::default(), self.principal.name());
                 let (call, statement) = (
-                    Call { script, parameters: &[], cancel, user, actor },
+                    Call { script, parameters: &[], cancel, user, actor, visit: &visit },
                     Statement::Command(command),
                 );
                 visit.record(reply, |reply| {
@@ -309,6 +323,15 @@ impl Session {
             Request::Command(..) | Request::Apply(_) | Request::Names => Ok(()),
             _ => Err(denied("only a local command may do this")),
         }
+    }
+
+    /// The rows of a table of `system` that it may see, and whose columns have these values. This is no statement: it takes
+    /// no turn, history doesn't have it, and the audit trail only once a minute. It blocks.
+    pub fn system_rows(&self, table: &str, conditions: &[(String, String)]) -> Result<RecordBatch> {
+        let actor = self.actor()?;
+        let rows = crate::system::matching(&self.freshet, &actor, table, conditions);
+        self.audit_look(&format!("SELECT ON system.{table}"), &rows);
+        rows
     }
 
     /// With the rights that it has now. It doesn't block.

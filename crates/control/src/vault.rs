@@ -172,6 +172,8 @@ impl Freshet {
     ) -> Result<()> {
         // A refusal doesn't depend on the value, or it would confirm a guess.
         let (differs, exists) = self.compare_secret(name, value)?;
+        // Where the master key is missing, none must be generated.
+        self.is_encrypted()?;
         match (exists, if_exists) {
             (false, None) => return Err(missing(name)),
             (true, Some(IfExists::Keep)) => return Ok(()),

@@ -13,6 +13,7 @@ use crate::{Error, Result};
 /// A credential as the user wrote it. Printing or serializing it never shows a literal value.
 #[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(extend("writeOnly" = true))]
 pub struct Secret(String);
 
 impl Secret {

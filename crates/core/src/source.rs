@@ -79,6 +79,11 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
+    /// Whether it can be watched only after [`Self::subscribe`].
+    fn needs_subscriber(&self) -> bool {
+        false
+    }
+
     /// Where a pipeline begins in a partition that it has listed, if that must be in its first checkpoint.
     fn start_of(&self, _key: &str) -> Option<Position> {
         None

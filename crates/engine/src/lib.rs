@@ -15,9 +15,9 @@ mod runtime;
 mod sources;
 
 pub use checkpoint::{commit_mirrors, commit_pending, fenced};
-pub use plan::{JournalPlan, Mirroring, Plan, PlanOptions, Write};
+pub use plan::{JournalPlan, Mirroring, Plan, PlanOptions, Vertex, Write};
 pub use runtime::{
     CheckpointTaken, Ending, Job, MemoryPool, Metrics, Monitor, OperatorMetrics, Output, Progress,
-    run,
+    VertexMetrics, run,
 };
-pub use sources::{Replay, SourceMetrics};
+pub use sources::{PartitionMetrics, Replay, SourceMetrics};

@@ -90,7 +90,7 @@ impl MasterKey {
         [&self.current].into_iter().chain(&self.former).enumerate().find_map(opened).ok_or_else(
             || {
                 Error::failed("it was encrypted under another master key, or is damaged")
-                    .with_help("set `secrets.master-key` to the key that was in use then")
+                    .with_help("give `secrets.master-key` or `secrets.master-key-file` the key that was in use then")
             },
         )
     }

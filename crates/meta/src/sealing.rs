@@ -65,6 +65,32 @@ impl Meta {
             .await
     }
 
+    /// Encrypts the SQL and the replays that are from before encryption. Nothing else would ever replace them.
+    pub async fn seal_the_rest(&self) -> Result<()> {
+        for (table, column) in [
+            ("definitions", "sql"),
+            ("versions", "sql"),
+            ("versions", "uses"),
+            ("jobs", "sql"),
+            ("replays", "records"),
+        ] {
+            let plain = format!(
+                "SELECT DISTINCT {column} AS text FROM {table} WHERE substr({column}, 1, 1) <> ?"
+            );
+            for row in self.0.read(&plain, &[json!(MARK)]).await? {
+                let mut new = row["text"].clone();
+                seal(&self.1, column, &mut new)?;
+                self.0
+                    .write(
+                        &format!("UPDATE {table} SET {column} = ? WHERE {column} = ?"),
+                        &[new, row["text"].clone()],
+                    )
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Gives `change` each record's name and text from these two columns, and stores what it returns. A text that
     /// another has changed meanwhile stays as that one left it.
     pub async fn rewrite<T: Record>(

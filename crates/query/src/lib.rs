@@ -15,6 +15,7 @@ mod scan;
 mod sort;
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -69,6 +70,8 @@ pub type Checked = HashMap<String, Vec<usize>>;
 
 /// A running query. Taking a batch blocks the calling thread.
 pub struct Answer {
+    /// The beginning of its logical plan, with the joins in their order.
+    pub plan: Arc<str>,
     stream: SendableRecordBatchStream,
     resources: Resources,
     /// Until the first rows have come.
@@ -81,6 +84,8 @@ type BySorting = Arc<(LogicalPlan, SessionState)>;
 /// Up to this many rows, times the cores, one core builds a join's hash table for all. That spares
 /// shuffling the other side.
 const SHARED_JOIN_ROWS: f64 = 16e6;
+
+const MAX_PLAN_BYTES: usize = 16 << 10;
 
 pub fn cancelled() -> Error {
     Error::failed("the query was cancelled").because(Cause::Cancelled)
@@ -99,6 +104,15 @@ pub fn execute(
     compiled.run(compiled.plan.clone())
 }
 
+fn outline(plan: &LogicalPlan) -> Arc<str> {
+    let mut text = vec![0; MAX_PLAN_BYTES];
+    let mut rest = &mut text[..];
+    // It fails once there is no more room.
+    _ = write!(rest, "{}", plan.display_indent());
+    let length = MAX_PLAN_BYTES - rest.len();
+    String::from_utf8_lossy(&text[..length]).into()
+}
+
 fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
     let pool = memory::Limited::new(resources.memory, resources.budget.as_ref());
     let disk = DiskManagerBuilder::default().with_mode(match &resources.spill {
@@ -114,6 +128,7 @@ fn session(planner: &Planner, resources: &Resources) -> Result<SessionState> {
 /// A query that is planned once, and can be run again and again. `now()` stays as it was.
 pub struct Compiled {
     plan: Arc<dyn ExecutionPlan>,
+    outline: Arc<str>,
     context: Arc<TaskContext>,
     resources: Resources,
     by_sorting: Option<BySorting>,
@@ -154,13 +169,14 @@ impl Compiled {
                 ordered.largest_side * resources.parallelism as f64 > SHARED_JOIN_ROWS;
             sorting = Some(state.clone()).filter(|_| ordered.can_sort);
         }
-        let state = &state;
+        let (state, outline) = (&state, outline(&plan));
         let plan =
             fuse::scans(narrow::sources(plan)?, state.execution_props(), checked, quarantine)?;
         let physical =
             resources.runtime.block_on(state.query_planner().create_physical_plan(&plan, state));
         let by_sorting = sorting.map(|state| Arc::new((plan, state)));
         Ok(Self {
+            outline,
             plan: physical.and_then(joins::guard).map_err(planning)?,
             context: state.task_ctx(),
             resources: resources.clone(),
@@ -177,6 +193,7 @@ impl Compiled {
         let _entered = self.resources.runtime.enter();
         let stream = execute_stream(plan, self.context.clone()).map_err(running)?;
         Ok(Answer {
+            plan: self.outline.clone(),
             stream,
             resources: self.resources.clone(),
             by_sorting: self.by_sorting.clone(),

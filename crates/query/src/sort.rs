@@ -41,8 +41,14 @@ impl Sorter for Sorting<'_> {
         let (plan, context) =
             (Arc::new(SortExec::new(order, Arc::new(input))), session(self.0, self.1)?.task_ctx());
         Ok(Box::new(
-            Compiled { plan: plan.clone(), context, resources: self.1.clone(), by_sorting: None }
-                .run(plan)?,
+            Compiled {
+                outline: "".into(),
+                plan: plan.clone(),
+                context,
+                resources: self.1.clone(),
+                by_sorting: None,
+            }
+            .run(plan)?,
         ))
     }
 }

@@ -63,7 +63,11 @@ pub struct Answer {
 
 impl Caller {
     pub fn new(freshet: &Arc<Freshet>, principal: Principal, door: &'static str) -> Self {
-        Self(Arc::new(Mutex::new(Session::new(freshet.clone(), principal, door))))
+        Self::of(Session::new(freshet.clone(), principal, door))
+    }
+
+    pub fn of(session: Session) -> Self {
+        Self(Arc::new(Mutex::new(session)))
     }
 
     /// Undoes every `SET`.

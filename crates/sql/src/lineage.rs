@@ -8,9 +8,11 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, TableSource};
 
+use crate::SourceTable;
 use crate::current::Fence;
 use crate::functions::checked::NOT_NULL;
 use crate::parse::{FILE, POSITION, ROW_ID};
+use crate::plan::ACTION;
 
 /// How a column bears on another, in OpenLineage's terms. Of the steps on its way, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,6 +74,21 @@ fn first_scan(plan: &LogicalPlan) -> Option<Arc<dyn TableSource>> {
     }
 }
 
+/// The columns that one is computed from, if it is generated.
+fn generated_from(table: &SourceTable, column: &str) -> Option<Vec<String>> {
+    let value = table
+        .values
+        .get(table.schema.index_of(column).ok()?)
+        .filter(|it| it.try_as_col().is_none())?;
+    let (parts, all) = (value.column_refs(), table.values.iter().zip(table.schema.fields()));
+    let named = Vec::from_iter(
+        all.filter(|it| it.0.try_as_col().is_some_and(|it| parts.contains(it)))
+            .map(|it| it.1.name().clone()),
+    );
+    // One that is only converted has no other to name.
+    (named.len() == parts.len()).then_some(named)
+}
+
 struct Tracer<'a> {
     names: Vec<(Arc<dyn TableSource>, &'a str)>,
     found: Lineage,
@@ -107,12 +124,23 @@ impl Tracer<'_> {
         let named = |source| {
             self.names.iter().find(|it| Arc::ptr_eq(&it.0, &source)).map(|it| it.1.to_owned())
         };
-        let table = first_scan(plan).and_then(named);
+        let (table, declared) = (
+            first_scan(plan).and_then(named),
+            first_scan(plan).and_then(|it| {
+                (it as Arc<dyn std::any::Any + Send + Sync>).downcast::<SourceTable>().ok()
+            }),
+        );
         self.found.tables.extend(table.clone());
         let of = |name: &String| {
             let table =
                 table.clone().filter(|_| ![FILE, POSITION, ROW_ID].contains(&name.as_str()));
-            Origins::from_iter(table.map(|it| (it, name.clone(), Bearing::Identity)))
+            let parts = declared.as_ref().and_then(|it| generated_from(it, name));
+            let (parts, bearing) = parts.map_or((vec![name.clone()], Bearing::Identity), |it| {
+                (it, Bearing::Transformation)
+            });
+            Origins::from_iter(
+                parts.into_iter().filter_map(|it| Some((table.clone()?, it, bearing))),
+            )
         };
         plan.schema().fields().iter().map(|it| of(it.name())).collect()
     }
@@ -229,15 +257,25 @@ impl Tracer<'_> {
             Expr::ScalarFunction(it) if it.name() == NOT_NULL => {
                 parts.extend(it.args.iter().map(|it| (it, least)))
             }
-            Expr::ScalarSubquery(it) => subquery = Some((it, Bearing::Identity)),
-            Expr::Exists(it) => _ = self.plan(&it.subquery.subquery),
+            Expr::ScalarSubquery(it) => subquery = Some((it, Some(Bearing::Identity))),
+            Expr::Exists(it) => subquery = Some((&it.subquery, None)),
             Expr::InSubquery(it) => {
                 parts.push((&it.expr, Bearing::Transformation));
-                subquery = Some((&it.subquery, Bearing::Transformation));
+                subquery = Some((&it.subquery, Some(Bearing::Transformation)));
             }
             Expr::SetComparison(it) => {
                 parts.push((&it.expr, Bearing::Transformation));
-                subquery = Some((&it.subquery, Bearing::Transformation));
+                subquery = Some((&it.subquery, Some(Bearing::Transformation)));
+            }
+            // Which of a change's clauses a row meets has decided the rows.
+            Expr::Case(it)
+                if it
+                    .expr
+                    .as_ref()
+                    .and_then(|it| it.try_as_col())
+                    .is_some_and(|it| it.name == ACTION) =>
+            {
+                parts.extend(it.when_then_expr.iter().map(|it| (&*it.1, least)));
             }
             Expr::Case(it) => {
                 let (conditions, values) = (
@@ -271,9 +309,15 @@ impl Tracer<'_> {
             }
         }
         if let Some((query, bearing)) = subquery {
-            self.plan(&query.subquery)
-                .iter()
-                .for_each(|it| origins.extend(at_least(it, bearing.max(least))));
+            let outer = std::mem::take(&mut self.found.rows);
+            for (column, bearing) in
+                self.plan(&query.subquery).iter().filter_map(|it| Some((it, bearing?)))
+            {
+                origins.extend(at_least(column, bearing.max(least)));
+            }
+            // What decides its rows decides only this value.
+            let own = std::mem::replace(&mut self.found.rows, outer);
+            origins.extend(own.into_iter().map(|it| (it.0, it.1, least.max(Bearing::Conditional))));
         }
         origins.extend(
             parts.into_iter().flat_map(|(part, bearing)| self.value(part, bearing.max(least))),

@@ -12,6 +12,8 @@ use crate::reach::Reach;
 use crate::{Vouched, named_secret};
 
 const MARK: &str = "{0}";
+const REFERRAL: u32 = 10;
+const NO_SUCH_OBJECT: u32 = 32;
 const INVALID_CREDENTIALS: u32 = 49;
 /// OpenLDAP's and Active Directory's.
 const IDS: [&str; 2] = ["entryUUID", "objectGUID"];
@@ -107,7 +109,16 @@ impl Ldap {
         };
         let done =
             tokio::time::timeout(self.reach.timeout, all).await.unwrap_or_else(|it| Err(it.into()));
-        done.map_err(|it| Error::unavailable(it).context(&self.url))
+        let explain = |error| match error {
+            LdapError::LdapResult { result } if result.rc == INVALID_CREDENTIALS => {
+                Error::unavailable("it refuses `bind_dn` and `bind_password`")
+            }
+            LdapError::LdapResult { result } if result.rc == NO_SUCH_OBJECT => {
+                Error::unavailable("it lacks `user_base_dn` or `group_base_dn`, or hides it")
+            }
+            other => Error::unavailable(other),
+        };
+        done.map_err(|it| explain(it).context(&self.url))
     }
 
     pub(crate) async fn check(&self) -> Result<()> {
@@ -186,7 +197,8 @@ impl Ldap {
             if all.iter().all(|it| it.dn != *dn) {
                 match search(ldap, dn, Scope::Base, "(objectClass=*)", &wanted).await {
                     // One that has gone, is elsewhere or can't be read gives nothing.
-                    Err(LdapError::LdapResult { result }) if [10, 32].contains(&result.rc) => {}
+                    Err(LdapError::LdapResult { result })
+                        if [REFERRAL, NO_SUCH_OBJECT].contains(&result.rc) => {}
                     found => all.extend(found?),
                 }
             }

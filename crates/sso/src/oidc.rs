@@ -322,6 +322,14 @@ impl Oidc {
         {
             return Err(refused("the provider has not verified the email address"));
         }
+        // Entra ID does so past 200 groups. To take that for none would drop their denials too.
+        if claim(claims, self.groups_claim()).is_none()
+            && claims.get("_claim_names").is_some_and(|it| it.get(self.groups_claim()).is_some())
+        {
+            return Err(refused(
+                "the provider only points to the user's groups; have it send just those that are assigned to this application",
+            ));
+        }
         let groups = claim(claims, self.groups_claim())
             .into_iter()
             .flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));

@@ -289,8 +289,19 @@ impl Saml {
             NAME_ID => Some(found.name_id.clone()).filter(|_| format != Some(NAMEID_TRANSIENT)),
             _ => values(attribute).into_iter().min(),
         };
-        let name =
-            name.ok_or_else(|| refused(format!("the provider gives no lasting `{attribute}`")))?;
+        let name = name.ok_or_else(|| {
+            let given = Vec::from_iter(
+                found
+                    .attributes
+                    .iter()
+                    .map(|it| it.name.as_str())
+                    .chain((format != Some(NAMEID_TRANSIENT)).then_some(NAME_ID)),
+            );
+            refused(format!(
+                "`username_attribute` is {attribute}, but the provider gives only: {}",
+                given.join(", ")
+            ))
+        })?;
         Ok(Vouched {
             id: format!(
                 "{} {}",

@@ -65,6 +65,14 @@ fn not_for_browsers() -> Error {
         .with_help("use `POST /api/v1/auth/login`")
 }
 
+impl Return {
+    /// What its visit says that it was begun with.
+    pub fn mark(&self) -> Option<&str> {
+        let state = self.fields.get("state").or(self.fields.get("RelayState"))?;
+        state.split_once('.').map(|it| it.1)
+    }
+}
+
 impl Default for Visits {
     fn default() -> Self {
         let open =
@@ -78,11 +86,17 @@ impl Default for Visits {
 }
 
 impl Visits {
-    pub async fn begin(&self, provider: &str, client: &Client) -> Result<Departure> {
+    /// The state ends in a dot and the `mark`, if there is one.
+    pub async fn begin(
+        &self,
+        provider: &str,
+        client: &Client,
+        mark: Option<&str>,
+    ) -> Result<Departure> {
         // An XML id begins with no digit.
         let mut visit = Visit {
             provider: provider.into(),
-            state: random(),
+            state: mark.into_iter().fold(random(), |it, mark| format!("{it}.{mark}")),
             nonce: format!("_{}", random()),
             verifier: random(),
             cookie: None,

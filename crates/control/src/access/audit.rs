@@ -328,6 +328,22 @@ impl Session {
         if is_due { freshet.store_audit() } else { Ok(()) }
     }
 
+    /// For what is asked again and again.
+    pub(crate) fn audit_look<T>(&self, detail: &str, done: &Result<T>) {
+        let (outcome, error) = outcome(done);
+        if self.is_member() && (error.is_some() || self.freshet().is_read_sampled()) {
+            self.freshet().note_seldom(&Event {
+                user: self.user(),
+                door: self.door(),
+                kind: "read",
+                detail,
+                rights: "",
+                outcome,
+                error,
+            });
+        }
+    }
+
     /// The check for a door that hands out or takes records as they are. It doesn't block.
     pub(crate) fn check_directly(&self, privilege: Privilege, name: &str) -> Result<()> {
         let (freshet, is_change) = (self.freshet(), privilege != Privilege::Select);

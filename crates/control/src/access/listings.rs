@@ -28,19 +28,24 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
     };
     let (column, is_visible): (_, &dyn Fn(&str) -> bool) = match table {
         _ if actor.is_admin() => return Ok(rows),
-        "users" | "grants" | "policies" | "access_keys" => return Ok(rows),
+        "server" | "types" | "users" | "grants" | "policies" | "access_keys" => return Ok(rows),
         "pipelines" => ("name", &|it| actor.may(Monitor, &Kind::Pipeline.named(it))),
-        "versions" | "savepoints" | "checkpoints" | "sources" | "operators" => {
+        "versions" | "savepoints" | "checkpoints" | "sources" | "operators" | "graph"
+        | "source_partitions" | "pipeline_trends" => {
             ("pipeline", &|it| actor.may(Monitor, &Kind::Pipeline.named(it)))
         }
         "jobs" => ("name", &|it| actor.may(Monitor, &Kind::Job.named(it))),
         "job_runs" => ("job", &|it| actor.may(Monitor, &Kind::Job.named(it))),
-        "queries" => ("user_name", &|it| monitors || (user == Some(it) && !actor.is_narrowed())),
+        "queries" | "query_plans" => {
+            ("user_name", &|it| monitors || (user == Some(it) && !actor.is_narrowed()))
+        }
         "connections" | "catalogs" => {
             ("name", &|it| it == LAKE || actor.sees(&Kind::Connection.named(it)))
         }
         "lineage" => return only(only(rows, "source", &is_readable)?, "target", &is_readable),
-        "identity_providers" | "data_keys" => return actor.check_admin().map(|()| rows),
+        "identity_providers" | "data_keys" | "settings" => {
+            return actor.check_admin().map(|()| rows);
+        }
         "secrets" => ("name", &|it| actor.sees(&Kind::Secret.named(it))),
         // These count rows, and their errors quote them.
         "table_health" | "maintenance_runs" => ("table_name", &lake_table),

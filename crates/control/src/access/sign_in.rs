@@ -102,8 +102,10 @@ impl Freshet {
         done.map_err(|it| discreet(name, it))
     }
 
-    pub fn begin_sign_in(&self, provider: &str) -> Result<Departure> {
-        self.with_provider(provider, async |visits, client| visits.begin(provider, client).await)
+    pub fn begin_sign_in(&self, provider: &str, mark: Option<&str>) -> Result<Departure> {
+        self.with_provider(provider, async |visits, client| {
+            visits.begin(provider, client, mark).await
+        })
     }
 
     pub fn end_sign_in(&self, provider: &str, back: &Return, door: &str) -> Result<Tokens> {

@@ -346,7 +346,7 @@ fn join(
         own.insert(id);
     } else if !own.remove(&id) {
         reply.notice(&format!(
-            "{member} is no direct member of {group}; `SHOW USERS` says whose it is"
+            "{member} was not granted {group}; it may have that through another group, or from its identity provider"
         ));
     }
     Ok(())

@@ -28,6 +28,7 @@ use crate::lineage::{Flow, Outcome};
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::rows::Row;
 use crate::scope::Scope;
+use crate::service::Visit;
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
 use crate::{Freshet, Reply, Script, Shape, access, command, inspect, usage};
@@ -39,6 +40,7 @@ pub(crate) struct Call<'a> {
     pub cancel: CancellationToken,
     pub user: &'a str,
     pub actor: &'a Actor,
+    pub visit: &'a Visit,
 }
 
 pub(crate) struct Batch<'a> {
@@ -246,7 +248,18 @@ impl Batch<'_> {
                 self.overwrite(table, columns, query.as_deref())
             }
             Statement::Modify(modify) => self.modify(modify),
-            Statement::Query(query) => self.select(planner.query(query, &self.scope)?, reply),
+            Statement::Query(query) => {
+                match (planner.query(query, &self.scope)?, self.call.script.max_rows) {
+                    (plan, None) => self.select(plan, reply),
+                    (plan, most) => self.select(
+                        LogicalPlanBuilder::new(plan)
+                            .limit(0, most)
+                            .and_then(|it| it.build())
+                            .map_err(planning)?,
+                        reply,
+                    ),
+                }
+            }
             Statement::Copy { query, path, with } => {
                 self.copy(planner.query(query, &self.scope)?, path, with)
             }
@@ -405,6 +418,9 @@ impl Batch<'_> {
         }
         let answer =
             freshet_query::execute(&freshet.planner, plan, &self.checked, &resources, &quarantine);
+        // A plan has the parameters' values, and counts of rows that are hidden.
+        let may_show = self.call.parameters.is_empty() && !self.scope.has_hidden();
+        answer.iter().filter(|_| may_show).for_each(|it| self.call.visit.note_plan(&it.plan));
         let taken = answer.and_then(take).map_err(|it| self.scope.discreet(it))?;
         let (counts, work) = quarantine.finish()?;
         self.commit(rejects.as_ref(), work.into_iter().collect(), false)?;

@@ -139,8 +139,7 @@ impl Scope<'_> {
         let mut lineage = trace(plan, &self.origins.borrow());
         lineage.columns.drain(..freshet_sql::CHANGE_COLUMNS);
         for (field, origins) in columns.fields().iter().zip(&mut lineage.columns) {
-            lineage.rows.extend(origins.extract_if(.., |it| it.2 == Bearing::Conditional));
-            origins.retain(|it| it.0 != target || it.1 != *field.name());
+            origins.remove(&(target.into(), field.name().clone(), Bearing::Identity));
         }
         Flow::new(target, columns, lineage)
     }

@@ -76,6 +76,7 @@ pub(crate) fn all(scope: &Scope) -> Vec<HealthRow> {
     let of = |(lake, tables): (Lake, Vec<TableName>)| {
         tables
             .into_iter()
+            .filter(|it| scope.wants("table_name", &it.to_string()))
             .filter_map(move |it| look(scope.freshet, &lake, &it, true))
             .map(|it| it.0)
     };

@@ -12,6 +12,7 @@ use freshet_meta::State;
 use parking_lot::{Condvar, Mutex};
 
 use super::health;
+use super::trend::{Trend, TrendRow};
 use crate::Freshet;
 
 /// How often the databases that pipelines follow are asked how far behind those are.
@@ -28,6 +29,7 @@ pub(crate) struct Live {
     pub changing: Mutex<()>,
     status: Mutex<Status>,
     ended: Condvar,
+    trend: Mutex<Trend>,
 }
 
 #[derive(Default)]
@@ -84,7 +86,11 @@ impl Live {
     }
 
     pub fn forget(&self) {
-        *self.status.lock() = Status::default();
+        (*self.status.lock(), *self.trend.lock()) = Default::default();
+    }
+
+    pub fn trend(&self, name: &str) -> Vec<TrendRow> {
+        self.trend.lock().rows(name)
     }
 
     pub fn note_restart(&self, error: String, now: Micros) {
@@ -144,6 +150,8 @@ impl Freshet {
                 let health =
                     if follows { health::of_journals(&freshet, &name) } else { Vec::new() };
                 live.status.lock().health = health;
+                live.observe(&name, &freshet)
+                    .inspect(|it| live.trend.lock().add(it, freshet.clock.now()));
             }
             if expired_at.is_none_or(|it| it.elapsed() > EXPIRY_INTERVAL) {
                 expired_at = Some(Instant::now());

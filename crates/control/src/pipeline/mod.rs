@@ -4,6 +4,7 @@ mod health;
 mod journals;
 mod lineage;
 mod live;
+mod preview;
 mod records;
 mod replay;
 mod restarts;
@@ -11,6 +12,7 @@ mod run;
 mod savepoint;
 mod start;
 mod status;
+mod trend;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -43,6 +45,7 @@ pub(crate) use run::run_here;
 pub(crate) use savepoint::delete as delete_savepoint;
 pub use status::{PipelineRow, PipelineStatus};
 pub(crate) use status::{all as statuses, one as status};
+pub(crate) use trend::TrendRow;
 
 use crate::batch::point_at;
 use crate::mirror::Bound;

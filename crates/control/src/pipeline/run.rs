@@ -229,6 +229,7 @@ impl Pipeline<'_> {
                 runtime: freshet.around.runtime.clone(),
             }),
             until_caught_up: run.until_caught_up,
+            is_preview: false,
             runtime: freshet.around.runtime.clone(),
         };
         match &self.view {

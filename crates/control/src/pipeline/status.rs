@@ -80,9 +80,13 @@ impl From<PipelineStatus> for PipelineRow {
 }
 
 /// Asks no database: what they said is as of a few seconds ago, and only a server knows it.
-pub(crate) fn all(freshet: &Freshet) -> Result<Vec<PipelineStatus>> {
+pub(crate) fn all(
+    freshet: &Freshet,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Vec<PipelineStatus>> {
     records::all(freshet)?
         .into_iter()
+        .filter(|it| is_wanted(&it.0.name))
         .map(|(record, deployment)| of(freshet, record, deployment, false))
         .collect()
 }

@@ -113,6 +113,8 @@ pub(crate) struct Scope<'a> {
     /// For some sources, the only columns that they have.
     pub pinned: Pinned,
     pub claims: Claims,
+    /// Of a table of `system`, only the rows with these values are wanted.
+    pub conditions: &'a [(String, String)],
     /// Of the statement at hand.
     pub parameters: Vec<Parameter>,
     modified: Option<lake::Modified>,
@@ -144,6 +146,7 @@ impl<'a> Scope<'a> {
             followed: None,
             pinned: Pinned::new(),
             claims: Claims::default(),
+            conditions: &[],
             parameters: Vec::new(),
             modified: None,
             is_listing: Cell::new(false),
@@ -274,6 +277,11 @@ impl Scope<'_> {
         self.views.replace(before.1);
         self.used.replace(before.2);
         seen
+    }
+
+    /// Lets a table of `system` leave out what is costly to find.
+    pub fn wants(&self, column: &str, value: &str) -> bool {
+        self.conditions.iter().all(|it| it.0 != column || it.1 == value)
     }
 
     pub fn is_listing(&self) -> bool {

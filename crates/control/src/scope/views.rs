@@ -115,6 +115,7 @@ impl Scope<'_> {
             file: None,
             assumes: self.assumed.clone(),
             within: outer,
+            max_rows: None,
         };
         let pipeline = Pipeline::bind(
             freshet,

@@ -24,6 +24,13 @@ rows! {
         rows: u64,
         error: Option<String>,
     }
+
+    pub struct PlanRow {
+        id: String,
+        user_name: String,
+        /// The first 16 KiB of that of its last query.
+        plan: String,
+    }
 }
 
 pub(crate) struct History {
@@ -35,6 +42,7 @@ pub(crate) struct History {
 struct Kept {
     going: BTreeMap<String, (QueryRow, CancellationToken)>,
     ended: VecDeque<QueryRow>,
+    plans: BTreeMap<String, String>,
     sums: BTreeMap<(&'static str, &'static str), (u64, f64)>,
 }
 
@@ -54,12 +62,35 @@ impl History {
     }
 
     pub(super) fn end(&self, id: &str) {
-        let Kept { going, ended, sums } = &mut *self.kept.lock();
+        let Kept { going, ended, plans, sums } = &mut *self.kept.lock();
         let Some((query, _)) = going.remove(id) else { return };
         let (count, seconds) = sums.entry((query.door, query.state)).or_default();
         (*count, *seconds) = (*count + 1, *seconds + query.seconds);
         ended.push_back(query);
-        ended.drain(..ended.len().saturating_sub(self.size));
+        ended
+            .drain(..ended.len().saturating_sub(self.size))
+            .for_each(|it| _ = plans.remove(&it.id));
+    }
+
+    pub(super) fn note_plan(&self, id: &str, plan: &str) {
+        self.kept.lock().plans.insert(id.into(), plan.into());
+    }
+
+    pub fn plans(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<PlanRow> {
+        let kept = self.kept.lock();
+        let all = kept
+            .ended
+            .iter()
+            .chain(kept.going.values().map(|it| &it.0))
+            .filter(|it| is_wanted(&it.id));
+        all.filter_map(|it| {
+            Some(PlanRow {
+                id: it.id.clone(),
+                user_name: it.user_name.clone(),
+                plan: kept.plans.get(&it.id)?.clone(),
+            })
+        })
+        .collect()
     }
 
     /// Oldest first.

@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 
 use self::admission::Admission;
 use self::history::History;
-pub use self::history::QueryRow;
+pub use self::history::{PlanRow, QueryRow};
 pub(crate) use self::visit::Visit;
 use crate::jobs::Scheduler;
 use crate::locks::Lock;
@@ -43,6 +43,7 @@ pub(crate) struct Service {
     pub pool: Arc<MemoryPool>,
     is_in_maintenance: AtomicBool,
     is_draining: AtomicBool,
+    pub started_at: freshet_core::time::Micros,
 }
 
 /// How busy a server is.
@@ -102,6 +103,7 @@ impl Freshet {
         self.open_vault()?;
         let is_in_maintenance = self.one::<Flag>(MAINTENANCE)?.is_some_and(|it| it.is_on);
         self.service = Some(Service {
+            started_at: self.clock.now(),
             lock,
             claim: claim.into(),
             admission: Admission::new(&settings.query),

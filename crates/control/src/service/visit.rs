@@ -86,6 +86,11 @@ impl Visit {
         Ok(())
     }
 
+    /// That of the last query that it has begun.
+    pub fn note_plan(&self, plan: &str) {
+        self.freshet.service.as_ref().inspect(|it| it.history.note_plan(&self.id, plan));
+    }
+
     /// Does the work, and notes how it went.
     pub fn record(
         &self,

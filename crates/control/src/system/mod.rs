@@ -4,11 +4,15 @@
 mod information;
 mod lake;
 mod postgres;
+mod running;
+mod server;
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::array::{BooleanArray, RecordBatch, StringArray};
+use arrow::compute::kernels::cmp::eq;
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::TableProvider;
 use datafusion::datasource::{MemTable, provider_as_source};
 use freshet_core::batch::relabel;
@@ -21,11 +25,10 @@ use freshet_sql::parse::{Name, ObjectKind, hide_secrets};
 
 pub use self::postgres::PgType;
 use crate::answers::*;
-use crate::rows::{At, rows};
+use crate::rows::At;
 use crate::scope::{PUBLIC, Scope, table_object};
 use crate::{
-    Freshet, Observed, access, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams,
-    views,
+    Freshet, access, catalogs, deploy, inspect, jobs, maintenance, pipeline, streams, views,
 };
 
 const SYSTEM: &str = "system";
@@ -54,12 +57,21 @@ macro_rules! tables {
 use tables;
 
 const TABLES: &[Table] = tables! {
-    "pipelines": PipelineStatus = |it| pipeline::statuses(it.freshet),
+    "pipelines": PipelineStatus = |it| pipeline::statuses(it.freshet, |own| it.wants("name", own)),
     "versions": VersionRow = |it| of_deployments(it.freshet, |own| deploy::versions(it.freshet, own)),
     "savepoints": SavepointRow = |it| of_deployments(it.freshet, |own| deploy::savepoints(it.freshet, &own.name)),
-    "checkpoints": CheckpointRow = |it| Ok(checkpoints(it.freshet)),
-    "sources": SourceRow = |it| Ok(sources(it.freshet)),
-    "operators": OperatorRow = |it| Ok(operators(it.freshet)),
+    "checkpoints": running::CheckpointRow = |it| Ok(running::checkpoints(it.freshet)),
+    "sources": running::SourceRow = |it| Ok(running::sources(it.freshet)),
+    "operators": running::OperatorRow = |it| Ok(running::operators(it.freshet)),
+    "graph": running::VertexRow = |it| Ok(running::graph(it)),
+    "source_partitions": running::SourcePartitionRow = |it| Ok(running::partitions(it)),
+    "pipeline_trends": pipeline::TrendRow = |it| Ok(running::trends(it)),
+    "server": server::ServerRow = |it| Ok(vec![server::server(it)]),
+    "settings": server::SettingRow = |it| Ok(server::settings(it)),
+    "types": server::TypeRow = server::types,
+    "query_plans": crate::service::PlanRow = |it| {
+        Ok(it.freshet.service.iter().flat_map(|own| own.history.plans(|id| it.wants("id", id))).collect())
+    },
     "queries": QueryRow = |it| {
         Ok(it.freshet.service.iter().flat_map(|own| own.history.list(At(it.freshet.clock.now()))).collect())
     },
@@ -135,39 +147,32 @@ pub(crate) fn rows(scope: &Scope, name: &str) -> Result<RecordBatch> {
     visible(RecordBatch::new_empty((table.schema)())).and_then(|_| visible((table.rows)(scope)?))
 }
 
-pub(crate) fn has(namespace: &str) -> bool {
-    NAMESPACES.iter().any(|it| it.0 == namespace)
+/// The tables that [`matching`] gives, with their columns. The audit trail is partly in the lake, and takes a query.
+pub fn system_tables() -> impl Iterator<Item = (&'static str, SchemaRef)> {
+    TABLES.iter().filter(|it| it.name != "audit").map(|it| (it.name, (it.schema)()))
 }
 
-rows! {
-    /// Each pipeline's last few in this process.
-    struct CheckpointRow {
-        pipeline: String,
-        checkpoint: u64,
-        started_at: At,
-        seconds: f64,
-        state_bytes: u64,
-        rows_read: u64,
-        rows_written: u64,
-    }
+/// Of the rows that the actor may see, those whose columns have these values, as text.
+pub(crate) fn matching(
+    freshet: &Freshet,
+    actor: &freshet_access::Actor,
+    name: &str,
+    conditions: &[(String, String)],
+) -> Result<RecordBatch> {
+    let mut scope = Scope::load(freshet, freshet.around.clone(), false, actor)?;
+    scope.conditions = conditions;
+    conditions.iter().try_fold(rows(&scope, name)?, |rows, (column, value)| {
+        let own = rows.column_by_name(column).ok_or_else(|| {
+            Error::invalid(format!("system.{name} has no column `{column:.100}`"))
+        })?;
+        let is_equal: BooleanArray =
+            eq(&cast(own, &DataType::Utf8)?, &StringArray::new_scalar(value))?;
+        Ok(filter_record_batch(&rows, &is_equal)?)
+    })
+}
 
-    struct SourceRow {
-        pipeline: String,
-        source: String,
-        records: u64,
-        lag_records: Option<u64>,
-        lag_bytes: u64,
-        lag_seconds: f64,
-        watermark: Option<At>,
-    }
-
-    struct OperatorRow {
-        pipeline: String,
-        operator: String,
-        rows: u64,
-        seconds: f64,
-        memory_bytes: u64,
-    }
+pub(crate) fn has(namespace: &str) -> bool {
+    NAMESPACES.iter().any(|it| it.0 == namespace)
 }
 
 fn of_deployments<T>(
@@ -175,49 +180,6 @@ fn of_deployments<T>(
     rows: impl Fn(&Deployment) -> Result<Vec<T>>,
 ) -> Result<Vec<T>> {
     itertools::process_results(freshet.all(&[])?.iter().map(rows), |all| all.flatten().collect())
-}
-
-fn checkpoints(freshet: &Freshet) -> Vec<CheckpointRow> {
-    let of = |pipeline: Observed| {
-        pipeline.checkpoints.into_iter().map(move |it| CheckpointRow {
-            pipeline: pipeline.name.clone(),
-            checkpoint: it.sequence,
-            started_at: At(it.started_at),
-            seconds: it.micros as f64 / 1e6,
-            state_bytes: it.state_bytes,
-            rows_read: it.totals.read,
-            rows_written: it.totals.written,
-        })
-    };
-    freshet.observe().into_iter().flat_map(of).collect()
-}
-
-fn sources(freshet: &Freshet) -> Vec<SourceRow> {
-    let of = |pipeline: Observed| {
-        pipeline.metrics.into_iter().flat_map(|it| it.sources).map(move |it| SourceRow {
-            pipeline: pipeline.name.clone(),
-            source: it.name,
-            records: it.records,
-            lag_records: it.lag_records,
-            lag_bytes: it.lag_bytes,
-            lag_seconds: it.lag as f64 / 1e6,
-            watermark: it.watermark.map(At),
-        })
-    };
-    freshet.observe().into_iter().flat_map(of).collect()
-}
-
-fn operators(freshet: &Freshet) -> Vec<OperatorRow> {
-    let of = |pipeline: Observed| {
-        pipeline.metrics.into_iter().flat_map(|it| it.operators).map(move |it| OperatorRow {
-            pipeline: pipeline.name.clone(),
-            operator: it.name,
-            rows: it.work.rows,
-            seconds: it.work.micros as f64 / 1e6,
-            memory_bytes: it.memory as u64,
-        })
-    };
-    freshet.observe().into_iter().flat_map(of).collect()
 }
 
 /// Something that a query can read, as catalogs list it.

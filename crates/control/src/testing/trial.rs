@@ -194,7 +194,10 @@ impl<'a> Trial<'a> {
     fn batch(&self, script: &Script) -> Result<BTreeMap<String, Table>> {
         let (targets, mut config) = (&self.stand_ins.targets, self.freshet.config.clone());
         let printed = &mut Printed(targets, false);
+        let visit =
+            &crate::service::Visit::new(&self.freshet, "local", "test", "", &Default::default());
         let call = batch::Call {
+            visit,
             script,
             parameters: &[],
             cancel: Default::default(),

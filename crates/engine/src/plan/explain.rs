@@ -9,7 +9,7 @@ use freshet_state::Work;
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{JournalPlan, NodeId, Plan, Port, Reader, SourcePlan};
+use super::{JournalPlan, NodeId, Plan, Port, SourcePlan};
 
 impl Plan {
     /// The plan, with what each line did in the last run, where `work` knows it.
@@ -71,7 +71,7 @@ impl Plan {
             }
             for source in &self.sources {
                 for reader in source.readers.iter().filter(|reader| reader.next == port) {
-                    write_label(&source_label(source, reader), depth, out)?;
+                    write_label(&source_label(source, &reader.columns), depth, out)?;
                 }
             }
         }
@@ -84,9 +84,9 @@ fn write_label(label: &str, depth: usize, out: &mut impl Write) -> fmt::Result {
     writeln!(out, "{indent}{}", label.replace('\n', &format!("\n{indent}| ")))
 }
 
-fn source_label(source: &SourcePlan, reader: &Reader) -> String {
+pub(super) fn source_label(source: &SourcePlan, columns: &[usize]) -> String {
     let table = &source.feed.table;
-    let names = reader.columns.iter().map(|it| source.feed.schema.field(*it).name()).join(", ");
+    let names = columns.iter().map(|it| source.feed.schema.field(*it).name()).join(", ");
     let end = if table.source.is_bounded() { "bounded" } else { "unbounded" };
     let mut label =
         format!("Read {} [{names}]: {}, {end}, append-only", table.name, table.source.describe());

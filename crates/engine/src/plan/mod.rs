@@ -6,6 +6,7 @@ mod asof;
 mod clock;
 mod explain;
 mod frontier;
+mod graph;
 mod join;
 mod journals;
 mod lineage;
@@ -35,6 +36,8 @@ use freshet_sql::Planner;
 use freshet_state::StateKind;
 
 pub(crate) use self::frontier::Frontier;
+pub(crate) use self::graph::Part;
+pub use self::graph::Vertex;
 pub(crate) use self::journals::Consumer;
 pub use self::journals::{JournalPlan, Mirroring};
 pub(crate) use self::trace::Edge;
@@ -203,6 +206,12 @@ impl Plan {
             .iter()
             .map(|it| (it.feed.table.name.clone(), it.feed.columns.clone()))
             .collect()
+    }
+
+    /// Whether it can run without a checkpoint, and without leaving anything on a server that it reads.
+    pub fn can_run_unseen(&self) -> bool {
+        self.journals.iter().all(|it| it.database.has_whole_copies())
+            && self.sources.iter().all(|it| !it.feed.table.source.needs_subscriber())
     }
 
     pub fn is_bounded(&self) -> bool {

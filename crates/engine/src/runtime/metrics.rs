@@ -4,7 +4,8 @@ use freshet_core::sink::Backlog;
 use freshet_core::time::Micros;
 use freshet_state::{Totals, Work};
 
-use crate::SourceMetrics;
+use super::samples::Sample;
+use crate::{PartitionMetrics, SourceMetrics, Vertex};
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
@@ -28,6 +29,31 @@ pub struct OperatorMetrics {
     pub name: String,
     pub work: Work,
     pub memory: usize,
+}
+
+/// One node, on one worker.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub work: Work,
+    pub memory: usize,
+    /// How often a full exchange has stopped it.
+    pub stalls: u64,
+    /// It takes no more rows from before this.
+    pub horizon: Option<Micros>,
+}
+
+/// One vertex of the plan's graph, in this run, on all workers together.
+#[derive(Clone, Debug)]
+pub struct VertexMetrics {
+    pub vertex: Vertex,
+    /// A mirror counts none of its own.
+    pub work: Option<Work>,
+    pub memory: usize,
+    pub stalls: u64,
+    pub watermark: Option<Micros>,
+    pub backlog: Option<Backlog>,
+    pub source: Option<(SourceMetrics, Vec<PartitionMetrics>)>,
+    pub sample: Option<Sample>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -8,6 +8,7 @@ mod nodes;
 mod pool;
 mod publisher;
 mod rewind;
+mod samples;
 mod ticks;
 mod worker;
 
@@ -25,7 +26,7 @@ use freshet_eval::RejectPolicy;
 use freshet_live::Feeder;
 use freshet_state::recovery::result_name;
 use freshet_state::{Checkpoints, Manifest};
-pub use metrics::{CheckpointTaken, Metrics, OperatorMetrics};
+pub use metrics::{CheckpointTaken, Metrics, OperatorMetrics, VertexMetrics};
 pub use monitor::{Monitor, Progress};
 pub use pool::MemoryPool;
 use tokio::sync::mpsc;
@@ -81,6 +82,8 @@ pub struct Job<'a> {
     pub mirror_memory: usize,
     pub owner: Arc<dyn Owner>,
     pub until_caught_up: bool,
+    /// It stores no checkpoint, and subscribes to nothing.
+    pub is_preview: bool,
     pub runtime: tokio::runtime::Handle,
 }
 
@@ -141,8 +144,12 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     };
     let (handovers, received) = mpsc::unbounded_channel();
     let watchers = (shared.clone(), monitor.clone(), job.policy.clock.clone());
-    let checkpointing =
-        runtime.spawn(take_checkpoints(checkpointer, received, watchers).in_current_span());
+    let checkpointing = match job.is_preview {
+        true => runtime.spawn(drop_checkpoints(received, shared.clone())),
+        false => {
+            runtime.spawn(take_checkpoints(checkpointer, received, watchers).in_current_span())
+        }
+    };
 
     let restored = Arc::new(restored);
     let ending = std::thread::scope(|scope| {
@@ -244,6 +251,12 @@ fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<
         }
     }
     Ok((shared, watches))
+}
+
+async fn drop_checkpoints(mut handovers: mpsc::UnboundedReceiver<Handover>, shared: Arc<Shared>) {
+    while handovers.recv().await.is_some() {
+        shared.checkpoint_done();
+    }
 }
 
 /// Takes a checkpoint whenever every worker has handed over, until the workers are gone.

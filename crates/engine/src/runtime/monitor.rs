@@ -15,8 +15,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Job;
 use super::journals::SharedJournal;
-use super::metrics::{CheckpointTaken, Metrics, OperatorMetrics};
+use super::metrics::{CheckpointTaken, Metrics, OperatorMetrics, Usage, VertexMetrics};
 use super::pool::Share;
+use super::samples::Samples;
+use crate::Vertex;
+use crate::plan::{Node, OperatorPlan, Part};
 use crate::sources::SharedSource;
 
 const KEPT_CHECKPOINTS: usize = 20;
@@ -36,8 +39,12 @@ pub(super) struct Shared {
     earlier_runs: Totals,
     pub committed: Mutex<Totals>,
     operator_names: Vec<(String, bool)>,
-    /// For each worker, each node's work and memory.
-    pub operators: Vec<Mutex<Vec<(Work, usize)>>>,
+    /// For each worker, of each node.
+    pub operators: Vec<Mutex<Vec<Usage>>>,
+    vertices: Vec<Vertex>,
+    /// For each node that is a sink, that one.
+    sinks: Vec<Option<Arc<dyn Sink>>>,
+    pub samples: Arc<Samples>,
     pub checkpointing_since: Mutex<Option<Micros>>,
     pub share: Option<Arc<Share>>,
     wakes: Vec<Mutex<Option<Micros>>>,
@@ -52,6 +59,10 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(sources: Vec<SharedSource>, job: &Job) -> Self {
         let workers = job.parallelism;
+        let sink_of = |it: &Node| match it.operator {
+            OperatorPlan::Sink(write) => job.outputs.get(write).map(|it| it.sink.clone()),
+            _ => None,
+        };
         let threads: Arc<[_]> = (0..workers).map(|_| OnceLock::new()).collect();
         Self {
             share: job.pool.as_ref().map(|it| it.join(waker(threads.clone()))),
@@ -60,6 +71,9 @@ impl Shared {
             operator_names: job.plan.operator_names(),
             operators: (0..workers).map(|_| Mutex::default()).collect(),
             checkpointing_since: Mutex::default(),
+            vertices: job.plan.vertices(),
+            sinks: job.plan.nodes.iter().map(sink_of).collect(),
+            samples: Samples::new(job.plan.nodes.len() + sources.len()).into(),
             sources,
             senders: job.sinks.clone().into_iter().filter(|it| it.1.backlog().is_some()).collect(),
             journals: OnceLock::new(),
@@ -153,10 +167,48 @@ impl Shared {
         Progress { totals, bytes_read, bytes_known }
     }
 
+    fn vertex(&self, vertex: &Vertex, now: Micros) -> VertexMetrics {
+        let (work, memory, stalls, watermark, backlog, source, sample) = Default::default();
+        let mut own = VertexMetrics {
+            vertex: vertex.clone(),
+            work,
+            memory,
+            stalls,
+            watermark,
+            backlog,
+            source,
+            sample,
+        };
+        match &vertex.part {
+            Part::Node(id, parts) => {
+                let work = own.work.insert(Work::default());
+                for nodes in self.operators.iter().map(Mutex::lock) {
+                    for (part, usage) in parts.iter().filter_map(|it| Some((it, nodes.get(*it)?))) {
+                        work.add(usage.work, part == id);
+                        (own.memory, own.stalls) =
+                            (own.memory + usage.memory, own.stalls + usage.stalls);
+                        own.watermark = own.watermark.max(usage.horizon);
+                    }
+                }
+                own.backlog = self.sinks[*id].as_ref().and_then(|it| it.backlog()?.ok());
+                own.sample = self.samples.get(*id, now);
+            }
+            Part::Source(nth) => {
+                own.source =
+                    self.sources[*nth].metrics().map(|it| (it, self.sources[*nth].partitions()));
+                own.work = own.source.as_ref().map(|it| Work { rows: it.0.records, micros: 0 });
+                own.watermark = own.source.as_ref().and_then(|it| it.0.watermark);
+                own.sample = self.samples.get(self.sinks.len() + nth, now);
+            }
+            Part::Mirror => {}
+        }
+        own
+    }
+
     fn metrics(&self) -> Metrics {
         let mut operators = IndexMap::<&str, OperatorMetrics>::new();
         for nodes in &self.operators {
-            for ((name, has_its_rows), (work, memory)) in
+            for ((name, has_its_rows), Usage { work, memory, .. }) in
                 self.operator_names.iter().zip(&*nodes.lock())
             {
                 let new = || OperatorMetrics { name: name.clone(), ..Default::default() };
@@ -256,6 +308,12 @@ impl Monitor {
     pub fn metrics(&self) -> Option<Metrics> {
         let run = self.0.lock().run.clone();
         run.map(|it| it.metrics())
+    }
+
+    /// Of the run that is going, if one is.
+    pub fn graph(&self, now: Micros) -> Vec<VertexMetrics> {
+        let run = self.0.lock().run.clone();
+        run.iter().flat_map(|run| run.vertices.iter().map(|it| run.vertex(it, now))).collect()
     }
 
     /// The last few, oldest first.

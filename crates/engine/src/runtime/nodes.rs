@@ -15,7 +15,9 @@ use freshet_state::recovery::OWES_ROWS;
 use freshet_state::{KeyGroups, Work};
 use serde::{Deserialize, Serialize};
 
+use super::metrics::Usage;
 use super::pool::Share;
+use super::samples::Samples;
 use crate::checkpoint::{Handover, StateChange};
 use crate::operators::{Context, Operator};
 use crate::plan::{self, Horizon, NodeId, OperatorPlan, Port};
@@ -23,6 +25,9 @@ use crate::sources::Mark;
 
 /// However full a shared pool is, this much is not worth spilling for.
 const MIN_SHARE_BYTES: usize = 8 << 20;
+
+/// A horizon beyond this has yet to move, or has ended.
+const MAX_SHOWN_TIME: u64 = 1 << 57;
 
 /// What a checkpoint keeps of a horizon.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +52,10 @@ pub(super) struct Node {
     has_ended: bool,
     memory: usize,
     work: Work,
+    stalls: u64,
+    /// The horizon that it shows as its watermark.
+    shown: Option<usize>,
+    is_sampled: bool,
 }
 
 impl Node {
@@ -70,6 +79,12 @@ impl Node {
             has_ended: false,
             memory: 0,
             work: Work::default(),
+            stalls: 0,
+            shown: match plan.operator {
+                OperatorPlan::Merge(_, id) => Some(id),
+                _ => plan.state.as_ref().and_then(|it| Some(it.horizon.as_ref()?.id)),
+            },
+            is_sampled: plan.label.is_some(),
         }
     }
 
@@ -94,6 +109,7 @@ pub(super) struct Nodes {
     /// Where they count too, and for how much so far.
     share: Option<Arc<Share>>,
     shared_bytes: usize,
+    samples: Arc<Samples>,
 }
 
 impl Nodes {
@@ -103,8 +119,10 @@ impl Nodes {
         levels: usize,
         memory_limit: usize,
         share: Option<Arc<Share>>,
+        samples: Arc<Samples>,
     ) -> Self {
         Self {
+            samples,
             share,
             shared_bytes: 0,
             nodes,
@@ -123,9 +141,20 @@ impl Nodes {
         if self.share.is_some() { self.spill() } else { Ok(()) }
     }
 
-    /// Each node's work so far, and its memory.
-    pub fn usage(&self) -> impl Iterator<Item = (Work, usize)> {
-        self.nodes.iter().map(|it| (it.work, it.memory))
+    pub fn usage(&self) -> impl Iterator<Item = Usage> {
+        let horizon = |it: &Node| {
+            Some(self.context.closed[it.shown?]).filter(|it| it.unsigned_abs() < MAX_SHOWN_TIME)
+        };
+        self.nodes.iter().map(move |it| Usage {
+            work: it.work,
+            memory: it.memory,
+            stalls: it.stalls,
+            horizon: horizon(it),
+        })
+    }
+
+    pub fn sample_source(&self, source: usize, rows: &Rows) {
+        self.samples.offer(self.nodes.len() + source, rows, self.context.tick.now);
     }
 
     /// False if the batch, or some of what comes of it, has to wait.
@@ -181,12 +210,16 @@ impl Nodes {
             if let Some(next) = next.filter(|it| !is_exchange && self.nodes[it.node].is_busy())
                 && !self.work(next.node)?
             {
+                self.nodes[id].stalls += 1;
                 return Ok(false);
             }
             if has_output {
                 let rows = self.timed(id, |operator, context| operator.pull(context))?;
                 self.nodes[id].has_output = rows.is_some();
                 self.nodes[id].work.rows += rows.as_ref().map_or(0, |it| it.len() as u64);
+                rows.iter()
+                    .filter(|_| self.nodes[id].is_sampled)
+                    .for_each(|it| self.samples.offer(id, it, self.context.tick.now));
                 next.zip(rows).into_iter().for_each(|(next, rows)| self.enqueue(next, rows));
                 self.relieve(id)?;
                 continue;

@@ -152,7 +152,14 @@ impl Worker {
                 .iter()
                 .map(|it| (it.feed.clone(), it.readers.as_slice().into()))
                 .collect(),
-            nodes: Nodes::new(nodes, context, levels, setup.memory / 4 * 3, shared.share.clone()),
+            nodes: Nodes::new(
+                nodes,
+                context,
+                levels,
+                setup.memory / 4 * 3,
+                shared.share.clone(),
+                shared.samples.clone(),
+            ),
             shared,
             journals: setup.journals,
             rejects: setup.rejects,
@@ -290,6 +297,7 @@ impl Worker {
     fn distribute(&mut self, source: usize, rows: &Rows, late: &[usize]) -> Result<bool> {
         // Even a block without rows has moved a position.
         self.shared.note_change();
+        self.nodes.sample_source(source, rows);
         let mut has_room = true;
         for reader in self.sources[source].1.clone().iter() {
             let own = rows.with_columns(rows.batch.project(&reader.columns)?);

@@ -21,6 +21,19 @@ pub struct SourceMetrics {
     pub watermark: Option<Micros>,
 }
 
+#[derive(Clone, Debug)]
+pub struct PartitionMetrics {
+    pub key: String,
+    /// `waiting`, `reading`, `silent` or `idle`.
+    pub status: &'static str,
+    /// The greatest event time that it has given.
+    pub latest: Option<Micros>,
+    /// The source's watermark is this partition's.
+    pub holds_watermark: bool,
+    pub idle_at: Option<Micros>,
+    pub lag_bytes: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Backlog {
     /// When the source was first seen to have so many bytes.

@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 
 use self::event_time::Judged;
 use self::lag::Backlog;
-pub use self::lag::SourceMetrics;
+pub use self::lag::{PartitionMetrics, SourceMetrics};
 use self::partitions::{Lease, Partitions, Policy, Turn};
 pub use self::replay::Replay;
 use crate::Job;
@@ -101,12 +101,16 @@ impl SharedSource {
         let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
         let mut saved =
             partitions.positions().filter(|it| !replay::is_replay(it.0)).map(|it| (it.0, it.1));
-        source.attach(job.checkpoints.shelf(&shelf), may_end && !source.is_bounded());
-        source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
+        if !job.is_preview {
+            source.attach(job.checkpoints.shelf(&shelf), may_end && !source.is_bounded());
+            source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
+        }
         drop(saved);
         let listed = source.list()?;
         // A crash may have come between the last checkpoint and its acknowledgement.
-        let owed = source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1)));
+        let owed = (!job.is_preview)
+            .then(|| source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1))))
+            .flatten();
         owed.map_or(Ok(()), |it| job.runtime.block_on(it))?;
         for partition in &listed {
             source
@@ -155,6 +159,10 @@ impl SharedSource {
         let metrics = self.backlog.as_ref()?.lock().metrics(self.clock.now(), bytes);
         let watermark = (self.is_timed && mark > Micros::MIN && mark < Micros::MAX).then_some(mark);
         Some(SourceMetrics { name: self.feed.table.name.clone(), watermark, ..metrics })
+    }
+
+    pub fn partitions(&self) -> Vec<PartitionMetrics> {
+        self.partitions.lock().furthest_behind(self.clock.now())
     }
 
     pub fn mark(&self) -> Mark {

@@ -12,8 +12,10 @@ use std::time::Duration;
 use freshet_core::source::{Partition, PartitionReader, Position};
 use freshet_core::time::Micros;
 use freshet_sql::Watermark;
+use itertools::Itertools;
 
 use super::event_time::{Mark, Ticket};
+use super::lag::PartitionMetrics;
 use super::replay::is_replay;
 
 /// Each reader holds a file and its buffers.
@@ -23,6 +25,8 @@ const MAX_OPEN: usize = 32;
 const QUICK: Duration = Duration::from_millis(1);
 /// How often the clock moves the watermark, under `idle_advance`.
 const ADVANCE_STEP: Micros = 200_000;
+
+const MAX_SHOWN: usize = 100;
 
 pub(super) struct Policy {
     /// Only if a window depends on it.
@@ -262,6 +266,34 @@ impl Partitions {
             }
             None => Mark::Idle(self.behind(self.max_time)),
         }
+    }
+
+    /// Those that count for the watermark come first.
+    pub fn furthest_behind(&mut self, now: Micros) -> Vec<PartitionMetrics> {
+        let mark = Some(self.mark(now)).filter(|_| self.policy.watermark.is_some());
+        let ranks = self
+            .all
+            .iter()
+            .enumerate()
+            .map(|(id, it)| (it.status == Status::Idle, self.rank(id).0, id));
+        let of = |(is_idle, watermark, id): (bool, Micros, usize)| {
+            let entry = &self.all[id];
+            let (status, idle_at) = match entry.status {
+                Status::Waiting => ("waiting", None),
+                Status::Open { .. } => ("reading", None),
+                Status::Silent { idle_at } => ("silent", Some(idle_at)),
+                Status::Idle => ("idle", None),
+            };
+            PartitionMetrics {
+                key: entry.partition.key.to_string(),
+                status,
+                latest: Some(entry.max_time).filter(|it| *it > Micros::MIN && mark.is_some()),
+                holds_watermark: !is_idle && mark == Some(Mark::Active(watermark)),
+                idle_at,
+                lag_bytes: entry.partition.bytes.saturating_sub(entry.bytes_done),
+            }
+        };
+        ranks.k_smallest(MAX_SHOWN).map(of).collect()
     }
 
     /// When the passing of time next changes the mark.

@@ -25,6 +25,8 @@ pub struct Files {
     pub folder: PathBuf,
     pub disk: Arc<dyn Disk>,
     pub stores: Stores,
+    /// Tells this opening of the log from all others, also of its copies.
+    pub opening: Uuid,
 }
 
 /// Trouble with a file may pass, as a full disk does.

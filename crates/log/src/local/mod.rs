@@ -97,7 +97,7 @@ impl LocalLog {
     pub fn open(
         Setup { folder, settings, disk, stores, clock, keep_still }: Setup,
     ) -> Result<Self> {
-        let files = Files { folder, disk, stores };
+        let files = Files { folder, disk, stores, opening: uuid::Uuid::new_v4() };
         let mut state = files.open_state()?;
         let mut wal = Wal::open(&files, &mut state)?;
         files.sweep(&state);

@@ -47,6 +47,9 @@ pub struct Segment {
     pub tier: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<Label>,
+    /// Set with that. Only this opening of the log adds to it, or a restored copy would use its key stream again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub opening: Option<Uuid>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,7 +106,10 @@ impl<'a> SegmentWriter<'a> {
             policy.map_or((u64::MAX, Micros::MAX), |it| (it.segment_bytes, micros(it.segment_age)));
         let can_go_on = |it: &Segment| {
             // No place in a file is encrypted twice.
-            let fits = |length| length == it.bytes || (length > it.bytes && it.key.is_none());
+            let fits = |length| match it.key {
+                Some(_) => length == it.bytes && it.opening == Some(files.opening),
+                None => length >= it.bytes,
+            };
             std::fs::metadata(&paths(files, stream, it)[0]).is_ok_and(|file| fits(file.len()))
                 && files.stores.cipher().current().is_ok_and(|key| key == it.key.map(|it| it.key))
         };
@@ -134,6 +140,7 @@ impl<'a> SegmentWriter<'a> {
             self.write_out(true)?;
             self.segments.last_mut().into_iter().for_each(|it| it.is_sealed = true);
             self.files.make_folder(&self.files.of_stream(self.stream))?;
+            let key = self.files.stores.cipher().label()?;
             self.segments.push(Segment {
                 name: format!(
                     "{}-{:020}-{:08x}",
@@ -144,7 +151,8 @@ impl<'a> SegmentWriter<'a> {
                 bytes: LABEL.len() as u64,
                 times: batch.times,
                 arrived: (batch.arrived, batch.arrived),
-                key: self.files.stores.cipher().label()?,
+                key,
+                opening: key.map(|_| self.files.opening),
                 ..Segment::default()
             });
             self.buffer.extend(LABEL);

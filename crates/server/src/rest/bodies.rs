@@ -28,6 +28,8 @@ pub struct Sql {
     pub params: Option<Vec<Box<RawValue>>>,
     /// Runs it as a script file of this name: what it declares lasts until its end, and isn't stored.
     pub file: Option<String>,
+    /// A query gives only its first so many rows.
+    pub max_rows: Option<u32>,
 }
 
 fn parameters(_: &mut SchemaGenerator) -> Schema {
@@ -144,6 +146,17 @@ pub struct Preview {
     pub target: Option<String>,
     /// By default, 100 rows.
     #[schemars(range(max = 10_000))]
+    pub limit: Option<u64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LivePreview {
+    /// A script, as for `freshet run`.
+    pub sql: String,
+    /// By default, the first that it writes.
+    pub target: Option<String>,
+    /// It ends after so many rows. By default, only with its input, or after `query.timeout`.
     pub limit: Option<u64>,
 }
 

@@ -59,7 +59,7 @@ pub async fn body(caller: &Caller, asks: Vec<Ask>, gives: &Gives) -> Result<Body
 }
 
 /// An object can't have a key twice, so a second `id` is `id_1`.
-fn with_unique_names(schema: &Schema) -> SchemaRef {
+pub fn with_unique_names(schema: &Schema) -> SchemaRef {
     let mut taken: HashSet<_> = schema.fields().iter().map(|it| it.name().clone()).collect();
     let mut seen = HashSet::new();
     let field = |it: &FieldRef| {
@@ -72,6 +72,14 @@ fn with_unique_names(schema: &Schema) -> SchemaRef {
         Field::new(other.unwrap_or(it.name().clone()), it.data_type().clone(), true)
     };
     Schema::new(Vec::from_iter(schema.fields().iter().map(field))).into()
+}
+
+pub fn columns(schema: &Schema) -> serde_json::Value {
+    schema
+        .fields()
+        .iter()
+        .map(|it| json!({"name": it.name(), "type": Planner::type_name(it.data_type())}))
+        .collect()
 }
 
 impl Document {
@@ -115,11 +123,8 @@ impl Document {
     }
 
     fn open(&mut self) {
-        let fields = self.columns.fields().iter();
-        let columns =
-            fields.map(|it| json!({"name": it.name(), "type": Planner::type_name(it.data_type())}));
         let head = match &self.gives {
-            Gives::Table => format!(r#"{{"columns":{},"rows":["#, json!(Vec::from_iter(columns))),
+            Gives::Table => format!(r#"{{"columns":{},"rows":["#, columns(&self.columns)),
             Gives::Many(key, _) => format!(r#"{{"{key}":["#),
             Gives::One(_) | Gives::Nothing | Gives::Other(..) => String::new(),
         };

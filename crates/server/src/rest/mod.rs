@@ -2,15 +2,18 @@
 
 mod auth;
 mod bodies;
+mod console;
 mod iceberg;
 mod ingest;
 mod json;
 mod openapi;
+mod preview;
 mod problem;
 mod route;
 mod routes;
 mod sso;
 mod streams;
+mod system;
 mod tail;
 mod views;
 
@@ -111,6 +114,11 @@ async fn guarded(
             .admit_token((freshet, DOOR), request.headers(), peer.certified.as_deref())
             .map(Some),
     };
+    if admitted.as_ref().err().is_none_or(|it| it.cause() == Some(Cause::Unknown))
+        && let Some(page) = console::answer(&request)
+    {
+        return page;
+    }
     let mut response = match admitted {
         // A browser asks first, and without credentials.
         _ if origin.is_some() && request.method() == Method::OPTIONS => {

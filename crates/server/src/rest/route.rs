@@ -154,7 +154,7 @@ impl Route {
     }
 }
 
-fn from_query<I: DeserializeOwned>(uri: &Uri) -> Result<I> {
+pub fn from_query<I: DeserializeOwned>(uri: &Uri) -> Result<I> {
     Query::try_from_uri(uri).map(|it| it.0).map_err(|it| Error::invalid(it.body_text()))
 }
 

@@ -19,6 +19,8 @@ pub fn all() -> Vec<Route> {
         jobs(),
         others(),
         super::auth::routes(),
+        super::system::routes(),
+        vec![super::preview::route()],
     ]
     .into_iter()
     .flatten()
@@ -33,7 +35,10 @@ fn statements() -> Vec<Route> {
     vec![
         Route::new("POST /sql", "Run SQL", Gives::Table, |_, it: takes::Sql| {
             let parameters = it.parameters()?;
-            Ok(vec![Ask::Sql(Script::new(it.sql, it.file.map(Into::into)), parameters)])
+            Ok(vec![Ask::Sql(
+                Script::new(it.sql, it.file.map(Into::into)).limited(it.max_rows),
+                parameters,
+            )])
         }),
         Route::new(
             "GET /queries",
@@ -62,6 +67,7 @@ fn statements() -> Vec<Route> {
                     script: Body::new(it.sql),
                     target: it.target,
                     rows: it.limit,
+                    is_live: false,
                 })
             },
         ),

@@ -3,6 +3,7 @@
 use axum::body::Body;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Response, StatusCode, header};
+use freshet_access::Tokens;
 use freshet_control::{Departure, Freshet, Return};
 use freshet_core::options::{Size, schema_of};
 use freshet_core::{Error, Result};
@@ -12,19 +13,28 @@ use serde_json::{Value, json};
 
 use super::auth::{MAX_BODY, give, giving_tokens, open, tokens};
 use super::openapi::object;
-use super::route::{Gives, Route};
+use super::route::{Gives, Route, from_query};
 use super::{DOOR, JSON, respond};
 
 const PATH: &str = "/auth/sso";
 const FORM: &str = "application/x-www-form-urlencoded";
 const METADATA: &str = "application/samlmetadata+xml";
 const MAX_FORM: Size = Size::mib(1);
+/// With the rest of the state, it fits the 80 bytes of SAML's `RelayState`.
+const MAX_MARK_BYTES: usize = 32;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Exchange {
     /// A JWT of the provider's.
     token: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Login {
+    /// Ends the sign-in at the console, which knows it for its own by this random word.
+    console: Option<String>,
 }
 
 /// `path` is what follows the prefix.
@@ -66,7 +76,7 @@ pub fn routes() -> Vec<Route> {
                 ))
             },
         ),
-        Route { status: StatusCode::FOUND, ..login },
+        Route { status: StatusCode::FOUND, query: Some(schema_of::<Login>()), ..login },
         open(
             "GET /auth/sso/{name}/callback",
             "End a sign-in by OpenID Connect",
@@ -101,15 +111,40 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-fn depart(freshet: &Freshet, names: &[String], _: &Parts, _: &[u8]) -> Result<Response<Body>> {
-    let (Departure { url, cookie }, mut response) =
-        (freshet.begin_sign_in(&names[0])?, respond(StatusCode::FOUND, JSON, "{}".into()));
+fn redirect(url: String, cookie: Option<String>) -> Result<Response<Body>> {
+    let mut response = respond(StatusCode::FOUND, JSON, "{}".into());
     for (name, value) in
         [(header::LOCATION, url)].into_iter().chain(cookie.map(|it| (header::SET_COOKIE, it)))
     {
         response.headers_mut().insert(name, HeaderValue::try_from(value).map_err(Error::internal)?);
     }
     Ok(response)
+}
+
+fn depart(freshet: &Freshet, names: &[String], head: &Parts, _: &[u8]) -> Result<Response<Body>> {
+    let Login { console } = from_query(&head.uri)?;
+    if console.as_ref().is_some_and(|it| {
+        it.len() > MAX_MARK_BYTES || !it.bytes().all(|it| it.is_ascii_alphanumeric())
+    }) {
+        return Err(Error::invalid(format!(
+            "`console` has up to {MAX_MARK_BYTES} letters and digits"
+        )));
+    }
+    match (freshet.begin_sign_in(&names[0], console.as_deref()), console) {
+        (Ok(Departure { url, cookie }), _) => redirect(url, cookie),
+        (Err(error), Some(mark)) => to_console(&mark, Err(error)),
+        (Err(error), None) => Err(error),
+    }
+}
+
+/// A fragment reaches no server, and a refresh token works only once.
+fn to_console(mark: &str, tokens: Result<Tokens>) -> Result<Response<Body>> {
+    let (name, value) =
+        tokens.map_or_else(|it| ("error", it.to_string()), |it| ("token", it.refresh));
+    let fragment = url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs([("mark", mark), (name, &value)])
+        .finish();
+    redirect(format!("/sign-in#{fragment}"), None)
 }
 
 fn come_back(
@@ -127,5 +162,8 @@ fn come_back(
         fields: url::form_urlencoded::parse(fields).into_owned().collect(),
         cookies: Vec::from_iter(cookies).join(";"),
     };
-    give(freshet.end_sign_in(provider, &back, DOOR)?)
+    match (freshet.end_sign_in(provider, &back, DOOR), back.mark()) {
+        (tokens, Some(mark)) => to_console(mark, tokens),
+        (tokens, None) => give(tokens?),
+    }
 }

@@ -21,7 +21,7 @@ use super::{Problem, respond};
 pub const MEDIA_TYPE: &str = "text/event-stream";
 pub const LAST_EVENT_ID: &str = "Last-Event-ID";
 /// Proxies close a connection that is silent, and only a write shows that a client has gone.
-const HEARTBEAT: Duration = Duration::from_secs(15);
+pub const HEARTBEAT: Duration = Duration::from_secs(15);
 /// With more partitions, ids are long. One is then sent on catching up, or after about as many bytes of records.
 const MAX_SHORT_ID: usize = 32;
 

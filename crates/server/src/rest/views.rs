@@ -100,7 +100,7 @@ fn pairs(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
 }
 
 /// Adds rows to a JSON array.
-fn append(rows: &RecordBatch, text: &mut Vec<u8>) -> Result<()> {
+pub(super) fn append(rows: &RecordBatch, text: &mut Vec<u8>) -> Result<()> {
     if rows.num_rows() > 0 {
         text.extend((text.last() != Some(&b'[')).then_some(b','));
         let start = text.len();

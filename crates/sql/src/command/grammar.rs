@@ -72,8 +72,9 @@ impl Grammar<'_> {
         } else if at(&["VALIDATE"], "PIPELINE") {
             Command::Validate(self.script()?)
         } else if at(&["PREVIEW"], "PIPELINE") {
+            let is_live = self.eat("LIVE");
             let (target, rows) = (self.text_after("TARGET")?, self.number_after("LIMIT")?);
-            Command::Preview { target, rows, script: self.script()? }
+            Command::Preview { target, rows, is_live, script: self.script()? }
         } else if at(&["DROP"], "PIPELINE") {
             let (if_exists, name) = (self.eat_all(&["IF", "EXISTS"]), self.word()?.text);
             Command::Pipeline(name, P::Drop { if_exists, force: self.eat("FORCE") })

@@ -20,6 +20,8 @@ pub enum Command {
         script: Body,
         target: Option<String>,
         rows: Option<u64>,
+        /// It goes on as a stream.
+        is_live: bool,
     },
     Pipeline(String, PipelineAction),
     CreateJob(CreateJob),

@@ -23,9 +23,12 @@ impl Display for Command {
                 format!("{} AS {script}", head.trim_end())
             }
             Self::Validate(script) => format!("VALIDATE PIPELINE AS {script}"),
-            Self::Preview { script, target, rows } => {
+            Self::Preview { script, target, rows, is_live } => {
                 let (target, rows) = (text("TARGET", target), clause("LIMIT", *rows));
-                format!("PREVIEW PIPELINE{target}{rows} AS {script}")
+                format!(
+                    "PREVIEW PIPELINE{}{target}{rows} AS {script}",
+                    if *is_live { " LIVE" } else { "" }
+                )
             }
             Self::Pipeline(name, action) => pipeline(&quoted(name), action),
             Self::CreateJob(CreateJob { name, if_exists, schedule, zone, script }) => {

@@ -16,6 +16,7 @@ mod multiset;
 mod null_keys;
 mod parameters;
 mod pushdown;
+mod recursion;
 mod relations;
 mod scans;
 mod spelling;
@@ -43,6 +44,7 @@ use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
 use freshet_core::time::{Clock, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 
+pub(crate) use self::modify::ACTION;
 pub use self::modify::CHANGE_COLUMNS;
 pub use self::parameters::Parameter;
 use crate::error::planning;
@@ -152,7 +154,8 @@ impl Planner {
     }
 
     fn mend(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        let plan = using::remove_notes(plan).and_then(scans::tell_apart);
+        let plan =
+            using::remove_notes(plan).and_then(scans::tell_apart).and_then(recursion::keep_columns);
         let plan = plan.and_then(lateral::flatten).and_then(multiset::count_duplicates);
         plan.and_then(correlated::unnest).map_err(planning)
     }

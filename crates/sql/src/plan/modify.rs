@@ -19,7 +19,7 @@ use crate::parse::{Action, FILE, Modify, POSITION, ROW_ID};
 
 /// How many columns of a change's plan come before the table's own.
 pub const CHANGE_COLUMNS: usize = 3;
-const ACTION: &str = "\0action";
+pub(crate) const ACTION: &str = "\0action";
 
 impl Planner {
     /// For each row that is changed or added: the file and the position of the old row, if there is one;

@@ -195,6 +195,10 @@ impl Source for Inbox {
         self.is_bounded
     }
 
+    fn needs_subscriber(&self) -> bool {
+        true
+    }
+
     fn attach(&self, shelf: Arc<dyn Shelf>, follows: bool) {
         *self.attached.lock() = Some((shelf, follows));
     }

@@ -203,6 +203,7 @@ impl Bench {
             pool: None,
             replays: Vec::new(),
             spill_folder: self.folder.path().into(),
+            is_preview: false,
             mirror_memory: 0,
             owner: Arc::new(Unasked),
             until_caught_up: false,
