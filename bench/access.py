@@ -4,7 +4,6 @@ Usage: PYTHON bench/access.py FRESHET [CASE...], with the Python that `scripts/s
 """
 
 import base64
-import json
 import os
 import statistics
 import subprocess
@@ -138,7 +137,6 @@ def encryption(binary: Path) -> None:
         plain, encrypted = map(statistics.median, own)
         print(
             f"{name}: {plain:.0f} ms, and {encrypted:.0f} ms encrypted ({encrypted / plain - 1:+.1%})",
-            json.dumps([[round(it) for it in all] for all in own]),
         )
 
 

@@ -48,13 +48,14 @@ class Visit:
 
     def find(self, role: str, name: str) -> Locator:
         """In the dialog, if one is open."""
-        dialog = self.page.get_by_role("dialog")
-        return (
-            (dialog if dialog.count() else self.page).get_by_role(role, name=name, exact=True).first
-        )
+        within = self.page.locator("dialog[open], body:not(:has(dialog[open]))")
+        return within.get_by_role(role, name=name, exact=True).first
 
     def press(self, name: str) -> None:
+        asks = self.find("button", name).get_attribute("aria-haspopup")
         self.find("button", name).click()
+        if asks:
+            expect(self.page.get_by_role("dialog")).to_be_visible()
 
     def follow(self, name: str) -> None:
         self.find("link", name).click()

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import Browser, expect
 
 import postgres
@@ -13,14 +14,16 @@ from postgres import Database, on_18
 from served import EVENTS, Served
 from users import member
 
+WINDOWS = "tumble(t, at, INTERVAL '1 minute')"
+
 
 def test_the_demo(visit: Visit) -> None:
     visit.go("/")
     visit.press("Start the demo")
     visit.row("North")
     # The generator's rate, on the edge that leaves it.
-    visit.page.get_by_role("button", name=re.compile(r"^[45]\d\d.s from Read")).click()
-    visit.sees("Latest rows from Read", "placed_at")
+    visit.page.get_by_role("button", name=re.compile(r"^[1-9]\S*s from Read")).click()
+    visit.sees("Latest rows from orders", "placed_at")
     visit.follow("Checkpoints")
     visit.row("just now")
     visit.follow("Lag")
@@ -93,6 +96,33 @@ def test_finding_why_a_window_is_stuck(visit: Visit) -> None:
     expect(visit.page.get_by_text("holds the watermark back")).to_have_count(0)
 
 
+@pytest.mark.parametrize(
+    ("query", "said"),
+    [
+        (
+            f"SELECT count(*) AS c FROM {WINDOWS} WHERE n > 9 GROUP BY window_start, window_end",
+            "No row has got past Filter",
+        ),
+        (
+            f"SELECT count(*) AS c FROM {WINDOWS} GROUP BY window_start, window_end",
+            "that is at 2026-01-01 10:00:09",
+        ),
+        (
+            "SELECT a.n FROM t a JOIN t b ON a.n = b.n + 1 AND a.at BETWEEN b.at AND b.at + INTERVAL '1 minute'",
+            "No row has got past Join",
+        ),
+        ("SELECT 1 / (n - 1) AS n FROM t", "Every record has been rejected"),
+        ("SELECT n FROM t", "It is caught up"),
+    ],
+)
+def test_why_no_output_comes(visit: Visit, query: str, said: str) -> None:
+    visit.server.write("t/a.json", '{"at": "2026-01-01T10:00:10", "n": 1}\n')
+    visit.server.deploy(f"""CREATE TABLE t (at TIMESTAMP, n INT, WATERMARK FOR at AS at - INTERVAL '1 second')
+        WITH (path = 't/*.json', follow = true); CREATE TABLE out AS {query}""")
+    visit.go("/pipelines/p")
+    visit.sees(said)
+
+
 def test_steering_a_pipeline(visit: Visit) -> None:
     server = visit.server
     server.feed(range(10))
@@ -134,7 +164,7 @@ def test_streams_and_views_are_live(visit: Visit) -> None:
     )
     visit.go("/streams/s")
     visit.sees("Waiting for records")
-    server.produce("s", '{"url": "/first"}')
+    server.produce("s", '{"url": "/first", "twice": 1, "twice": 2}')
     visit.row("/first")
     visit.follow("Views")
     visit.follow("v")
@@ -175,10 +205,17 @@ def test_a_restricted_users_visit(chromium: Browser, admin: Served) -> None:
         visit.sees("1 row")
         visit.run("SELECT * FROM lake.hr.salaries")
         visit.sees("You have no access to this")
+        admin.sql("GRANT MONITOR, DROP ON PIPELINE payroll TO analyst")
+        visit.go("/pipelines/payroll")
+        expect(
+            visit.page.get_by_role("main").get_by_role("button", name=re.compile("^(Stop|Drop)$"))
+        ).to_have_text(["Drop"])
         visit.go("/admin/audit")
         visit.sees("You have no access to this")
         admin.sql("ALTER USER analyst DISABLE")
         expect(visit.find("heading", "Sign in")).to_be_visible()
+        visit.sign_in("admin")
+        assert "salaries" not in str(visit.page.context.storage_state())
 
 
 def test_single_sign_on(chromium: Browser, admin: Served, start: Start) -> None:

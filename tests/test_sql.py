@@ -151,7 +151,6 @@ def test_a_recursive_query_keeps_the_columns_that_only_its_recursion_reads(
     project: Project,
 ) -> None:
     recursion = "SELECT 1 a, 5 b UNION ALL SELECT b, a + 100 FROM r WHERE a < 3"
-    assert project.rows(f"WITH RECURSIVE r (a, b) AS ({recursion}) SELECT count(*) AS n FROM r") == [
-        {"n": 2}
-    ]
-    assert project.rows(f"WITH RECURSIVE r AS ({recursion}) SELECT a FROM r") == [{"a": 1}, {"a": 5}]
+    for name in "r", "r (a, b)":
+        done = project.sql(f"WITH RECURSIVE {name} AS ({recursion}) SELECT a FROM r")
+        assert done.rows == [{"a": 1}, {"a": 5}]

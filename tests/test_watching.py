@@ -70,3 +70,12 @@ def test_samples_and_plans_are_only_for_those_who_may_watch(admin: Served) -> No
         until(lambda table=table: "planted" in watcher.send(f"GET /system/{table}").text)
     for table in "graph", "query_plans", "source_partitions", "pipeline_trends":
         assert other.call(f"GET /system/{table}")["rows"] == []
+
+
+def test_lake_tables_are_those_of_table_health(server: Served) -> None:
+    server.sql(
+        "CREATE TABLE a AS SELECT 1 AS n; CREATE TABLE b AS SELECT 1 AS n; SELECT * FROM system.lake_tables; DROP TABLE b"
+    )
+    assert server.sql("SELECT table_name, rows FROM system.lake_tables") == [
+        {"table_name": "lake.public.a", "rows": 1}
+    ]

@@ -1,5 +1,5 @@
 import createClient from "openapi-fetch";
-import { Problem } from "./problem";
+import { Problem, unreachable } from "./problem";
 import type { paths } from "./schema";
 import { renew, tokens } from "./tokens";
 
@@ -8,9 +8,9 @@ export async function send(request: Request, mayRenew = true): Promise<Response>
   const own = tokens();
   const attempt = request.clone();
   if (own) attempt.headers.set("authorization", `Bearer ${own.access_token}`);
-  const response = await fetch(attempt).catch((error) => {
-    throw request.signal.aborted ? error : new Problem({ status: 0, detail: "the server can't be reached" });
-  });
+  const response = await fetch(attempt).catch((error) =>
+    request.signal.aborted ? Promise.reject(error) : unreachable(),
+  );
   if (response.status === 401 && own && mayRenew && (await renew(own))) return send(request, false);
   if (!response.ok) throw await Problem.of(response);
   return response;

@@ -25,3 +25,7 @@ export const hasStatus = (error: unknown, ...statuses: number[]) =>
 
 /** A proxy in front answers in its place. */
 export const isOutage = (error: unknown) => hasStatus(error, 0, 502, 504);
+
+export function unreachable(): never {
+  throw new Problem({ status: 0, detail: "the server can't be reached" });
+}

@@ -69,3 +69,20 @@ export const useDeclaration = (kind: string, ...parts: string[]) =>
     const [row] = await lookUp<{ sql: string }>(`SHOW CREATE ${kind} ${quote(...parts)}`);
     return row?.sql ?? "";
   });
+
+/** Those of some privileges that the viewer has on an object. They choose only what is offered: the server decides. */
+export function useRights(
+  privileges: string,
+  kind: string,
+  ...parts: string[]
+): (privilege: string) => boolean {
+  const isAdmin = Boolean(useViewer()?.is_admin);
+  const sql = `EXPLAIN ACCESS ${privileges} ON ${kind} ${quote(...parts)}`;
+  const { data } = useLook(
+    [sql],
+    () => lookUp<{ privilege: string; is_allowed: boolean }>(sql),
+    undefined,
+    !isAdmin,
+  );
+  return (privilege) => isAdmin || Boolean(data?.some((it) => it.privilege === privilege && it.is_allowed));
+}

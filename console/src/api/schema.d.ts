@@ -1189,6 +1189,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/system/lake_tables": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give the rows of this table of `system`, or those with `COLUMN=VALUE` */
+        get: operations["get_system_lake_tables"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/system/maintenance_runs": {
         parameters: {
             query?: never;
@@ -5830,6 +5847,106 @@ export interface operations {
         };
     };
     get_system_table_health: {
+        parameters: {
+            query?: {
+                table_name?: string;
+                status?: string;
+                advice?: string;
+                rows?: string;
+                deleted_rows?: string;
+                bytes?: string;
+                data_files?: string;
+                small_files?: string;
+                median_file_bytes?: string;
+                largest_file_bytes?: string;
+                target_file_bytes?: string;
+                untidy_files?: string;
+                delete_files?: string;
+                partitions?: string;
+                manifests?: string;
+                snapshots?: string;
+                oldest_snapshot_at?: string;
+                last_commit_at?: string;
+                commits_last_hour?: string;
+                files_gained_last_hour?: string;
+                bytes_gained_last_hour?: string;
+                maintenance?: string;
+                last_optimized_at?: string;
+                last_vacuumed_at?: string;
+                maintenance_error?: string;
+                checked_at?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        rows: {
+                            table_name: string;
+                            /** @description `healthy`, `needs maintenance` or `unavailable`. */
+                            status: string;
+                            advice: string | null;
+                            /** @description In its data files, deleted ones included. */
+                            rows: number;
+                            deleted_rows: number;
+                            bytes: number | null;
+                            data_files: number;
+                            /** @description Those under a quarter of `target_file_bytes`. */
+                            small_files: number;
+                            median_file_bytes: number;
+                            largest_file_bytes: number;
+                            target_file_bytes: number;
+                            /** @description How many data files `OPTIMIZE` would rewrite. */
+                            untidy_files: number;
+                            delete_files: number;
+                            partitions: number;
+                            manifests: number;
+                            snapshots: number;
+                            /** Format: date-time */
+                            oldest_snapshot_at: string | null;
+                            /** Format: date-time */
+                            last_commit_at: string | null;
+                            commits_last_hour: number;
+                            files_gained_last_hour: number | null;
+                            bytes_gained_last_hour: number | null;
+                            /** @description `auto`, `off`, or a schedule. */
+                            maintenance: string;
+                            /** Format: date-time */
+                            last_optimized_at: string | null;
+                            /** Format: date-time */
+                            last_vacuumed_at: string | null;
+                            /** @description Of its last `OPTIMIZE` or `VACUUM`. */
+                            maintenance_error: string | null;
+                            /** Format: date-time */
+                            checked_at: string;
+                        }[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    get_system_lake_tables: {
         parameters: {
             query?: {
                 table_name?: string;

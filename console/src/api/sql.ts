@@ -1,4 +1,4 @@
-import { parse } from "lossless-json";
+import * as lossless from "lossless-json";
 import { post } from "./http";
 
 export interface Column {
@@ -17,6 +17,9 @@ export interface Result {
 
 /** It begins each statement that the console runs for itself. */
 export const OWN = "/* console */ ";
+
+/** Of a key that a stream's record repeats, the last value counts. */
+export const parse = (json: string) => lossless.parse(json, null, { onDuplicateKey: (it) => it.newValue });
 
 export const exactly = async <T>(response: Promise<Response>) => parse(await (await response).text()) as T;
 

@@ -20,7 +20,7 @@ function useConcerns(pipelines: Pipeline[]): Concern[] {
     useSystem("streams", {}, EVERY.while),
     useSystem("jobs", {}, EVERY.while),
   ];
-  const [tables, all] = [useSystem("table_health", {}, EVERY.minute), [] as Concern[]];
+  const [tables, all] = [useSystem("lake_tables", {}, EVERY.while), [] as Concern[]];
   const add = (
     tone: Tone,
     kind: string,

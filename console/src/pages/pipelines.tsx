@@ -14,6 +14,9 @@ export const isBehind = (it: Pipeline) => it.state === "running" && (it.lag_seco
 export const isFailing = (it: Pipeline) =>
   it.state === "failed" || (it.state !== "stopped" && it.error !== null);
 
+export const stateOf = (it: Pipeline) =>
+  isFailing(it) && it.state !== "failed" ? "failing" : isBehind(it) ? "behind" : it.state;
+
 /** With how fast each reads. */
 export function usePipelines() {
   const [all, sources, read] = [useSystem("pipelines"), useSystem("sources"), new Map<string, number>()];
@@ -42,7 +45,7 @@ export function PipelineList({
           (it) => it.name,
           (it) => path("pipelines", it.name),
         ),
-        field.badged("State", (it) => (isBehind(it) ? "behind" : it.state)),
+        field.badged("State", stateOf),
         field.figure("Reading", rateOf, rate),
         field.figure("Lag", (it) => it.lag_seconds, duration, ""),
         field.figure("Written", (it) => it.rows_written, short),

@@ -5,6 +5,7 @@ import { useLook } from "../api/queries";
 import { keep, redeem } from "../api/tokens";
 import { Logo } from "../shell/navigation";
 import { Form, Input } from "../ui/actions";
+import { randomWord } from "../ui/format";
 import { Failure, Loading } from "../ui/page";
 
 const VISIT = "freshet.visit";
@@ -15,9 +16,7 @@ const here = () => (location.pathname === "/sign-in" ? "/" : location.pathname +
 const enter = (page: string) => location.replace(location.origin + page);
 
 function visit(provider: string): void {
-  const mark = Array.from(crypto.getRandomValues(new Uint8Array(16)), (it) =>
-    it.toString(16).padStart(2, "0"),
-  ).join("");
+  const mark = randomWord(16);
   sessionStorage.setItem(VISIT, JSON.stringify({ mark, page: here() }));
   location.assign(`/api/v1/auth/sso/${encodeURIComponent(provider)}/login?console=${mark}`);
 }

@@ -1,15 +1,14 @@
-import { parse } from "lossless-json";
 import { Pause, Play, Plus } from "lucide-preact";
 import { useEffect, useState } from "preact/hooks";
 import { follow } from "../api/events";
 import { get } from "../api/http";
 import { hasStatus } from "../api/problem";
 import { EVERY, type Row, useSystem } from "../api/queries";
-import { spell, type Values } from "../api/sql";
+import { parse, spell, type Values } from "../api/sql";
 import { Rows } from "../results/result";
 import { bytes, count, inEditor, path, rate, sum } from "../ui/format";
 import { List } from "../ui/list";
-import { Badge, Card, Empty, Failure, Figures, Loaded, Note, Page } from "../ui/page";
+import { Badge, Card, Empty, Failure, Figures, Loaded, Loading, Note, Page } from "../ui/page";
 import { useRates } from "../ui/rates";
 
 const KEPT = 500;
@@ -66,7 +65,7 @@ export function Streams() {
 
 /** The latest records. It connects again by itself, and skips ahead rather than fall behind. */
 function useTail(name: string, isPaused: boolean) {
-  const [state, setState] = useState<{ rows: Values[]; error?: unknown }>({ rows: [] });
+  const [state, setState] = useState<{ rows?: Values[]; error?: unknown }>({});
   useEffect(() => {
     if (isPaused) return;
     const ending = new AbortController();
@@ -87,7 +86,7 @@ function useTail(name: string, isPaused: boolean) {
             if (data) latest.push(data);
           });
         } catch (error) {
-          if (hasStatus(error, 400, 403, 404, 422)) return setState({ rows: [], error });
+          if (hasStatus(error, 400, 403, 404, 422)) return setState({ error });
         }
         await new Promise((resolve) => setTimeout(resolve, EVERY.second));
       }
@@ -123,6 +122,8 @@ function Tail({ name }: { name: string }) {
     <Card title="Latest records" actions={toggle}>
       {error ? (
         <Failure error={error} />
+      ) : !rows ? (
+        <Loading />
       ) : (
         <Rows result={{ columns: RECORD, rows }} empty="Waiting for records" isPlain>
           <Badge>{isPaused ? "paused" : "live"}</Badge>

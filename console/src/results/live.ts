@@ -1,10 +1,10 @@
 // A streaming query's result so far.
 
-import { parse, stringify } from "lossless-json";
+import { stringify } from "lossless-json";
 import { follow } from "../api/events";
 import { post } from "../api/http";
 import { Problem } from "../api/problem";
-import { type Column, exactly, type Result, type Values } from "../api/sql";
+import { type Column, exactly, parse, type Result, type Values } from "../api/sql";
 
 export const MAX_ROWS = 100_000;
 const LATEST = 1000;

@@ -30,7 +30,11 @@ export function Plot({ columns, rows }: Result) {
     const points = place
       ? placed.filter((it) => Number.isFinite(it.at)).sort((a, b) => a.at - b.at)
       : placed.slice(0, MAX_BARS);
+    const gaps = names.some((name) =>
+      points.some((it) => it.row[name] != null && number(it.row[name]) === null),
+    );
     return {
+      gaps,
       title: `${names.join(", ")} by ${x.name}`,
       x: place ? points.map((it) => it.at) : points.map((it) => text(it.row[x.name])),
       series: names.map((name): [string, (number | null)[]] => [
@@ -61,7 +65,8 @@ export function Plot({ columns, rows }: Result) {
         {drawn && typeof drawn.x[0] === "string" && rows.length > MAX_BARS && (
           <small>The first {MAX_BARS} rows</small>
         )}
-      </div>
+        {drawn?.gaps && <small>NaN and infinities are left out</small>}
+      </div>{" "}
       {drawn ? (
         <Chart {...drawn} height={260} />
       ) : (

@@ -2,6 +2,7 @@ import { useEffect, useErrorBoundary, useRef } from "preact/hooks";
 import { useLocation } from "preact-iso";
 import { hasStatus, isOutage } from "../api/problem";
 import { cache, useServer } from "../api/queries";
+import { belongTo } from "../api/tokens";
 import { SignIn } from "../pages/sign-in";
 import { Failure, Loading, Note, Page } from "../ui/page";
 import { Toasts, tell } from "../ui/toasts";
@@ -49,6 +50,7 @@ export function App() {
   if (error || data) failure.current = error;
   const isDown = isOutage(failure.current);
   useRecovery(server?.started_at, isDown);
+  if (server) belongTo(server.user_name ?? "");
   if (path === "/sign-in" || hasStatus(failure.current, 401, 403))
     return <SignIn refusal={failure.current} />;
   return (

@@ -34,7 +34,12 @@ export const instant = (time: Maybe<string>) => time?.replace("T", " ").replace(
 
 export const secondsBetween = (from: string, to: string) => (Date.parse(to) - Date.parse(from)) / 1000;
 
-export const sentence = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
+/** A text that may begin with a name is left as it is. */
+export const sentence = (text: string) =>
+  text.replace(
+    /^(an?|the|th(?:is|at|ere)|its?|no|only|did|column|give|write|check|set|use|you|all|each|one)(?= )/,
+    (it) => it.charAt(0).toUpperCase() + it.slice(1),
+  );
 
 /** A value of a row, with every digit. */
 export function text(value: unknown): string {
@@ -59,3 +64,8 @@ export const path = (page: string, ...names: string[]) =>
   `/${[page, ...names.map(encodeURIComponent)].join("/")}`;
 
 export const inEditor = (sql: string) => `/sql?q=${encodeURIComponent(sql)}`;
+
+export const randomWord = (bytes: number) =>
+  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (it) => it.toString(16).padStart(2, "0")).join(
+    "",
+  );

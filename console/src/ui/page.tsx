@@ -1,7 +1,7 @@
 // The parts that every page is made of.
 
 import { CircleAlert, CircleCheck, Info, Lock, TriangleAlert } from "lucide-preact";
-import type { ComponentChildren } from "preact";
+import { type ComponentChildren, Fragment } from "preact";
 import { useEffect } from "preact/hooks";
 import { hasStatus, isOutage, Problem } from "../api/problem";
 import { useViewer } from "../api/queries";
@@ -55,7 +55,15 @@ export function Card({
   );
 }
 
-export function Tabs({ tabs, current }: { tabs: [href: string, title: string][]; current: string }) {
+export function Tabs({
+  tabs,
+  current,
+  aside,
+}: {
+  tabs: [href: string, title: string][];
+  current: string;
+  aside?: string;
+}) {
   return (
     <nav class="tabs" aria-label="Parts of this page">
       {tabs.map(([href, title]) => (
@@ -63,6 +71,7 @@ export function Tabs({ tabs, current }: { tabs: [href: string, title: string][];
           {title}
         </a>
       ))}
+      {aside && <small>{aside}</small>}
     </nav>
   );
 }
@@ -82,7 +91,7 @@ export function Figures({ of }: { of: [label: string, value: ComponentChildren, 
 
 const TONES: [Tone, RegExp][] = [
   ["good", /^(running|healthy|live|ready|done|following|current|reading)$/],
-  ["bad", /^(failed|unavailable|denied|error|refused|set aside|DENY)$/],
+  ["bad", /^(failed|failing|unavailable|denied|error|refused|set aside|DENY)$/],
   ["warn", /^(starting|queued|stale|loading|needs maintenance|warn|silent|copying|disabled|behind|paused)$/],
 ];
 
@@ -173,7 +182,7 @@ export const Loading = () => (
   </div>
 );
 
-/** What was last seen stays through an outage, of which the shell tells. */
+/** What was last seen stays through a passing failure. Of an outage the shell tells. */
 export function Loaded<T>({
   of,
   children,
@@ -181,8 +190,14 @@ export function Loaded<T>({
   of: { data?: T; error: unknown };
   children: (data: T) => ComponentChildren;
 }) {
-  if (of.error && !(isOutage(of.error) && of.data !== undefined)) return <Failure error={of.error} />;
-  return <>{of.data === undefined ? <Loading /> : children(of.data)}</>;
+  const isStale = Boolean(of.error) && of.data !== undefined && !hasStatus(of.error, 400, 403, 404, 422);
+  if (of.error && !isStale) return <Failure error={of.error} />;
+  return (
+    <>
+      {isStale && !isOutage(of.error) && <Failure error={of.error} />}
+      <Fragment key="seen">{of.data === undefined ? <Loading /> : children(of.data)}</Fragment>
+    </>
+  );
 }
 
 export const Code = ({ children }: { children: string }) => (
@@ -191,8 +206,19 @@ export const Code = ({ children }: { children: string }) => (
   </pre>
 );
 
-/** It is cut to one line. */
-export const Clip = ({ children, href }: { children: string | null | undefined; href?: string }) => {
-  const own = { class: "clip", title: children ?? undefined, children: children || NONE };
-  return href ? <a href={href} {...own} /> : <span {...own} />;
-};
+const TAIL = 10;
+
+/** It is cut to one line. Long names often differ only at their ends, so those stay. */
+export function Clip({ children, href }: { children: string | null | undefined; href?: string }) {
+  const letters =
+    children && children.length > 3 * TAIL && /^\S{1,300}$/.test(children) ? [...children] : undefined;
+  const parts =
+    letters &&
+    [letters.slice(0, -TAIL), letters.slice(-TAIL)].map((it, nth) => <span key={nth}>{it.join("")}</span>);
+  const own = {
+    class: parts ? "clip ends" : "clip",
+    title: children ?? undefined,
+    children: parts ?? (children || NONE),
+  };
+  return href ? <a href={href} aria-label={parts && own.title} {...own} /> : <span {...own} />;
+}

@@ -1,23 +1,44 @@
+import { useState } from "preact/hooks";
 import { EVERY, type Row, useSystem, useViewer } from "../../api/queries";
 import { quote, run } from "../../api/sql";
 import { Ask, Input } from "../../ui/actions";
 import { List } from "../../ui/list";
 import { Card, Loaded } from "../../ui/page";
 
-const PRIVILEGES = [
-  "SELECT",
-  "INSERT",
-  "UPDATE",
-  "DELETE",
-  "CREATE",
-  "ALTER",
-  "DROP",
-  "USAGE",
-  "MONITOR",
-  "OPERATE",
-  "ALL",
-];
-const KINDS = ["TABLE", "CONNECTION", "SECRET", "PIPELINE", "JOB", "SYSTEM"];
+const DECLARING = ["CREATE", "ALTER", "DROP", "ALL"];
+const PRIVILEGES: Record<string, string[]> = {
+  TABLE: ["SELECT", "INSERT", "UPDATE", "DELETE", ...DECLARING],
+  CONNECTION: ["USAGE", ...DECLARING],
+  SECRET: ["USAGE", ...DECLARING],
+  PIPELINE: ["MONITOR", "OPERATE", ...DECLARING],
+  JOB: ["MONITOR", "OPERATE", ...DECLARING],
+  SYSTEM: ["MONITOR", "OPERATE"],
+};
+
+function Right() {
+  const [kind, setKind] = useState("TABLE");
+  return (
+    <>
+      <Input
+        label="On a"
+        name="kind"
+        value={kind}
+        choices={Object.keys(PRIVILEGES)}
+        onChange={setKind}
+        hint="Streams and views are tables."
+      />
+      {kind !== "SYSTEM" && (
+        <Input
+          label="Named"
+          name="name"
+          placeholder={kind === "TABLE" ? "lake.sales.*" : "*"}
+          hint="Each part may end in a star."
+        />
+      )}
+      <Input key={kind} label="Privilege" name="privilege" choices={PRIVILEGES[kind]} />
+    </>
+  );
+}
 
 export function Grants() {
   const [isAdmin, subjects] = [useViewer()?.is_admin, useSystem("users", {}, EVERY.while).data ?? []];
@@ -29,15 +50,7 @@ export function Grants() {
     <Ask label="Add" looks="small primary" title="Grant or deny" act={grant}>
       <div class="options">
         <Input label="Effect" name="effect" choices={["GRANT", "DENY"]} />
-        <Input label="Privilege" name="privilege" choices={PRIVILEGES} />
-        <Input label="On a" name="kind" choices={KINDS} hint="Streams and views are tables." />
-        <Input
-          label="Named"
-          name="name"
-          isOptional
-          placeholder="lake.sales.*"
-          hint="Each part may end in a star."
-        />
+        <Right />
         <Input label="To" name="to" choices={subjects.map((it) => it.name)} />
       </div>
     </Ask>

@@ -3,19 +3,29 @@ import { api, named } from "../../api/http";
 import { EVERY, type Row, useSystem } from "../../api/queries";
 import { quote, run, withOptions } from "../../api/sql";
 import { Ask, type Given, Input } from "../../ui/actions";
+import { randomWord } from "../../ui/format";
 import { OptionInputs, optionsIn, secretsOf } from "../../ui/options";
 import { Badge, Card, Code, Empty, Loaded } from "../../ui/page";
 
-/** A provider takes only the names of secrets, so each credential that was typed is stored as one. */
-async function stored(provider: string, schema: string, given: Given): Promise<string> {
-  const options = optionsIn(given);
-  for (const key of secretsOf(schema)) {
-    const [value, name] = [options[key], `SSO_${provider}_${key}`.toUpperCase().replace(/\W/g, "_")];
-    if (typeof value !== "string" || /^\$\{\w+\}$/.test(value)) continue;
-    await api.PUT("/api/v1/secrets/{name}", { ...named(name), body: { value } });
-    options[key] = `\${${name}}`;
+/** A provider takes only the names of secrets. So a credential that was typed becomes a new one, which goes if the statement fails. */
+async function declare(head: string, provider: string, schema: string, given: Given) {
+  const [options, made] = [optionsIn(given), [] as string[]];
+  try {
+    for (const key of secretsOf(schema)) {
+      const [value, name] = [
+        options[key],
+        `SSO_${provider}_${randomWord(3)}`.toUpperCase().replace(/\W/g, "_"),
+      ];
+      if (typeof value !== "string" || /^\$\{\w+\}$/.test(value)) continue;
+      await api.PUT("/api/v1/secrets/{name}", { ...named(name), body: { value } });
+      made.push(name);
+      options[key] = `\${${name}}`;
+    }
+    return await run(`${head} (${withOptions(options)})`);
+  } catch (error) {
+    await Promise.allSettled(made.map((it) => api.DELETE("/api/v1/secrets/{name}", named(it))));
+    throw error;
   }
-  return withOptions(options);
 }
 
 export function Providers() {
@@ -23,15 +33,11 @@ export function Providers() {
   const providers = useSystem("identity_providers", {}, EVERY.while);
   const [type, setType] = useState("oidc");
   const schemaOf = (type: string) => types.find((it) => it.type === type)?.options ?? "{}";
-  const create = async ({ name = "", ...given }: Given) => {
-    if (providers.data?.some((it) => it.name === name)) throw new Error(`the provider ${name} exists`);
-    return run(
-      `CREATE IDENTITY PROVIDER ${quote(name)} TYPE ${type} WITH (${await stored(name, schemaOf(type), given)})`,
-    );
-  };
+  const create = ({ name = "", ...given }: Given) =>
+    declare(`CREATE IDENTITY PROVIDER ${quote(name)} TYPE ${type} WITH`, name, schemaOf(type), given);
   const card = ({ name, type, options }: Row<"identity_providers">) => {
-    const alter = async (given: Given) =>
-      run(`ALTER IDENTITY PROVIDER ${quote(name)} SET (${await stored(name, schemaOf(type), given)})`);
+    const alter = (given: Given) =>
+      declare(`ALTER IDENTITY PROVIDER ${quote(name)} SET`, name, schemaOf(type), given);
     const routes = { oidc: "Its redirect URI: %/callback", saml: "Freshet's metadata: %/metadata" }[type];
     const [own, actions] = [
       JSON.parse(options) as Record<string, unknown>,

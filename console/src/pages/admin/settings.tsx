@@ -27,7 +27,7 @@ export function Settings() {
   );
   return (
     <>
-      <Card title="Server" actions={maintenance}>
+      <Card title="Server" actions={server?.is_admin && maintenance}>
         <Figures
           of={[
             ["Version", server?.version],

@@ -9,8 +9,12 @@ type Subject = Row<"users">;
 const BUILT_IN = ["admin", "administrators", "public"];
 
 function Password({ name, isOwn }: { name: string; isOwn: boolean }) {
-  const change = ({ password = "", old = "" }) =>
-    run(`ALTER USER ${quote(name)} PASSWORD ${literal(password)}${isOwn ? ` REPLACE ${literal(old)}` : ""}`);
+  const change = async ({ password = "", again = "", old = "" }) => {
+    if (password !== again) throw new Error("the two new passwords differ");
+    return run(
+      `ALTER USER ${quote(name)} PASSWORD ${literal(password)}${isOwn ? ` REPLACE ${literal(old)}` : ""}`,
+    );
+  };
   return (
     <Ask
       label="Password"
@@ -21,7 +25,13 @@ function Password({ name, isOwn }: { name: string; isOwn: boolean }) {
       done="The password has been changed"
     >
       {isOwn && <Input label="Old password" name="old" type="password" autoComplete="current-password" />}
-      <Input label="New password" name="password" type="password" hint="The user is signed out everywhere." />
+      <Input label="New password" name="password" type="password" />
+      <Input
+        label="Once more"
+        name="again"
+        type="password"
+        hint={isOwn ? "You then sign in with it." : "The user is signed out everywhere."}
+      />
     </Ask>
   );
 }

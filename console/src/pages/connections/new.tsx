@@ -4,7 +4,7 @@ import { EVERY, type Row, useSystem } from "../../api/queries";
 import { run, spell, withOptions } from "../../api/sql";
 import { Form, type Given, givenIn, Input, useWork } from "../../ui/actions";
 import { path, text } from "../../ui/format";
-import { OptionInputs, optionsIn } from "../../ui/options";
+import { OptionInputs, optionsIn, secretsOf } from "../../ui/options";
 import { Card, Empty, Failure, Loaded, Note, Page, Said } from "../../ui/page";
 
 const TITLES: Record<string, [string, string]> = {
@@ -62,7 +62,7 @@ function Declare({ type, options }: Row<"types">) {
           <Input
             label="Name"
             name="name"
-            hint="What SQL calls it. Credentials are stored encrypted, and can't be read back."
+            hint={`What SQL calls it.${secretsOf(options).length ? " Credentials are stored encrypted, and can't be read back." : ""}`}
           />
         </div>
         <OptionInputs schema={options} />

@@ -5,9 +5,9 @@ import { EVERY, useDeclaration, useLook, useSystem } from "../../api/queries";
 import { lookUp, type Options, OWN, quote, type Result, run, spell, withOptions } from "../../api/sql";
 import { Rows } from "../../results/result";
 import { Action, Ask, Form, Input } from "../../ui/actions";
-import { path } from "../../ui/format";
+import { inEditor, path } from "../../ui/format";
 import { List } from "../../ui/list";
-import { OptionInputs, optionsIn } from "../../ui/options";
+import { OptionInputs, optionsIn, secretsOf } from "../../ui/options";
 import { Badge, Card, Code, Empty, Loaded, Page } from "../../ui/page";
 
 const SAMPLE = "SELECT * FROM sample LIMIT 100";
@@ -75,14 +75,15 @@ function Details({ name, type }: { name: string; type: string }) {
     useSystem("types", { kind: "connection" }, EVERY.minute).data?.find((it) => it.type === type),
     useDeclaration("CONNECTION", name),
   ];
-  const [[sampled, setSampled], { route }] = [useState<Result>(), useLocation()];
-  const sample: Sample = async (options) =>
-    setSampled(
-      await run(
-        `${OWN}CREATE TABLE sample WITH (${withOptions({ connection: name, ...options })}); ${SAMPLE}`,
-        { file: "sample.sql" },
-      ),
-    );
+  const [[sampled, setSampled], { route }] = [useState<{ result: Result; sql?: string }>(), useLocation()];
+  const sample: Sample = async (options) => {
+    const sql = `CREATE TABLE sample WITH (${withOptions({ connection: name, ...options })});\n${SAMPLE}`;
+    const hasCredential = secretsOf(own?.table_options ?? "{}").some((it) => it in options);
+    setSampled({
+      result: await run(OWN + sql, { file: "sample.sql" }),
+      sql: hasCredential ? undefined : sql,
+    });
+  };
   const test = async () => ({
     notices: [(await data(api.POST("/api/v1/connections/{name}/test", named(name)))).result],
   });
@@ -142,8 +143,18 @@ function Details({ name, type }: { name: string; type: string }) {
         )
       )}
       {sampled && (
-        <Card title="Sample">
-          <Rows result={sampled} />
+        <Card
+          title="Sample"
+          actions={
+            sampled.sql && (
+              <a class="button small" href={inEditor(sampled.sql)}>
+                Open in the editor
+              </a>
+            )
+          }
+        >
+          {" "}
+          <Rows result={sampled.result} />
         </Card>
       )}
     </Page>

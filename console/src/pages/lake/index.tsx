@@ -8,7 +8,7 @@ export { TablePage } from "./table";
 export function Lake() {
   return (
     <Page title="Lake">
-      <Loaded of={useSystem("table_health", {}, EVERY.minute)}>
+      <Loaded of={useSystem("lake_tables", {}, EVERY.while)}>
         {(rows) => {
           const untidy = rows.filter((it) => it.status !== "healthy").length;
           return (

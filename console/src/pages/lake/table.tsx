@@ -5,6 +5,7 @@ import {
   useDeclaration,
   useLook,
   useRelations,
+  useRights,
   useSystem,
 } from "../../api/queries";
 import { OWN, quote, run, spell } from "../../api/sql";
@@ -104,6 +105,28 @@ function Part({ tab, table, health }: { tab: string; table: TableName; health: R
   }
 }
 
+function Upkeep({ name, table }: { name: string; table: TableName }) {
+  if (!useRights("ALTER", "TABLE", ...table)("ALTER")) return null;
+  return (
+    <>
+      {" "}
+      <Action act={() => run(`OPTIMIZE ${quote(...table)}`)} done="It has been optimized">
+        Optimize
+      </Action>
+      <Ask
+        label="Vacuum"
+        title={`Vacuum ${name}?`}
+        act={() => run(`VACUUM ${quote(...table)}`)}
+        done="It has been vacuumed"
+      >
+        <p>
+          Snapshots that are past the table's retention expire, and the files that only they have are deleted.
+        </p>
+      </Ask>
+    </>
+  );
+}
+
 export function TablePage({ name = "", tab = "" }: { name?: string; tab?: string }) {
   const [found, table] = [useSystem("table_health", { table_name: name }), useParts(name)];
   const href = (part: string) => (part ? path("lake", name, part) : path("lake", name));
@@ -122,19 +145,7 @@ export function TablePage({ name = "", tab = "" }: { name?: string; tab?: string
       <a class="button" href={inEditor(`SELECT * FROM ${spell(...table)} LIMIT 100`)}>
         Query
       </a>
-      <Action act={() => run(`OPTIMIZE ${quote(...table)}`)} done="It has been optimized">
-        Optimize
-      </Action>
-      <Ask
-        label="Vacuum"
-        title={`Vacuum ${name}?`}
-        act={() => run(`VACUUM ${quote(...table)}`)}
-        done="It has been vacuumed"
-      >
-        <p>
-          Snapshots that are past the table's retention expire, and the files that only they have are deleted.
-        </p>
-      </Ask>
+      <Upkeep name={name} table={table} />
     </>
   );
   const body = ([it]: Row<"table_health">[]) => {

@@ -26,6 +26,9 @@ export interface Seen {
   now: string;
 }
 
+/** Stands for the late rows among the rates. */
+export const LATE = "late rows";
+
 export const inputsOf = (it: Vertex) => it.inputs.split("\n").filter(Boolean);
 
 /** Its first word or words, and the rest of its first line. */
@@ -85,28 +88,43 @@ function heldBack({ partitions, now }: Seen): Finding | undefined {
   };
 }
 
-/** Nothing, while rows come out. */
-export function diagnose(seen: Seen): Finding | undefined {
-  const { pipeline, graph, rate } = seen;
-  const early = ofState(pipeline);
-  if (early) return early;
-  const full = graph.find((it) => it.is_full);
-  if (full)
-    return {
-      tone: "warn",
-      title: "A sink is holding it up",
-      detail: `It has ${bytes(full.backlog_bytes)} yet to send, and nothing is read until that is less.`,
-      at: full.id,
-    };
-  if (pipeline.warning)
-    return { tone: "warn", title: "Its database needs attention", detail: pipeline.warning };
+/** Whether it keeps rows until the watermark passes them. */
+const waits = ({ label }: Vertex) =>
+  /^Join: ASOF|^(?!Join|Filter)(.*\n)+state: .*(as the watermark passes|when the input ends)/.test(label);
 
-  const counted = (kind: string) => graph.filter((it) => it.kind === kind && it.rows !== null);
-  const [sources, sinks] = [counted("source"), counted("sink")];
-  if (sinks.length === 0 || sinks.some((it) => rate(it.id) !== 0)) return undefined;
+/** In the graph's order, which has inputs first. */
+function upstream(graph: Vertex[], sink: Vertex): Vertex[] {
+  const ids = new Set([sink.id]);
+  for (const id of ids)
+    for (const input of graph.filter((it) => it.id === id).flatMap(inputsOf)) ids.add(input);
+  return graph.filter((it) => ids.has(it.id));
+}
+
+function ofRejects({ pipeline, rate }: Seen, hasWritten: boolean): Finding | undefined {
+  if (rate(LATE)) {
+    const detail =
+      "Their windows have closed, so they are dropped. A longer delay in `WATERMARK` keeps windows open for longer.";
+    return { tone: "warn", title: "Its rows come too late", detail };
+  }
+  if (hasWritten || !pipeline.rows_rejected) return undefined;
+  const isAll = pipeline.rows_rejected >= (pipeline.rows_read ?? 0);
+  return isAll
+    ? {
+        tone: "bad",
+        title: "Every record has been rejected",
+        detail: "The tab Rejects says what is wrong with them.",
+      }
+    : undefined;
+}
+
+/** Why a sink takes no rows. */
+function ofSink(seen: Seen, sink: Vertex): Finding | undefined {
+  const { pipeline, rate } = seen;
+  const own = upstream(seen.graph, sink);
+  const sources = own.filter((it) => it.kind === "source");
   const isReading = sources.some((it) => rate(it.id));
-  const held = heldBack(seen);
-  if (held) return held;
+  const rejected = ofRejects(seen, Boolean(sink.rows || pipeline.rows_written));
+  if (rejected) return rejected;
   if (sum(sources, (it) => it.rows) === 0 && !pipeline.rows_read) {
     return {
       tone: "plain",
@@ -114,36 +132,59 @@ export function diagnose(seen: Seen): Finding | undefined {
       detail: "Its sources can be reached, and have no records for it.",
     };
   }
-  if (pipeline.rows_rejected && pipeline.rows_rejected === pipeline.rows_read) {
-    return {
-      tone: "bad",
-      title: "Every record has been rejected",
-      detail: "The tab Rejects says what is wrong with them.",
-    };
-  }
-  const given = (it: Vertex) =>
-    sum(
-      graph.filter((own) => inputsOf(it).includes(own.id)),
-      (own) => own.rows,
-    );
-  const isTimed = (it: Vertex) => it.watermark !== null && it.kind === "operator";
-  const dam = graph.find((it) => it.kind === "operator" && it.rows === 0 && given(it) > 0);
-  const timed = sources.find((it) => it.watermark !== null);
-  if (timed && (!dam || isTimed(dam) || /window/i.test(dam.label))) {
-    const advice = isReading
-      ? ""
-      : " No events are coming. With `idle_advance = true`, the clock closes windows then.";
-    const detail = `A window closes once the watermark passes its end, and that is at ${instant(timed.watermark)}.${advice}`;
-    return { tone: "plain", title: "Its windows are waiting for later events", detail, at: dam?.id };
-  }
-  if (dam)
+
+  const feeders = (it: Vertex) => own.filter((other) => inputsOf(it).includes(other.id));
+  const isDam = (it: Vertex) =>
+    feeders(it).some((from) => (from.rows && !it.rows) || (rate(from.id) && !rate(it.id)));
+  const dam = own.find((it) => it.kind === "operator" && isDam(it));
+  if (dam && !waits(dam)) {
+    const hint = pipeline.rows_rejected ? ". The tab Rejects has those on which an expression failed." : "";
+    const detail = `It has taken ${several(
+      sum(feeders(dam), (it) => it.rows),
+      "row",
+    )}: \`${titleOf(dam).join(" ")}\`${hint}`;
     return {
       tone: "warn",
-      title: `No row has got past ${titleOf(dam)[0]}`,
-      detail: `It has taken ${several(given(dam), "row")}: \`${titleOf(dam).join(" ")}\``,
+      title: `No row ${dam.rows ? "is getting" : "has got"} past ${titleOf(dam)[0]}`,
+      detail,
       at: dam.id,
     };
-  return isReading
-    ? undefined
-    : { tone: "good", title: "It is caught up", detail: "No new records have come in the last seconds." };
+  }
+  const window = dam ?? own.find(waits);
+  if (!window)
+    return isReading
+      ? undefined
+      : { tone: "good", title: "It is caught up", detail: "No new records have come in the last seconds." };
+  const watermark = window.watermark ?? sources.find((it) => it.watermark)?.watermark;
+  const advice = isReading
+    ? ""
+    : " No events are coming. With `idle_advance = true`, the clock closes windows then.";
+  const detail = `A window closes once the watermark passes its end, and ${watermark ? `that is at ${instant(watermark)}` : "there is none yet"}.${advice}`;
+  const partitions = seen.partitions.filter((it) => sources.some((source) => source.id === it.id));
+  return (
+    heldBack({ ...seen, partitions }) ?? {
+      tone: "plain",
+      title: "Its windows are waiting for later events",
+      detail,
+      at: window.id,
+    }
+  );
+}
+
+/** Nothing, while rows come out. */
+export function diagnose(seen: Seen): Finding | undefined {
+  const { pipeline, graph, rate } = seen;
+  const early = ofState(pipeline);
+  if (early) return early;
+  const full = graph.find((it) => it.is_full);
+  if (full) {
+    const detail = `It has ${bytes(full.backlog_bytes)} yet to send, and nothing is read until that is less.`;
+    return { tone: "warn", title: "A sink is holding it up", detail, at: full.id };
+  }
+  if (pipeline.warning)
+    return { tone: "warn", title: "Its database needs attention", detail: pipeline.warning };
+  const sinks = graph.filter((it) => it.kind === "sink" && it.rows !== null);
+  const findings = sinks.filter((it) => rate(it.id) === 0).map((it) => ofSink(seen, it));
+  const isTrouble = (it?: Finding) => it?.tone === "warn" || it?.tone === "bad";
+  return findings.find(isTrouble) ?? (findings.length === sinks.length ? findings[0] : undefined);
 }

@@ -1,15 +1,39 @@
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import { useLocation } from "preact-iso";
 import { api, data, named } from "../../api/http";
-import { EVERY, useSystem } from "../../api/queries";
+import { EVERY, type Row, useSystem } from "../../api/queries";
 import { Editor, Handle } from "../../editor/editor";
 import { Ask, useWork } from "../../ui/actions";
 import { path } from "../../ui/format";
-import { Card, Code, Failure, Loaded } from "../../ui/page";
+import { Card, Code, Failure, Loading, Note } from "../../ui/page";
 
-const HIDDEN = /=\s*'\*+'/;
+type Version = Row<"versions">;
 
+/** A credential's place in a declaration, as the server gives it back. */
+const HIDDEN = /\bCONNECTION\b(?!\s*=)[^;]*=\s*'\*{2,}'/i;
+
+/** The text is that of the version that was current when the tab was opened. */
 export function Edit({ name }: { name: string }) {
+  const versions = useSystem("versions", { pipeline: name }, EVERY.while);
+  const [current, opened] = [
+    versions.data?.find((it) => it.is_current),
+    useRef<Version | undefined>(undefined),
+  ];
+  if (versions.isFetchedAfterMount && !versions.error) opened.current ??= current;
+  if (!opened.current) return versions.error ? <Failure error={versions.error} /> : <Loading />;
+  return (
+    <>
+      {current && current.version !== opened.current.version && (
+        <Note tone="warn" title={`Version ${current.version} has been deployed meanwhile`}>
+          This text would replace it.
+        </Note>
+      )}
+      <Draft {...opened.current} />
+    </>
+  );
+}
+
+function Draft({ pipeline: name, version, sql }: Version) {
   const [[editor], { route }, { isBusy, error, work }] = [
     useState(() => new Handle()),
     useLocation(),
@@ -67,23 +91,16 @@ export function Edit({ name }: { name: string }) {
     </>
   );
   return (
-    <Loaded of={useSystem("versions", { pipeline: name }, EVERY.while)}>
-      {(rows) => {
-        const current = rows.find((it) => it.is_current);
-        return (
-          <>
-            {Boolean(error) && <Failure error={error} />}
-            <Card title={`Version ${current?.version ?? ""}`} actions={actions}>
-              <Editor handle={editor} initial={current?.sql ?? ""} onRun={() => work(check)} />
-            </Card>
-            {plan && (
-              <Card title="Plan">
-                <Code>{plan}</Code>
-              </Card>
-            )}
-          </>
-        );
-      }}
-    </Loaded>
+    <>
+      {Boolean(error) && <Failure error={error} />}
+      <Card title={`Version ${version}`} actions={actions}>
+        <Editor handle={editor} initial={sql} onRun={() => work(check)} />
+      </Card>
+      {plan && (
+        <Card title="Plan">
+          <Code>{plan}</Code>
+        </Card>
+      )}
+    </>
   );
 }

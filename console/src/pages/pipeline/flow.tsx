@@ -9,7 +9,7 @@ import { type Arrow, Graph } from "../../ui/graph";
 import { Card, Code, Loaded, Loading, Note, Said } from "../../ui/page";
 import { useRates } from "../../ui/rates";
 import type { Pipeline } from "../pipelines";
-import { diagnose, inputsOf, titleOf, type Vertex } from "./diagnosis";
+import { diagnose, inputsOf, LATE, titleOf, type Vertex } from "./diagnosis";
 import { Inspector } from "./inspector";
 
 const RATE_SECONDS = 10;
@@ -35,7 +35,7 @@ function Box(props: {
   const Icon = vertex.kind === "source" ? ArrowUpFromLine : vertex.kind === "sink" ? ArrowDownToLine : Cog;
   const [title, rest] = titleOf(vertex);
   const facts = [
-    vertex.rows !== null && `${short(vertex.rows)} rows`,
+    vertex.rows !== null && (vertex.rows === 1 ? "1 row" : `${short(vertex.rows)} rows`),
     vertex.memory_bytes > 0 && `${bytes(vertex.memory_bytes)} state`,
     vertex.watermark && `watermark ${instant(vertex.watermark).slice(11)}`,
     Boolean(vertex.backlog_bytes) && `${bytes(vertex.backlog_bytes)} waiting`,
@@ -97,7 +97,11 @@ export function Flow({ pipeline }: { pipeline: Pipeline }) {
     [`${it.id} seconds`, it.seconds],
     [`${it.id} stalls`, it.stalls],
   ]);
-  const rates = useRates(Object.fromEntries(counters), seen.dataUpdatedAt, RATE_SECONDS);
+  const rates = useRates(
+    { ...Object.fromEntries(counters), [LATE]: pipeline.rows_late ?? 0 },
+    seen.dataUpdatedAt,
+    RATE_SECONDS,
+  );
   const finding = diagnose({ pipeline, graph, partitions, rate: rates, now });
   const loadOf = (it: Vertex): Load => ({
     rate: rates(it.id),

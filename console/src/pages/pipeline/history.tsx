@@ -11,6 +11,31 @@ import { Badge, Card, Code, Empty, Loaded, When } from "../../ui/page";
 
 type Named = { name: string };
 
+export function Rates({ name }: Named) {
+  const rows = useSystem("pipeline_trends", { pipeline: name }).data ?? [];
+  if (rows.length < 3) return null;
+  const x = rows.map((it) => timeOf(it.at));
+  const growth = (key: "rows_read" | "rows_written") =>
+    rows.map((it, nth) => {
+      const more = it[key] - (rows[nth - 1]?.[key] ?? Number.NaN);
+      return more >= 0 ? more / ((x[nth] ?? 0) - (x[nth - 1] ?? 0)) : null;
+    });
+  return (
+    <Card title="Rows a second">
+      <Chart
+        title="Rows a second"
+        isOverTime
+        x={x}
+        format={rate}
+        series={[
+          ["Read", growth("rows_read")],
+          ["Written", growth("rows_written")],
+        ]}
+      />
+    </Card>
+  );
+}
+
 export function Trends({ name }: Named) {
   const charts = (rows: Row<"pipeline_trends">[]) => {
     if (rows.length < 3)
@@ -22,11 +47,6 @@ export function Trends({ name }: Named) {
         </Card>
       );
     const x = rows.map((it) => timeOf(it.at));
-    const growth = (key: "rows_read" | "rows_written") =>
-      rows.map((it, nth) => {
-        const more = it[key] - (rows[nth - 1]?.[key] ?? Number.NaN);
-        return more >= 0 ? more / ((x[nth] ?? 0) - (x[nth - 1] ?? 0)) : null;
-      });
     return (
       <div class="pairs">
         <Card title="Lag">
@@ -38,18 +58,7 @@ export function Trends({ name }: Named) {
             series={[["Lag", rows.map((it) => it.lag_seconds)]]}
           />
         </Card>
-        <Card title="Rows">
-          <Chart
-            title="Rows a second"
-            isOverTime
-            x={x}
-            format={rate}
-            series={[
-              ["Read", growth("rows_read")],
-              ["Written", growth("rows_written")],
-            ]}
-          />
-        </Card>
+        <Rates name={name} />
         <Card title="Unread input">
           <Chart
             title="Unread bytes"

@@ -3,7 +3,7 @@ import { EVERY, useSystem } from "../../api/queries";
 import { bytes, count, duration, path } from "../../ui/format";
 import { Badge, Card, Empty, Figures, Loaded, Page, Tabs } from "../../ui/page";
 import { Logs } from "../logs";
-import type { Pipeline } from "../pipelines";
+import { type Pipeline, stateOf } from "../pipelines";
 import { Controls } from "./controls";
 import { Flow } from "./flow";
 import { Checkpoints, MirroredTables, Trends, Versions } from "./history";
@@ -60,7 +60,7 @@ export function PipelinePage({ name = "", tab = "" }: { name?: string; tab?: str
       key={name}
       title={name}
       parent={["/pipelines", "Pipelines"]}
-      badge={pipeline && <Badge>{pipeline.state}</Badge>}
+      badge={pipeline && <Badge>{stateOf(pipeline)}</Badge>}
       actions={pipeline && <Controls pipeline={pipeline} />}
     >
       <Loaded of={found}>
@@ -80,6 +80,7 @@ export function PipelinePage({ name = "", tab = "" }: { name?: string; tab?: str
               <Tabs
                 tabs={Object.entries(titles).map(([part, title]) => [href(part), title])}
                 current={href(tab)}
+                aside="The totals move with each checkpoint"
               />
               <Part tab={tab} pipeline={it} />
             </>

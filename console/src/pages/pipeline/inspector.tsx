@@ -8,6 +8,7 @@ import { List } from "../../ui/list";
 import { Badge, Card, Code, Empty, Figures, When } from "../../ui/page";
 import { titleOf, type Vertex } from "./diagnosis";
 import type { Load } from "./flow";
+import { Rates } from "./history";
 
 function Sample({ json }: { json: string }) {
   const { columns, rows } = useMemo(() => {
@@ -31,7 +32,7 @@ export function Inspector(props: {
   return (
     <div class="inspector">
       <Card
-        title={`Latest rows ${vertex.kind === "sink" ? "into" : "from"} ${titleOf(vertex)[0]}`}
+        title={`Latest rows ${vertex.kind === "sink" ? "into" : "from"} ${titleOf(vertex)[0].replace(/^(Read|Write) /, "")}`}
         actions={
           sampled.sampled_at && (
             <small>
@@ -82,8 +83,9 @@ export function Inspector(props: {
             ["Watermark", instant(vertex.watermark)],
           ]}
         />
-        <Code>{vertex.label}</Code>
+        <Code>{vertex.label}</Code>{" "}
       </Card>
+      <Rates name={vertex.pipeline} />
     </div>
   );
 }

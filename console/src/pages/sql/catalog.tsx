@@ -5,7 +5,7 @@ import { type Relation, useColumns, useRelations } from "../../api/queries";
 import { spell } from "../../api/sql";
 import { count } from "../../ui/format";
 import { Search } from "../../ui/list";
-import { Empty, Loaded } from "../../ui/page";
+import { Clip, Empty, Loaded } from "../../ui/page";
 
 const STEP = 100;
 
@@ -72,8 +72,8 @@ function Tables({ all, insert }: { all: Relation[]; insert: Insert }) {
           key={it.name}
           name={it.name}
           label={
-            <button type="button" title={it.name} onClick={() => insert(name(it), true)}>
-              {it.name}
+            <button type="button" aria-label={it.name} onClick={() => insert(name(it), true)}>
+              <Clip>{it.name}</Clip>
             </button>
           }
         >

@@ -5,6 +5,7 @@ import { api, data } from "../../api/http";
 import { cache } from "../../api/queries";
 import { type Result, run } from "../../api/sql";
 import { Editor, Handle } from "../../editor/editor";
+import { lastStatement } from "../../editor/language";
 import { MAX_ROWS, preview } from "../../results/live";
 import { Rows } from "../../results/result";
 import { count, duration, text } from "../../ui/format";
@@ -21,6 +22,7 @@ interface Outcome {
   /** Set while it goes on. */
   going?: AbortController;
   isLive?: boolean;
+  isPlan?: boolean;
   isCancelled?: boolean;
 }
 
@@ -30,20 +32,20 @@ async function once(sql: string, signal: AbortSignal, show: Show): Promise<void>
   const began = performance.now();
   const result = await run(sql, { max_rows: MAX_ROWS + 1 }, signal);
   const cut = result.rows.splice(MAX_ROWS).length ? `, the first ${count(MAX_ROWS)} of more` : "";
-  show({ result, about: `in ${duration((performance.now() - began) / 1000)}${cut}` });
+  const isPlan = lastStatement(sql).word === "explain" && result.columns[0]?.name === "plan";
+  show({ result, isPlan, about: `in ${duration((performance.now() - began) / 1000)}${cut}` });
   if (result.columns.length === 0) void cache.invalidateQueries();
 }
 
 async function plan(sql: string, signal: AbortSignal, show: Show): Promise<void> {
   const { lines } = await data(api.POST("/api/v1/validate", { body: { sql }, signal }));
-  show({ result: { columns: [{ name: "plan", type: "VARCHAR" }], rows: lines } });
+  show({ result: { columns: [{ name: "plan", type: "VARCHAR" }], rows: lines }, isPlan: true });
 }
 
 const live = (sql: string, signal: AbortSignal, show: Show) =>
   preview(sql, signal, (result, about) => show({ result, about }));
 
-function Answer({ result, about, error, going, isLive, isCancelled }: Outcome) {
-  const isPlan = result?.columns.length === 1 && result.columns[0]?.name === "plan";
+function Answer({ result, about, error, going, isLive, isPlan, isCancelled }: Outcome) {
   const body = () => {
     if (!result && going) return <Loading />;
     if (!result)
@@ -80,6 +82,7 @@ export function Sql() {
   useEffect(() => () => going?.abort(), [going]);
   useEffect(() => {
     if (query.q === undefined) return;
+    if (draft().trim()) remember(draft());
     keepDraft(query.q);
     route("/sql", true);
   }, [query.q, route]);

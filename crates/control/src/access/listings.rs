@@ -48,7 +48,7 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
         }
         "secrets" => ("name", &|it| actor.sees(&Kind::Secret.named(it))),
         // These count rows, and their errors quote them.
-        "table_health" | "maintenance_runs" => ("table_name", &lake_table),
+        "table_health" | "lake_tables" | "maintenance_runs" => ("table_name", &lake_table),
         "streams" | "views" => ("name", &|it| actor.may(Select, &declared_object(it))),
         "stream_partitions" | "cursors" => {
             ("stream", &|it| actor.may(Select, &declared_object(it)))

@@ -19,6 +19,7 @@ const MANY_MANIFESTS: u64 = 100;
 pub(super) const MANY_SNAPSHOTS: usize = 200;
 /// So many partitions, if their files are small however well they are merged.
 const MANY_PARTITIONS: u64 = 1000;
+const MOMENT: std::time::Duration = std::time::Duration::from_millis(300);
 
 rows! {
     pub struct HealthRow {
@@ -81,6 +82,25 @@ pub(crate) fn all(scope: &Scope) -> Vec<HealthRow> {
             .map(|it| it.0)
     };
     catalogs::survey(scope).into_iter().flat_map(|it| it.1).flat_map(of).collect()
+}
+
+/// Every table, however many: those seen longest ago are looked at for a moment, and the others are as last seen.
+pub(crate) fn recent(scope: &Scope) -> Vec<HealthRow> {
+    let (freshet, lakes) =
+        (scope.freshet, Vec::from_iter(catalogs::survey(scope).into_iter().flat_map(|it| it.1)));
+    let tables = lakes.iter().flat_map(|(lake, all)| all.iter().map(move |it| (lake, it)));
+    let known = |name: &TableName| freshet.health.0.lock().get(name).map(|it| it.0.clone());
+    let mut tables = Vec::from_iter(tables.map(|(lake, name)| (known(name), lake, name)));
+    tables.sort_by_key(|it| it.0.as_ref().map(|own| own.checked_at.0));
+    let began = std::time::Instant::now();
+    let rows = tables.into_iter().filter_map(|(known, lake, name)| {
+        known
+            .filter(|_| began.elapsed() > MOMENT)
+            .or_else(|| Some(look(freshet, lake, name, true)?.0))
+    });
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by(|a, b| a.table_name.cmp(&b.table_name));
+    rows
 }
 
 /// `None` if the table is gone. Unless it `is_deep`, an earlier look at its manifests may do.

@@ -10,7 +10,7 @@ use freshet_query::{Resources, Sorting};
 use serde_json::json;
 
 pub use self::health::HealthRow;
-pub(crate) use self::health::{Board, all as health};
+pub(crate) use self::health::{Board, all as health, recent};
 pub(crate) use self::keeper::{beside, start};
 use crate::Freshet;
 use crate::pipeline::writer_memory;

@@ -136,9 +136,12 @@ impl Pipeline<'_> {
         if !replay.records.is_empty() {
             freshet.put(&replay)?;
         }
-        let mut told =
-            format!("{} records go through {name} again when it runs", replay.records.len());
-        told.extend((repeated > 0).then(|| format!("; {repeated} were replayed before")));
+        let count = replay.records.len();
+        let mut told = format!(
+            "{count} record{} will go through {name} again",
+            if count == 1 { "" } else { "s" }
+        );
+        told.extend((repeated > 0).then(|| format!("; {repeated} had been replayed before")));
         told.extend((partial > 0).then(|| {
             format!("; {partial} were left out, since parts of them may have been written")
         }));

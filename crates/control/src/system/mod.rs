@@ -80,6 +80,7 @@ const TABLES: &[Table] = tables! {
     "connections": Named = |it| Ok(it.connections().into_iter().map(|(name, r#type)| Named { name, r#type }).collect()),
     "catalogs": CatalogRow = |it| Ok(catalogs::rows(it)),
     "table_health": HealthRow = |it| Ok(maintenance::health(it)),
+    "lake_tables": HealthRow = |it| Ok(maintenance::recent(it)),
     "maintenance_runs": MaintenanceRow = |it| maintenance::runs(it.freshet),
     "streams": StreamRow = |it| streams::streams(it.freshet),
     "stream_partitions": PartitionRow = |it| streams::partitions(it.freshet),
