@@ -76,7 +76,8 @@ class Visit:
         return found.first
 
     def write(self, sql: str) -> None:
-        self.find("textbox", "SQL").fill(sql)
+        self.find("textbox", "SQL").press("Control+a")
+        self.page.keyboard.insert_text(sql)
 
     def run(self, sql: str) -> None:
         self.write(sql)

@@ -39,7 +39,7 @@ PAGES = {
     "/new-connection/postgres": "more options",
     "/streams": "Records",
     "/streams/s": MARKUP,
-    "/views": "live",
+    "/views": "current",
     "/views/v": MARKUP,
     "/lake": MARKUP,
     f"/lake/{quote(TABLE)}": "Files over time",

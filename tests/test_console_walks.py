@@ -205,7 +205,8 @@ def test_a_restricted_users_visit(chromium: Browser, admin: Served) -> None:
         visit.sees("1 row")
         visit.run("SELECT * FROM lake.hr.salaries")
         visit.sees("You have no access to this")
-        admin.sql("GRANT MONITOR, DROP ON PIPELINE payroll TO analyst")
+        admin.sql("""DROP POLICY eu ON lake.crm.people; DROP MASK hide ON lake.crm.people;
+            GRANT MONITOR, DROP ON PIPELINE payroll TO analyst""")
         visit.go("/pipelines/payroll")
         expect(
             visit.page.get_by_role("main").get_by_role("button", name=re.compile("^(Stop|Drop)$"))

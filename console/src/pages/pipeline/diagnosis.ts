@@ -90,7 +90,9 @@ function heldBack({ partitions, now }: Seen): Finding | undefined {
 
 /** Whether it keeps rows until the watermark passes them. */
 const waits = ({ label }: Vertex) =>
-  /^Join: ASOF|^(?!Join|Filter)(.*\n)+state: .*(as the watermark passes|when the input ends)/.test(label);
+  label.startsWith("Join")
+    ? label.startsWith("Join: ASOF")
+    : /freed (as the watermark|only when the input ends)/.test(label);
 
 /** In the graph's order, which has inputs first. */
 function upstream(graph: Vertex[], sink: Vertex): Vertex[] {
@@ -155,7 +157,7 @@ function ofSink(seen: Seen, sink: Vertex): Finding | undefined {
     return isReading
       ? undefined
       : { tone: "good", title: "It is caught up", detail: "No new records have come in the last seconds." };
-  const watermark = window.watermark ?? sources.find((it) => it.watermark)?.watermark;
+  const watermark = sources.flatMap((it) => it.watermark ?? []).sort()[0];
   const advice = isReading
     ? ""
     : " No events are coming. With `idle_advance = true`, the clock closes windows then.";
