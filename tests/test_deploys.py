@@ -267,7 +267,7 @@ def test_mended_rejects_are_replayed_once(server: Served) -> None:
     server.until(rows_written=2, rows_rejected=3)
     server.restart()
     closing = "SELECT source, position, payload || '}' AS payload FROM lake.freshet.rejects"
-    assert "1 records" in server.cli("pipeline", "replay", "p", "--query", closing).err
+    assert "1 record " in server.cli("pipeline", "replay", "p", "--query", closing).err
     server.until(rows_written=3)
     for again in [mend, "ALTER PIPELINE p REPLAY"]:
         assert server.notices(again).startswith("0 records")

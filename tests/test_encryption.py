@@ -189,10 +189,11 @@ def test_what_was_declared_before_is_encrypted_and_no_key_or_key_stream_is_made_
     project.sql("ROTATE DATA KEY; CREATE STREAM s (t VARCHAR); INSERT INTO s VALUES ('a')")
     assert holders(project) == set()
     # A restored copy would go on in the same segment as the original did.
-    [segment] = (project.dir / ".freshet/streams").glob("*/0-*.log")
-    size = segment.stat().st_size
+    streams = project.dir / ".freshet/streams"
+    sizes = {it: it.stat().st_size for it in streams.glob("*/0-*.log")}
     project.sql("INSERT INTO s VALUES ('b')")
-    assert segment.stat().st_size == size
+    assert sizes == {it: it.stat().st_size for it in sizes}
+    assert len(list(streams.glob("*/0-*.log"))) > len(sizes) > 0
     project.sql("DROP STREAM s; DROP VIEW v")
     project.env.clear()
     assert "master key" in project.sql("CREATE SECRET X AS 'word'", code=1).err
