@@ -1036,6 +1036,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/system/workers": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give the rows of this table of `system`, or those with `COLUMN=VALUE` */
+        get: operations["get_system_workers"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/system/settings": {
         parameters: {
             query?: never;
@@ -5425,6 +5442,70 @@ export interface operations {
                             is_admin: boolean;
                             /** @description Whether it has `MONITOR ON SYSTEM`. */
                             may_monitor: boolean;
+                        }[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    get_system_workers: {
+        parameters: {
+            query?: {
+                name?: string;
+                role?: string;
+                state?: string;
+                address?: string;
+                version?: string;
+                slots?: string;
+                slots_used?: string;
+                pipelines?: string;
+                started_at?: string;
+                heartbeat_at?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        rows: {
+                            name: string;
+                            /** @description `leader`, `server` or `worker`. */
+                            role: string;
+                            /** @description `alive`, `draining`, or `silent` once it has missed three heartbeats. */
+                            state: string;
+                            /** @description Where other members reach it. */
+                            address: string;
+                            version: string;
+                            /** @description NULL for a server, which has no limit. */
+                            slots: number | null;
+                            slots_used: number;
+                            /** @description Those that run on it, or of which a part does, with commas between. */
+                            pipelines: string;
+                            /** Format: date-time */
+                            started_at: string;
+                            /** Format: date-time */
+                            heartbeat_at: string;
                         }[];
                         /** @description What there is to know, if anything. */
                         notices?: string[];

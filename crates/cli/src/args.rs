@@ -102,8 +102,31 @@ pub enum Command {
     /// Look at the settings
     #[command(subcommand)]
     Config(ConfigCommand),
-    #[command(hide = true)]
-    Worker(Ignored),
+    /// Join a cluster, and run the pipelines and the parts of queries that it gives
+    Worker,
+    /// Look at a cluster, or move a single node into one
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+    /// Keep Kubernetes' FreshetClusters and FreshetPipelines as they are declared
+    Operator {
+        /// The one that it looks after [default: its own, or that of the current context]
+        #[arg(long)]
+        namespace: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ClusterCommand {
+    /// List the servers and workers
+    Status,
+    /// Copy a stopped node's tables, streams, pipelines, users and secrets into the cluster of these settings
+    Import {
+        /// The node's data directory
+        from: PathBuf,
+        /// The node's own settings, if it had any
+        #[arg(long, value_name = "FILE")]
+        from_config: Option<PathBuf>,
+    },
 }
 
 #[derive(Args)]
@@ -393,13 +416,19 @@ pub enum ConfigCommand {
 }
 
 /// The arguments of a command that is only there to be refused by name.
-#[derive(Args)]
-pub struct Ignored {
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    _rest: Vec<String>,
-}
-
 impl Cli {
+    /// Those that would give another process the same settings.
+    pub fn setting_flags(&self) -> Vec<std::ffi::OsString> {
+        let Global { config_dir, config, set, data_dir, .. } = &self.global;
+        let given = [
+            ("--config-dir", config_dir.clone()),
+            ("--config", config.clone()),
+            ("--data-dir", data_dir.clone().map(PathBuf::from)),
+        ];
+        let given = given.into_iter().filter_map(|(flag, it)| Some([flag.into(), it?.into()]));
+        given.chain(set.iter().map(|it| ["--set".into(), it.into()])).flatten().collect()
+    }
+
     pub fn layers(&self, working_dir: PathBuf) -> Layers {
         let parallelism = match &self.command {
             Command::Run(run) => run.parallelism.as_ref(),

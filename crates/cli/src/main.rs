@@ -40,7 +40,8 @@ use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
 use crate::args::{
-    Cli, Command, ConfigCommand, Global, JobCommand, PipelineCommand, RunArgs, StreamCommand,
+    Cli, ClusterCommand, Command, ConfigCommand, Global, JobCommand, PipelineCommand, RunArgs,
+    StreamCommand,
 };
 use crate::remote::Remote;
 use crate::terminal::Terminal;
@@ -90,7 +91,7 @@ impl Target {
 /// Leaves in `script` the one that an error would point into.
 fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>) -> Result<()> {
     let (working_dir, is_server) =
-        (std::env::current_dir()?, matches!(cli.command, Command::Serve));
+        (std::env::current_dir()?, matches!(cli.command, Command::Serve | Command::Worker));
     let mut config = Config::load(&cli.layers(working_dir.clone()))?;
     // Each step of a test is a run, which would say that it starts, and repeat its warnings.
     if matches!(cli.command, Command::Test(_)) && !config.is_set(LOG_LEVEL) {
@@ -107,16 +108,17 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         .build()?;
     // Reads that are still under way have nothing left to give, so the process doesn't wait for them.
     let runtime = std::mem::ManuallyDrop::new(runtime);
-    let open = || {
+    let open_with = |config: &Config| {
         let around = Surroundings::new(
             working_dir.clone(),
             Secrets::from_environment(),
             runtime.handle().clone(),
         );
-        let storage = Storage::new(&config, &around)?;
+        let storage = Storage::new(config, &around)?;
         Freshet::new(config.clone(), around, wiring(cli), storage, Clock::system())
             .map(|it| it.with_recorder(logs.recorder.clone()))
     };
+    let open = || open_with(&config);
     let here = |freshet| Target::Here(Box::new(Session::new(freshet, Principal::Local, "cli")));
     *script = statements(cli)?;
     let is_served = server_of(&config.settings().data_dir).is_some();
@@ -129,10 +131,31 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         (Command::Config(ConfigCommand::Schema), _) => {
             terminal.text(&format!("{:#}\n", Config::schema().as_value()))
         }
-        (Command::Worker(_), _) => {
-            Err(Error::invalid("`worker` belongs to the cluster, which is not built yet"))
+        (Command::Serve, _) => serve::server(&open, cli.setting_flags(), &runtime),
+        (Command::Worker, _) => serve::worker(&|| open_with(&config.as_cluster()?), &runtime),
+        (Command::Operator { namespace }, _) => {
+            let _admin =
+                config.is_set("admin.http-port").then(|| Admin::start(&config)).transpose()?;
+            let stop = CancellationToken::new();
+            signals::on_stop(&runtime, {
+                let stop = stop.clone();
+                move || stop.cancel()
+            })?;
+            runtime
+                .block_on(stop.run_until_cancelled(freshet_operator::run(namespace.clone())))
+                .unwrap_or(Ok(()))
         }
-        (Command::Serve, _) => serve::run(open()?, &runtime),
+        (Command::Cluster(ClusterCommand::Import { from, from_config }), None) => {
+            let mut own = cli.layers(working_dir.clone());
+            own.environment.retain(|it| !it.0.starts_with("FRESHET__"));
+            (own.config, own.config_dir, own.set) = (from_config.clone(), None, Vec::new());
+            own.flags = vec![("from".into(), "data-dir".into(), from.to_string_lossy().into())];
+            freshet_control::import(
+                &open_with(&Config::load(&own)?)?,
+                &open_with(&config.as_cluster()?)?,
+                &mut terminal,
+            )
+        }
         (Command::Restore { file }, None) => freshet_control::restore(&config, file),
         (Command::Run(args), None) => {
             let (freshet, script) =
@@ -146,9 +169,13 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         (Command::ResetAdminPassword, None) => {
             terminal.text(&(open()?.reset_admin_password()? + "\n"))
         }
-        (Command::Restore { .. } | Command::Run(_) | Command::ResetAdminPassword, Some(_)) => {
-            Err(remote::local_only())
-        }
+        (
+            Command::Restore { .. }
+            | Command::Run(_)
+            | Command::ResetAdminPassword
+            | Command::Cluster(ClusterCommand::Import { .. }),
+            Some(_),
+        ) => Err(remote::local_only()),
         (Command::Watch(_), _) if cli.global.format == OutputFormat::Csv => {
             Err(Error::invalid("`watch` prints a table or JSON"))
         }
@@ -182,6 +209,9 @@ fn statements(cli: &Cli) -> Result<Option<Script>> {
             Some(Script::new(Script::read_text(std::io::stdin())?, None))
         }
         Command::Stream(StreamCommand::List) => Some(Script::new("SHOW STREAMS", None)),
+        Command::Cluster(ClusterCommand::Status) => {
+            Some(Script::new("SELECT * FROM system.workers", None))
+        }
         _ => None,
     })
 }
@@ -211,6 +241,7 @@ fn wiring(cli: &Cli) -> Wiring {
             ("stdout", Arc::new(Stdout::new(cli.global.format))),
             ("blackhole", Arc::new(Blackhole)),
         ],
+        replicas: Some(freshet_nats::replicas),
     }
 }
 
@@ -259,10 +290,12 @@ fn ask(
     let request = match &cli.command {
         Command::Explain { file } => Request::Explain(script.insert(Script::read(file.clone())?)),
         Command::Test(args) => return verdicts::run(args, cli.global.format, target, terminal),
-        Command::Sql { .. } | Command::Stream(StreamCommand::List) => match script {
-            Some(script) => sql(script),
-            None => return shell::run(target, terminal, &config.settings().data_dir, runtime),
-        },
+        Command::Sql { .. } | Command::Stream(StreamCommand::List) | Command::Cluster(_) => {
+            match script {
+                Some(script) => sql(script),
+                None => return shell::run(target, terminal, &config.settings().data_dir, runtime),
+            }
+        }
         Command::Stream(StreamCommand::Produce(args)) => {
             return stream::produce(args, target, runtime, terminal);
         }

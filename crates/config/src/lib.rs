@@ -8,6 +8,7 @@
 //! knows no connector: a connection's options pass through unchecked.
 
 mod access;
+mod cluster;
 mod files;
 mod keys;
 mod lake;
@@ -28,6 +29,7 @@ use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
 pub use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSettings};
+pub use crate::cluster::{KubernetesSettings, ResourceMode, Scheduler, Structured};
 pub use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::layers::Assignment;
 pub use crate::layers::Layers;
@@ -48,6 +50,7 @@ pub struct Config {
     working_dir: PathBuf,
     environment: Secrets,
     settings: Settings,
+    is_cluster: bool,
 }
 
 /// One setting, fit to be shown.
@@ -64,7 +67,18 @@ impl Config {
         let variables: BTreeMap<_, _> = layers.environment.iter().cloned().collect();
         let environment = Secrets::new(move |name| variables.get(name).cloned());
         let settings = resolve::settings(&written, &layers.working_dir, &environment)?;
-        Ok(Self { written, working_dir: layers.working_dir.clone(), environment, settings })
+        let mut config = Self {
+            written,
+            working_dir: layers.working_dir.clone(),
+            environment,
+            settings,
+            is_cluster: false,
+        };
+        let has = |it: &&str| config.settings.data_dir.join(it).exists();
+        if config.is_shared() && !["lake/catalog.db", "streams"].iter().any(has) {
+            config = config.as_cluster()?;
+        }
+        Ok(config)
     }
 
     pub fn settings(&self) -> &Settings {
@@ -92,6 +106,42 @@ impl Config {
         }
         config.settings = resolve::settings(&config.written, &self.working_dir, &self.environment)?;
         Ok(config)
+    }
+
+    /// Whether they are a cluster's. A data directory that has a catalog or streams of its own stays a single node's
+    /// until it has been imported.
+    pub fn is_cluster(&self) -> bool {
+        self.is_cluster
+    }
+
+    /// The same settings as a cluster's, whatever the data directory holds.
+    pub fn as_cluster(&self) -> Result<Self> {
+        if !self.is_shared() {
+            return Err(freshet_core::Error::invalid("this needs a cluster")
+                .with_help("set `database.type = postgres`, `checkpoint-url` and `lake.warehouse`, as all its members do"));
+        }
+        let mut config = Self { is_cluster: true, ..self.clone() };
+        if !self.is_set("logs.url") {
+            let shared = self.written["checkpoint-url"]
+                .value
+                .as_str()
+                .unwrap_or_default()
+                .trim_end_matches('/');
+            config.written.insert(
+                "logs.url".into(),
+                Assignment::new("logs.url", format!("{shared}/.logs"), layers::DEFAULT),
+            );
+            config.settings =
+                resolve::settings(&config.written, &self.working_dir, &self.environment)?;
+        }
+        Ok(config)
+    }
+
+    /// Whether they keep all that lasts outside the data directory.
+    pub fn is_shared(&self) -> bool {
+        self.settings.database.kind == DatabaseKind::Postgres
+            && self.is_set("checkpoint-url")
+            && self.is_set("lake.warehouse")
     }
 
     /// The same settings, but that an optional one is unset if only a default has set it.

@@ -57,7 +57,11 @@ fn slot<'a>(tree: &'a mut Value, key: &str) -> &'a mut Value {
 
 fn resolve(key: &str, written: &Value, working_dir: &Path, environment: &Secrets) -> Result<Value> {
     let schema = keys::describe(key);
-    if schema["items"].is_object() {
+    if schema["x-structured"] == true {
+        let value = written.as_str().map_or(Ok(written.clone()), serde_json::from_str).ok();
+        let value = value.filter(|it| it.is_array() || it.is_object());
+        return value.ok_or_else(|| Error::invalid("it is not a list or a table, or one in JSON"));
+    } else if schema["items"].is_object() {
         let Names(items) = Names::deserialize(written)
             .map_err(|_| Error::invalid("it is not a list of texts, or a text with commas"))?;
         let item = |it: &String| match environment.expand(it)? {
@@ -165,6 +169,11 @@ fn show(key: &str, value: &Value) -> String {
     match value {
         Value::String(text) if is_secret => Secret::new(text).to_string(),
         _ if is_secret => Secret::HIDDEN.into(),
+        // A pod's variables may hold credentials.
+        _ if key.ends_with(".env") && option.is_none() => "[…]".into(),
+        Value::Array(_) | Value::Object(_) if keys::describe(key)["x-structured"] == true => {
+            value.to_string()
+        }
         Value::Array(items) if option.is_none() => {
             Vec::from_iter(items.iter().map(|it| show(key, it))).join(", ")
         }

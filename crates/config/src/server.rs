@@ -188,7 +188,7 @@ pub struct FilesSettings {
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct LogsSettings {
     /// Where they are kept, with jobs' results: a folder, or `s3://bucket/prefix`. By default
-    /// `<data-dir>/logs`.
+    /// `<data-dir>/logs`; in a cluster, `<checkpoint-url>/.logs`.
     pub url: String,
     /// How long a line is kept.
     pub retention: Period,

@@ -20,6 +20,10 @@ use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSetti
 use crate::streams::{KafkaSettings, StreamsSettings};
 use crate::views::ViewsSettings;
 
+use crate::cluster::{
+    self, ClusterSettings, ControllerSettings, KubernetesSettings, WorkerSettings,
+};
+
 const MAX_PARALLELISM: usize = 256;
 
 /// Freshet's settings.
@@ -64,6 +68,10 @@ pub struct Settings {
     pub pgwire: ListenerSettings,
     pub kafka: KafkaSettings,
     pub tls: TlsSettings,
+    pub cluster: ClusterSettings,
+    pub controller: ControllerSettings,
+    pub worker: WorkerSettings,
+    pub kubernetes_scheduler: KubernetesSettings,
     /// Connections by name, each with its `type` and that type's options.
     pub connections: BTreeMap<String, Options>,
 }
@@ -75,6 +83,16 @@ pub struct PipelineSettings {
     /// The number of workers. By default, the number of cores; on a server, 1.
     #[schemars(range(min = 1, max = MAX_PARALLELISM))]
     pub parallelism: usize,
+    /// If set, a server changes the number of workers by itself, from `min-parallelism` up to this.
+    #[schemars(range(min = 1, max = MAX_PARALLELISM))]
+    pub max_parallelism: Option<usize>,
+    /// The fewest workers, under `max-parallelism`.
+    #[schemars(range(min = 1, max = MAX_PARALLELISM))]
+    pub min_parallelism: usize,
+    /// The lag above which it gets more workers, under `max-parallelism`.
+    pub target_lag: Period,
+    /// How long it must have lagged so without gaining, before it does. It gets fewer after ten times as long with little to do.
+    pub rescale_after: Period,
     /// The memory that a pipeline's state and buffers may take before state spills; on a server,
     /// all pipelines' together. By default, half of the machine's.
     pub max_memory: Size,
@@ -111,6 +129,9 @@ pub struct QuerySettings {
     pub timeout: Option<Period>,
     /// Whether a server may answer from its cache of results, which is never stale.
     pub use_cache: bool,
+    /// In a cluster, how much Parquet a query reads for each worker that it uses. One that reads less stays on the server.
+    #[schemars(extend("x-may-be-zero" = true))]
+    pub bytes_per_worker: Size,
     /// How many queries a server runs at once.
     #[schemars(range(min = 1, max = 10_000))]
     pub max_concurrent: usize,
@@ -187,7 +208,7 @@ impl fmt::Display for LogLevel {
 
 /// The defaults that are the same everywhere.
 pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
-    vec![
+    let own = [
         ("data-dir", json!(".freshet")),
         ("default-checkpoint-interval", json!("10s")),
         ("maintenance.enabled", json!(true)),
@@ -215,6 +236,7 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("streams.read-only", json!(false)),
         ("streams.require-expected-offset", json!(false)),
         ("streams.cleaner-interval", json!("5s")),
+        ("streams.poll-interval", json!("250ms")),
         ("streams.max-buffer", json!("64MiB")),
         ("streams.max-idempotency-keys", json!(30_000_000)),
         ("views.state-memory", json!("256MiB")),
@@ -238,6 +260,10 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("pipeline.allowed-restarts", json!(20)),
         ("pipeline.healthy-duration", json!("2m")),
         ("pipeline.kept-versions", json!(3)),
+        ("pipeline.min-parallelism", json!(1)),
+        ("pipeline.target-lag", json!("30s")),
+        ("pipeline.rescale-after", json!("1m")),
+        ("query.bytes-per-worker", json!("64MiB")),
         ("query.use-cache", json!(true)),
         ("query.max-concurrent", json!(100)),
         ("query.max-concurrent-per-user", json!(32)),
@@ -285,7 +311,8 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("logging.buffered-lines-limit", json!(4096)),
         ("logging.enable-file-name", json!(false)),
         ("logging.enable-file-line", json!(false)),
-    ]
+    ];
+    own.into_iter().chain(cluster::defaults()).collect()
 }
 
 /// The defaults that depend on the machine, or on the control group that confines the process.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use freshet_core::options::{Period, Size};
+use freshet_core::options::{Names, Period, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -61,6 +61,13 @@ pub struct StreamsSettings {
     /// How many idempotency keys may be remembered. Past that, a write with a new one is refused.
     #[schemars(range(min = 1, max = 1_000_000_000))]
     pub max_idempotency_keys: usize,
+    /// The connection of type `nats`, among those of the settings, that keeps the streams which have `replicas`.
+    pub nats_connection: Option<String>,
+    /// Those servers' monitoring ports, like `http://a:8222`. They tell whether each syncs every write.
+    #[serde(default)]
+    pub nats_monitor_urls: Names,
+    /// In a cluster, how often a quiet stream is looked at for what other members have written.
+    pub poll_interval: Period,
 }
 
 /// The listener for Kafka clients.

@@ -38,6 +38,10 @@ struct Label {
 pub(crate) fn write(freshet: &Freshet, file: &Path, reply: &mut dyn Reply) -> Result<()> {
     let (settings, file) = (freshet.config.settings(), freshet.process.working_dir.join(file));
     let (data_dir, named) = (&settings.data_dir, |error: Error| error.context(file.display()));
+    if freshet.config.is_cluster() {
+        return Err(Error::invalid("a cluster keeps nothing in its data directories")
+            .with_help("back up its database, and then its buckets"));
+    }
     if !data_dir.is_dir() {
         return Err(Error::invalid(format!(
             "there is no data directory at {}",

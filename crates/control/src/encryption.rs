@@ -34,8 +34,14 @@ rows! {
 /// Its file, if Freshet looks after the master key itself.
 fn generated(config: &Config) -> Option<PathBuf> {
     let (settings, own) = (config.settings(), &config.settings().secrets);
-    (own.master_key.is_none() && own.master_key_file.is_none())
+    (own.master_key.is_none() && own.master_key_file.is_none() && !config.is_cluster())
         .then(|| settings.data_dir.join(GENERATED))
+}
+
+/// Whether it is a cluster's, and has no master key.
+pub(crate) fn is_keyless(config: &Config) -> bool {
+    let own = &config.settings().secrets;
+    config.is_cluster() && own.master_key.is_none() && own.master_key_file.is_none()
 }
 
 pub(crate) fn master_key(config: &Config) -> Result<MasterKey> {
@@ -46,6 +52,8 @@ pub(crate) fn master_key(config: &Config) -> Result<MasterKey> {
         }
         (Some(key), None) => MasterKey::parse(&config.reveal("secrets.master-key", key)?),
         (None, Some(file)) => MasterKey::read(file),
+        (None, None) if config.is_cluster() => Err(Error::invalid("a cluster stores secrets only under a master key that all its members have")
+            .with_help("make one with `openssl rand -base64 32`, and set `secrets.master-key`; or write `${NAME}`, and give each member FRESHET_SECRET_NAME")),
         (None, None) => MasterKey::read(&settings.data_dir.join(GENERATED)),
     }
 }
@@ -154,7 +162,11 @@ async fn each_sealed(meta: &Meta, master: &MasterKey, reseals: bool) -> Result<b
     };
     meta.rewrite::<StoredSecret>(["name", "sealed"], secret).await?;
     let audit = |kind: &str, body: &str| {
-        if kind == AUDIT_KEY[0] { anew(&AUDIT_KEY.join(" "), body) } else { Ok(None) }
+        if kind == AUDIT_KEY[0] && !body.starts_with(crate::access::PLAIN) {
+            anew(&AUDIT_KEY.join(" "), body)
+        } else {
+            Ok(None)
+        }
     };
     meta.rewrite::<AccessRecord>(["kind", "body"], audit).await?;
     Ok(is_current.get() == Some(true))
@@ -181,6 +193,7 @@ impl Freshet {
         }
         match generated(&self.config) {
             Some(file) if !file.exists() => Ok(()),
+            None if is_keyless(&self.config) => Ok(()),
             _ => Some(master_key(&self.config)?)
                 .filter(MasterKey::has_former)
                 .map_or(Ok(()), |it| self.reseal(&it).map(drop)),

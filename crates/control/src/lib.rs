@@ -9,6 +9,7 @@ mod access;
 mod backup;
 mod batch;
 mod catalogs;
+mod cluster;
 mod command;
 mod deploy;
 mod encryption;
@@ -62,7 +63,7 @@ pub use freshet_lake::served::Call as CatalogCall;
 use freshet_lake::{CacheSizes, Catalog, Lake, SqlCatalog};
 pub use freshet_log::Intent;
 use freshet_meta::{Definition, Meta, Record};
-pub use freshet_meta::{Start, State};
+pub use freshet_meta::{Role, Start, State};
 use freshet_sql::Planner;
 pub use freshet_sso::{Departure, Return};
 pub use freshet_state::Totals;
@@ -71,6 +72,7 @@ use serde_json::{Value, json};
 
 pub use access::provider_options;
 pub use backup::restore;
+pub use cluster::{Clients, Office, import};
 pub use deploy::Apply;
 pub use locks::server_of;
 pub use logs::Recorder;
@@ -92,12 +94,21 @@ pub struct Wiring {
     pub connectors: Vec<Arc<dyn Connector>>,
     /// Built-in connections that can only be written. A bare `SELECT` goes to `stdout`.
     pub outlets: Vec<(&'static str, Arc<dyn Connection>)>,
+    /// Reaches the JetStream of a `nats` connection, given its options and its monitoring URLs.
+    pub replicas: Option<OpenReplicas>,
 }
+
+pub type OpenReplicas = fn(
+    &freshet_core::options::Options,
+    &Surroundings,
+    &[String],
+) -> Result<Arc<dyn freshet_log::Replicas>>;
 
 /// Where tables and checkpoints are kept.
 pub struct Storage {
     pub stores: Stores,
     pub catalog: Arc<dyn Catalog>,
+    pub meta: Meta,
 }
 
 impl Storage {
@@ -109,9 +120,16 @@ impl Storage {
             let access = Access::parse(options.remove("type")?.as_str()?, &options)?;
             Some(access.map_err(|it| it.context(format!("connections.{name}"))))
         });
+        let meta = Meta::new(config);
+        let (one, other) = (meta.clone(), meta.clone());
+        let catalog = match config.is_cluster() {
+            true => SqlCatalog::postgres(move || one.postgres_options(), move || other.licence()),
+            false => SqlCatalog::sqlite(catalog_file(settings)),
+        };
         Ok(Self {
             stores: Stores::new(around.clone(), buckets.collect::<Result<_>>()?),
-            catalog: Arc::new(SqlCatalog::sqlite(catalog_file(settings))),
+            catalog: Arc::new(catalog),
+            meta,
         })
     }
 }
@@ -147,6 +165,8 @@ pub struct Freshet {
     live: pipeline::Registry,
     /// Only in a server.
     service: Option<service::Service>,
+    /// Only once it has joined one.
+    cluster: std::sync::OnceLock<cluster::Cluster>,
     /// Only while a script is being tested.
     stand_ins: Option<Arc<testing::StandIns>>,
     governance: access::Governance,
@@ -161,8 +181,8 @@ impl Freshet {
         storage: Storage,
         clock: Clock,
     ) -> Result<Self> {
-        let (settings, Storage { stores, catalog }) = (config.settings(), storage);
-        let (vault, meta) = (vault::Vault::new(&config), Meta::new(&config));
+        let (settings, Storage { stores, catalog, meta }) = (config.settings(), storage);
+        let vault = vault::Vault::new(&config);
         let cipher = encryption::cipher(&config, &meta, &around.runtime, &clock);
         let (stores, meta) = (stores.with_cipher(cipher.clone()), meta.under(cipher));
         Ok(Self {
@@ -184,6 +204,7 @@ impl Freshet {
             governance: Default::default(),
             tracking: Default::default(),
             service: None,
+            cluster: Default::default(),
             streams: Default::default(),
             views: Default::default(),
             logs: Default::default(),

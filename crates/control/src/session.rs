@@ -337,7 +337,10 @@ impl Session {
     /// With the rights that it has now. It doesn't block.
     pub(crate) fn actor(&self) -> Result<Actor> {
         match &self.principal {
-            Principal::Member(identity) => self.freshet.registry()?.actor(identity),
+            Principal::Member(identity) => {
+                self.freshet.check_rights_are_current()?;
+                self.freshet.registry()?.actor(identity)
+            }
             Principal::User(_) if self.freshet.has_users() => Err(denied("this takes a sign-in")),
             Principal::Local | Principal::User(_) => Ok(Actor::UNCHECKED),
         }

@@ -27,7 +27,7 @@ pub enum ErrorKind {
 }
 
 /// Why a request was not met, where a protocol has a word for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// The text is no statement.
     Syntax,
@@ -67,15 +67,16 @@ impl Span {
 }
 
 /// A message that names the place and the cause, and optionally the likely fix.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     cause: Option<Cause>,
     message: String,
     help: Option<String>,
+    #[serde(skip)]
     span: Option<Span>,
 }
 

@@ -60,6 +60,16 @@ pub trait Sink: Send + Sync {
         None
     }
 
+    /// Whether several processes can open it at once, for one of them to commit what all have prepared.
+    fn is_divisible(&self) -> bool {
+        false
+    }
+
+    /// Whether its writers can go on preparing work while earlier commits wait for an outage to end.
+    fn can_be_owed(&self) -> bool {
+        false
+    }
+
     /// Whether its writers may give records as [`SinkWriter::refused`].
     fn may_refuse(&self) -> bool {
         false
@@ -110,7 +120,7 @@ pub trait Sink: Send + Sync {
 }
 
 /// What a sink has taken, and its target hasn't yet.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Backlog {
     pub bytes: u64,
     /// It has work left. A run doesn't end before that is done, unless it is stopped.

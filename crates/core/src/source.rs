@@ -79,6 +79,16 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
+    /// Whether another process can [`Self::open`] a partition that this one has listed, once it has subscribed too.
+    fn is_divisible(&self) -> bool {
+        false
+    }
+
+    /// Refuses a partition that another process has listed, if this one can't reach it.
+    fn check_reach(&self, _partition: &Partition) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether it can be watched only after [`Self::subscribe`].
     fn needs_subscriber(&self) -> bool {
         false
@@ -171,7 +181,7 @@ impl LogColumns {
 
 pub type Watcher = Box<dyn Fn(Result<Partition>) + Send + Sync>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Partition {
     /// Its name in checkpoints and messages: a file's path.
     pub key: Arc<str>,
@@ -183,7 +193,7 @@ pub struct Partition {
 
 /// How far a partition has been read. Only its source knows what the bytes mean. Checkpoints store
 /// them, so a source must go on reading every form that it has ever written.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Position(pub Box<[u8]>);
 
 #[derive(Clone, Debug)]

@@ -6,11 +6,15 @@
 //! 4. The sinks and mirrors commit. After a crash, the next run does this again.
 //! 5. The sources and journals are told, and their servers may forget what the checkpoint has.
 
+mod contribution;
+mod debts;
 mod runs;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub(crate) use contribution::Contribution;
+pub(crate) use debts::Debts;
 use freshet_core::journal::{Journal, Place};
 use freshet_core::mirror::{Entry, Mirror};
 use freshet_core::options::Period;
@@ -18,9 +22,9 @@ use freshet_core::retry::within;
 use freshet_core::sink::{Commit, Prepared, Sink, Stamp};
 use freshet_core::{Cause, Error, Result};
 use freshet_live::Saving;
-use freshet_state::{Checkpoints, Manifest, SavedState, StateKind, Totals, Work};
+use freshet_state::{Checkpoints, Manifest, SavedSink, SavedState, StateKind, Totals, Work};
 use futures::FutureExt;
-use futures::future::{BoxFuture, try_join, try_join_all};
+use futures::future::{BoxFuture, try_join_all};
 pub(crate) use runs::{Restored, RunLog, StateChange};
 
 pub(crate) type Mirrors = BTreeMap<String, Arc<dyn Mirror>>;
@@ -37,12 +41,16 @@ pub(crate) struct Handover {
     pub ledgers: Vec<(String, BoxFuture<'static, Result<Entry>>)>,
     /// For the sources that want to hear of the checkpoint.
     pub acknowledgements: Vec<BoxFuture<'static, Result<()>>>,
-    /// With the name of its state. A view hands over after the workers, by itself.
+    /// With the name of its state. A view hands over after the workers, with the sources.
     pub view: Option<(String, Saving)>,
     /// This worker's rows since the run began.
     pub totals: Totals,
     /// For each node, since the run began.
     pub work: Vec<Work>,
+    /// The checkpoint's number.
+    pub sequence: u64,
+    /// In place of all that: what another process has made durable already.
+    pub contribution: Option<Contribution>,
 }
 
 pub(crate) struct Checkpointer {
@@ -55,6 +63,8 @@ pub(crate) struct Checkpointer {
     pub states: BTreeMap<String, (StateKind, String)>,
     pub sinks: BTreeMap<String, Arc<dyn Sink>>,
     pub mirrors: Mirrors,
+    /// Set if commits may wait for the end of an outage, while checkpoints go on.
+    pub debts: Option<Debts>,
     /// By connection.
     pub journals: Vec<(String, Arc<dyn Journal>)>,
     pub earlier_runs: Totals,
@@ -69,13 +79,6 @@ impl Checkpointer {
     pub async fn take(&mut self, mut handovers: Vec<Handover>) -> Result<()> {
         let mut next = self.manifest.clone();
         let sequence = next.sequence + 1;
-        next.totals = handovers.iter().fold(self.earlier_runs, |sum, it| sum + it.totals);
-        let mut work = BTreeMap::<String, Work>::new();
-        for (own, (line, has_its_rows)) in
-            handovers.iter().flat_map(|it| it.work.iter().zip(&self.lines))
-        {
-            work.entry(line.clone()).or_default().add(*own, *has_its_rows);
-        }
         let stamp = Stamp { uuid: next.uuid, checkpoint: sequence };
         for handover in &mut handovers {
             self.enter_journals(handover, &mut next, stamp).await?;
@@ -83,17 +86,14 @@ impl Checkpointer {
         let owed =
             Vec::from_iter(handovers.iter_mut().flat_map(|it| it.acknowledgements.drain(..)));
         let view = handovers.iter_mut().find_map(|it| it.view.take());
-        let (changes, prepared): (Vec<_>, Vec<_>) =
-            handovers.into_iter().map(|it| (it.states, it.prepared)).unzip();
         let (timeout, checkpoints) = (self.timeout, &self.checkpoints);
-        let uploads =
-            changes.into_iter().flatten().map(|change| change.upload(checkpoints, sequence));
-        let uploads = self.storing(try_join_all(uploads));
-        let prepared = prepared.into_iter().flatten().map(|(sink, work)| async move {
-            within(timeout, work).await.map_err(|it| it.context(&sink)).map(|work| (sink, work))
-        });
-        let (uploads, prepared) = try_join(uploads, try_join_all(prepared)).await?;
-
+        let Contribution { uploads, prepared, totals, work: of_nodes } =
+            Contribution::of(handovers, checkpoints, sequence, timeout).await?;
+        next.totals = self.earlier_runs + totals;
+        let mut work = BTreeMap::<String, Work>::new();
+        for (own, (line, has_its_rows)) in of_nodes.into_iter().zip(&self.lines) {
+            work.entry(line.clone()).or_default().add(own, *has_its_rows);
+        }
         for (name, (kind, meaning)) in &self.states {
             let new = || SavedState {
                 kind: *kind,
@@ -125,6 +125,7 @@ impl Checkpointer {
         for (name, sink) in &mut next.sinks {
             let work: Vec<_> =
                 prepared.iter().filter(|it| it.0 == *name).map(|it| it.1.clone()).collect();
+            sink.owed = self.debts.as_ref().map_or(Vec::new(), |it| it.to(name));
             sink.pending = (sink.replace || !work.is_empty()).then(|| Commit {
                 pipeline: Some(self.pipeline.clone()),
                 stamp,
@@ -135,7 +136,7 @@ impl Checkpointer {
         }
         self.publish(next).await?;
         saved.into_iter().for_each(|it| it());
-        commit_pending(&self.manifest, &self.sinks, timeout).await?;
+        self.commit().await?;
         commit_mirrors(&self.pipeline, &self.manifest, &self.mirrors, false, timeout).await?;
         within(timeout, try_join_all(owed)).await?;
         for (connection, journal) in &self.journals {
@@ -147,6 +148,21 @@ impl Checkpointer {
         tracing::debug!(pipeline = self.pipeline, sequence, "checkpoint");
         self.clean().await;
         Ok(())
+    }
+
+    async fn commit(&self) -> Result<()> {
+        let Some(debts) = &self.debts else {
+            return commit_pending(&self.manifest, &self.sinks, self.timeout).await;
+        };
+        let mut may_wait = Vec::new();
+        for (name, sink) in &self.sinks {
+            match self.manifest.sinks.get(name).and_then(|it| it.pending.clone()) {
+                Some(it) if sink.can_be_owed() => may_wait.push((name.clone(), sink.clone(), it)),
+                Some(it) => commit(name, &**sink, &it, self.timeout).await?,
+                None => {}
+            }
+        }
+        debts.pay(may_wait, self.manifest.totals).await
     }
 
     async fn enter_journals(
@@ -175,8 +191,11 @@ impl Checkpointer {
 
     /// Records that nothing is owed to any sink, so that the next script may leave one out.
     pub async fn settle(&mut self) -> Result<()> {
+        if self.debts.take().is_some_and(|it| it.has_any()) {
+            commit_pending(&self.manifest, &self.sinks, self.timeout).await?;
+        }
         let mut next = self.manifest.clone();
-        next.sinks.values_mut().for_each(|sink| sink.pending = None);
+        next.sinks.values_mut().for_each(SavedSink::settle);
         if next != self.manifest {
             self.publish(next).await?;
         }
@@ -194,10 +213,7 @@ impl Checkpointer {
     }
 
     async fn storing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let done = within(self.timeout, work.map(Ok)).await;
-        done.map_err(|it| {
-            it.context(format!("storing a checkpoint in {}", self.checkpoints.url()))
-        })?
+        storing(&self.checkpoints, self.timeout, work).await
     }
 
     /// What is left now is found again after the next checkpoint, so a failure stops nothing.
@@ -208,6 +224,27 @@ impl Checkpointer {
     }
 }
 
+async fn storing<T>(
+    checkpoints: &Checkpoints,
+    timeout: Option<Period>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    within(timeout, work.map(Ok))
+        .await
+        .map_err(|it| it.context(format!("storing a checkpoint in {}", checkpoints.url())))?
+}
+
+async fn commit(
+    name: &str,
+    sink: &dyn Sink,
+    commit: &Commit,
+    timeout: Option<Period>,
+) -> Result<()> {
+    within(timeout, sink.commit(commit))
+        .await
+        .map_err(|it| it.context(format!("committing to {name}")))
+}
+
 /// Makes the manifest's prepared work visible, where it isn't yet.
 pub async fn commit_pending(
     manifest: &Manifest,
@@ -215,9 +252,9 @@ pub async fn commit_pending(
     timeout: Option<Period>,
 ) -> Result<()> {
     for (name, sink) in sinks {
-        if let Some(commit) = manifest.sinks.get(name).and_then(|it| it.pending.as_ref()) {
-            let committed = within(timeout, sink.commit(commit)).await;
-            committed.map_err(|it| it.context(format!("committing to {name}")))?;
+        for it in Vec::from_iter(manifest.sinks.get(name).into_iter().flat_map(SavedSink::commits))
+        {
+            commit(name, &**sink, it, timeout).await?;
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ mod sources;
 pub use checkpoint::{commit_mirrors, commit_pending, fenced};
 pub use plan::{JournalPlan, Mirroring, Plan, PlanOptions, Vertex, Write};
 pub use runtime::{
-    CheckpointTaken, Ending, Job, MemoryPool, Metrics, Monitor, OperatorMetrics, Output, Progress,
-    VertexMetrics, run,
+    Briefing, CheckpointTaken, Crew, Ending, Job, LOST_PEER, MemoryPool, Metrics, Monitor,
+    OperatorMetrics, Output, Progress, Reflection, VertexMetrics, lost_peer, run,
 };
 pub use sources::{PartitionMetrics, Replay, SourceMetrics};

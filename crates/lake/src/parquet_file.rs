@@ -44,6 +44,10 @@ impl ParquetFile {
         &self.store
     }
 
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -80,6 +84,13 @@ impl ParquetFile {
             error => Error::data(error),
         };
         error.context(&self.location)
+    }
+}
+
+impl crate::Lake {
+    /// A data file of so many bytes, which another process has found in one of its tables.
+    pub fn parquet(&self, location: &str, bytes: u64) -> Result<ParquetFile> {
+        ParquetFile::new(&self.files, location, bytes)
     }
 }
 

@@ -1,13 +1,16 @@
 //! Durable streams: partitioned logs of records, with cursors.
 //!
-//! [`Log`] and [`Stream`] are all that others know. [`LocalLog`] keeps them on one machine's disk.
+//! [`Log`] and [`Stream`] are all that others know. [`LocalLog`] keeps them on one machine's disk, and
+//! [`SharedLog`] where many processes reach them.
 //!
 //! This crate knows no SQL, no protocol and nothing of what a record's value means.
 
 mod batch;
 mod local;
 mod policy;
+mod producers;
 mod requests;
+mod shared;
 
 use std::sync::Arc;
 
@@ -27,6 +30,8 @@ pub use crate::batch::{
 pub use crate::local::{LocalLog, Setup, WAL_FOLDER, read_frames};
 pub use crate::policy::{MAX_PARTITIONS, Policy, PolicyOptions, check_name};
 pub use crate::requests::{Append, Appended, Cursor, Extent, Mark, Page, Read};
+
+pub use crate::shared::{Captured, Home, Replicas, Sequence, SharedLog};
 
 /// A record's place in its partition, counted from 0.
 pub type Offset = i64;
@@ -95,8 +100,22 @@ pub trait Stream: Send + Sync {
         batches: BoxStream<'static, Result<(u32, Batch)>>,
     ) -> Result<()>;
 
-    /// That of a pipeline's last commit.
-    fn stamp(&self, pipeline: &str) -> Result<Option<Stamp>>;
+    /// That of each pipeline's last commit.
+    fn stamps(&self) -> Result<Vec<(String, Stamp)>>;
+
+    fn stamp(&self, pipeline: &str) -> Result<Option<Stamp>> {
+        Ok(self.stamps()?.into_iter().find(|it| it.0 == pipeline).map(|it| it.1))
+    }
+
+    /// Takes in all that other processes have written so far. They are noticed by themselves a moment later.
+    async fn refresh(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether others' writes can't be seen for now.
+    fn is_in_doubt(&self) -> bool {
+        false
+    }
 
     /// An offset that has been deleted is an error whose cause is a conflict.
     async fn read(&self, read: Read) -> Result<Page>;

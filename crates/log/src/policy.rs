@@ -47,6 +47,10 @@ pub struct PolicyOptions {
     pub tier_age: Option<Period>,
     /// How much of each partition stays on the disk. Sealed segments past that move to `streams.tier-url`.
     pub tier_bytes: Option<Size>,
+    /// Keep it in NATS JetStream, on so many of the servers of `streams.nats-connection`, up to 5.
+    pub replicas: Option<u32>,
+    /// With `replicas`: the NATS subjects whose messages become records too.
+    pub subjects: Option<freshet_core::options::Names>,
 }
 
 /// `None` is no limit.
@@ -68,6 +72,10 @@ pub struct Policy {
     pub require_expected_offset: bool,
     pub tier_age: Option<Duration>,
     pub tier_bytes: Option<u64>,
+    pub replicas: Option<u32>,
+    pub subjects: Vec<String>,
+    /// It has been created before. A shared store that lacks it is then the wrong one, or has a fault.
+    pub must_exist: bool,
 }
 
 impl Policy {
@@ -84,6 +92,12 @@ impl Policy {
             (own.tier_age.or(all.tier_age), own.tier_bytes.or(all.tier_bytes));
         if own.partitions.is_some_and(|it| !(1..=MAX_PARTITIONS).contains(&it)) {
             return wrong("partitions", &format!("it must be from 1 to {MAX_PARTITIONS}"));
+        } else if own.replicas.is_some_and(|it| !(1..=5).contains(&it)) {
+            return wrong("replicas", "it must be from 1 to 5");
+        } else if own.replicas.is_some() && all.nats_connection.is_none() {
+            return wrong("replicas", "it needs the setting `streams.nats-connection`");
+        } else if own.subjects.is_some() && own.replicas.is_none() {
+            return wrong("subjects", "it needs `replicas`");
         } else if segment_bytes < MIN_SEGMENT {
             return wrong("segment_bytes", &format!("it must be at least {MIN_SEGMENT}"));
         } else if segment_age.is_zero() {
@@ -114,6 +128,26 @@ impl Policy {
                 .unwrap_or(all.require_expected_offset),
             tier_age: tier_age.map(|it| it.0),
             tier_bytes: tier_bytes.map(|it| it.0),
+            replicas: own.replicas,
+            subjects: own.subjects.clone().unwrap_or_default().0,
+            must_exist: false,
+        })
+    }
+
+    /// Refuses what only a stream on one machine's disk can do.
+    pub fn check_shared(&self, own: &PolicyOptions) -> Result<()> {
+        let asked = [
+            ("compact", self.compact),
+            ("segment_bytes", own.segment_bytes.is_some()),
+            ("segment_age", own.segment_age.is_some()),
+            ("pause_after", own.pause_after.is_some()),
+            ("tier_age", own.tier_age.is_some()),
+            ("tier_bytes", own.tier_bytes.is_some()),
+        ];
+        asked.iter().find(|it| it.1).map_or(Ok(()), |(key, _)| {
+            Err(Error::invalid(format!(
+                "option `{key}`: it is not supported in a cluster, or with `replicas`"
+            )))
         })
     }
 

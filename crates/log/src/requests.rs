@@ -5,10 +5,14 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use freshet_core::time::Micros;
+use freshet_core::{Cause, Error, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{Batch, Millis, Offset};
+
+pub(crate) const MAX_CURSORS: usize = 10_000;
+const MAX_CURSOR_NAME: usize = 1024;
 
 #[derive(Clone, Debug, Default)]
 pub struct Append {
@@ -48,6 +52,21 @@ pub struct Read {
 impl Read {
     pub fn new(partition: u32, max_bytes: usize) -> Self {
         Self { partition, from: None, max_bytes, times: Millis::MIN..=Millis::MAX }
+    }
+
+    /// Its first offset, in a partition that begins at `start`.
+    pub(crate) fn start_in(&self, name: &str, start: Offset) -> Result<Offset> {
+        let (from, number) = (self.from.unwrap_or(start), self.partition);
+        if from < start {
+            let message = format!(
+                "offsets {from} to {} of partition {number} of {name} have been deleted",
+                start - 1
+            );
+            return Err(Error::failed(message)
+                .with_help(format!("it begins at offset {start}"))
+                .because(Cause::Conflict));
+        }
+        Ok(from)
     }
 
     pub(crate) fn wants(&self, (least, greatest): (Millis, Millis)) -> bool {
@@ -117,7 +136,71 @@ impl Cursor {
         Self { marks: offsets.into_iter().map(mark).collect(), ..Self::default() }
     }
 
+    /// Refuses to move the cursor of this name so.
+    pub(crate) fn check(&self, name: &str) -> Result<()> {
+        if !(1..=MAX_CURSOR_NAME).contains(&name.len()) || name.contains(char::is_control) {
+            return Err(Error::invalid(format!(
+                "a cursor's name has 1 to {MAX_CURSOR_NAME} bytes, and no control characters"
+            )));
+        } else if name.starts_with(Self::PIPELINE) != self.holder.is_some() {
+            let message = format!(
+                "only a pipeline moves a cursor whose name begins with `{}`",
+                Self::PIPELINE
+            );
+            return Err(Error::invalid(message).because(Cause::Conflict));
+        }
+        Ok(())
+    }
+
     pub fn offset(&self, partition: u32) -> Option<Offset> {
         self.marks.get(&partition).map(|it| it.offset)
     }
+}
+
+impl Extent {
+    pub(crate) fn check_trim(&self, name: &str, partition: u32, before: Offset) -> Result<()> {
+        let message = || {
+            format!(
+                "partition {partition} of {name} has the offsets up to {}, and not {before}",
+                self.end
+            )
+        };
+        (0..=self.end)
+            .contains(&before)
+            .then_some(())
+            .ok_or_else(|| Error::invalid(message()).because(Cause::Conflict))
+    }
+}
+
+pub(crate) fn key_hash(stream: Uuid, key: &str) -> Uuid {
+    Uuid::from_u128(xxhash_rust::xxh3::xxh3_128(&[stream.as_bytes(), key.as_bytes()].concat()))
+}
+
+pub(crate) fn no_partition(name: &str, number: u32, count: usize) -> Error {
+    Error::invalid(format!("{name} has no partition {number}"))
+        .with_help(format!("its partitions are 0 to {}", count - 1))
+        .because(Cause::Missing)
+}
+
+pub(crate) fn too_many_cursors(name: &str) -> Error {
+    Error::failed(format!("{name} has {MAX_CURSORS} cursors, which is the limit"))
+        .with_help("delete those that are no longer used")
+}
+
+pub(crate) fn too_many_keys(limit: usize) -> Error {
+    Error::unavailable(format!("{limit} idempotency keys have been used within a day"))
+        .with_help("send larger batches, or raise `streams.max-idempotency-keys`")
+        .because(Cause::Overloaded)
+}
+
+pub(crate) fn unexpected_offset(
+    name: &str,
+    partition: u32,
+    end: Offset,
+    expected: Offset,
+) -> Error {
+    Error::invalid(format!(
+        "the next offset of partition {partition} of {name} is {end}, and not {expected}"
+    ))
+    .because(Cause::Conflict)
 }

@@ -13,19 +13,28 @@ use sqlx::{
 };
 use tokio::sync::OnceCell;
 
+use crate::cluster::{expelled, licence};
 use crate::migrations::{MIGRATIONS, SERIAL};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Long enough for Postgres to notice that a killed server's connection has closed.
 const CLAIM_TIMEOUT: &str = "5s";
+/// Longer than a statement may take, so it is the network that has gone.
+const SILENCE: Duration = Duration::from_secs(35);
 const LOCK_NOT_AVAILABLE: &str = "55P03";
+
+const SESSION: &str = "SET search_path = freshet; SET statement_timeout = '30s';
+            SELECT set_config('synchronous_commit', 'on', false)
+            WHERE current_setting('synchronous_commit') = 'off'";
 
 pub(crate) struct Database {
     config: Config,
     /// `None` on Postgres.
     file: Option<PathBuf>,
     pool: OnceCell<Pool>,
+    /// Set once this process has joined a cluster.
+    pub member: std::sync::OnceLock<uuid::Uuid>,
 }
 
 enum Pool {
@@ -76,7 +85,7 @@ impl Database {
         let settings = config.settings();
         let is_file = settings.database.kind == DatabaseKind::Sqlite;
         let file = is_file.then(|| settings.data_dir.join("freshet.db"));
-        Self { config, file, pool: OnceCell::new() }
+        Self { config, file, pool: OnceCell::new(), member: Default::default() }
     }
 
     /// `sql` has a `?` for each of `values`.
@@ -84,15 +93,20 @@ impl Database {
         if !self.pool.initialized() && self.file.as_ref().is_some_and(|it| !it.exists()) {
             return Ok(Vec::new());
         }
-        self.run(sql, values).await
+        self.run(sql, values, None).await
     }
 
     /// Durable on return.
     pub async fn write(&self, sql: &str, values: &[Value]) -> Result<()> {
-        self.run(sql, values).await.map(drop)
+        self.run(sql, values, self.member.get().copied().map(licence)).await.map(drop)
     }
 
-    async fn run(&self, sql: &str, values: &[Value]) -> Result<Vec<Value>> {
+    async fn run(
+        &self,
+        sql: &str,
+        values: &[Value],
+        licence: Option<String>,
+    ) -> Result<Vec<Value>> {
         if values.iter().any(|it| it.as_str().is_some_and(|it| it.contains('\0'))) {
             return Err(Error::invalid(
                 "a name or a text that is stored can't hold a NUL character",
@@ -107,9 +121,35 @@ impl Database {
         let sql: String = itertools::interleave(sql.split('?').map(String::from), marks).collect();
         let rows = match self.pool.get_or_try_init(|| self.open()).await? {
             Pool::Sqlite(pool) => fetch!(pool, &sql, values),
-            Pool::Postgres(pool) => fetch!(pool, &sql, values),
+            Pool::Postgres(pool) => {
+                let ask = async {
+                    let Some(licence) = licence else {
+                        return fetch!(pool, &sql, values).map(Some);
+                    };
+                    let mut change = pool.begin().await?;
+                    if change.fetch_all(licence.as_str()).await?.is_empty() {
+                        return Ok(None);
+                    }
+                    let rows = fetch!(&mut *change, &sql, values)?;
+                    change.commit().await.map(|()| Some(rows))
+                };
+                let answer = tokio::time::timeout(SILENCE, ask).await.map_err(|_| self.silent())?;
+                answer.transpose().ok_or_else(expelled)?
+            }
         };
         rows.map_err(|it| self.explain(it))
+    }
+
+    /// A connection to Postgres that is the caller's own.
+    pub async fn session(&self) -> Result<PgConnection> {
+        self.pool.get_or_try_init(|| self.open()).await?;
+        let mut session =
+            self.postgres_options()?.connect().await.map_err(|it| self.explain(it))?;
+        session.execute(SESSION).await.map(|_| session).map_err(|it| self.explain(it))
+    }
+
+    pub fn silent(&self) -> Error {
+        Error::unavailable("it gave no answer in time").context(self.place())
     }
 
     pub async fn claim(&self) -> Result<Claim> {
@@ -117,13 +157,14 @@ impl Database {
             return Ok(Claim(None));
         };
         let mut session = pool.acquire().await.map_err(|it| self.explain(it))?.detach();
+        let mode = if self.config.is_cluster() { "_shared" } else { "" };
         let lock = format!(
             "SET lock_timeout = '{CLAIM_TIMEOUT}'; SET tcp_keepalives_idle = 10;
-             SELECT pg_advisory_lock(hashtext('freshet serves'))"
+             SELECT pg_advisory_lock{mode}(hashtext('freshet serves'))"
         );
         match session.execute(lock.as_str()).await {
             Err(sqlx::Error::Database(it)) if it.code().as_deref() == Some(LOCK_NOT_AVAILABLE) => {
-                Err(Error::failed("another server is using it")
+                Err(Error::failed("another server is using it").with_help("a cluster's servers all set `checkpoint-url` and `lake.warehouse`; `freshet cluster import` brings a single node in")
                     .context(self.place())
                     .because(Cause::Conflict))
             }
@@ -148,7 +189,7 @@ impl Database {
         }
     }
 
-    fn postgres_options(&self) -> Result<PgConnectOptions> {
+    pub fn postgres_options(&self) -> Result<PgConnectOptions> {
         let own = &self.config.settings().database.postgres;
         let mut options = PgConnectOptions::new_without_pgpass()
             .host(&own.host)
@@ -173,11 +214,8 @@ impl Database {
         Ok(options.disable_statement_logging())
     }
 
-    /// Also gives the version in which it was found.
+    /// Also gives the version that a release must know to use it.
     async fn open_postgres(&self, options: PgConnectOptions) -> sqlx::Result<(Pool, usize)> {
-        const SESSION: &str = "SET search_path = freshet; SET statement_timeout = '30s';
-            SELECT set_config('synchronous_commit', 'on', false)
-            WHERE current_setting('synchronous_commit') = 'off'";
         let limits = &self.config.settings().database.postgres.pool;
         // A pool would only say that it has timed out, and not why.
         let first = tokio::time::timeout(limits.wait_timeout.0, options.connect()).await;
@@ -197,6 +235,9 @@ impl Database {
             let noted = format!("{migration} INSERT INTO migrations VALUES ({})", from + 1);
             change.execute(noted.as_str()).await?;
         }
+        // A later release says which of its migrations leave this one working, so that the two can share a cluster.
+        let needed = "SELECT coalesce(max(version), 0) FROM migrations m WHERE to_jsonb(m) ->> 'is_additive' IS DISTINCT FROM 'true'";
+        let needed = change.fetch_one(needed).await?.try_get::<i32, _>(0)? as usize;
         change.commit().await?;
         first.close().await?;
         let pool = PgPoolOptions::new()
@@ -204,7 +245,7 @@ impl Database {
             .acquire_timeout(limits.wait_timeout.0)
             .idle_timeout(IDLE_TIMEOUT)
             .after_connect(|it, _| Box::pin(async move { it.execute(SESSION).await.map(drop) }));
-        Ok((Pool::Postgres(pool.connect_lazy_with(options)), found))
+        Ok((Pool::Postgres(pool.connect_lazy_with(options)), needed))
     }
 
     pub fn place(&self) -> String {
@@ -215,14 +256,14 @@ impl Database {
         }
     }
 
-    fn explain(&self, error: sqlx::Error) -> Error {
-        // Postgres: a lost connection, too few resources, or a shutdown. SQLite: a lock.
+    pub fn explain(&self, error: sqlx::Error) -> Error {
+        // Postgres: a lost connection, a transaction that stalled, too few resources, or a shutdown. SQLite: a lock.
         let passes = |code: &str| match self.file {
-            None => ["08", "53", "57"].iter().any(|it| code.starts_with(it)),
+            None => ["08", "25P03", "53", "57"].iter().any(|it| code.starts_with(it)),
             Some(_) => code.parse().is_ok_and(|it: i32| matches!(it & 0xff, 5 | 6)),
         };
         let may_pass = match &error {
-            sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut => true,
+            sqlx::Error::Io(_) | sqlx::Error::Protocol(_) | sqlx::Error::PoolTimedOut => true,
             sqlx::Error::Database(it) => it.code().is_some_and(|it| passes(&it)),
             _ => false,
         };

@@ -5,6 +5,7 @@
 //! checkpoints.
 
 mod access;
+mod cluster;
 mod database;
 mod lineage;
 mod migrations;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use crate::access::{AccessRecord, AuditEntry};
+pub use crate::cluster::{Census, Member, Placement, Pulse, Role, expelled};
 use crate::database::Database;
 pub use crate::database::{Claim, copy_sqlite};
 pub use crate::lineage::{Derivation, Edge};
@@ -49,7 +51,13 @@ impl Meta {
         Self(Arc::new(Database::new(config.clone())), Cipher::default())
     }
 
-    /// Brings the database up to date, and keeps other servers from it while the claim is held.
+    /// How to reach it, if it is in Postgres.
+    pub fn postgres_options(&self) -> Result<sqlx::postgres::PgConnectOptions> {
+        self.0.postgres_options()
+    }
+
+    /// Brings the database up to date. While the claim is held, a single node keeps all other servers from it, and a
+    /// cluster's server keeps single nodes.
     pub async fn claim(&self) -> Result<Claim> {
         self.0.claim().await
     }

@@ -1,7 +1,30 @@
 //! The tables, in the SQL that SQLite and Postgres share.
+//!
+//! A release that finds later migrations in Postgres goes on only if their rows in `migrations` have `is_additive` set. So one that
+//! is to share a cluster with the release before it must add that column, only add to the tables, and look at the members'
+//! versions before it migrates.
 
 /// Stands for a column that numbers its rows, which the two spell differently.
 pub const SERIAL: &str = "<serial>";
+
+/// The tables that move with a single node into a cluster.
+pub const OF_A_NODE: [&str; 15] = [
+    "data_keys",
+    "secrets",
+    "definitions",
+    "pipelines",
+    "mirrored_tables",
+    "deployments",
+    "versions",
+    "savepoints",
+    "replays",
+    "jobs",
+    "job_runs",
+    "maintenance_runs",
+    "access",
+    "audit",
+    "lineage",
+];
 
 /// Each brings the database from the version that is its index to the next.
 pub const MIGRATIONS: &[&str] = &[
@@ -137,5 +160,29 @@ pub const MIGRATIONS: &[&str] = &[
         user_name TEXT NOT NULL,
         seen_at BIGINT NOT NULL,
         PRIMARY KEY (pipeline, digest)
+    );",
+    "
+    CREATE TABLE members (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL,
+        role TEXT NOT NULL,
+        address TEXT NOT NULL,
+        token TEXT NOT NULL,
+        version TEXT NOT NULL,
+        doors TEXT NOT NULL,
+        slots BIGINT NOT NULL,
+        placement TEXT,
+        is_draining BOOLEAN NOT NULL,
+        started_at BIGINT NOT NULL,
+        beat_at BIGINT NOT NULL
+    );
+    CREATE TABLE leases (name TEXT PRIMARY KEY, holder TEXT NOT NULL, term BIGINT NOT NULL);
+    CREATE TABLE placements (
+        pipeline TEXT PRIMARY KEY,
+        id TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        parallelism BIGINT NOT NULL,
+        threads BIGINT NOT NULL,
+        hosts TEXT NOT NULL
     );",
 ];

@@ -13,6 +13,7 @@ mod quarantine;
 mod results;
 mod scan;
 mod sort;
+mod spread;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -40,6 +41,7 @@ use parking_lot::Mutex;
 pub use quarantine::{Counts, Quarantine};
 pub use results::Results;
 pub use sort::Sorting;
+pub use spread::{Connection, Fleet, Worker};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -52,6 +54,9 @@ pub struct Resources {
     pub spill: Spill,
     /// What that memory also counts against.
     pub budget: Option<Budget>,
+    /// A query that reads more than `bytes_per_worker` of the lake runs there.
+    pub fleet: Option<Arc<dyn Fleet>>,
+    pub bytes_per_worker: u64,
     pub runtime: Handle,
     pub cancel: CancellationToken,
 }
@@ -99,6 +104,9 @@ pub fn execute(
     resources: &Resources,
     quarantine: &Arc<Quarantine>,
 ) -> Result<Answer> {
+    if let Some(answer) = spread::execute(planner, &plan, resources, quarantine)? {
+        return Ok(answer);
+    }
     let state = session(planner, resources)?;
     let compiled = Compiled::within(&state, planner, plan, checked, resources, quarantine)?;
     compiled.run(compiled.plan.clone())

@@ -54,7 +54,10 @@ pub async fn serve<H, F>(
         let (tls, closing, connect) = (listener.tls.clone(), closing.clone(), connect.clone());
         connections.spawn(async move {
             let _seat = seat;
-            tokio::time::timeout(READ_TIMEOUT, closing.run_until_cancelled(socket.readable()))
+            // Only what comes first passes through its buffer.
+            let mut socket = tokio::io::BufReader::with_capacity(1, socket);
+            let first = tokio::io::AsyncBufReadExt::fill_buf(&mut socket);
+            tokio::time::timeout(READ_TIMEOUT, closing.run_until_cancelled(first))
                 .await
                 .ok()??
                 .ok()?;

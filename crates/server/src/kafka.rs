@@ -22,13 +22,14 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
     let (max_request, buffer) =
         (settings.api.max_body_size.bytes(), settings.streams.max_buffer.bytes());
     let kafka = Arc::new(Kafka::new(clock, max_request, buffer, settings.kafka.auto_create));
-    let advertised = listener.advertised.as_ref().and_then(|it| it.parse::<Authority>().ok());
-    while let Some(Accepted { socket, refusal, seat, .. }) =
+    while let Some(Accepted { socket, refusal, seat, client }) =
         shared.closing.run_until_cancelled(listener.accept()).await
     {
-        let Some((own, peer)) = socket.local_addr().ok().zip(socket.peer_addr().ok()) else {
-            continue;
-        };
+        let (own, peer, advertised) = (
+            client.local,
+            client.peer,
+            client.advertised.and_then(|it| it.parse::<Authority>().ok()),
+        );
         if let Some(error) = refusal {
             // The protocol has no word for it.
             tracing::warn!(%error, "closed a Kafka client's connection");
@@ -45,7 +46,7 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
             let _seat = seat;
             let (socket, certified) = match tls {
                 Some(tls) => listener::secure(&tls, socket).await?,
-                None => (Box::new(socket) as Box<dyn listener::Stream>, None),
+                None => (socket, None),
             };
             let admit = Box::new(move |login: Option<(&str, &str)>| {
                 let principal = gate.sign_in(

@@ -12,6 +12,7 @@ mod http;
 mod kafka;
 mod listener;
 mod parameters;
+mod passage;
 mod postgres;
 pub mod relay;
 mod rest;
@@ -84,10 +85,36 @@ impl Doors {
         self.api.local_url()
     }
 
-    pub fn open(self, freshet: Arc<Freshet>) -> Open {
-        let Self { runtime, api, flight, pgwire, kafka } = self;
+    fn listeners(&mut self) -> impl Iterator<Item = &mut Listener> {
+        [Some(&mut self.api), self.flight.as_mut(), self.pgwire.as_mut(), self.kafka.as_mut()]
+            .into_iter()
+            .flatten()
+    }
+
+    /// Each that listens, by the key of its port.
+    pub fn ports(&mut self) -> Vec<(String, u16)> {
+        let key = |section| {
+            if section == "api" { "api.http-port".into() } else { format!("{section}.port") }
+        };
+        self.listeners().map(|it| (key(it.inlet().section), it.port())).collect()
+    }
+
+    /// For those whom other servers of a cluster pass on.
+    pub fn clients(&mut self) -> freshet_control::Clients {
+        let inlets = Vec::from_iter(self.listeners().map(|it| Arc::new(it.inlet())));
+        Box::new(move |client| {
+            let inlet = inlets.iter().find(|it| it.section == client.door).cloned();
+            let inlet = inlet
+                .ok_or_else(|| Error::failed(format!("`{}` doesn't listen there", client.door)))?;
+            Ok(Box::new(move |line| inlet.take(Box::new(line), client)))
+        })
+    }
+
+    pub fn open(mut self, freshet: Arc<Freshet>) -> Open {
         let shared =
             Shared { freshet, closing: CancellationToken::new(), connections: TaskTracker::new() };
+        self.listeners().for_each(|it| it.shared = Some(shared.clone()));
+        let Self { runtime, api, flight, pgwire, kafka } = self;
         runtime.spawn(rest::serve(api, shared.clone()));
         flight.into_iter().for_each(|it| _ = runtime.spawn(flight::serve(it, shared.clone())));
         pgwire.into_iter().for_each(|it| _ = runtime.spawn(postgres::serve(it, shared.clone())));

@@ -5,12 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_cluster::wire::Client;
 use freshet_config::{AuthMode, Config, TlsSettings};
 use freshet_core::{Cause, Error, Result};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::gate::Gate;
 use crate::tls::{self, Tls};
@@ -42,14 +43,49 @@ pub struct Listener {
     limit: usize,
     seats: Arc<Semaphore>,
     refusals: Arc<Semaphore>,
+    /// Unless it is the admin listener, once its server answers.
+    pub(crate) shared: Option<crate::Shared>,
+    /// The clients that other servers have passed on, and its own that have waited for it to lead.
+    arrivals:
+        (mpsc::UnboundedSender<Accepted>, tokio::sync::Mutex<mpsc::UnboundedReceiver<Accepted>>),
+}
+
+/// The way into a listener for another server's clients.
+pub struct Inlet {
+    pub section: &'static str,
+    limit: usize,
+    seats: [Arc<Semaphore>; 2],
+    arrivals: mpsc::UnboundedSender<Accepted>,
+}
+
+impl Inlet {
+    /// `None` if it is too full even to say so.
+    fn seat(&self, socket: Box<dyn Stream>, client: Client) -> Option<Accepted> {
+        let [seat, refusal] =
+            [0, 1].map(|it| move || self.seats[it].clone().try_acquire_owned().ok());
+        let full = || {
+            Error::unavailable(format!(
+                "too many connections: `{}` takes {} at once",
+                self.section, self.limit
+            ))
+            .because(Cause::Overloaded)
+        };
+        let (seat, refusal) =
+            seat().map(|it| (it, None)).or_else(|| Some((refusal()?, Some(full()))))?;
+        Some(Accepted { socket, client, refusal, seat })
+    }
+
+    pub fn take(&self, socket: Box<dyn Stream>, client: Client) {
+        self.seat(socket, client).into_iter().for_each(|it| _ = self.arrivals.send(it));
+    }
 }
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub struct Accepted {
-    pub socket: TcpStream,
-    pub is_loopback: bool,
+    pub socket: Box<dyn Stream>,
+    pub client: Client,
     /// Set if the listener is full.
     pub refusal: Option<Error>,
     pub seat: OwnedSemaphorePermit,
@@ -124,7 +160,10 @@ impl Listener {
             .or_else(|| Some(format!("{}:{}", all.hostname.as_ref()?, address.port())));
         tracing::info!(listener = section, %address, advertised, tls = tls.is_some(), "listening");
         let [seats, refusals] = [limit, MAX_REFUSALS].map(|it| Arc::new(Semaphore::new(it)));
+        let (sender, receiver) = mpsc::unbounded_channel();
         Ok(Some(Self {
+            shared: None,
+            arrivals: (sender, receiver.into()),
             socket,
             address,
             advertised,
@@ -150,9 +189,21 @@ impl Listener {
         format!("{}://{}", self.scheme(), named.unwrap_or(address.to_string()))
     }
 
+    pub fn inlet(&self) -> Inlet {
+        let (seats, arrivals) =
+            ([self.seats.clone(), self.refusals.clone()], self.arrivals.0.clone());
+        Inlet { section: self.section, limit: self.limit, seats, arrivals }
+    }
+
+    /// The next client that this server is to answer.
     pub async fn accept(&self) -> Accepted {
+        let mut arrivals = self.arrivals.1.lock().await;
         loop {
-            let (socket, peer) = match self.socket.accept().await {
+            let accepted = tokio::select! {
+                Some(arrived) = arrivals.recv() => return arrived,
+                accepted = self.socket.accept() => accepted,
+            };
+            let (socket, peer) = match accepted {
                 Ok(accepted) => accepted,
                 // Such as a lack of file descriptors, which passes.
                 Err(error) => {
@@ -161,27 +212,31 @@ impl Listener {
                     continue;
                 }
             };
-            let (seat, refusal) = match self.seats.clone().try_acquire_owned() {
-                Ok(seat) => (seat, None),
-                Err(_) if let Ok(seat) = self.refusals.clone().try_acquire_owned() => {
-                    let message = format!(
-                        "too many connections: `{}` takes {} at once",
-                        self.section, self.limit
-                    );
-                    (seat, Some(Error::unavailable(message).because(Cause::Overloaded)))
-                }
-                Err(_) => continue,
-            };
             _ = socket.set_nodelay(true);
             _ = SockRef::from(&socket)
                 .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)));
-            return Accepted {
-                socket,
-                is_loopback: peer.ip().to_canonical().is_loopback(),
-                refusal,
-                seat,
+            let (local, advertised) =
+                (socket.local_addr().unwrap_or(self.address), self.advertised.clone());
+            let Some(accepted) = self.inlet().seat(
+                Box::new(socket),
+                Client { door: self.section.into(), peer, local, advertised },
+            ) else {
+                continue;
             };
+            let Some(shared) = self.shared.as_ref().filter(|it| !it.freshet.is_in_office()) else {
+                return accepted;
+            };
+            shared.connections.spawn(crate::passage::pass_on(
+                accepted,
+                shared.freshet.clone(),
+                self.arrivals.0.clone(),
+                shared.closing.clone(),
+            ));
         }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.address.port()
     }
 }
 

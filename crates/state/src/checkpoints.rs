@@ -79,6 +79,18 @@ impl Checkpoints {
         Ok(follows)
     }
 
+    /// Takes the next number, so that the run which has the pipeline can publish no more. It gives up once `confirm` fails.
+    pub async fn fence(&self, confirm: impl AsyncFn() -> Result<()>) -> Result<()> {
+        while let Some(latest) = self.latest().await? {
+            confirm().await?;
+            let (sequence, writer) = (latest.sequence + 1, uuid::Uuid::new_v4());
+            if self.publish(&Manifest { sequence, writer, ..latest }).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Stores one or more batches, for the checkpoint numbered `sequence` to name.
     pub async fn write_run(
         &self,

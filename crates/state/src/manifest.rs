@@ -14,8 +14,8 @@ use uuid::Uuid;
 
 use crate::Run;
 
-/// Format 2 adds `from`. A manifest without one is written as format 1.
-const FORMAT: u32 = 2;
+/// Format 2 adds `from`, and 3 `owed`. A manifest is written in the lowest that has all it holds.
+const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -124,6 +124,21 @@ pub struct SavedSink {
     pub pending: Option<Commit>,
     /// The next commit replaces what was written before a reset.
     pub replace: bool,
+    /// Earlier checkpoints' commits, in order, which an outage has held up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub owed: Vec<Commit>,
+}
+
+impl SavedSink {
+    /// Those that may not have landed, in order.
+    pub fn commits(&self) -> impl Iterator<Item = &Commit> {
+        self.owed.iter().chain(&self.pending)
+    }
+
+    /// Notes that they all have.
+    pub fn settle(&mut self) {
+        (self.pending, self.owed) = (None, Vec::new());
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -161,7 +176,8 @@ impl Manifest {
     pub(crate) fn encode(&self) -> Result<Bytes> {
         let body = serde_json::value::to_raw_value(self).map_err(Error::internal)?;
         let crc32 = crc32fast::hash(body.get().as_bytes());
-        let format = if self.from.is_some() { FORMAT } else { 1 };
+        let owes = self.sinks.values().any(|it| !it.owed.is_empty());
+        let format = if owes { FORMAT } else { 1 + u32::from(self.from.is_some()) };
         let envelope = Envelope { format, crc32, manifest: &body };
         Ok(serde_json::to_vec(&envelope).map_err(Error::internal)?.into())
     }

@@ -91,7 +91,7 @@ pub fn resume(saved: Option<&Manifest>, outline: &Outline, uuid: Uuid) -> Result
         };
         manifest.sinks.insert(name.clone(), sink);
     }
-    if let Some((name, _)) = old.iter().find(|(_, sink)| sink.pending.is_some()) {
+    if let Some((name, _)) = old.iter().find(|(_, sink)| sink.commits().next().is_some()) {
         return Err(Error::invalid(format!(
             "the saved pipeline of this name ({}) writes {name}, and may still owe it rows",
             manifest.script
@@ -136,7 +136,7 @@ pub fn reset(outline: &Outline, keep_rows: bool, uuid: Uuid) -> Result<Manifest>
             }
             Role::Insert => false,
         };
-        let sink = SavedSink { stamp: target.stamp, pending: None, replace };
+        let sink = SavedSink { stamp: target.stamp, replace, ..SavedSink::default() };
         manifest.sinks.insert(name.clone(), sink);
     }
     Ok(manifest)
@@ -174,7 +174,10 @@ pub fn rewind(
         let back = saved.pending.filter(|_| target.exists);
         let pending = back.map(|it| Commit { stamp, previous: target.stamp, ..it });
         let stamp = pending.as_ref().map(|it| it.stamp).or(target.stamp);
-        manifest.sinks.insert(name.clone(), SavedSink { stamp, pending, replace: saved.replace });
+        manifest.sinks.insert(
+            name.clone(),
+            SavedSink { stamp, pending, replace: saved.replace, owed: Vec::new() },
+        );
     }
     Ok(manifest)
 }
@@ -196,7 +199,7 @@ fn check_creator(name: &str, role: Role, target: &Target) -> Result<()> {
 
 fn is_in_step(sink: &SavedSink, target: &Target) -> bool {
     let awaits = |commit: &Commit| commit.previous == target.stamp;
-    target.stamp == sink.stamp || (target.exists && sink.pending.as_ref().is_some_and(awaits))
+    target.stamp == sink.stamp || (target.exists && sink.commits().any(awaits))
 }
 
 fn out_of_step(name: &str, sink: &SavedSink, target: &Target) -> Error {

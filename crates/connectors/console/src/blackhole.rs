@@ -41,6 +41,10 @@ struct Discard(SchemaRef);
 
 #[async_trait]
 impl Sink for Discard {
+    fn is_divisible(&self) -> bool {
+        true
+    }
+
     fn schema(&self) -> SchemaRef {
         self.0.clone()
     }

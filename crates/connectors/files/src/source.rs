@@ -225,6 +225,21 @@ impl Source for Files {
         !self.table.follow
     }
 
+    fn is_divisible(&self) -> bool {
+        true
+    }
+
+    fn check_reach(&self, partition: &Partition) -> Result<()> {
+        if self.place.get()?.storage.as_local().is_none() || self.still_has(&partition.key)? {
+            return Ok(());
+        }
+        Err(Error::unavailable(format!(
+            "one worker has the file {}, and another doesn't",
+            partition.key
+        ))
+        .with_help("keep a cluster's files in a bucket, or in a folder that all members share"))
+    }
+
     fn list(&self) -> Result<Vec<Partition>> {
         let (place, follow) = (self.place.get()?, self.table.follow);
         let files = place.admitted(place.find(follow)?, &self.admission, follow)?;

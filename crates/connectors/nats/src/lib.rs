@@ -1,9 +1,10 @@
-//! NATS as tables: core subjects, and JetStream's streams.
+//! NATS as tables: core subjects, and JetStream's streams. Also JetStream as the place of Freshet's replicated streams.
 //!
 //! This crate knows no SQL, and nothing of how checkpoints are stored.
 
 mod client;
 mod options;
+mod replicas;
 mod sink;
 mod stream;
 mod subjects;
@@ -21,6 +22,8 @@ use freshet_messages::{Inbox, Kind, Outbox, Payload, Resuming, Sending, Spooling
 
 use crate::client::Servers;
 use crate::options::{ConnectionOptions, TableOptions};
+
+pub use crate::replicas::replicas;
 
 pub const NATS: Kind = Kind {
     name: "nats",

@@ -34,6 +34,8 @@ pub struct StreamSink {
     columns: SchemaRef,
     encoder: Encoder,
     waits: bool,
+    /// The parts that were staged before this run took the pipeline over. Later ones may be a successor's.
+    stale: parking_lot::Mutex<Vec<String>>,
 }
 
 pub fn prepared(parts: Vec<String>) -> Result<Prepared> {
@@ -81,7 +83,13 @@ impl StreamSink {
         }
         let encoder =
             Encoder::new(&table.stream, table.layout.format, &columns, &table.layout.key)?;
-        Ok(Self { table, columns, encoder, waits: options.delivery != Some(Delivery::AtLeastOnce) })
+        Ok(Self {
+            table,
+            columns,
+            encoder,
+            stale: Default::default(),
+            waits: options.delivery != Some(Delivery::AtLeastOnce),
+        })
     }
 
     async fn find(&self) -> Result<Option<Arc<dyn Stream>>> {
@@ -119,6 +127,10 @@ impl Sink for StreamSink {
         )
     }
 
+    fn is_divisible(&self) -> bool {
+        true
+    }
+
     fn is_stored(&self) -> bool {
         true
     }
@@ -148,6 +160,8 @@ impl Sink for StreamSink {
 
     async fn inspect(&self, pipeline: &str) -> Result<Option<Target>> {
         let Some(stream) = self.find().await? else { return Ok(self.waits.then(Target::default)) };
+        stream.refresh().await?;
+        *self.stale.lock() = self.staging(Some(pipeline)).list().await?;
         let has_rows = stream.extents()?.iter().any(|it| it.end > it.start);
         Ok(self.waits.then_some(Target {
             exists: true,
@@ -165,7 +179,8 @@ impl Sink for StreamSink {
         let (stream, staging) = (self.get().await?, self.staging(request.pipeline.as_deref()));
         stream.check_writable(false)?;
         // What a checkpoint holds has been committed by now.
-        for name in if request.pipeline.is_some() { staging.list().await? } else { Vec::new() } {
+        let stale = std::mem::take(&mut *self.stale.lock());
+        for name in stale.into_iter().filter(|_| request.pipeline.is_some()) {
             staging.delete(&name).await?;
         }
         let staging = (self.waits || request.pipeline.is_none()).then_some(staging);

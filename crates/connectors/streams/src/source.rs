@@ -104,6 +104,10 @@ impl StreamSource {
             .number(&partition.key)
             .zip(partition.version.parse::<Offset>().ok())
             .ok_or_else(unknown)?;
+        // Another process may have listed it.
+        if !stream.extent(number).is_ok_and(|it| it.end >= end) {
+            self.table.runtime.block_on(stream.refresh())?;
+        }
         let (extent, wanted) = (stream.extent(number)?, self.bounds.offsets());
         let (saved, held) = (
             request.from.as_ref().map(read_position),
@@ -179,6 +183,10 @@ impl Source for StreamSource {
         self.skips_gaps
     }
 
+    fn is_divisible(&self) -> bool {
+        true
+    }
+
     fn is_bounded(&self) -> bool {
         false
     }
@@ -190,6 +198,7 @@ impl Source for StreamSource {
         saved: Option<&mut dyn Iterator<Item = (&str, &Position)>>,
     ) -> Result<()> {
         let (stream, name) = (self.stream()?, cursor_of(pipeline, &self.table.table));
+        self.table.runtime.block_on(stream.refresh())?;
         let cursor = match stream.cursor(&name)?.filter(|it| it.holder == Some(life)) {
             Some(cursor) => cursor,
             None => self.table.runtime.block_on(async {
@@ -237,6 +246,7 @@ impl Source for StreamSource {
 
     fn list(&self) -> Result<Vec<Partition>> {
         let stream = self.stream()?;
+        self.table.runtime.block_on(stream.refresh())?;
         let all = (0..).zip(stream.extents()?).filter(|it| self.bounds.has_partition(it.0));
         Ok(all.map(|(number, it)| listed(stream.as_ref(), number, &it)).collect())
     }
@@ -257,6 +267,12 @@ impl Source for StreamSource {
                 news.for_each(|(number, it)| changed(Ok(listed(stream.as_ref(), number, it))));
                 written = extents.iter().map(|it| it.written).collect();
                 _ = changes.changed().await;
+                // An outage must not pass for silence, which would make the partitions idle.
+                if stream.is_in_doubt()
+                    && let Err(error) = stream.refresh().await
+                {
+                    return changed(Err(error));
+                }
             }
         };
         Ok(Box::new(AbortOnDropHandle::new(self.table.runtime.spawn(watch))))

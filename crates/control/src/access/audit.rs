@@ -21,6 +21,8 @@ use crate::{Freshet, Principal, Reply, Request, Script, Session};
 
 /// The kind and the name of the record that has its key.
 pub(crate) const KEY: [&str; 2] = ["key", "audit"];
+/// How that key begins in a cluster that has no master key.
+pub(crate) const PLAIN: &str = "plain ";
 const MAX_HOT_ENTRIES: u64 = 50_000;
 const MAX_REPEATS: usize = 100_000;
 
@@ -71,17 +73,23 @@ impl Trail {
     pub(super) fn open(freshet: &Freshet) -> Result<Self> {
         let (label, stored) =
             (KEY.join(" "), freshet.wait(freshet.meta.get::<AccessRecord>(&KEY.map(Into::into)))?);
-        let key = match stored {
-            Some(it) => master_key(&freshet.config)?
+        let plain = stored.as_ref().and_then(|it| it.body.strip_prefix(PLAIN));
+        let key = match &stored {
+            Some(it) if plain.is_none() => master_key(&freshet.config)?
                 .open(&label, &it.body)
                 .map_err(|it| it.context("the audit trail's key"))?,
-            None => {
-                let (key, [kind, name]) = (random_secret(), KEY.map(String::from));
-                freshet.put(&AccessRecord {
-                    kind,
-                    name,
-                    body: master_key_to_seal(&freshet.config)?.seal(&label, &key)?,
-                })?;
+            _ => {
+                let (key, [kind, name]) =
+                    (plain.map_or_else(random_secret, String::from), KEY.map(String::from));
+                let body = if crate::encryption::is_keyless(&freshet.config) {
+                    tracing::warn!(
+                        "without `secrets.master-key`, whoever can write the database can forge the audit trail"
+                    );
+                    format!("{PLAIN}{key}")
+                } else {
+                    master_key_to_seal(&freshet.config)?.seal(&label, &key)?
+                };
+                freshet.put(&AccessRecord { kind, name, body })?;
                 key
             }
         };

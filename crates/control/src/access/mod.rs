@@ -19,7 +19,7 @@ use freshet_core::{Error, Result};
 use freshet_meta::Job;
 
 use self::audit::Trail;
-pub(crate) use self::audit::{AuditRow, Deed, KEY as AUDIT_KEY, hot_entries};
+pub(crate) use self::audit::{AuditRow, Deed, KEY as AUDIT_KEY, PLAIN, hot_entries};
 pub(crate) use self::listings::{
     GrantRow, KeyRow, PolicyRow, UserRow, grants, keys, policies, users, visible,
 };
@@ -80,6 +80,19 @@ impl Freshet {
                 .map_err(|it| it.context("its owner")),
             false => Ok(Actor::UNCHECKED),
         }
+    }
+
+    /// The same for a member of a cluster, which reads the users anew, and keeps nothing of them.
+    pub(crate) fn owner_now(&self, name: Option<&str>) -> Result<Actor> {
+        let registry = Registry::open(
+            self.meta.clone(),
+            self.process.runtime.clone(),
+            self.clock.clone(),
+            &self.config.settings().iam,
+        )?;
+        registry
+            .actor(&Identity::owner(name.unwrap_or(ADMIN)))
+            .map_err(|it| it.context("its owner"))
     }
 
     /// For a server that starts. Gives the first user's password, if it has just been made up.

@@ -171,6 +171,8 @@ pub(crate) fn resources(
         memory: settings.query.max_memory.bytes(),
         spill: freshet.spill(),
         budget: service.map(|it| it.budget.clone()),
+        fleet: freshet.cluster.get().map(crate::cluster::Cluster::fleet),
+        bytes_per_worker: settings.query.bytes_per_worker.0,
         runtime: service.map_or(&freshet.around.runtime, |it| &it.runtime).clone(),
         cancel: cancel.clone(),
     }

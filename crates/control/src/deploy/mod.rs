@@ -27,7 +27,7 @@ pub(crate) use self::apply::apply;
 pub use self::apply::{Apply, ChangeRow};
 pub(crate) use self::lifecycle::act;
 use self::lifecycle::{Held, hold};
-pub(crate) use self::supervisor::resume;
+pub(crate) use self::supervisor::{Outcome, rescale_by_itself, resume};
 pub use self::versions::{SavepointRow, VersionRow};
 pub(crate) use self::versions::{savepoints, versions};
 pub(crate) use self::view::deploy_view;
@@ -91,6 +91,28 @@ impl Freshet {
             self.bind(name, &version.into(), *parallelism, start, (&self.around, &it))
         });
         bound.map_err(|it| it.without_span().context(format!("version {number} of {name}")))
+    }
+
+    /// For a member of a cluster, with the threads that it has for it.
+    pub(crate) fn bind_placed(
+        &self,
+        placement: &freshet_meta::Placement,
+        has_users: bool,
+    ) -> Result<Pipeline<'_>> {
+        let (name, version) =
+            (&placement.pipeline, self.version(&placement.pipeline, placement.version)?);
+        let owner =
+            if has_users { self.owner_now(version.owner.as_deref())? } else { Actor::UNCHECKED };
+        let bound = self.bind(
+            name,
+            &version.into(),
+            Some(placement.threads),
+            Start::Resume,
+            (&self.around, &owner),
+        );
+        bound.map_err(|it| {
+            it.without_span().context(format!("version {} of {name}", placement.version))
+        })
     }
 
     pub fn start_of(&self, Reset { keep_rows, from }: &Reset) -> Result<Start> {

@@ -44,6 +44,28 @@ pub(crate) fn resume(freshet: &Arc<Freshet>) -> Result<()> {
     Ok(())
 }
 
+/// In the background. One that the workers have no room for stays as it is.
+pub(crate) fn rescale_by_itself(freshet: &Arc<Freshet>, name: &str, workers: u64) {
+    let (freshet, name) = (freshet.clone(), name.to_owned());
+    let rescale = move || {
+        let change = |held: &Held| {
+            let has_room = freshet.cluster.get().is_none_or(|it| it.has_room(&name, workers));
+            if !has_room
+                || held.deployment()?.parallelism == Some(workers)
+                || freshet.allow_writes(true).is_err()
+            {
+                return Ok(());
+            }
+            tracing::info!(pipeline = name, workers, "is rescaled to follow its lag");
+            held.rescale(Some(workers))
+        };
+        hold(&freshet, &name, change).unwrap_or_else(
+            |error| tracing::warn!(pipeline = name, %error, "could not be rescaled"),
+        );
+    };
+    _ = thread().spawn(rescale);
+}
+
 fn thread() -> std::thread::Builder {
     std::thread::Builder::new().name("pipeline".into()).stack_size(STACK_BYTES)
 }
@@ -136,12 +158,18 @@ fn attempt(
     let deployment = settle(freshet, deployment, Some(&live.monitor))?;
     let pipeline = freshet.bind_version(&deployment, deployment.version, Start::Resume)?;
     settings.clone_from(&pipeline.config().settings().pipeline);
+    *live.settings.lock() = Some(settings.clone());
     let (script, monitor) = (&Script::default(), live.monitor.clone());
     let run =
         Run { script, name: name.into(), start: Start::Resume, until_caught_up: false, monitor };
     let (mut outcome, monitor) = (Outcome(State::Stopped), live.monitor.clone());
     let _watch = pipeline.actor().watch(move |error| monitor.fail(error.context("its owner")));
-    pipeline.run(&run, &mut outcome).map(|()| outcome.0)
+    match freshet.cluster.get() {
+        Some(cluster) if !pipeline.needs_leader() => {
+            cluster.run(freshet, &pipeline, &deployment, &live.monitor)
+        }
+        _ => pipeline.run(&run, &mut outcome).map(|()| outcome.0),
+    }
 }
 
 /// Carries out the beginning that has been decided for it, if there is one.
@@ -159,7 +187,8 @@ pub(super) fn settle(
     freshet.put(&settled).map(|()| settled)
 }
 
-struct Outcome(State);
+/// How a run has ended.
+pub(crate) struct Outcome(pub State);
 
 impl Reply for Outcome {
     fn rows(

@@ -12,6 +12,7 @@ use freshet_meta::State;
 use parking_lot::{Condvar, Mutex};
 
 use super::health;
+use super::scaling::{Look, Scaling};
 use super::trend::{Trend, TrendRow};
 use crate::Freshet;
 
@@ -30,6 +31,9 @@ pub(crate) struct Live {
     status: Mutex<Status>,
     ended: Condvar,
     trend: Mutex<Trend>,
+    /// Its script's settings, once that is bound.
+    pub settings: Mutex<Option<freshet_config::PipelineSettings>>,
+    scaling: Mutex<Scaling>,
 }
 
 #[derive(Default)]
@@ -57,6 +61,22 @@ pub struct Observed {
     pub checkpoint_sums: (u64, Micros),
     /// By connection, as of a few seconds ago.
     pub health: Vec<(String, Health)>,
+}
+
+impl Observed {
+    /// That of the source which is furthest behind, in seconds and in bytes.
+    pub(super) fn lag(&self) -> (f64, u64) {
+        let sources = self
+            .metrics
+            .iter()
+            .flat_map(|it| &it.sources)
+            .map(|it| (it.lag as f64 / 1e6, it.lag_bytes));
+        let databases = self
+            .health
+            .iter()
+            .map(|it| (it.1.lag_seconds.unwrap_or(0.0), it.1.lag_bytes.unwrap_or(0)));
+        sources.chain(databases).fold((0.0, 0), |a, b| (b.0.max(a.0), b.1.max(a.1)))
+    }
 }
 
 impl Registry {
@@ -91,6 +111,19 @@ impl Live {
 
     pub fn trend(&self, name: &str) -> Vec<TrendRow> {
         self.trend.lock().rows(name)
+    }
+
+    /// The number of workers that it should have, if that is another.
+    fn wanted_workers(&self, seen: &Observed, at: Micros) -> Option<usize> {
+        let (metrics, (lag_seconds, lag_bytes)) = (seen.metrics.as_ref()?, seen.lag());
+        let look = Look {
+            at,
+            workers: metrics.workers,
+            lag: (lag_seconds * 1e6) as Micros,
+            lag_bytes,
+            rows_read: metrics.totals.read,
+        };
+        self.scaling.lock().next(look, self.settings.lock().as_ref()?)
     }
 
     pub fn note_restart(&self, error: String, now: Micros) {
@@ -150,8 +183,11 @@ impl Freshet {
                 let health =
                     if follows { health::of_journals(&freshet, &name) } else { Vec::new() };
                 live.status.lock().health = health;
-                live.observe(&name, &freshet)
-                    .inspect(|it| live.trend.lock().add(it, freshet.clock.now()));
+                let Some(seen) = live.observe(&name, &freshet) else { continue };
+                live.trend.lock().add(&seen, freshet.clock.now());
+                if let Some(workers) = live.wanted_workers(&seen, freshet.clock.now()) {
+                    crate::deploy::rescale_by_itself(&freshet, &name, workers as u64);
+                }
             }
             if expired_at.is_none_or(|it| it.elapsed() > EXPIRY_INTERVAL) {
                 expired_at = Some(Instant::now());
@@ -159,7 +195,7 @@ impl Freshet {
             }
             freshet.renew_claim();
             // A command may have had them when the server started.
-            _ = freshet.is_server().then(|| freshet.open_streams());
+            _ = freshet.is_server().then(|| freshet.mend_streams());
             std::thread::sleep(HEALTH_INTERVAL);
         };
         std::thread::Builder::new().name("watch".into()).spawn(look).map(drop).map_err(Into::into)

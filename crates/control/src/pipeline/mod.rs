@@ -10,6 +10,7 @@ mod replay;
 mod restarts;
 mod run;
 mod savepoint;
+mod scaling;
 mod start;
 mod status;
 mod trend;
@@ -77,6 +78,8 @@ pub(crate) struct Pipeline<'a> {
     /// The script's `CREATE STREAM`s.
     new_streams: Vec<Located>,
     on_error: OnError,
+    /// Set if the leader of a cluster has placed it here.
+    pub shift: Option<crate::cluster::Shift>,
 }
 
 pub(crate) fn default_on_error(config: &Config, writes: bool) -> OnError {
@@ -279,6 +282,7 @@ impl<'a> Pipeline<'a> {
             queries,
             to_create,
             on_error,
+            shift: None,
         };
         let own =
             pipeline.streams_read().find(|read| pipeline.streams_written().any(|it| it == read.0));
@@ -304,6 +308,21 @@ impl<'a> Pipeline<'a> {
         self.streams_read()
             .map(|(stream, table)| (stream, freshet_streams::cursor_of(name, table)))
             .collect()
+    }
+
+    /// Whether it keeps or reads a materialized view, whose rows are in the leader's memory.
+    pub fn needs_leader(&self) -> bool {
+        self.view.is_some()
+            || self
+                .uses()
+                .relations
+                .iter()
+                .any(|it| crate::usage::kind_of(it) == crate::usage::MATERIALIZED)
+    }
+
+    /// Makes it fit to run in several processes.
+    pub fn gather(&mut self) {
+        self.plan.gather(|it| self.targets[it].sink.is_divisible());
     }
 
     /// It has the rights that the script takes.

@@ -143,6 +143,8 @@ impl Pipeline<'_> {
             checkpoints: records::checkpoints(freshet, &settings.checkpoint_url, NAME)?,
             manifest: Manifest { uuid: uuid::Uuid::new_v4(), ..Manifest::default() },
             parallelism: 1,
+            crew: None,
+            may_owe: false,
             checkpoint_interval: Duration::from_secs(u32::MAX.into()),
             checkpoint_timeout: None,
             state_memory: settings.query.max_memory.bytes(),

@@ -36,7 +36,7 @@ impl Restarts {
             (self.spent, self.in_a_row) = (0, 0);
         }
         match (error.kind() == ErrorKind::Unavailable, self.is_on_server) {
-            _ if error.cause() == Some(Cause::Fenced) => return None,
+            (false, _) if error.cause() == Some(Cause::Fenced) => return None,
             (false, false) => return None,
             (true, true) => {}
             _ => self.spent += 1,

@@ -10,7 +10,7 @@ use freshet_core::sink::WriteRequest;
 
 use freshet_core::time::Micros;
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_engine::{Ending, Job, Monitor, Output};
+use freshet_engine::{Briefing, Ending, Job, Monitor, Output};
 use freshet_eval::RejectPolicy;
 use freshet_meta::{Deployment, PipelineRecord, Start, State};
 use freshet_state::Manifest;
@@ -59,12 +59,11 @@ impl Pipeline<'_> {
         let (freshet, url) = (self.freshet, &self.config.settings().checkpoint_url);
         let claim = Claim { monitor: run.monitor.clone(), ..self.claim(&run.name)? };
         let _lock = Lock::shared(&self.config.settings().data_dir, &run.name)?;
-        if self.streams_read().next().is_some() || self.streams_written().next().is_some() {
-            freshet.open_streams()?;
-        }
-        self.new_streams.iter().try_for_each(|it| freshet.ensure_stream(it))?;
+        // The leader sees to the streams of one that it places.
+        let is_placed = self.shift.is_some();
+        (!is_placed).then(|| self.ensure_streams()).transpose()?;
         let manifest = self.take_over(&claim, run.start, false)?;
-        freshet.release_streams(&run.name, &self.cursors(&run.name))?;
+        (!is_placed).then(|| self.release_streams(&run.name)).transpose()?;
         self.consequences(&run.name, run.start).iter().for_each(|it| reply.notice(it));
         let mut record = PipelineRecord {
             name: run.name.clone(),
@@ -78,7 +77,7 @@ impl Pipeline<'_> {
             ended_at: None,
         };
         freshet.wait(freshet.meta.record(&record))?;
-        freshet.announce("pipeline", &run.name, "started", None);
+        (!is_placed).then(|| freshet.announce("pipeline", &run.name, "started", None));
         let (is_resumed, workers) =
             (!manifest.states.is_empty(), self.config.settings().pipeline.parallelism);
         tracing::info!(
@@ -106,8 +105,36 @@ impl Pipeline<'_> {
             .map(|it| it.to_string().replace('\0', " "));
         (record.state, record.ended_at) = (state, Some(freshet.clock.now()));
         let recorded = freshet.wait(freshet.meta.record(&record));
-        freshet.announce("pipeline", &run.name, &state.to_string(), record.error.as_deref());
+        (!is_placed).then(|| {
+            freshet.announce("pipeline", &run.name, &state.to_string(), record.error.as_deref())
+        });
         result.and(recorded)
+    }
+
+    pub fn ensure_streams(&self) -> Result<()> {
+        if self.streams_read().next().is_some() || self.streams_written().next().is_some() {
+            self.freshet.open_streams()?;
+        }
+        self.new_streams.iter().try_for_each(|it| self.freshet.ensure_stream(it))
+    }
+
+    /// Frees what it holds of streams that it no longer reads.
+    pub fn release_streams(&self, name: &str) -> Result<()> {
+        self.freshet.release_streams(name, &self.cursors(name))
+    }
+
+    /// Takes part in a run that another process has taken over.
+    pub fn assist(&self, run: &Run, Briefing { manifest, plan }: Briefing) -> Result<()> {
+        if plan != self.plan.fingerprint() {
+            return Err(Error::unavailable("its workers have planned it differently")
+                .with_help("give all members the same settings and files"));
+        }
+        self.attempt(
+            run,
+            &Claim { monitor: run.monitor.clone(), ..self.claim(&run.name)? },
+            manifest,
+        )
+        .map(drop)
     }
 
     /// Runs, with the comparisons that its mirrors ask for.
@@ -189,19 +216,24 @@ impl Pipeline<'_> {
         }
         // A server's pipelines share the memory, so the more there are, the less each may buffer.
         let limit = settings.pipeline.max_memory;
-        let share =
-            Size(limit.0 / freshet.live.all().len().max(1) as u64).max(MIN_SHARE).min(limit);
+        let neighbours =
+            freshet.cluster.get().map_or(0, |it| it.host.count()).max(freshet.live.all().len());
+        let share = Size(limit.0 / neighbours.max(1) as u64).max(MIN_SHARE).min(limit);
         let memory = writer_memory(share);
         self.view.iter().try_for_each(|it| it.prepare(freshet, &claim.checkpoints, &manifest))?;
         let state_memory = settings.pipeline.max_memory.bytes() - memory;
         let intervals = self.targets.iter().filter_map(|it| it.sink.transaction_interval());
-        let mut outputs = self.open(&targets, claim, &manifest, memory)?;
+        let crew = self.shift.as_ref().and_then(|it| it.crew.lock().take());
+        let is_first = crew.as_ref().is_none_or(|it| it.process == 0);
+        let mut outputs = self.open(&targets, claim, &manifest, (memory, is_first))?;
         let job = Job {
             plan: &self.plan,
             rejects: outputs.split_off(self.targets.len()).pop(),
             outputs,
             view: self.view.as_ref().map(|it| it.feeder.clone()),
-            sinks: self.committers(),
+            sinks: if is_first { self.committers() } else { Default::default() },
+            crew,
+            may_owe: freshet.cluster.get().is_some(),
             policy: RejectPolicy {
                 pipeline: run.name.as_str().into(),
                 on_error: self.on_error,
@@ -244,7 +276,7 @@ impl Pipeline<'_> {
         targets: &[Target],
         claim: &Claim,
         manifest: &Manifest,
-        memory: usize,
+        (memory, is_first): (usize, bool),
     ) -> Result<Vec<Output>> {
         let workers = self.config.settings().pipeline.parallelism;
         let stored = targets
@@ -255,6 +287,9 @@ impl Pipeline<'_> {
         let mut spare = HashMap::new();
         let open = |(index, target): (usize, &Target)| {
             let Target { name, sink, role, .. } = target.clone();
+            if !is_first && !sink.is_divisible() {
+                return Ok(Output { name, sink, writers: Vec::new() });
+            }
             let mut writers: Vec<_> = spare.remove(&name).unwrap_or_default();
             if writers.is_empty() {
                 let writes = stored.get(&name).copied().unwrap_or(1);

@@ -56,6 +56,7 @@ impl Pipeline<'_> {
         for (name, saved) in &mut manifest.sinks {
             let label = (has_rejects || name != REJECTS).then(|| record.id.to_string());
             let pin = sinks.get(name).map(|it| self.ask(&claim, name, it.pin(label.as_deref())));
+            saved.settle();
             saved.pending = pin.transpose()?.flatten().map(|pin| Commit {
                 pipeline: Some(pipeline.into()),
                 stamp,

@@ -80,7 +80,7 @@ impl Pipeline<'_> {
                 .iter_mut()
                 .flat_map(|it| &mut it.sinks)
                 .filter(|it| is_going && !self.sinks().contains_key(it.0));
-            left_out.for_each(|it| it.1.pending = None);
+            left_out.for_each(|it| it.1.settle());
             self.next_manifest(&claim, saved.as_ref(), start, true).map(Some)
         })
         .map(drop)
@@ -120,8 +120,7 @@ impl Pipeline<'_> {
 
     /// Refuses to go on writing a table whose columns can't be made to fit the query's.
     fn check_columns(&self, manifest: Manifest) -> Result<Manifest> {
-        let is_replaced =
-            |it: &SavedSink| it.replace || it.pending.as_ref().is_some_and(|it| it.replace);
+        let is_replaced = |it: &SavedSink| it.replace || it.commits().any(|it| it.replace);
         let own = self.targets.iter().filter(|it| it.role == Role::Create);
         for target in own.filter(|it| !manifest.sinks.get(&it.name).is_some_and(is_replaced)) {
             let Some((lake, name)) = &target.table else { continue };
@@ -149,6 +148,8 @@ impl Pipeline<'_> {
             if has_begun && saved.is_none_or(|it| it.writer != claim.writer) {
                 return Err(freshet_engine::fenced(claim.name));
             }
+            // Asked after `saved` was read, so one that is put out of office from here on loses the next number.
+            freshet.confirm_office(claim.name, self.shift.as_ref())?;
             let manifest = self.next_manifest(claim, saved, start, !has_begun)?;
             let manifest = Manifest { sequence: last + 1, writer: claim.writer, ..manifest };
             if let Start::Savepoint(id) = start {

@@ -105,7 +105,10 @@ fn of(
     let observed = freshet.live.get(&name).observe(&name, freshet);
     if let Some(observed) = &observed {
         (record.state, record.error) = (observed.state, observed.error.clone());
-    } else if record.state == State::Running && Lock::exclusive(data_dir, &name)?.is_some() {
+    } else if record.state == State::Running
+        && !freshet.config.is_cluster()
+        && Lock::exclusive(data_dir, &name)?.is_some()
+    {
         record.state = State::Failed;
         record.error = Some("its process ended without a last checkpoint".into());
     }

@@ -28,13 +28,7 @@ pub(super) struct Trend(VecDeque<TrendRow>);
 impl Trend {
     pub fn add(&mut self, seen: &Observed, now: Micros) {
         let Some(metrics) = &seen.metrics else { return };
-        let sources = metrics.sources.iter().map(|it| (it.lag as f64 / 1e6, it.lag_bytes));
-        let databases = seen
-            .health
-            .iter()
-            .map(|it| (it.1.lag_seconds.unwrap_or(0.0), it.1.lag_bytes.unwrap_or(0)));
-        let (lag_seconds, lag_bytes) =
-            sources.chain(databases).fold((0.0, 0), |a, b| (b.0.max(a.0), b.1.max(a.1)));
+        let (lag_seconds, lag_bytes) = seen.lag();
         let (rows_read, rows_written) = (metrics.totals.read, metrics.totals.written);
         self.0.drain(..self.0.len().saturating_sub(KEPT - 1));
         self.0.push_back(TrendRow {

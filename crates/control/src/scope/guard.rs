@@ -184,6 +184,12 @@ impl Scope<'_> {
             }
             Statement::CreateTable(it) => {
                 let name = it.name.to_string();
+                if let Some(nats) = &self.freshet.config.settings().streams.nats_connection
+                    && it.is_stream
+                    && it.with.options.contains_key("subjects")
+                {
+                    actor.check(Privilege::Usage, &Kind::Connection.named(nats))?;
+                }
                 let is_new_stream =
                     it.is_stream && !self.freshet.is_stream(super::RELATION, &name)?;
                 (is_lasting || is_new_stream)

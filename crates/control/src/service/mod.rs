@@ -29,8 +29,9 @@ use crate::{Freshet, deploy, jobs, maintenance, server_of};
 const MAINTENANCE: &str = "maintenance";
 
 pub(crate) struct Service {
-    lock: Lock,
-    claim: Mutex<Claim>,
+    /// A worker has neither.
+    lock: Option<Lock>,
+    claim: Option<Mutex<Claim>>,
     admission: Admission,
     pub history: History,
     pub scheduler: Scheduler,
@@ -73,8 +74,16 @@ impl Service {
 impl Freshet {
     /// Takes the data directory and the database for a server, whose queries compute on `runtime`.
     /// Nothing runs until [`Self::resume`].
-    pub fn into_server(mut self, runtime: Handle) -> Result<Self> {
+    pub fn into_server(self, runtime: Handle) -> Result<Self> {
         let settings = self.config.settings();
+        if settings.controller.scheduler != freshet_config::Scheduler::Embedded {
+            self.config.as_cluster().map_err(|it| it.context("`controller.scheduler`"))?;
+        }
+        if self.config.is_shared() && !self.config.is_cluster() {
+            tracing::warn!(
+                "the data directory has a catalog or streams, so this stays a single node; `freshet cluster import` moves them"
+            );
+        }
         let lock = Lock::of_server(&settings.data_dir)?.ok_or_else(|| {
             let at =
                 server_of(&settings.data_dir).map(|it| format!(", at {it}")).unwrap_or_default();
@@ -83,7 +92,22 @@ impl Freshet {
                 settings.data_dir.display()
             ))
         })?;
-        let files = self.files_dir();
+        let claim = self.wait(self.meta.claim())?;
+        self.into_service(runtime, Some(lock), Some(claim))
+    }
+
+    /// The same for a worker of a cluster, which needs neither to itself.
+    pub fn into_worker(self, runtime: Handle) -> Result<Self> {
+        self.into_service(runtime, None, None)
+    }
+
+    fn into_service(
+        mut self,
+        runtime: Handle,
+        lock: Option<Lock>,
+        claim: Option<Claim>,
+    ) -> Result<Self> {
+        let (settings, files) = (self.config.settings(), self.files_dir());
         freshet_store::create_dir_all(&files)?;
         let roots = settings.files.roots.0.iter().map(Into::into).chain([files.clone()]);
         let warehouse =
@@ -99,13 +123,11 @@ impl Freshet {
             secrets: self.vault.for_server(&self.process.secrets),
             runtime: self.process.runtime.clone(),
         };
-        let claim = self.wait(self.meta.claim())?;
         self.open_vault()?;
-        let is_in_maintenance = self.one::<Flag>(MAINTENANCE)?.is_some_and(|it| it.is_on);
         self.service = Some(Service {
             started_at: self.clock.now(),
             lock,
-            claim: claim.into(),
+            claim: claim.map(Mutex::new),
             admission: Admission::new(&settings.query),
             history: History::new(settings.query.history_size),
             scheduler: Scheduler::default(),
@@ -115,22 +137,28 @@ impl Freshet {
             results: Results::new(settings.cache.result_size.bytes()),
             // The rest is for sinks' buffers, and for batches on their way.
             pool: MemoryPool::new(settings.pipeline.max_memory.bytes() / 2),
-            is_in_maintenance: is_in_maintenance.into(),
+            is_in_maintenance: false.into(),
             is_draining: false.into(),
         });
         Ok(self)
     }
 
-    /// Starts the pipelines that were running, and the jobs' schedules. Local commands reach the
-    /// server at `url` from now on.
-    pub fn resume(self: &Arc<Self>, url: &str) -> Result<()> {
-        self.service()?.lock.announce(url)?;
+    /// Local commands reach the server at `url` from now on.
+    pub fn announce_url(&self, url: &str) -> Result<()> {
+        self.service()?.lock.iter().try_for_each(|it| it.announce(url))
+    }
+
+    /// Starts the pipelines that were running, and the jobs' schedules. In a cluster, only the leader does.
+    pub fn resume(self: &Arc<Self>) -> Result<()> {
+        let is_in_maintenance = self.one::<Flag>(MAINTENANCE)?.is_some_and(|it| it.is_on);
+        self.service()?.is_in_maintenance.store(is_in_maintenance, SeqCst);
         if let Err(error) = self.open_streams() {
             tracing::error!(%error, help = error.help(), "the server goes on without streams");
         }
         jobs::resume(self)?;
         deploy::resume(self)?;
         maintenance::start(self)?;
+        crate::cluster::lead(self)?;
         self.watch()
     }
 
@@ -140,12 +168,14 @@ impl Freshet {
         let (service, deadline) =
             (self.service()?, Instant::now() + self.config.settings().drain_timeout.0);
         service.is_draining.store(true, SeqCst);
+        let cluster = self.cluster.get().inspect(|it| it.drain());
         let is_idle = || {
             // A request that is under way may yet start one.
             self.live.all().iter().for_each(|(_, it)| it.monitor.stop());
             service.history.is_idle()
                 && self.live.all().iter().all(|(_, it)| !it.is_going())
                 && service.scheduler.is_idle()
+                && cluster.is_none_or(|it| it.host.is_idle())
         };
         let wait_until = |deadline| {
             while !is_idle() && Instant::now() < deadline {
@@ -164,7 +194,10 @@ impl Freshet {
 
     /// Takes the database again, if it has let go of this server.
     pub(crate) fn renew_claim(&self) {
-        let Some(mut claim) = self.service.as_ref().map(|it| it.claim.lock()) else { return };
+        let Some(mut claim) = self.service.as_ref().and_then(|it| Some(it.claim.as_ref()?.lock()))
+        else {
+            return;
+        };
         if !self.wait(claim.is_held()) {
             match self.wait(self.meta.claim()) {
                 Ok(new) => *claim = new,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use freshet_config::Settings;
+use freshet_config::Config;
 use freshet_core::options::{self, Options, Period, schema_of};
 use freshet_core::{Error, Result, did_you_mean};
 use freshet_log::{Policy, PolicyOptions};
@@ -22,7 +22,7 @@ pub(crate) struct Declaration {
 }
 
 impl Declaration {
-    pub fn of(stream: &CreateTable, settings: &Settings, planner: &Planner) -> Result<Self> {
+    pub fn of(stream: &CreateTable, config: &Config, planner: &Planner) -> Result<Self> {
         let mut options = stream.with.options.clone();
         let schemas = [
             schema_of::<PolicyOptions>(),
@@ -39,7 +39,10 @@ impl Declaration {
         // A table's rows don't expire unasked.
         policy.retention_age =
             policy.retention_age.or((!stream.key.is_empty()).then_some(Period(Duration::ZERO)));
-        let policy = Policy::new(&policy, &settings.streams)?;
+        let (asked, policy) = (policy.clone(), Policy::new(&policy, &config.settings().streams)?);
+        if config.is_cluster() || policy.replicas.is_some() {
+            policy.check_shared(&asked)?;
+        }
         let own: StreamOptions = options::take(&mut options.clone())?;
         let has_columns = stream.columns.iter().any(|it| it.value == ColumnValue::Stored);
         let primary = Vec::from_iter(stream.key.iter().map(|it| it.text.clone()));
@@ -73,7 +76,8 @@ impl Declaration {
 
 /// Refuses a replacement that leaves out an option by which the stream keeps its records.
 pub(crate) fn check_replacement(old: &CreateTable, new: &CreateTable) -> Result<()> {
-    let keeps = |key: &&String| key.starts_with("retention_") || *key == "compact";
+    let keeps =
+        |key: &&String| key.starts_with("retention_") || *key == "compact" || *key == "replicas";
     let Some(key) =
         old.with.options.keys().filter(keeps).find(|it| !new.with.options.contains_key(*it))
     else {

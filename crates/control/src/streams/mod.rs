@@ -1,7 +1,8 @@
 //! The data directory's durable streams.
 //!
 //! A stream is a stored declaration, like a table's, and the log has its records. One process at a time has
-//! the log: a server, or else the first command that needs it, until that ends.
+//! the log: a server, or else the first command that needs it, until that ends. In a cluster the leader has it, and
+//! the other members only open the streams that their pipelines use.
 
 mod activity;
 mod declaration;
@@ -14,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use freshet_core::{Cause, Error, ErrorKind, Result};
-use freshet_log::{Cursor, LocalLog, Log, Policy, Setup, Stream};
+use freshet_log::{Cursor, Home, LocalLog, Log, Policy, Setup, SharedLog, Stream};
 use freshet_meta::Definition;
 use freshet_sql::parse::{CreateTable, Located};
 use freshet_store::Store;
@@ -38,6 +39,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct Streams {
     open: OnceLock<Open>,
+    /// For a member of a cluster that doesn't lead.
+    attached: OnceLock<SharedLog>,
     /// Held while the log is opened. It keeps why that last failed.
     opening: Mutex<Option<Error>>,
     /// Held while a stream's declaration changes.
@@ -48,7 +51,7 @@ pub(crate) struct Open {
     log: Box<dyn Log>,
     /// For each declared stream; or why its declaration doesn't hold under today's settings.
     layouts: RwLock<BTreeMap<String, Result<Layout>>>,
-    _lock: Lock,
+    _lock: Option<Lock>,
 }
 
 impl Open {
@@ -61,6 +64,7 @@ impl Open {
 /// What it takes to open the log, apart from any one request.
 #[derive(Clone)]
 struct Opener {
+    membership: Option<Arc<freshet_cluster::Membership>>,
     streams: Arc<Streams>,
     config: freshet_config::Config,
     stores: freshet_store::Stores,
@@ -68,6 +72,8 @@ struct Opener {
     clock: freshet_core::time::Clock,
     planner: freshet_sql::Planner,
     is_server: bool,
+    replicas: Option<crate::OpenReplicas>,
+    process: freshet_core::connector::Surroundings,
 }
 
 impl Opener {
@@ -111,49 +117,132 @@ impl Opener {
         }
     }
 
+    /// A cluster's log gets `id` if it is new.
+    fn shared(&self, local: Option<LocalLog>, id: uuid::Uuid) -> Result<SharedLog> {
+        let settings = self.config.settings();
+        let home = match local {
+            Some(log) => Home::Local(Box::new(log)),
+            None => Home::Store(self.stores.open(&settings.checkpoint_url)?.child(".streams")),
+        };
+        let replicas =
+            settings.streams.nats_connection.as_ref().zip(self.replicas).map(|(name, open)| {
+                let mut options = settings.connections.get(name).cloned().unwrap_or_default();
+                match options.shift_remove("type") {
+                    Some(it) if it == "nats" => {
+                        open(&options, &self.process, &settings.streams.nats_monitor_urls.0)
+                    }
+                    _ => Err(Error::invalid(format!(
+                        "the settings have no connection {name} of type nats"
+                    ))),
+                }
+            });
+        let replicas =
+            replicas.transpose().map_err(|it| it.context("`streams.nats-connection`"))?;
+        self.stores.runtime().block_on(SharedLog::open(
+            home,
+            id,
+            replicas,
+            &settings.streams,
+            (self.clock.clone(), self.stores.cipher().clone()),
+        ))
+    }
+
+    /// It blocks.
+    fn attach(&self, name: &str) -> Result<Option<Arc<dyn Stream>>> {
+        let (runtime, key) = (self.stores.runtime(), [crate::scope::RELATION.into(), name.into()]);
+        let stored =
+            runtime.block_on(self.meta.get::<Definition>(&key))?.as_ref().and_then(of_definition);
+        let Some(table) = stored.or(activity::table().filter(|_| name == ACTIVITY)) else {
+            return Ok(None);
+        };
+        let log = match self.streams.attached.get() {
+            Some(log) => log,
+            None => self
+                .shared(None, uuid::Uuid::new_v4())
+                .map(|it| self.streams.attached.get_or_init(|| it))?,
+        };
+        runtime.block_on(
+            log.attach(name, Declaration::of(&table, &self.config, &self.planner)?.policy),
+        )
+    }
+
+    /// Gives the log a stream that is stored. Once there is an `outage` of its kind of store, that isn't asked again.
+    fn declare(
+        &self,
+        log: &dyn Log,
+        table: &CreateTable,
+        outage: &mut Option<(bool, Error)>,
+    ) -> Result<Layout> {
+        let name = table.name.to_string();
+        let declared = Declaration::of(table, &self.config, &self.planner).and_then(
+            |Declaration { policy, layout, .. }| {
+                let (declare, is_replicated) = (
+                    |policy| {
+                        self.stores.runtime().block_on(
+                            log.declare(&name, Policy { must_exist: name != ACTIVITY, ..policy }),
+                        )
+                    },
+                    policy.replicas.is_some(),
+                );
+                outage.clone().filter(|it| it.0 == is_replicated).map_or(Ok(()), |it| Err(it.1))?;
+                // The log gets new partitions before their number is stored, and a crash can come between.
+                let declared = declare(policy.clone()).or_else(|error| match error.kind() {
+                    ErrorKind::Invalid => declare(Policy { partitions: None, ..policy }),
+                    ErrorKind::Unavailable => Err(outage.insert((is_replicated, error)).1.clone()),
+                    _ => Err(error),
+                });
+                declared.map(|_| layout)
+            },
+        );
+        let declared =
+            declared.map_err(|it| it.without_span().context(format!("the stream {name}")));
+        declared.inspect_err(|error| tracing::warn!(%error, "a stream is out of use"))
+    }
+
     fn recover(&self) -> Result<Open> {
-        let (settings, runtime, lock) =
-            (self.config.settings(), self.stores.runtime(), self.lock()?);
-        let data_dir = settings.data_dir.clone();
-        let log = LocalLog::open(Setup {
+        let (settings, runtime, is_cluster) =
+            (self.config.settings(), self.stores.runtime(), self.config.is_cluster());
+        if is_cluster && !self.is_server {
+            return Err(Error::invalid("the cluster has them")
+                .with_help("name one of its servers with `--url`")
+                .because(Cause::Conflict));
+        }
+        let (lock, data_dir) =
+            ((!is_cluster).then(|| self.lock()).transpose()?, settings.data_dir.clone());
+        let setup = Setup {
             folder: data_dir.join(FOLDER),
             settings: settings.streams.clone(),
             disk: self.stores.disk().clone(),
             stores: self.stores.clone(),
             clock: self.clock.clone(),
             keep_still: Box::new(move || Ok(Box::new(Lock::shared(&data_dir, CHANGES)?))),
-        })?;
+        };
+        let log: Box<dyn Log> = match (!is_cluster).then(|| LocalLog::open(setup)).transpose()? {
+            Some(local) if settings.streams.nats_connection.is_none() => Box::new(local),
+            local => {
+                let membership = self.membership.clone();
+                let is_in_doubt = move || membership.as_ref().is_some_and(|it| it.is_in_doubt());
+                Box::new(self.shared(local, uuid::Uuid::new_v4())?.unless_in_doubt(is_in_doubt))
+            }
+        };
         // A stream's declaration holds no secret, so it is stored as it is.
         let stored: Vec<Definition> = runtime.block_on(self.meta.list(&[]))?;
-        let mut layouts = BTreeMap::new();
-        for table in stored.iter().filter_map(of_definition).chain(activity::table()) {
-            let name = table.name.to_string();
-            let declared = Declaration::of(&table, settings, &self.planner).and_then(
-                |Declaration { policy, layout, .. }| {
-                    let declare = |policy| runtime.block_on(log.declare(&name, policy));
-                    // The log gets new partitions before their number is stored, and a crash can come between.
-                    declare(policy.clone())
-                        .or_else(|error| match error.kind() {
-                            ErrorKind::Invalid => declare(Policy { partitions: None, ..policy }),
-                            _ => Err(error),
-                        })
-                        .map(|_| layout)
-                },
-            );
-            let declared =
-                declared.map_err(|it| it.without_span().context(format!("the stream {name}")));
-            layouts.insert(
-                name,
-                declared.inspect_err(|error| tracing::warn!(%error, "a stream is out of use")),
-            );
-        }
-        delete_all(&staging(&self.stores, settings)?.child(STATEMENTS), runtime);
-        Ok(Open { log: Box::new(log), layouts: layouts.into(), _lock: lock })
+        let tables = stored.iter().filter_map(of_definition).chain(activity::table());
+        // One wait for a store that is away is enough.
+        let mut outage = None;
+        let layouts = BTreeMap::from_iter(
+            tables.map(|it| (it.name.to_string(), self.declare(&*log, &it, &mut outage))),
+        );
+        delete_all(&staging(&self.stores, &self.config)?.child(STATEMENTS), runtime);
+        Ok(Open { log, layouts: layouts.into(), _lock: lock })
     }
 }
 
-fn staging(stores: &freshet_store::Stores, settings: &freshet_config::Settings) -> Result<Store> {
-    stores.open_own(&settings.data_dir.join("staged").to_string_lossy())
+fn staging(stores: &freshet_store::Stores, config: &freshet_config::Config) -> Result<Store> {
+    match config.is_cluster() {
+        true => Ok(stores.open_own(&config.settings().checkpoint_url)?.child(".staged")),
+        false => stores.open_own(&config.settings().data_dir.join("staged").to_string_lossy()),
+    }
 }
 
 /// Nothing refers to what is staged there, so a failure only wastes space.
@@ -174,16 +263,77 @@ impl Freshet {
             clock: self.clock.clone(),
             planner: self.planner.clone(),
             is_server: self.is_server(),
+            replicas: self.wiring.replicas,
+            membership: self.cluster.get().map(|it| it.membership.clone()),
+            process: self.process.clone(),
         }
     }
 
     pub(crate) fn declaration(&self, stream: &CreateTable) -> Result<Declaration> {
-        Declaration::of(stream, self.config.settings(), &self.planner)
+        Declaration::of(stream, &self.config, &self.planner)
     }
 
     /// Opens the log, unless this process has it already.
     pub fn open_streams(&self) -> Result<()> {
         self.opener().open().map(drop)
+    }
+
+    /// The same, and tries again those whose store was away.
+    pub(crate) fn mend_streams(&self) -> Result<()> {
+        let (opener, mut outage) = (self.opener(), None);
+        let open = opener.open()?;
+        let is_away =
+            |name: &str| open.get(name).is_err_and(|it| it.kind() == ErrorKind::Unavailable);
+        if Vec::from_iter(open.layouts.read().keys().cloned()).iter().any(|it| is_away(it)) {
+            let _alone = self.streams.changing.lock();
+            let tables = self.all::<Definition>(&[])?;
+            for table in tables
+                .iter()
+                .filter_map(of_definition)
+                .chain(activity::table())
+                .filter(|it| is_away(&it.name.to_string()))
+            {
+                let declared = opener.declare(&*open.log, &table, &mut outage);
+                open.layouts.write().insert(table.name.to_string(), declared);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies its streams into a cluster's log, and gives their number. Those that have `replicas` stay where they are.
+    pub(crate) fn export_streams(&self, cluster: &Self) -> Result<usize> {
+        if !self.has_streams() {
+            return Ok(0);
+        }
+        self.open_streams()?;
+        let open = self.opened()?;
+        self.definitions()?.iter().filter_map(of_definition).try_for_each(|it| {
+            cluster
+                .declaration(&it)
+                .and(open.get(&it.name.to_string()))
+                .map(drop)
+                .map_err(|error| error.context(format!("the stream {}", it.name)))
+        })?;
+        // The cluster gets this node's data keys only later.
+        let to = Opener {
+            stores: cluster.stores.clone().with_cipher(self.stores.cipher().clone()),
+            ..cluster.opener()
+        }
+        .shared(None, open.log.id())?;
+        let (replicated, own): (Vec<_>, Vec<_>) =
+            open.log.streams().into_iter().partition(|it| it.policy().replicas.is_some());
+        if !replicated.is_empty() && to.id() != open.log.id() {
+            return Err(Error::invalid("the cluster has had streams before, and so would not find those that have `replicas`")
+                .with_help("give it a new `checkpoint-url`"));
+        }
+        own.iter()
+            .try_for_each(|it| self.wait(to.import(&**it)))
+            .map(|()| own.iter().filter(|it| it.name() != ACTIVITY).count())
+    }
+
+    /// False if there never have been any.
+    fn has_streams(&self) -> bool {
+        self.config.is_cluster() || self.config.settings().data_dir.join(FOLDER).exists()
     }
 
     /// Flushes the log, if this process has it.
@@ -208,11 +358,19 @@ impl Freshet {
 
     pub(crate) fn stream_finder(&self, name: &str) -> Finder {
         let (opener, name) = (self.opener(), name.to_owned());
-        Arc::new(move || Ok(opener.open()?.get(&name)?.map(|it| it.0)))
+        if self.cluster.get().is_none_or(|it| it.membership.leads()) {
+            return Arc::new(move || Ok(opener.open()?.get(&name)?.map(|it| it.0)));
+        }
+        // It is kept, so that commits go on while the database is away.
+        let found = Mutex::new(None);
+        Arc::new(move || match &mut *found.lock() {
+            none @ None => opener.attach(&name).inspect(|it| none.clone_from(it)),
+            known => Ok(known.clone()),
+        })
     }
 
     pub(crate) fn stream_staging(&self) -> Result<Store> {
-        staging(&self.stores, self.config.settings())
+        staging(&self.stores, &self.config)
     }
 
     /// Refuses a declaration that can't take the place of the one that its stream has.
@@ -258,6 +416,7 @@ impl Freshet {
     ) -> Result<()> {
         self.open_streams()?;
         let (_alone, open) = (self.streams.changing.lock(), self.opened()?);
+        self.confirm_office(name, None)?;
         self.wait(open.log.remove(name))?;
         forget()?;
         open.layouts.write().remove(name);
@@ -317,7 +476,7 @@ impl Freshet {
 
     /// For a pipeline that is dropped.
     pub(crate) fn leave_streams(&self, pipeline: &str) -> Result<()> {
-        if self.config.settings().data_dir.join(FOLDER).exists()
+        if self.has_streams()
             && let Err(error) = self.open_streams()
         {
             tracing::warn!(%error, "any cursors that it has on streams stay");

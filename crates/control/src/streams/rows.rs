@@ -5,7 +5,7 @@ use std::sync::Arc;
 use freshet_core::Result;
 use freshet_log::{Extent, Stream};
 
-use super::{FOLDER, Open};
+use super::Open;
 use crate::Freshet;
 use crate::rows::{At, rows};
 
@@ -68,8 +68,7 @@ impl Freshet {
 
     /// `None` if there never have been any.
     fn streams_to_list(&self) -> Result<Option<&Open>> {
-        let exist = self.config.settings().data_dir.join(FOLDER).exists();
-        exist.then(|| self.open_streams().and_then(|()| self.opened())).transpose()
+        self.has_streams().then(|| self.open_streams().and_then(|()| self.opened())).transpose()
     }
 }
 

@@ -67,6 +67,7 @@ const TABLES: &[Table] = tables! {
     "source_partitions": running::SourcePartitionRow = |it| Ok(running::partitions(it)),
     "pipeline_trends": pipeline::TrendRow = |it| Ok(running::trends(it)),
     "server": server::ServerRow = |it| Ok(vec![server::server(it)]),
+    "workers": crate::cluster::WorkerRow = |it| crate::cluster::workers(it.freshet),
     "settings": server::SettingRow = |it| Ok(server::settings(it)),
     "types": server::TypeRow = server::types,
     "query_plans": crate::service::PlanRow = |it| {

@@ -44,7 +44,7 @@ rows! {
         pipeline: String,
         id: String,
         /// `source`, `operator` or `sink`.
-        kind: &'static str,
+        kind: String,
         /// As `explain` has it.
         label: String,
         /// The ids of those that feed it, one a line.
@@ -74,7 +74,7 @@ rows! {
         id: String,
         partition: String,
         /// `waiting`, `reading`, `silent` or `idle`. An idle one holds nothing back.
-        status: &'static str,
+        status: String,
         /// The greatest event time that it has given.
         latest: Option<At>,
         holds_watermark: bool,
@@ -142,7 +142,7 @@ pub fn graph(scope: &Scope) -> Vec<VertexRow> {
     let row = |(pipeline, it): (String, VertexMetrics)| VertexRow {
         pipeline,
         id: it.vertex.id,
-        kind: it.vertex.kind,
+        kind: it.vertex.kind.into(),
         label: it.vertex.label,
         inputs: it.vertex.inputs.join("\n"),
         rows: it.work.map(|it| it.rows),
@@ -152,8 +152,8 @@ pub fn graph(scope: &Scope) -> Vec<VertexRow> {
         watermark: it.watermark.map(At),
         backlog_bytes: it.backlog.map(|it| it.bytes).or(it.source.map(|it| it.0.lag_bytes)),
         is_full: it.backlog.is_some_and(|it| it.is_full),
-        sampled_at: it.sample.as_ref().map(|it| At(it.at)),
-        sample: it.sample.map(|it| serde_json::json!(it).to_string()),
+        sampled_at: it.sample.as_ref().map(|it| At(it.0)),
+        sample: it.sample.map(|it| serde_json::json!(it.1).to_string()),
     };
     vertices(scope).map(row).collect()
 }
@@ -167,7 +167,7 @@ pub fn partitions(scope: &Scope) -> Vec<SourcePartitionRow> {
             source: source.name.clone(),
             id: id.clone(),
             partition: it.key,
-            status: it.status,
+            status: it.status.into(),
             latest: it.latest.map(At),
             holds_watermark: it.holds_watermark,
             idle_at: it.idle_at.map(At),

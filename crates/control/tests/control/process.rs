@@ -45,9 +45,14 @@ impl Process {
         let config = Config::load(&Layers { set, working_dir: dir.into(), ..Layers::default() })?;
         let around =
             Surroundings::new(dir.into(), Secrets::new(|_| None), runtime.handle().clone());
-        let Storage { stores, catalog } = Storage::new(&config, &around)?;
-        let storage = Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog) };
-        let wiring = Wiring { connectors: vec![Arc::new(FileConnector)], outlets: Vec::new() };
+        let Storage { stores, catalog, meta } = Storage::new(&config, &around)?;
+        let storage =
+            Storage { stores: faults.stores(stores), catalog: faults.catalog(catalog), meta };
+        let wiring = Wiring {
+            connectors: vec![Arc::new(FileConnector)],
+            outlets: Vec::new(),
+            replicas: None,
+        };
         let freshet = Freshet::new(config, around, wiring, storage, Clock::system())?;
         Ok(Self { freshet: freshet.into(), runtime })
     }

@@ -65,6 +65,7 @@ pub(crate) struct StateChange {
     replaces: bool,
 }
 
+#[derive(Serialize, serde::Deserialize)]
 pub(super) struct Uploaded {
     pub name: String,
     header: Value,

@@ -38,3 +38,22 @@ impl Operator for Exchange {
         Ok(())
     }
 }
+
+/// Brings all rows to one worker of the first process, for a sink that only that process has open.
+pub(crate) struct Gather(pub usize);
+
+impl Operator for Gather {
+    fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
+        context.outgoing.push((self.0, rows));
+        Ok(())
+    }
+}
+
+/// Stands for that sink in the other processes.
+pub(crate) struct Absent;
+
+impl Operator for Absent {
+    fn push(&mut self, _: Rows, _: &mut Context) -> Result<()> {
+        Err(freshet_core::Error::internal("a sink has no writer"))
+    }
+}

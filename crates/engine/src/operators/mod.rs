@@ -27,7 +27,7 @@ pub(crate) mod window;
 
 pub(crate) use changes_as_rows::ChangesAsRows;
 pub(crate) use combine::Combine;
-pub(crate) use exchange::Exchange;
+pub(crate) use exchange::{Absent, Exchange, Gather};
 pub(crate) use expand::Expand;
 use freshet_core::time::Micros;
 use freshet_core::{Error, Result};

@@ -4,18 +4,18 @@ use itertools::Itertools;
 
 use super::{Consumer, NodeId, Plan, Port};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Vertex {
     pub id: String,
     /// `source`, `operator` or `sink`.
-    pub kind: &'static str,
+    pub kind: std::borrow::Cow<'static, str>,
     /// Its lines in `explain`.
     pub label: String,
     pub inputs: Vec<String>,
     pub(crate) part: Part,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Part {
     /// With those that serve it.
     Node(NodeId, Vec<NodeId>),
@@ -40,7 +40,7 @@ impl Plan {
             let label = super::explain::source_label(source, &columns);
             all.push(Vertex {
                 id: source_id(nth),
-                kind: "source",
+                kind: "source".into(),
                 label,
                 inputs: Vec::new(),
                 part: Part::Source(nth),
@@ -63,7 +63,7 @@ impl Plan {
                 Some(_) => "operator",
             };
             let part = Part::Node(id, names.iter().positions(|it| it.0 == names[id].0).collect());
-            all.push(Vertex { id: names[id].0.clone(), kind, label, inputs, part });
+            all.push(Vertex { id: names[id].0.clone(), kind: kind.into(), label, inputs, part });
         }
         for journal in &self.journals {
             for (selection, consumer) in journal.selections.iter().zip(&journal.consumers) {
@@ -78,7 +78,7 @@ impl Plan {
                 );
                 all.push(Vertex {
                     id: read.clone(),
-                    kind: "source",
+                    kind: "source".into(),
                     label,
                     inputs: Vec::new(),
                     part: Part::Mirror,
@@ -86,7 +86,7 @@ impl Plan {
                 let label = format!("Mirror: {}", mirror.describe());
                 all.push(Vertex {
                     id: selection.name.clone(),
-                    kind: "sink",
+                    kind: "sink".into(),
                     label,
                     inputs: vec![read],
                     part: Part::Mirror,

@@ -15,6 +15,7 @@ mod output;
 mod over;
 mod row_wise;
 mod sources;
+mod spanning;
 mod spelling;
 mod stateful;
 mod stream;
@@ -125,6 +126,8 @@ pub(crate) type Builder = Box<dyn Fn(&Site) -> Result<Box<dyn Operator>> + Send 
 pub(crate) enum OperatorPlan {
     /// Sends each row to the worker that owns these columns' key group.
     Exchange(Vec<usize>),
+    /// Sends each row to the first process.
+    Gather,
     /// A windowed aggregate, and its horizon.
     Merge(Arc<WindowPlan>, usize),
     /// An index into the writes.

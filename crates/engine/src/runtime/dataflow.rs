@@ -1,4 +1,4 @@
-//! All that knows timely. The dataflow is a chain of levels with an exchange before each: ticks
+//! All that knows timely, with `link`. The dataflow is a chain of levels with an exchange before each: ticks
 //! enter level 0, and rows that cross an exchange enter the next. A timestamp is a round's number.
 //!
 //! A level ends a round when its input frontier passes it, and only then lets go of its capability.
@@ -6,14 +6,15 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
 use freshet_core::Result;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use socket2::Socket;
 use timely::WorkerConfig;
-use timely::communication::allocator::ProcessBuilder;
+use timely::communication::allocator::zero_copy::initialize::{
+    CommsGuard, initialize_networking_from_sockets,
+};
+use timely::communication::allocator::{ProcessBuilder, zero_copy::allocator::TcpBuilder};
 use timely::communication::{Allocator, Hooks};
 use timely::container::CapacityContainerBuilder;
 use timely::dataflow::channels::pact::Exchange;
@@ -21,29 +22,49 @@ use timely::dataflow::operators::{Operator, Probe};
 use timely::dataflow::{InputHandle, ProbeHandle};
 
 use super::Ending;
-use super::monitor::Shared;
+use super::link::Link;
+use super::shared::Shared;
 use super::ticks::{Next, Tick, Ticker};
 use super::worker::{Parcel, Worker};
 
 /// Parcels, each with the worker that it is for.
 type Addressed = CapacityContainerBuilder<Vec<(usize, Parcel)>>;
 
-/// Each worker's ends of the channels between all of them.
-pub(super) fn channels(workers: usize) -> Vec<ProcessBuilder> {
-    let Hooks { refill, spill, .. } = Hooks::default();
-    ProcessBuilder::new_typed_vector(workers, refill, spill)
+pub(super) enum Channels {
+    Within(ProcessBuilder),
+    Across(TcpBuilder),
+}
+
+/// Each of this process's workers' ends of the channels between all of them. Dropping the guard waits for the links to end.
+pub(super) fn channels(
+    links: Vec<Option<Socket>>,
+    shared: &Arc<Shared>,
+) -> Result<(Vec<Channels>, Option<CommsGuard>)> {
+    let (hooks, threads) = (Hooks::default(), shared.threads());
+    let within =
+        ProcessBuilder::new_typed_vector(threads, hooks.refill.clone(), hooks.spill.clone());
+    if links.is_empty() {
+        return Ok((within.into_iter().map(Channels::Within).collect(), None));
+    }
+    let links = links.into_iter().map(|it| Some(Link::new(it?, shared.clone()))).collect();
+    let (all, guard) =
+        initialize_networking_from_sockets(within, links, shared.process, threads, hooks)?;
+    Ok((all.into_iter().map(Channels::Across).collect(), Some(guard)))
 }
 
 /// Runs one worker until the run ends or any worker fails. Only worker 0 has the `ticker`, and
 /// learns how the run ended.
 pub(super) fn run(
-    channels: ProcessBuilder,
+    channels: Channels,
     worker: impl FnOnce() -> Result<Worker>,
     mut ticker: Option<Ticker>,
     shared: &Shared,
 ) -> Result<Option<Ending>> {
     // Peers wait for each other here, so nothing that can fail comes before it.
-    let allocator = Allocator::Process(channels.build());
+    let allocator = match channels {
+        Channels::Within(it) => Allocator::Process(it.build()),
+        Channels::Across(it) => Allocator::Tcp(it.build()),
+    };
     // Without a timer, timely spins where it would park.
     let timer = Some(std::time::Instant::now());
     let mut timely = timely::worker::Worker::new(WorkerConfig::default(), allocator, timer);
@@ -65,14 +86,15 @@ pub(super) fn run(
                         input.for_each(|_, parcels| {
                             parcels.drain(..).for_each(|(_, it)| worker.receive(level, it))
                         });
-                        capability.take_if(|_| frontier.is_empty());
+                        capability.take_if(|_| frontier.is_empty() && !worker.has_failed());
                         if let Some(tick) =
                             capability.as_mut().filter(|it| !frontier.less_equal(it.time()))
                         {
-                            output
-                                .session(&*tick)
-                                .give_iterator(worker.end_round(level).into_iter());
-                            tick.downgrade(&(tick.time() + 1));
+                            // After a failure the round never ends, or other processes would take it for whole.
+                            if let Some(parcels) = worker.end_round(level) {
+                                output.session(&*tick).give_iterator(parcels.into_iter());
+                                tick.downgrade(&(tick.time() + 1));
+                            }
                         }
                     }
                 },
@@ -94,6 +116,10 @@ pub(super) fn run(
                 continue;
             }
         };
+        let tick = Tick { sequence: shared.next_sequence(), ..tick };
+        for (to, loans) in shared.lend(*input.time()) {
+            input.send((to, Parcel::Loans(loans)));
+        }
         let mut round = Some(tick);
         while let Some(tick) = round.filter(|_| !shared.has_failed()) {
             (0..shared.workers()).for_each(|to| input.send((to, Parcel::Tick(tick))));
@@ -108,41 +134,4 @@ pub(super) fn run(
     timely.step_or_park_while(None, || !probe.done() && !shared.has_failed());
     timely.installed_dataflows().into_iter().for_each(|dataflow| timely.drop_dataflow(dataflow));
     Ok(ending)
-}
-
-/// Threads pass a batch as it is. Between processes it travels as Arrow IPC.
-#[derive(Clone)]
-pub(super) struct Shipped(pub RecordBatch);
-
-impl Serialize for Shipped {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let encode = || {
-            let mut writer = StreamWriter::try_new(Vec::new(), self.0.schema_ref())?;
-            writer.write(&self.0)?;
-            writer.into_inner()
-        };
-        encode().map_err(ser::Error::custom)?.serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Shipped {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = Vec::<u8>::deserialize(deserializer)?;
-        let batch =
-            StreamReader::try_new(bytes.as_slice(), None).and_then(|mut it| it.next().transpose());
-        batch.map_err(de::Error::custom)?.map(Self).ok_or_else(|| de::Error::custom("no batch"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_batch_survives_the_trip_between_processes() {
-        let names = std::sync::Arc::new(arrow::array::StringArray::from(vec![Some("a"), None]));
-        let batch = RecordBatch::try_from_iter([("name", names as _)]).unwrap();
-        let sent = serde_json::to_vec(&Shipped(batch.clone())).unwrap();
-        assert_eq!(serde_json::from_slice::<Shipped>(&sent).unwrap().0, batch);
-    }
 }

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::Job;
-use super::monitor::Shared;
 use super::nodes::Nodes;
+use super::shared::Shared;
 use crate::checkpoint::Handover;
 use crate::operators::current_rows::Reading;
 use crate::plan::{Consumer, JournalPlan, Port};

@@ -7,7 +7,7 @@ use freshet_state::{Totals, Work};
 use super::samples::Sample;
 use crate::{PartitionMetrics, SourceMetrics, Vertex};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Metrics {
     /// Since the pipeline began, whether or not a checkpoint has them yet.
     pub totals: Totals,
@@ -23,7 +23,7 @@ pub struct Metrics {
 }
 
 /// One line of the plan, in this run, on all workers together.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct OperatorMetrics {
     /// Its place in the plan, and its first word: `3:Aggregate`.
     pub name: String,
@@ -32,7 +32,7 @@ pub struct OperatorMetrics {
 }
 
 /// One node, on one worker.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Usage {
     pub work: Work,
     pub memory: usize,
@@ -43,7 +43,7 @@ pub(super) struct Usage {
 }
 
 /// One vertex of the plan's graph, in this run, on all workers together.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct VertexMetrics {
     pub vertex: Vertex,
     /// A mirror counts none of its own.
@@ -53,10 +53,11 @@ pub struct VertexMetrics {
     pub watermark: Option<Micros>,
     pub backlog: Option<Backlog>,
     pub source: Option<(SourceMetrics, Vec<PartitionMetrics>)>,
-    pub sample: Option<Sample>,
+    /// With the time at which it was taken.
+    pub sample: Option<(Micros, Sample)>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct CheckpointTaken {
     pub sequence: u64,
     pub started_at: Micros,

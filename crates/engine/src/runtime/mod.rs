@@ -1,7 +1,9 @@
 //! Runs a plan: restores its state, starts the workers and the checkpointer, and waits for the end.
 
+mod crew;
 mod dataflow;
 mod journals;
+mod link;
 mod metrics;
 mod monitor;
 mod nodes;
@@ -9,6 +11,8 @@ mod pool;
 mod publisher;
 mod rewind;
 mod samples;
+mod shared;
+mod shipped;
 mod ticks;
 mod worker;
 
@@ -17,6 +21,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use crew::{Briefing, Crew, LOST_PEER, lost_peer};
 use freshet_core::database::Owner;
 use freshet_core::options::Period;
 use freshet_core::sink::{Sink, SinkWriter};
@@ -27,17 +32,17 @@ use freshet_live::Feeder;
 use freshet_state::recovery::result_name;
 use freshet_state::{Checkpoints, Manifest};
 pub use metrics::{CheckpointTaken, Metrics, OperatorMetrics, VertexMetrics};
-pub use monitor::{Monitor, Progress};
+pub use monitor::{Monitor, Progress, Reflection};
 pub use pool::MemoryPool;
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
-use self::monitor::Shared;
 use self::publisher::Publisher;
+use self::shared::Shared;
 pub(crate) use self::ticks::Tick;
 use self::worker::Worker;
 use crate::Plan;
-use crate::checkpoint::{Checkpointer, Handover, Restored};
+use crate::checkpoint::{Checkpointer, Debts, Handover, Restored};
 use crate::operators::SinkOperator;
 use crate::plan::SourcePlan;
 use crate::sources::{Replay, SharedSource, shelves};
@@ -49,7 +54,7 @@ const STACK_BYTES: usize = 16 << 20;
 pub struct Output {
     pub name: String,
     pub sink: Arc<dyn Sink>,
-    /// One for each worker.
+    /// One for each worker of this process. None, if only the first process writes it.
     pub writers: Vec<Box<dyn SinkWriter>>,
 }
 
@@ -66,7 +71,12 @@ pub struct Job<'a> {
     pub checkpoints: Checkpoints,
     /// The latest, published by this run, with all its commits done.
     pub manifest: Manifest,
+    /// The workers of this process.
     pub parallelism: usize,
+    /// Set if there are others. The plan must then have been gathered.
+    pub crew: Option<Crew>,
+    /// Whether checkpoints go on while the commits that [`Sink::can_be_owed`] wait.
+    pub may_owe: bool,
     pub checkpoint_interval: Duration,
     /// For each step of a checkpoint.
     pub checkpoint_timeout: Option<Period>,
@@ -87,7 +97,17 @@ pub struct Job<'a> {
     pub runtime: tokio::runtime::Handle,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Job<'_> {
+    pub(crate) fn process(&self) -> usize {
+        self.crew.as_ref().map_or(0, |it| it.process)
+    }
+
+    pub(crate) fn processes(&self) -> usize {
+        self.crew.as_ref().map_or(1, Crew::processes)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Ending {
     /// All input has ended, and all windows are closed.
     Finished,
@@ -96,8 +116,9 @@ pub enum Ending {
     Stopped,
 }
 
-/// Runs the job to its end, which includes a last checkpoint. Blocks the calling thread.
-pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
+/// Runs the job to its end, which includes a last checkpoint. Blocks the calling thread. Only the first process
+/// learns how the run ended, and to the others it has stopped.
+pub fn run(mut job: Job, monitor: &Monitor) -> Result<Ending> {
     let Job { plan, parallelism, runtime, .. } = &job;
     let (plan, parallelism, runtime) = (*plan, *parallelism, runtime.clone());
     let states = plan.states();
@@ -106,7 +127,9 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         restored.insert(name.clone(), runtime.block_on(Restored::read(&job.checkpoints, saved))?);
     }
     let (shared, _watches) = open_sources(&job, &restored)?;
-    let mut journals = journals::open(&job, &shared)?;
+    let is_first = shared.process == 0;
+    let mut journals = if is_first { journals::open(&job, &shared)? } else { Vec::new() };
+    let (links, mut lines) = job.crew.take().map(|it| (it.links, it.lines)).unwrap_or_default();
     if job.manifest.sinks.values().any(|sink| sink.replace) {
         shared.note_change();
     }
@@ -119,15 +142,28 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
         job.view.as_ref().map(|it| it.begin(hasten(Arc::downgrade(&shared)))).transpose()?;
     let view_state = job.outputs.first().map(|it| result_name(&it.name)).unwrap_or_default();
     let write_count = job.outputs.len();
-    let mut writers: Vec<Vec<SinkOperator>> = (0..parallelism).map(|_| Vec::new()).collect();
+    let mut writers: Vec<Vec<Option<SinkOperator>>> =
+        (0..parallelism).map(|_| Vec::new()).collect();
     for Output { name, sink, writers: own } in job.outputs.into_iter().chain(job.rejects) {
-        for (all, writer) in writers.iter_mut().zip(own) {
-            all.push(SinkOperator { name: name.clone(), schema: sink.schema(), writer });
-        }
+        let mut own = own.into_iter().map(|writer| SinkOperator {
+            name: name.clone(),
+            schema: sink.schema(),
+            writer,
+        });
+        writers.iter_mut().for_each(|all| all.push(own.next()));
     }
+    let told = Arc::downgrade(&shared);
+    let tell = move |it: Result<_>| match (told.upgrade(), it) {
+        (Some(shared), Ok(totals)) => *shared.committed.lock() = totals,
+        (Some(shared), Err(error)) => shared.fail(error),
+        (None, _) => {}
+    };
     let checkpointer = Checkpointer {
+        debts: (job.may_owe && is_first)
+            .then(|| Debts::new(job.checkpoint_timeout, &runtime, Arc::new(tell))),
         pipeline: job.policy.pipeline.to_string(),
-        handovers: parallelism + usize::from(feeding.is_some()),
+        // The workers', the ticker's, and those of the other processes.
+        handovers: parallelism + 1 + lines.len(),
         checkpoints: job.checkpoints.clone(),
         earlier_runs: job.manifest.totals,
         timeout: job.checkpoint_timeout,
@@ -144,21 +180,37 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     };
     let (handovers, received) = mpsc::unbounded_channel();
     let watchers = (shared.clone(), monitor.clone(), job.policy.clock.clone());
-    let checkpointing = match job.is_preview {
-        true => runtime.spawn(drop_checkpoints(received, shared.clone())),
-        false => {
-            runtime.spawn(take_checkpoints(checkpointer, received, watchers).in_current_span())
-        }
+    let checkpointing = if job.is_preview {
+        runtime.spawn(drop_checkpoints(received, shared.clone()))
+    } else if let Some(line) = lines.pop_if(|_| !is_first) {
+        let (checkpoints, timeout, (shared, monitor, _)) =
+            (job.checkpoints.clone(), job.checkpoint_timeout, watchers);
+        runtime.spawn(async move {
+            guarded(
+                crew::contribute(line, checkpoints, timeout, received, &shared),
+                &shared,
+                &monitor,
+            )
+            .await
+        })
+    } else {
+        runtime.spawn(take_checkpoints(checkpointer, received, watchers).in_current_span())
     };
-
+    if !lines.is_empty() {
+        let briefing = Briefing { manifest: job.manifest.clone(), plan: plan.fingerprint() };
+        crew::lead(lines, &briefing, &handovers, &shared)
+            .inspect_err(|it| shared.fail(it.clone()))?;
+    }
+    let (channels, links) =
+        dataflow::channels(links, &shared).inspect_err(|it| shared.fail(it.clone()))?;
     let restored = Arc::new(restored);
     let ending = std::thread::scope(|scope| {
-        let threads = dataflow::channels(parallelism).into_iter().zip(writers).enumerate().map(
+        let threads = channels.into_iter().zip(writers).enumerate().map(
             |(index, (channels, mut writers))| {
                 let setup = worker::Setup {
-                    index,
+                    index: shared.process * parallelism + index,
                     is_view: feeding.is_some(),
-                    rejects: (writers.len() > write_count).then(|| writers.remove(write_count)),
+                    rejects: writers.split_off(write_count).pop().flatten(),
                     writers,
                     journals: std::mem::take(&mut journals),
                     policy: job.policy.clone(),
@@ -170,7 +222,7 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                     memory: job.state_memory / parallelism,
                     handovers: handovers.clone(),
                 };
-                let ticker = (index == 0).then(|| {
+                let ticker = (index == 0 && is_first).then(|| {
                     ticks::Ticker::new(
                         job.policy.clock.clone(),
                         job.checkpoint_interval,
@@ -180,8 +232,8 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
                             feeding,
                             state: view_state.clone(),
                             is_bounded: plan.is_bounded(),
-                            handovers: handovers.clone(),
                         }),
+                        handovers.clone(),
                     )
                 });
                 let (shared, span) = (&shared, tracing::Span::current());
@@ -213,8 +265,12 @@ pub fn run(job: Job, monitor: &Monitor) -> Result<Ending> {
     });
     drop(handovers);
     runtime.block_on(checkpointing)?;
+    // It panics if a thread of timely's has, which the outcome tells of.
+    _ = catch_unwind(AssertUnwindSafe(|| drop(links)));
     shared.outcome()?;
-    ending.ok_or_else(|| Error::internal("the workers ended without a reason"))
+    ending
+        .or((!is_first).then_some(Ending::Stopped))
+        .ok_or_else(|| Error::internal("the workers ended without a reason"))
 }
 
 type Watches = Vec<Box<dyn Send>>;
@@ -231,7 +287,7 @@ fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<
         .zip(shelves(&job.plan.sources, restored))
         .map(open)
         .collect::<Result<_>>()?;
-    let shared = Arc::new(Shared::new(sources, job));
+    let shared = Arc::new(Shared::new(sources, job)?);
     // Where a new source begins can't be found out again after a crash.
     if shared.sources.iter().any(SharedSource::has_unsaved) {
         shared.hasten();
@@ -239,7 +295,7 @@ fn open_sources(job: &Job, restored: &HashMap<String, Restored>) -> Result<(Arc<
     let mut watches = Vec::new();
     for (index, (plan, listed)) in job.plan.sources.iter().zip(listed).enumerate() {
         let (source, shared) = (&plan.feed.table.source, shared.clone());
-        if !(source.is_bounded() || job.until_caught_up) {
+        if !(source.is_bounded() || job.until_caught_up) && job.process() == 0 {
             let changed = move |partition: Result<_>| match partition {
                 Ok(partition) => {
                     shared.sources[index].offer(partition);
@@ -275,7 +331,10 @@ async fn take_checkpoints(
                 checkpointer.take(std::mem::take(&mut gathered)).await?;
                 *shared.checkpointing_since.lock() = None;
                 let manifest @ &Manifest { sequence, totals, .. } = &checkpointer.manifest;
-                *shared.committed.lock() = totals;
+                shared.sequence.store(sequence, std::sync::atomic::Ordering::SeqCst);
+                if checkpointer.debts.is_none() {
+                    *shared.committed.lock() = totals;
+                }
                 if sequence != before {
                     let (micros, state_bytes) = (clock.now() - started_at, manifest.state_bytes());
                     monitor.note(CheckpointTaken {
@@ -290,9 +349,16 @@ async fn take_checkpoints(
             }
         }
         shared.outcome()?;
+        if !gathered.is_empty() {
+            return Err(lost_peer("it had no part in the last checkpoint"));
+        }
         checkpointer.settle().await
     };
-    // A panic here must stop the workers, which would otherwise wait for this checkpoint for ever.
+    guarded(all, &shared, &monitor).await;
+}
+
+/// A panic here must stop the workers, which would otherwise wait for a checkpoint for ever.
+async fn guarded(all: impl Future<Output = Result<()>>, shared: &Shared, monitor: &Monitor) {
     let result = futures::FutureExt::catch_unwind(AssertUnwindSafe(monitor.watching(all))).await;
     if let Err(error) = result.unwrap_or_else(|panic| Err(Error::panicked(&*panic))) {
         shared.fail(error);

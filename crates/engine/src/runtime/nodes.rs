@@ -70,7 +70,7 @@ impl Node {
             operator,
             next: plan.next,
             level: plan.level,
-            is_exchange: matches!(plan.operator, OperatorPlan::Exchange(_)),
+            is_exchange: matches!(plan.operator, OperatorPlan::Exchange(_) | OperatorPlan::Gather),
             state: state.map(|it| it.name.clone()),
             horizon: state.and_then(|it| it.horizon.clone()),
             ttl: ttl.filter(|_| state.is_some_and(|it| it.grows)),

@@ -1,13 +1,11 @@
 //! Tells a view, between ticks, where its pipeline stands.
 
+use freshet_core::Result;
 use freshet_core::journal::{Currency, Reaches};
-use freshet_core::{Error, Result};
-use freshet_live::{Feeding, Standing};
-use tokio::sync::mpsc;
+use freshet_live::{Feeding, Saving, Standing};
 
 use super::Tick;
-use super::monitor::Shared;
-use crate::checkpoint::Handover;
+use super::shared::Shared;
 use crate::sources::SharedSource;
 
 pub(super) struct Publisher<'a> {
@@ -15,24 +13,19 @@ pub(super) struct Publisher<'a> {
     /// The name of the view's state.
     pub state: String,
     pub is_bounded: bool,
-    pub handovers: mpsc::UnboundedSender<Handover>,
 }
 
 impl Publisher<'_> {
-    /// Once every worker has finished the tick.
-    pub fn ticked(&self, tick: Tick, shared: &Shared) -> Result<()> {
+    /// Once every worker has finished the tick. For a checkpoint it gives the view's state, with its name.
+    pub fn ticked(&self, tick: Tick, shared: &Shared) -> Result<Option<(String, Saving)>> {
         if let Some(standing) = self.standing(tick, shared)
             && self.feeding.arrive(standing)?
         {
             shared.hasten();
         }
-        if tick.checkpoints {
-            let view = Some((self.state.clone(), self.feeding.save(tick.is_at_end)?));
-            self.handovers
-                .send(Handover { view, ..Handover::default() })
-                .map_err(|_| Error::failed("checkpoints have stopped"))?;
-        }
-        Ok(())
+        tick.checkpoints
+            .then(|| Ok((self.state.clone(), self.feeding.save(tick.is_at_end)?)))
+            .transpose()
     }
 
     /// `None` within a transaction.

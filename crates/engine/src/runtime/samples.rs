@@ -15,10 +15,8 @@ const MAX_CELL_BYTES: usize = 200;
 const OFTEN: Micros = 1_000_000;
 const SELDOM: Micros = 30_000_000;
 
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Sample {
-    #[serde(skip)]
-    pub at: Micros,
     pub columns: Vec<String>,
     pub rows: Vec<Vec<Option<String>>>,
 }
@@ -39,17 +37,18 @@ impl Samples {
         let rest = if now - self.looked_at.load(Relaxed) < SELDOM { OFTEN } else { SELDOM };
         if !rows.is_empty() && now - taken_at.load(Relaxed) >= rest {
             taken_at.store(now, Relaxed);
-            *sample.lock() = Some(last_of(rows, now));
+            *sample.lock() = Some(last_of(rows));
         }
     }
 
-    pub fn get(&self, place: usize, now: Micros) -> Option<Sample> {
+    pub fn get(&self, place: usize, now: Micros) -> Option<(Micros, Sample)> {
         self.looked_at.store(now, Relaxed);
-        self.all[place].1.lock().clone()
+        let (taken_at, sample) = &self.all[place];
+        sample.lock().clone().map(|it| (taken_at.load(Relaxed), it))
     }
 }
 
-fn last_of(rows: &Rows, at: Micros) -> Sample {
+fn last_of(rows: &Rows) -> Sample {
     let (batch, options) = (&rows.batch, FormatOptions::default().with_display_error(true));
     let shown = batch.columns().iter().take(MAX_COLUMNS);
     let shown = Vec::from_iter(
@@ -76,5 +75,5 @@ fn last_of(rows: &Rows, at: Micros) -> Sample {
     };
     let names = batch.schema_ref().fields().iter().take(MAX_COLUMNS).map(|it| it.name().clone());
     let columns = names.chain(rows.weights.as_ref().map(|_| OP.into())).collect();
-    Sample { at, columns, rows: (rows.len().saturating_sub(ROWS)..rows.len()).map(cells).collect() }
+    Sample { columns, rows: (rows.len().saturating_sub(ROWS)..rows.len()).map(cells).collect() }
 }

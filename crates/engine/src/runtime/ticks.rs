@@ -1,16 +1,20 @@
 //! Decides, on worker 0, when the next tick starts and what it is for.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use crate::checkpoint::Handover;
+use freshet_core::Error;
 use freshet_core::sink::Backlog;
 use freshet_core::time::{Clock, Micros};
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
 
 use super::Ending;
 use super::journals::SharedJournal;
-use super::monitor::Shared;
 use super::publisher::Publisher;
+use super::shared::Shared;
 use crate::sources::{Mark, SharedSource};
 
 /// How long a run that is told to stop goes on for the end of a transaction. After that it ends
@@ -25,6 +29,8 @@ pub(crate) struct Tick {
     pub now: Micros,
     pub reads: bool,
     pub checkpoints: bool,
+    /// The number of that checkpoint.
+    pub sequence: u64,
     /// All input that this run was to read has been read.
     pub is_at_end: bool,
     /// The run ends after it.
@@ -43,6 +49,7 @@ pub(super) enum Next {
 
 pub(super) struct Ticker<'a> {
     publisher: Option<Publisher<'a>>,
+    handovers: mpsc::UnboundedSender<Handover>,
     clock: Clock,
     interval: Duration,
     /// An empty input has results too, such as a count of 0.
@@ -56,6 +63,9 @@ pub(super) struct Ticker<'a> {
     is_dirty: bool,
     /// As they were before the last tick. The workers have agreed on no less than these.
     marks: Vec<Mark>,
+    began: Instant,
+    /// How many ticks this run has had, and how long they took.
+    total: Cell<(u64, Duration)>,
 }
 
 impl<'a> Ticker<'a> {
@@ -65,6 +75,7 @@ impl<'a> Ticker<'a> {
         until_caught_up: bool,
         is_bounded: bool,
         publisher: Option<Publisher<'a>>,
+        handovers: mpsc::UnboundedSender<Handover>,
     ) -> Self {
         let when_drained = if until_caught_up {
             Some(Ending::CaughtUp)
@@ -73,6 +84,7 @@ impl<'a> Ticker<'a> {
         };
         Self {
             publisher,
+            handovers,
             clock,
             interval,
             has_ticked: false,
@@ -82,18 +94,37 @@ impl<'a> Ticker<'a> {
             closing: None,
             is_dirty: false,
             marks: Vec::new(),
+            began: Instant::now(),
+            total: Cell::default(),
         }
     }
 
-    /// Once every worker has finished the tick.
+    /// Once every worker has finished the tick. A view and the sources hand over only now, when all have read.
     pub fn ticked(&self, tick: Tick, shared: &Shared) {
-        if let Some(publisher) = self.publisher.as_ref().filter(|_| !shared.has_failed()) {
-            publisher.ticked(tick, shared).unwrap_or_else(|it| shared.fail(it));
+        self.total.update(|(ticks, spent)| (ticks + 1, spent + self.began.elapsed()));
+        if tick.checkpoints {
+            let (ticks, spent) = self.total.get();
+            tracing::debug!(ticks, seconds = spent.as_secs_f64(), "has ticked");
+        }
+        let hand_over = || {
+            let view = self.publisher.as_ref().map_or(Ok(None), |it| it.ticked(tick, shared))?;
+            let mut handover = Handover { view, ..Handover::default() };
+            if tick.checkpoints {
+                shared.sources.iter().try_for_each(|it| it.save(&mut handover))?;
+                self.handovers
+                    .send(handover)
+                    .map_err(|_| Error::failed("checkpoints have stopped"))?;
+            }
+            Ok(())
+        };
+        if !shared.has_failed() {
+            hand_over().unwrap_or_else(|it| shared.fail(it));
         }
     }
 
     /// Only between ticks.
     pub fn next(&mut self, shared: &Shared) -> Next {
+        self.began = Instant::now();
         self.publisher.iter().for_each(|it| it.look(shared));
         let may_checkpoint = !shared.is_checkpointing.load(SeqCst);
         // After that, so that it includes what the last checkpoint has committed.
@@ -145,7 +176,7 @@ impl<'a> Ticker<'a> {
         let (checkpoints, wants_place) = (is_due && is_whole, is_due || is_awaited);
         shared.wants_place.store(wants_place, SeqCst);
         let is_drained = is_full || (is_read && !journals().any(|it| it.has_more(wants_place)));
-        let marks: Vec<_> = shared.sources.iter().map(SharedSource::mark).collect();
+        let marks: Vec<_> = shared.sources.iter().flat_map(SharedSource::marks).collect();
         let until_wake =
             shared.next_wake().map(|it| Duration::from_micros((it - now).max(0) as u64));
         let must_spill = shared.share.as_ref().is_some_and(|it| it.is_asked.swap(false, SeqCst));

@@ -17,17 +17,18 @@ use freshet_state::{Checkpoints, KeyGroups, Manifest, Totals};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::dataflow::Shipped;
+use super::crew::Account;
 use super::journals::JournalReader;
-use super::monitor::Shared;
 use super::nodes::{Header, Node, Nodes};
+use super::shared::Shared;
+use super::shipped::Shipped;
 use super::ticks::Tick;
 use crate::Plan;
 use crate::checkpoint::{Handover, Restored};
 use crate::operators::window::Merge;
-use crate::operators::{Context, Exchange, Operator, SinkOperator, Site};
+use crate::operators::{Absent, Context, Exchange, Gather, Operator, SinkOperator, Site};
 use crate::plan::{OperatorPlan, Port, Reader};
-use crate::sources::{Mark, Reading};
+use crate::sources::{Loans, Mark, Reading};
 
 /// How long a worker reads in one tick. It bounds the latency under load, and what an exchange holds.
 const READ_BUDGET: Duration = Duration::from_millis(40);
@@ -40,6 +41,10 @@ pub(super) enum Parcel {
     /// A batch, and its weights.
     Rows(Port, Shipped, Option<Shipped>),
     Report(Report),
+    /// Before a tick, to each worker of a process.
+    Loans(Loans),
+    /// After a tick, to the first worker of all.
+    Account(Box<Account>),
 }
 
 /// What a level tells all workers of the next, after its rows.
@@ -52,10 +57,11 @@ pub(super) struct Report {
 }
 
 pub(super) struct Setup<'a> {
+    /// Among the workers of all processes.
     pub index: usize,
     pub is_view: bool,
-    /// One for each write.
-    pub writers: Vec<SinkOperator>,
+    /// One for each write that this process has opened.
+    pub writers: Vec<Option<SinkOperator>>,
     pub rejects: Option<SinkOperator>,
     /// Only the first worker has any.
     pub journals: Vec<JournalReader>,
@@ -104,7 +110,7 @@ impl Worker {
         let owned = KeyGroups::of_worker(setup.index, context.workers);
         let windows =
             plan.nodes.iter().filter(|it| matches!(it.operator, OperatorPlan::Merge(..))).count();
-        let mut writers: Vec<_> = setup.writers.into_iter().map(Some).collect();
+        let mut writers = setup.writers;
         let mut nodes = Vec::new();
         for node in &plan.nodes {
             let restored = node.state.as_ref().and_then(|it| setup.restored.get(&it.name));
@@ -123,16 +129,16 @@ impl Worker {
             };
             let operator: Box<dyn Operator> = match &node.operator {
                 OperatorPlan::Exchange(keys) => Box::new(Exchange { keys: keys.clone() }),
+                OperatorPlan::Gather => Box::new(Gather(setup.index % shared.threads())),
                 OperatorPlan::Merge(window, id) => {
                     // Merging them takes several times as much.
                     let (plan, memory) = (window.clone(), setup.memory / 8 / windows);
                     Box::new(Merge::new(*id, plan, &site, memory, restored, &mut context)?)
                 }
-                OperatorPlan::Sink(write) => Box::new(
-                    writers[*write]
-                        .take()
-                        .ok_or_else(|| Error::internal("a sink has no writer"))?,
-                ),
+                OperatorPlan::Sink(write) => match writers[*write].take() {
+                    Some(writer) => Box::new(writer),
+                    None => Box::new(Absent),
+                },
                 OperatorPlan::Other(build) => build(&site)?,
             };
             // A window and a view save themselves.
@@ -143,7 +149,7 @@ impl Worker {
             };
             nodes.push(Node::new(node, operator, is_saved, plan.options.state_ttl));
         }
-        // Sources are saved at a level after the first, where every worker is known to have read.
+        // A tick is finished at a level after the first, where every worker is known to have read.
         let levels = plan.depth.max(1) + 1;
         Ok(Self {
             index: setup.index,
@@ -170,8 +176,13 @@ impl Worker {
         })
     }
 
+    /// Where there are several processes, one more level takes their accounts.
     pub fn levels(&self) -> usize {
-        self.agreed.len()
+        self.agreed.len() + usize::from(self.shared.workers() > self.shared.threads())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.shared.has_failed()
     }
 
     pub fn receive(&mut self, level: usize, parcel: Parcel) {
@@ -182,8 +193,10 @@ impl Worker {
                     self.attempt(|worker| worker.nodes.start_tick());
                 }
             }
-            Parcel::Rows(port, Shipped(batch), weights) => {
-                let mut rows = Rows::from(batch);
+            Parcel::Loans(loans) => self.attempt(|worker| worker.shared.borrow_partitions(loans)),
+            Parcel::Account(account) => self.shared.absorb(*account),
+            Parcel::Rows(port, shipped, weights) => {
+                let mut rows = Rows::from(shipped.0);
                 rows.weights =
                     weights.map(|it| it.0.column(0).as_primitive::<Int64Type>().values().clone());
                 self.attempt(|worker| worker.nodes.push(port, rows).map(drop));
@@ -202,19 +215,21 @@ impl Worker {
         }
     }
 
-    /// Ends the current round at one level, and gives what that level sends to the next.
-    pub fn end_round(&mut self, level: usize) -> Vec<(usize, Parcel)> {
+    /// Ends the current round at one level, and gives what that level sends to the next, unless the run has failed.
+    pub fn end_round(&mut self, level: usize) -> Option<Vec<(usize, Parcel)>> {
         let mut parcels = Vec::new();
-        self.attempt(|worker| worker.try_end_round(level).map(|it| parcels = it));
-        parcels
+        if level < self.agreed.len() {
+            self.attempt(|worker| worker.try_end_round(level).map(|it| parcels = it));
+        }
+        (!self.has_failed()).then_some(parcels)
     }
 
-    /// After a failure, on any worker, nothing more is done. In particular nothing is handed over.
+    /// After a failure, on any worker, nothing more is done. In particular nothing is handed over. No panic unwinds timely.
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) {
-        if !self.shared.has_failed()
-            && let Err(error) = work(self)
-        {
-            self.shared.fail(error);
+        if !self.has_failed() {
+            let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(self)));
+            done.unwrap_or_else(|it| Err(Error::panicked(&*it)))
+                .unwrap_or_else(|it| self.shared.fail(it));
         }
     }
 
@@ -240,16 +255,17 @@ impl Worker {
         }
         self.keep_rejects()?;
         let behind = self.nodes.is_busy(level, before.is_none()).then_some(level).or(before);
-        if level + 1 == self.levels() {
+        if level + 1 == self.agreed.len() {
             self.behind = behind;
-            return behind.map_or_else(|| self.finish_tick(), |_| Ok(())).map(|()| Vec::new());
+            let account = behind.map_or_else(|| self.finish_tick(), |_| Ok(None))?;
+            return Ok(Vec::from_iter(account.map(|it| (0, Parcel::Account(it.into())))));
         }
         let mut parcels = Vec::new();
         for (to, port, rows) in std::mem::take(&mut self.nodes.outboxes[level]).rows {
             let weights =
                 rows.weights.map(|it| [("weight", Arc::new(Int64Array::new(it, None)) as _)]);
             let weights = weights.map(RecordBatch::try_from_iter).transpose()?;
-            parcels.push((to, Parcel::Rows(port, Shipped(rows.batch), weights.map(Shipped))));
+            parcels.push((to, Parcel::Rows(port, rows.batch.into(), weights.map(Shipped::from))));
         }
         let report =
             Parcel::Report(Report { marks, latest: self.nodes.context.latest.clone(), behind });
@@ -314,29 +330,52 @@ impl Worker {
         kept.map_or(Ok(()), |rows| sink.write(rows))
     }
 
-    fn finish_tick(&mut self) -> Result<()> {
+    /// A worker of any process but the first gives an account.
+    fn finish_tick(&mut self) -> Result<Option<Account>> {
         let Context { tick, written, rejects: Rejects { read, rejected, late, .. }, .. } =
             self.nodes.context;
-        let totals = Totals { read, written, rejected, late };
-        self.shared.report(self.index, totals, self.nodes.context.wake.take());
-        self.shared.operators[self.index].lock().splice(.., self.nodes.usage());
-        if self.index == 0 {
+        let (totals, is_first) = (
+            Totals { read, written, rejected, late },
+            self.index.is_multiple_of(self.shared.threads()),
+        );
+        if is_first {
             self.sources.iter().try_for_each(|(feed, _)| feed.check_quality(tick.is_at_end))?;
         }
-        let wants_checkpoint = std::mem::take(&mut self.nodes.context.wants_checkpoint);
-        if !tick.checkpoints {
-            if wants_checkpoint {
-                self.shared.hasten();
-            }
-            return Ok(());
+        let mut account = Account {
+            worker: self.index,
+            totals,
+            wake: self.nodes.context.wake.take(),
+            usage: self.nodes.usage().collect(),
+            has_changed: false,
+            wants_checkpoint: std::mem::take(&mut self.nodes.context.wants_checkpoint)
+                && !tick.checkpoints,
+            sources: Vec::new(),
+        };
+        let account = if self.shared.process == 0 {
+            self.shared.absorb(account);
+            None
+        } else {
+            account.has_changed =
+                self.shared.has_changed.swap(false, std::sync::atomic::Ordering::SeqCst);
+            account.sources.extend(
+                self.shared
+                    .sources
+                    .iter()
+                    .filter(|_| is_first)
+                    .map(|it| it.standing(tick.checkpoints)),
+            );
+            Some(account)
+        };
+        if tick.checkpoints {
+            self.hand_over(Handover { totals, sequence: tick.sequence, ..Handover::default() })?;
         }
-        let mut handover = Handover { totals, ..Handover::default() };
+        Ok(account)
+    }
+
+    fn hand_over(&mut self, mut handover: Handover) -> Result<()> {
         self.nodes.save(&mut handover, &KeyGroups::of_worker(self.index, self.shared.workers()))?;
         if let Some(rejects) = &mut self.rejects {
             rejects.save(&mut handover, &self.nodes.context)?;
-        }
-        for source in self.shared.sources.iter().filter(|_| self.index == 0) {
-            source.save(&mut handover)?;
         }
         self.journals
             .iter_mut()

@@ -8,7 +8,7 @@ use freshet_core::time::Micros;
 const GRAIN: Micros = 100_000;
 const MAX_ARRIVALS: usize = 4096;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct SourceMetrics {
     pub name: String,
     /// In this run.
@@ -21,11 +21,11 @@ pub struct SourceMetrics {
     pub watermark: Option<Micros>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct PartitionMetrics {
     pub key: String,
     /// `waiting`, `reading`, `silent` or `idle`.
-    pub status: &'static str,
+    pub status: std::borrow::Cow<'static, str>,
     /// The greatest event time that it has given.
     pub latest: Option<Micros>,
     /// The source's watermark is this partition's.
@@ -38,7 +38,7 @@ pub struct PartitionMetrics {
 pub(super) struct Backlog {
     /// When the source was first seen to have so many bytes.
     arrivals: VecDeque<(Micros, u64)>,
-    records: u64,
+    pub records: u64,
     /// The records of the blocks whose size is known, and their bytes.
     sample: (u64, u64),
 }

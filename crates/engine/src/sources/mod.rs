@@ -6,6 +6,7 @@
 pub(crate) mod constant;
 mod event_time;
 mod lag;
+mod lending;
 mod partitions;
 mod replay;
 mod saved;
@@ -28,6 +29,8 @@ use parking_lot::Mutex;
 use self::event_time::Judged;
 use self::lag::Backlog;
 pub use self::lag::{PartitionMetrics, SourceMetrics};
+use self::lending::Lending;
+pub(crate) use self::lending::{Loans, Standing};
 use self::partitions::{Lease, Partitions, Policy, Turn};
 pub use self::replay::Replay;
 use crate::Job;
@@ -43,6 +46,8 @@ pub(crate) struct SharedSource {
     from: Option<Micros>,
     clock: Clock,
     partitions: Mutex<Partitions>,
+    /// Only in the first of several processes, and if the source is divisible. It is locked before `partitions`.
+    lending: Option<Mutex<Lending>>,
     /// As in [`saved::Header`].
     pending: Mutex<Option<Micros>>,
     /// As in [`saved::Header`].
@@ -70,7 +75,7 @@ pub(crate) enum Reading {
 }
 
 impl SharedSource {
-    /// Lists the source.
+    /// Lists the source, if this is the first process.
     pub fn new(
         plan: &SourcePlan,
         restored: Option<&Restored>,
@@ -88,12 +93,16 @@ impl SharedSource {
             started: clock.now(),
         });
         let mut log = RunLog::new(plan.name.clone(), KeyGroups::ALL, restored);
-        let mut pending = None;
+        let (mut pending, is_first) = (None, job.process() == 0);
+        let mut lending = (is_first && job.processes() > 1 && source.is_divisible())
+            .then(|| Lending::new(job.processes()));
         if let Some(restored) = restored {
             let header: saved::Header = restored.header()?;
             feed.restore_decoded(header.has_decoded);
             pending = header.pending;
             log.is_outdated |= header.anchor != source.anchor();
+        }
+        if let Some(restored) = restored.filter(|_| is_first) {
             saved::read(restored, source.as_ref(), |key, position, max_time| {
                 partitions.restore(key, position, max_time)
             })?;
@@ -101,14 +110,14 @@ impl SharedSource {
         let (pipeline, life) = (&job.policy.pipeline, job.manifest.uuid);
         let mut saved =
             partitions.positions().filter(|it| !replay::is_replay(it.0)).map(|it| (it.0, it.1));
-        if !job.is_preview {
+        if !job.is_preview && (is_first || source.is_divisible()) {
             source.attach(job.checkpoints.shelf(&shelf), may_end && !source.is_bounded());
             source.subscribe(pipeline, life, restored.map(|_| &mut saved as _))?;
         }
         drop(saved);
-        let listed = source.list()?;
+        let listed = if is_first { source.list()? } else { Vec::new() };
         // A crash may have come between the last checkpoint and its acknowledgement.
-        let owed = (!job.is_preview)
+        let owed = (!job.is_preview && is_first)
             .then(|| source.acknowledge(&mut partitions.positions().map(|it| (it.0, it.1))))
             .flatten();
         owed.map_or(Ok(()), |it| job.runtime.block_on(it))?;
@@ -117,9 +126,12 @@ impl SharedSource {
                 .start_of(&partition.key)
                 .into_iter()
                 .for_each(|it| partitions.begin(partition.key.clone(), it));
-            partitions.offer(partition.clone());
+            match &mut lending {
+                Some(it) => _ = it.offers.insert(partition.key.clone(), partition.clone()),
+                None => partitions.offer(partition.clone()),
+            }
         }
-        let replays = job.replays.iter().filter(|it| it.source == feed.table.name);
+        let replays = job.replays.iter().filter(|it| is_first && it.source == feed.table.name);
         let replays = replays.inspect(|it| partitions.offer(it.partition()));
         let replays = replays.map(|it| (it.partition().key, it.clone())).collect();
         let mut backlog = Backlog::default();
@@ -135,6 +147,7 @@ impl SharedSource {
                 backlog: (plan.kind == StateKind::Source).then(|| backlog.into()),
                 clock,
                 partitions: Mutex::new(partitions),
+                lending: lending.map(Mutex::new),
                 pending: Mutex::new(pending),
                 shelf,
                 log,
@@ -147,24 +160,39 @@ impl SharedSource {
 
     /// Tells it that a partition is new or has changed.
     pub fn offer(&self, partition: Partition) {
-        self.partitions.lock().offer(partition);
+        match &self.lending {
+            Some(it) => _ = it.lock().offers.insert(partition.key.clone(), partition),
+            None => self.partitions.lock().offer(partition),
+        }
         let bytes = self.bytes();
         self.backlog.as_ref().inspect(|it| it.lock().note(self.clock.now(), bytes));
     }
 
     pub fn metrics(&self) -> Option<SourceMetrics> {
-        let (bytes, mark) = (self.bytes(), self.mark().time());
+        let (bytes, mark) = (self.bytes(), self.marks().into_iter().reduce(Mark::meet)?.time());
         // What is left of a source that is drained is no record: an unfinished line, or a footer.
         let bytes = if self.is_drained() { (bytes.1, bytes.1) } else { bytes };
         let metrics = self.backlog.as_ref()?.lock().metrics(self.clock.now(), bytes);
         let watermark = (self.is_timed && mark > Micros::MIN && mark < Micros::MAX).then_some(mark);
-        Some(SourceMetrics { name: self.feed.table.name.clone(), watermark, ..metrics })
+        let records = metrics.records + self.of_others(|it| it.records).iter().sum::<u64>();
+        Some(SourceMetrics { name: self.feed.table.name.clone(), watermark, records, ..metrics })
     }
 
     pub fn partitions(&self) -> Vec<PartitionMetrics> {
-        self.partitions.lock().furthest_behind(self.clock.now())
+        let (mut all, others) = (
+            self.partitions.lock().furthest_behind(self.clock.now()),
+            self.of_others(|it| it.partitions.clone()).concat(),
+        );
+        all.retain(|own| others.iter().all(|it| it.key != own.key));
+        [all, others].concat()
     }
 
+    /// That of each process.
+    pub fn marks(&self) -> Vec<Mark> {
+        [vec![self.mark()], self.of_others(|it| it.mark)].concat()
+    }
+
+    /// Of this process.
     pub fn mark(&self) -> Mark {
         self.partitions.lock().mark(self.clock.now())
     }
@@ -172,7 +200,8 @@ impl SharedSource {
     /// How long until the clock alone changes the mark.
     pub fn next_change(&self) -> Option<Duration> {
         let now = self.clock.now();
-        let at = self.partitions.lock().next_change(now)?;
+        let own = self.partitions.lock().next_change(now);
+        let at = self.of_others(|it| it.next_change).into_iter().chain([own]).flatten().min()?;
         Some(Duration::from_micros(at.saturating_sub(now).max(0).unsigned_abs()))
     }
 
@@ -181,8 +210,14 @@ impl SharedSource {
         self.partitions.lock().has_changed()
     }
 
+    /// In all processes.
     pub fn is_drained(&self) -> bool {
-        self.partitions.lock().is_drained()
+        let is_due = |at: Option<Micros>| at.is_some_and(|it| it <= self.clock.now());
+        // Another's mark moves with the clock too, but is only told after a tick.
+        let others = self.of_others(|it| it.is_drained && !is_due(it.next_change));
+        self.lending.as_ref().is_none_or(|it| it.lock().offers.is_empty())
+            && !others.contains(&false)
+            && self.partitions.lock().is_drained()
     }
 
     pub fn is_behind(&self) -> bool {
@@ -208,7 +243,8 @@ impl SharedSource {
 
     /// The bytes read, and all that are known of.
     pub fn bytes(&self) -> (u64, u64) {
-        self.partitions.lock().bytes()
+        let own = self.partitions.lock().bytes();
+        self.of_others(|it| it.bytes).into_iter().fold(own, |all, it| (all.0 + it.0, all.1 + it.1))
     }
 
     /// Reads one block of the partition that is furthest behind. `is_aborted` ends a wait for a

@@ -130,6 +130,17 @@ impl Partitions {
         self.max_time = self.max_time.max(max_time);
     }
 
+    /// Takes the position to which another process has read a partition, to be saved.
+    pub fn note_elsewhere(&mut self, key: Arc<str>, position: Position, max_time: Micros) {
+        let id = self.id_of(key.clone());
+        self.changed.insert(id);
+        self.restore(key, position, max_time);
+    }
+
+    pub fn saved(&self, key: &str) -> Option<(Position, Micros)> {
+        self.all[*self.by_key.get(key)?].saved().map(|it| (it.1.clone(), it.2))
+    }
+
     /// Gives a partition a position to be saved, unless it has one.
     pub fn begin(&mut self, key: Arc<str>, position: Position) {
         let id = self.id_of(key);
@@ -286,7 +297,7 @@ impl Partitions {
             };
             PartitionMetrics {
                 key: entry.partition.key.to_string(),
-                status,
+                status: status.into(),
                 latest: Some(entry.max_time).filter(|it| *it > Micros::MIN && mark.is_some()),
                 holds_watermark: !is_idle && mark == Some(Mark::Active(watermark)),
                 idle_at,

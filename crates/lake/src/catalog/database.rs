@@ -25,6 +25,8 @@ pub(super) enum Database {
 pub(super) struct Postgres {
     /// Resolves the secrets, for each new connection.
     pub options: Box<dyn Fn() -> Result<PgConnectOptions> + Send + Sync>,
+    /// A query that begins each transaction, and must give a row.
+    pub licence: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub idle: parking_lot::Mutex<Option<PgConnection>>,
 }
 
@@ -100,6 +102,11 @@ impl Database {
                 let mut db = it.connect().await?;
                 let written = async {
                     let mut change = db.begin().await?;
+                    if let Some(licence) = (it.licence)()
+                        && change.fetch_all(licence.as_str()).await?.is_empty()
+                    {
+                        return Err(sqlx::Error::RowNotFound);
+                    }
                     // Whoever may only use the tables is refused even `CREATE TABLE IF NOT EXISTS`.
                     let lack = sqlx::query_scalar("SELECT to_regclass('iceberg_tables') IS NULL");
                     if creates && lack.persistent(false).fetch_one(&mut *change).await? {
@@ -194,8 +201,13 @@ fn silent(_: tokio::time::error::Elapsed) -> Error {
 
 fn explain(error: sqlx::Error) -> Error {
     // Lost connections, rollbacks, a lack of resources, and a server that starts or stops.
-    let may_pass = |code: &str| ["08", "40", "53", "57"].iter().any(|it| code.starts_with(it));
+    let may_pass =
+        |code: &str| ["08", "25P03", "40", "53", "57"].iter().any(|it| code.starts_with(it));
     match &error {
+        sqlx::Error::RowNotFound => {
+            Error::failed("this process is no longer a member of the cluster")
+                .because(freshet_core::Cause::Fenced)
+        }
         sqlx::Error::Io(_) | sqlx::Error::Protocol(_) => super::down(error),
         sqlx::Error::Database(it) if it.code().is_some_and(|it| may_pass(&it)) => {
             super::down(error)

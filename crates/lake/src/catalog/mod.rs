@@ -4,6 +4,7 @@
 mod database;
 mod outside;
 mod register;
+mod relocate;
 mod rest;
 pub mod served;
 mod sql;

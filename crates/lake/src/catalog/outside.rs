@@ -191,6 +191,7 @@ impl Lake {
             }
             let postgres = Postgres {
                 options: Box::new(move || options.postgres(&secrets)),
+                licence: Box::new(|| None),
                 idle: None.into(),
             };
             let catalog = SqlCatalog { name, database: Database::Postgres(postgres.into()) };

@@ -83,6 +83,19 @@ impl SqlCatalog {
         Self { name: LAKE.into(), database: Database::Sqlite(path) }
     }
 
+    /// The built-in one of a cluster. `licence` may give a query that begins each write, and must give a row.
+    pub fn postgres(
+        options: impl Fn() -> Result<sqlx::postgres::PgConnectOptions> + Send + Sync + 'static,
+        licence: impl Fn() -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        let postgres = super::database::Postgres {
+            options: Box::new(options),
+            licence: Box::new(licence),
+            idle: None.into(),
+        };
+        Self { name: LAKE.into(), database: Database::Postgres(postgres.into()) }
+    }
+
     fn statement<'a>(&'a self, sql: &'static str, values: &[&'a str]) -> Statement<'a> {
         (sql, [&[self.name.as_str()], values].concat())
     }

@@ -183,6 +183,14 @@ impl Sink for TableSink {
         format!("commits to the Iceberg table {}{partitioned}, exactly once", self.name)
     }
 
+    fn is_divisible(&self) -> bool {
+        true
+    }
+
+    fn can_be_owed(&self) -> bool {
+        true
+    }
+
     fn is_stored(&self) -> bool {
         true
     }

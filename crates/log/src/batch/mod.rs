@@ -91,7 +91,7 @@ impl From<Flaw> for Error {
 }
 
 /// An idempotent producer, and the sequence numbers of a batch's first and last records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Producer {
     pub id: i64,
     pub epoch: i16,

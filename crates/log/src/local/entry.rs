@@ -123,7 +123,10 @@ impl State {
                     let (partition, batch) = (stream.partition(number)?, batch?);
                     (partition.end, partition.written, partition.arrived) =
                         (batch.end(), batch.written, at);
-                    partition.producers.note(&batch);
+                    batch
+                        .producer()
+                        .into_iter()
+                        .for_each(|it| partition.producers.note(it, batch.first(), batch.arrived));
                     partition.tail.push_back(batch);
                 }
                 stream.stamps.extend(stamp);

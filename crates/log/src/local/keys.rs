@@ -29,10 +29,6 @@ struct Hour {
     all: HashSet<[u8; 16]>,
 }
 
-pub fn hash(stream: Uuid, key: &str) -> Uuid {
-    Uuid::from_u128(xxhash_rust::xxh3::xxh3_128(&[stream.as_bytes(), key.as_bytes()].concat()))
-}
-
 fn path(files: &Files, hour: i64) -> PathBuf {
     files.folder.join(KEYS_FOLDER).join(hour.to_string())
 }

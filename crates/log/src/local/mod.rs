@@ -18,7 +18,6 @@ mod flush;
 mod frame;
 mod keys;
 mod load;
-mod producers;
 mod reader;
 mod retention;
 mod segment;

@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use super::frame;
 use super::keys::Keys;
-use super::producers::Producers;
 use super::segment::Segment;
+use crate::producers::Producers;
 use crate::{Batch, Cursor, Extent, Offset};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -92,11 +92,9 @@ impl State {
 
     pub fn partition(&self, stream: Uuid, number: u32) -> Result<&Partition> {
         let StreamState { name, partitions, .. } = self.stream(stream)?;
-        partitions.get(number as usize).ok_or_else(|| {
-            Error::invalid(format!("{name} has no partition {number}"))
-                .with_help(format!("its partitions are 0 to {}", partitions.len() - 1))
-                .because(Cause::Missing)
-        })
+        partitions
+            .get(number as usize)
+            .ok_or_else(|| crate::requests::no_partition(name, number, partitions.len()))
     }
 
     pub fn partition_mut(&mut self, stream: Uuid, number: u32) -> Option<&mut Partition> {

@@ -28,7 +28,6 @@ const MAX_SMALL_COMMIT: usize = 8 << 20;
 /// For room, where the caller names none.
 const PATIENCE: Duration = Duration::from_secs(30);
 const INDEXES_KEPT: usize = 4;
-const MAX_CURSOR_NAME: usize = 1024;
 
 /// What a declared stream has only in memory.
 pub struct Handle {
@@ -151,18 +150,8 @@ impl LocalStream {
 
     fn find(&self, read: &Read) -> Result<Found> {
         let state = self.shared.state.lock();
-        let (partition, number) = (state.partition(self.id(), read.partition)?, read.partition);
-        let from = read.from.unwrap_or(partition.start);
-        if from < partition.start {
-            let (name, start) = (self.name(), partition.start);
-            let message = format!(
-                "offsets {from} to {} of partition {number} of {name} have been deleted",
-                start - 1
-            );
-            return Err(Error::failed(message)
-                .with_help(format!("it begins at offset {start}"))
-                .because(Cause::Conflict));
-        }
+        let partition = state.partition(self.id(), read.partition)?;
+        let from = read.start_in(self.name(), partition.start)?;
         let later = &partition.segments[partition.segments.partition_point(|it| it.end <= from)..];
         if let Some(segment) = later.iter().find(|it| read.wants(it.times)) {
             return Ok(Found::Segment(from, segment.clone()));
@@ -257,8 +246,8 @@ impl Stream for LocalStream {
         self.shared.blocking(load).await
     }
 
-    fn stamp(&self, pipeline: &str) -> Result<Option<Stamp>> {
-        Ok(self.shared.state.lock().stream(self.id())?.stamps.get(pipeline).copied())
+    fn stamps(&self) -> Result<Vec<(String, Stamp)>> {
+        Ok(self.shared.state.lock().stream(self.id())?.stamps.clone().into_iter().collect())
     }
 
     async fn read(&self, read: Read) -> Result<Page> {
@@ -295,14 +284,8 @@ impl Stream for LocalStream {
 
     async fn trim(&self, partition: u32, before: Offset) -> Result<()> {
         self.check_writable(true)?;
-        let (stream, end) = (self.id(), self.extent(partition)?.end);
-        if !(0..=end).contains(&before) {
-            let message = format!(
-                "partition {partition} of {} has the offsets up to {end}, and not {before}",
-                self.name()
-            );
-            return Err(Error::invalid(message).because(Cause::Conflict));
-        }
+        let stream = self.id();
+        self.extent(partition)?.check_trim(self.name(), partition, before)?;
         let trim = move |shared: &Shared| {
             let (alone, change) = (shared.flushing.lock(), Change::Trim { partition, before });
             shared.record_deletions(&mut shared.wal.lock(), vec![Entry { stream, change }])?;
@@ -321,17 +304,7 @@ impl Stream for LocalStream {
     }
 
     async fn move_cursor(&self, name: &str, to: Cursor) -> Result<()> {
-        if !(1..=MAX_CURSOR_NAME).contains(&name.len()) || name.contains(char::is_control) {
-            return Err(Error::invalid(format!(
-                "a cursor's name has 1 to {MAX_CURSOR_NAME} bytes, and no control characters"
-            )));
-        } else if name.starts_with(Cursor::PIPELINE) != to.holder.is_some() {
-            let message = format!(
-                "only a pipeline moves a cursor whose name begins with `{}`",
-                Cursor::PIPELINE
-            );
-            return Err(Error::invalid(message).because(Cause::Conflict));
-        }
+        to.check(name)?;
         self.submit(Work::Cursor(name.into(), Some(to)), async {}).await?.await.map(drop)
     }
 

@@ -6,22 +6,22 @@ use std::sync::{Arc, mpsc};
 
 use freshet_core::sink::Stamp;
 use freshet_core::time::Micros;
-use freshet_core::{Cause, Error, Result};
+use freshet_core::{Error, Result};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use uuid::Uuid;
 
 use super::entry::{Change, Entry};
 use super::frame::End;
-use super::producers::{self, Session};
 use super::state::State;
 use super::stream::Handle;
 use super::wal::{self, Wal};
-use super::{Shared, buffer_bytes, closed, keys};
+use super::{Shared, buffer_bytes, closed};
+use crate::producers::{self, Session};
+use crate::requests::{MAX_CURSORS, key_hash, too_many_cursors, too_many_keys, unexpected_offset};
 use crate::{Append, Appended, Cursor};
 
 /// More jobs wait for the next frame.
 const MAX_FRAME_BYTES: usize = 8 << 20;
-const MAX_CURSORS: usize = 10_000;
 
 pub struct Job {
     pub stream: Arc<Handle>,
@@ -165,10 +165,7 @@ impl Draft<'_> {
             Work::Append(append, stamp) => self.append(&job.stream, append, stamp.clone()),
             Work::Cursor(cursor, to) => {
                 if to.is_some() && cursors.len() >= MAX_CURSORS && !cursors.contains_key(cursor) {
-                    return Err(Error::failed(format!(
-                        "{name} has {MAX_CURSORS} cursors, which is the limit"
-                    ))
-                    .with_help("delete those that are no longer used"));
+                    return Err(too_many_cursors(name));
                 }
                 to.iter()
                     .flat_map(|it| it.marks.keys())
@@ -188,17 +185,12 @@ impl Draft<'_> {
         stamp: Option<(String, Stamp)>,
     ) -> Result<Appended> {
         let (stream, state) = (handle.id, self.state);
-        let key = append.idempotency_key.as_ref().map(|it| keys::hash(stream, it));
+        let key = append.idempotency_key.as_ref().map(|it| key_hash(stream, it));
         if key.is_some_and(|it| self.keys.contains(&it) || state.keys.contains(it)) {
             return Ok(Appended::Repeated(None));
         }
         if key.is_some() && state.keys.count() >= self.max_keys {
-            return Err(Error::unavailable(format!(
-                "{} idempotency keys have been used within a day",
-                self.max_keys
-            ))
-            .with_help("send larger batches, or raise `streams.max-idempotency-keys`")
-            .because(Cause::Overloaded));
+            return Err(too_many_keys(self.max_keys));
         }
         for (number, _) in &append.batches {
             let partition = state.partition(stream, *number)?;
@@ -209,11 +201,7 @@ impl Draft<'_> {
         if let Some((number, batch)) = append.batches.first() {
             let end = self.ends[&(stream, *number)].offset;
             if let Some(expected) = append.expected_offset.filter(|it| *it != end) {
-                let message = format!(
-                    "the next offset of partition {number} of {} is {end}, and not {expected}",
-                    handle.name
-                );
-                return Err(Error::invalid(message).because(Cause::Conflict));
+                return Err(unexpected_offset(&handle.name, *number, end, expected));
             }
             if let Some(producer) = batch.producer() {
                 let (own, stored) =

@@ -1,6 +1,7 @@
-//! The local log, under a clock that the tests move.
+//! The logs, under a clock that the tests move.
 
 mod bench;
 mod cleaning;
 mod damage;
+mod shared;
 mod writing;

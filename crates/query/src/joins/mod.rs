@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 
 use self::cluster::Cluster;
 use self::estimate::estimate;
-pub(crate) use self::once::guard;
+pub(crate) use self::once::{Once, guard};
 use crate::lake::LakeTable;
 
 /// Estimates take time in the square of a plan's size.

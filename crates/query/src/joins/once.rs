@@ -26,13 +26,13 @@ pub(crate) fn guard(plan: Plan) -> Result<Plan> {
 
 /// Over a plan with one partition.
 #[derive(Debug)]
-struct Once {
+pub(crate) struct Once {
     input: Plan,
     has_run: AtomicBool,
 }
 
 impl Once {
-    fn of(input: &Plan) -> Plan {
+    pub fn of(input: &Plan) -> Plan {
         Arc::new(Self { input: input.clone(), has_run: false.into() })
     }
 }

@@ -33,7 +33,7 @@ use freshet_lake::{IndirectFile, PlainFile, Table};
 use futures::{TryStreamExt, stream};
 
 pub use self::places::provider_with_places;
-use self::reader::Readers;
+pub(crate) use self::reader::Readers;
 
 pub fn provider(table: Table) -> Arc<dyn TableProvider> {
     Arc::new(LakeTable(table))

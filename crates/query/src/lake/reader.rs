@@ -17,7 +17,7 @@ use futures::future::BoxFuture;
 
 /// Each file brings its own, as an extension.
 #[derive(Debug)]
-pub(super) struct Readers;
+pub(crate) struct Readers;
 
 impl ParquetFileReaderFactory for Readers {
     fn create_reader(

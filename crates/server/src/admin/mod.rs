@@ -23,6 +23,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 pub struct Admin {
     freshet: Arc<OnceLock<Arc<Freshet>>>,
     is_stopping: Arc<AtomicBool>,
+    /// Unless it doesn't listen.
+    pub port: Option<u16>,
 }
 
 impl Admin {
@@ -32,6 +34,7 @@ impl Admin {
             (Self::default(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let bound = runtime.block_on(async { Listener::bind(config, Door::Admin) });
         let Some(listener) = bound? else { return Ok(admin) };
+        let admin = Self { port: Some(listener.port()), ..admin };
         let (own, gate) = (admin.clone(), listener.gate.clone());
         let connect = move |peer: Peer| {
             let (admin, gate) = (own.clone(), gate.clone());

@@ -57,10 +57,11 @@ pub(crate) async fn serve(listener: Listener, shared: Shared) {
 impl Door {
     async fn connect(
         &self,
-        Accepted { socket, is_loopback, refusal, seat: _seat }: Accepted,
+        Accepted { socket, client, refusal, seat: _seat }: Accepted,
     ) -> Option<()> {
+        let is_loopback = client.peer.ip().to_canonical().is_loopback();
         let greeting = async {
-            let (mut wire, startup, secured) = self.open(Wire::new(Box::new(socket))).await?;
+            let (mut wire, startup, secured) = self.open(Wire::new(socket)).await?;
             let admitted = match refusal {
                 Some(refusal) => Err(refusal),
                 None => self.admit(&mut wire, &startup, secured, is_loopback).await,

@@ -24,9 +24,46 @@ pub(crate) fn arithmetic(left: Expr, operator: Operator, right: Expr) -> Expr {
     };
     operators.push(operator);
     operands.push(right);
+    chain(operators).call(operands)
+}
+
+fn chain(operators: Vec<Operator>) -> ScalarUDF {
     let name = format!("checked[{}]", itertools::join(&operators, ""));
-    let signature = Signature::variadic_any(Volatility::Immutable);
-    ScalarUDF::from(Chain { name, operators, signature }).call(operands)
+    Chain { name, operators, signature: Signature::variadic_any(Volatility::Immutable) }.into()
+}
+
+impl crate::Planner {
+    /// One of the checks that plans call, and statements can't.
+    pub fn inner_function(name: &str) -> Option<std::sync::Arc<ScalarUDF>> {
+        let nothing = || lit(0);
+        let mut others = [negate(nothing()), not_null(nothing(), "")].into_iter();
+        let other = others.find_map(|it| {
+            if let Expr::ScalarFunction(it) = it
+                && it.name() == name
+            {
+                Some(it.func)
+            } else {
+                None
+            }
+        });
+        let operator = |sign: char| {
+            [Operator::Plus, Operator::Minus, Operator::Multiply]
+                .into_iter()
+                .find(|it| it.to_string() == sign.to_string())
+        };
+        other.or_else(|| {
+            Some(
+                chain(
+                    name.strip_prefix("checked[")?
+                        .strip_suffix(']')?
+                        .chars()
+                        .map(operator)
+                        .collect::<Option<_>>()?,
+                )
+                .into(),
+            )
+        })
+    }
 }
 
 pub(crate) fn can_overflow(operator: Operator) -> bool {

@@ -36,7 +36,7 @@ fn saved() -> Manifest {
         replace: false,
         work: vec![],
     };
-    let sink = SavedSink { stamp: stamp(9), pending: Some(commit), replace: false };
+    let sink = SavedSink { stamp: stamp(9), pending: Some(commit), ..SavedSink::default() };
     Manifest {
         sequence: 9,
         uuid: UUID,
@@ -97,7 +97,7 @@ fn a_reset_replaces_its_own_tables_and_appends_to_none() {
         reset(&outline(role, target(stamp(9))), keep_rows, NEW)
             .map(|it| it.sinks["lake.n.t"].clone())
     };
-    let after = |replace| SavedSink { stamp: stamp(9), pending: None, replace };
+    let after = |replace| SavedSink { stamp: stamp(9), replace, ..SavedSink::default() };
     assert_eq!(sink(Role::Create, false).unwrap(), after(true));
     assert_eq!(sink(Role::Create, true).unwrap(), after(false));
     assert_eq!(sink(Role::Insert, true).unwrap(), after(false));

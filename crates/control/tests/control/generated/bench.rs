@@ -135,6 +135,8 @@ impl Bench {
         let no_rejects = Arc::new(Folding::new(query.schema().inner().clone()));
         let quarantine = Quarantine::new(policy(), Some(no_rejects), runtime.clone());
         let resources = Resources {
+            fleet: None,
+            bytes_per_worker: 0,
             spill: freshet_query::Spill::Anywhere,
             parallelism: 1,
             memory: 1 << 30,
@@ -191,6 +193,8 @@ impl Bench {
             plan,
             outputs: vec![Output { name: TARGET.into(), sink: Arc::new(sink.clone()), writers }],
             rejects: None,
+            crew: None,
+            may_owe: false,
             view: None,
             sinks: BTreeMap::new(),
             policy: policy(),

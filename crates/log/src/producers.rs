@@ -8,7 +8,7 @@ use freshet_core::time::Micros;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Producer;
-use crate::{Appended, Batch, Offset};
+use crate::{Appended, Offset};
 
 /// A producer has no more batches under way.
 const BATCHES_KEPT: usize = 5;
@@ -41,9 +41,8 @@ impl Producers {
         self.sessions.get(&id)
     }
 
-    pub fn note(&mut self, batch: &Batch) {
-        let Some(producer) = batch.producer() else { return };
-        self.sessions.entry(producer.id).or_default().note(producer, batch.first(), batch.arrived);
+    pub fn note(&mut self, producer: Producer, offset: Offset, arrived: Micros) {
+        self.sessions.entry(producer.id).or_default().note(producer, offset, arrived);
         if self.sessions.len() > MAX_PRODUCERS
             && let Some((&oldest, _)) = self.sessions.iter().min_by_key(|it| it.1.arrived)
         {

@@ -1,0 +1,108 @@
+//! What only the process that looks after a stream does: retention, snapshots, purging, and taking in captured messages.
+
+use std::sync::Weak;
+
+use freshet_core::Result;
+use freshet_core::time::micros;
+
+use super::draft::Work;
+use super::entry::Change;
+use super::replica::PURGE_DELAY;
+use super::stream::SharedStream;
+use crate::{Append, BatchBuilder, Stream};
+
+/// Whoever opens the stream reads no more messages after its snapshot, unless that is larger than they are.
+const SNAPSHOT_MESSAGES: u64 = 1_000;
+
+impl SharedStream {
+    pub(super) async fn keep_tidy(own: Weak<Self>) {
+        while let Some(it) = own.upgrade().filter(|it| it.partitions().is_ok()) {
+            if let Err(error) = it.tidy().await {
+                tracing::warn!(stream = it.name, %error, "could not apply its retention");
+            }
+            let pause = it.around.settings.cleaner_interval.0;
+            drop(it);
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        let (replica, now) = (&self.replica, self.replica.clock.now());
+        if self.around.is_in_doubt.get().is_some_and(|it| it()) {
+            return Ok(());
+        }
+        if !self.with(|it| Ok(it.trims(&self.policy(), now)))?.is_empty() {
+            self.transact(|draft, state| {
+                draft.add(state, &Work::Changes(state.trims(&self.policy(), now)))
+            })
+            .await?;
+        }
+        let mut head = replica.head.lock().await;
+        let ((snapshot, bytes, marked_at), next) = (head.snapshot.clone(), head.next);
+        let (purged, needed) = self.with(|it| Ok((it.purged.max(1), it.first_needed())))?;
+        let Some(marked_at) = marked_at else {
+            replica.sequence.confirm_mark(snapshot.end - 1).await?;
+            head.snapshot.2 = Some(replica.clock.now());
+            return Ok(());
+        };
+        // What a snapshot names may have been trimmed since, but only in messages that are read after it.
+        let (free, is_ripe) =
+            (purged..needed.min(snapshot.start), now - marked_at >= micros(PURGE_DELAY));
+        if !free.is_empty() && is_ripe {
+            drop(head);
+            replica.sequence.purge(free.clone()).await?;
+            return self.change(vec![Change::Purged(free.end)]).await;
+        }
+        // One also frees the messages since the last, if their records are gone. Notes of purges alone aren't worth it.
+        let frees = is_ripe && needed > snapshot.end + 1;
+        if free.is_empty()
+            && (frees || next - snapshot.end > SNAPSHOT_MESSAGES.max(bytes as u64 >> 10))
+        {
+            replica.prepare(&mut head, true).await?;
+            let state = self.with(|it| Ok(it.clone()))?;
+            replica.write_snapshot(&mut head, state).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn keep_capturing(own: Weak<Self>) {
+        while let Some(it) = own.upgrade().filter(|it| it.partitions().is_ok()) {
+            let (has_more, pause) = (it.capture().await, it.around.settings.poll_interval.0);
+            let pause = has_more.map(|it| pause * u32::from(!it)).unwrap_or_else(|error| {
+                tracing::warn!(stream = it.name, %error, "could not take in its subjects' messages");
+                it.around.settings.cleaner_interval.0
+            });
+            drop(it);
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Stores some messages together with how far it has come, so each is stored once. They go to the first partition.
+    async fn capture(&self) -> Result<bool> {
+        let (after, policy) = (self.with(|it| Ok(it.captured))?, self.policy());
+        if policy.subjects.is_empty() || policy.read_only {
+            return Ok(false);
+        }
+        let (all, mut builder) =
+            (self.replica.sequence.captured(after).await?, BatchBuilder::default());
+        let Some(last) = all.last().map(|it| it.number) else { return Ok(false) };
+        for it in &all {
+            let headers =
+                Vec::from_iter(it.headers.iter().map(|it| (it.0.as_str(), Some(it.1.as_bytes()))));
+            builder.push(it.time, None, Some(&it.value), &headers)?;
+        }
+        let batches = builder.finish().into_iter().map(|it| (0, it)).collect();
+        let works = [
+            Work::Append(Append { batches, ..Append::default() }),
+            Work::Changes(vec![Change::Captured(last)]),
+        ];
+        self.transact(|draft, state| {
+            works
+                .iter()
+                .filter(|_| state.captured == after)
+                .try_for_each(|it| draft.add(state, it).map(drop))
+        })
+        .await?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,142 @@
+//! Several processes' logs on one folder.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use freshet_config::{Config, Layers};
+use freshet_core::connector::Surroundings;
+use freshet_core::time::Clock;
+use freshet_core::{Secrets, options};
+use freshet_log::{Home, Log, Offset, Policy, Read, SharedLog, Stream};
+use freshet_store::Stores;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use uuid::Uuid;
+
+use crate::bench::{batch, files};
+
+struct Folder {
+    dir: tempfile::TempDir,
+    now: Arc<AtomicI64>,
+    options: Value,
+}
+
+impl Folder {
+    fn new(options: Value) -> Self {
+        Self {
+            dir: tempfile::tempdir().unwrap(),
+            now: Arc::new(1_800_000_000_000_000.into()),
+            options,
+        }
+    }
+
+    async fn log(&self) -> (SharedLog, Policy) {
+        let layers = Layers {
+            set: vec!["streams.cleaner-interval=5ms".into()],
+            working_dir: self.dir.path().into(),
+            ..Layers::default()
+        };
+        let (settings, now) =
+            (Config::load(&layers).unwrap().settings().streams.clone(), self.now.clone());
+        let around =
+            Surroundings::new(self.dir.path().into(), Secrets::new(|_| None), Handle::current());
+        let home = Home::Store(Stores::new(around, Vec::new()).open("shared").unwrap());
+        let log = SharedLog::open(
+            home,
+            Uuid::new_v4(),
+            None,
+            &settings,
+            (Clock::new(move || now.load(SeqCst)), Default::default()),
+        );
+        let policy =
+            Policy::new(&options::parse(self.options.as_object().unwrap()).unwrap(), &settings);
+        (log.await.unwrap(), policy.unwrap())
+    }
+
+    /// Lets time pass.
+    async fn until(&self, is_met: impl Fn() -> bool) {
+        let wait = async {
+            while !is_met() {
+                self.now.fetch_add(30_000_000, SeqCst);
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
+    }
+
+    async fn attach(&self) -> Arc<dyn Stream> {
+        let (log, policy) = self.log().await;
+        log.attach("s", policy).await.unwrap().unwrap()
+    }
+}
+
+async fn write(stream: &dyn Stream, value: &str) {
+    stream.append(batch(0, 0, &[("", Some(value))])).await.unwrap().await.unwrap();
+}
+
+async fn read(stream: &dyn Stream) -> Vec<(Offset, String)> {
+    let (page, mut all) = (stream.read(Read::new(0, 1 << 20)).await.unwrap(), Vec::new());
+    for batch in &page.batches {
+        let records = batch.records().unwrap();
+        all.extend(
+            records
+                .iter()
+                .map(Result::unwrap)
+                .map(|it| (it.offset, String::from_utf8_lossy(it.value.unwrap()).into_owned())),
+        );
+    }
+    all
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writers_that_race_get_each_offset_once() {
+    let folder = Folder::new(json!({}));
+    let (log, policy) = folder.log().await;
+    let streams =
+        [log.declare("s", policy).await.unwrap(), folder.attach().await, folder.attach().await];
+    let writers = streams.iter().zip(["a", "b", "c"]).map(async |(stream, name)| {
+        for nth in 0..20 {
+            write(&**stream, &format!("{name}{nth}")).await;
+        }
+    });
+    futures::future::join_all(writers).await;
+    let (offsets, values): (Vec<_>, Vec<_>) =
+        read(&*folder.attach().await).await.into_iter().unzip();
+    assert_eq!(offsets, Vec::from_iter(0..60));
+    for name in ["a", "b", "c"] {
+        let own = Vec::from_iter(values.iter().filter(|it| it.starts_with(name)).cloned());
+        assert_eq!(own, Vec::from_iter((0..20).map(|nth| format!("{name}{nth}"))));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_writer_that_slept_through_a_purge_goes_on_at_the_end() {
+    let folder = Folder::new(json!({"retention_messages": 2}));
+    let (log, policy) = folder.log().await;
+    let (keeper, sleeper) = (log.declare("s", policy).await.unwrap(), folder.attach().await);
+    write(&*sleeper, "first").await;
+    for nth in 1..140 {
+        write(&*keeper, &nth.to_string()).await;
+    }
+    folder.until(|| files(folder.dir.path(), "messages/").len() <= 30).await;
+    write(&*sleeper, "last").await;
+    let seen = read(&*folder.attach().await).await;
+    assert_eq!(seen[seen.len() - 2..], [(139, "139".into()), (140, "last".into())]);
+    assert!(seen[0].0 >= 128, "{seen:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_next_keeper_writes_a_mark_that_the_last_one_did_not() {
+    let folder = Folder::new(json!({}));
+    let (log, policy) = folder.log().await;
+    let log = log.unless_in_doubt(|| true);
+    write(&*log.declare("s", policy).await.unwrap(), "kept").await;
+    files(folder.dir.path(), "marks/").iter().try_for_each(std::fs::remove_file).unwrap();
+    let (next, policy) = folder.log().await;
+    let stream = next.declare("s", Policy { must_exist: true, ..policy.clone() }).await.unwrap();
+    folder.until(|| !files(folder.dir.path(), "marks/").is_empty()).await;
+    assert_eq!(read(&*stream).await, [(0, "kept".into())]);
+    let missing = next.declare("other", Policy { must_exist: true, ..policy }).await.err().unwrap();
+    assert_eq!(missing.to_string(), "its records are not in its store");
+}
