@@ -15,6 +15,7 @@ import pytest
 from playwright.sync_api import Browser
 
 from browser import Visit, launched, visiting
+from cluster import Cluster
 from harness import Project, until
 from peers.base import PASSWORD, Peer
 from postgres import Database, Server
@@ -32,6 +33,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--lake-kills", type=int, default=6, help="how often one that maintains is")
     parser.addoption("--stream-kills", type=int, default=8, help="how often one that ingests is")
     parser.addoption("--view-kills", type=int, default=5, help="of one with ten subscribers each")
+    parser.addoption(
+        "--cluster-faults", type=int, default=6, help="how many a cluster goes through"
+    )
+    parser.addoption("--namespaces", action="store_true", help="as its hosts, which takes root")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
 
 
@@ -174,3 +179,10 @@ def chromium(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
 def visit(chromium: Browser, server: Served) -> Iterator[Visit]:
     with visiting(chromium, server) as visit:
         yield visit
+
+
+@pytest.fixture
+def cluster(servers: Callable[[int], Server], project: Project) -> Iterator[Cluster]:
+    """Without members so far, on a shared folder."""
+    with servers(18).database(project) as database, Cluster(project, database) as cluster:
+        yield cluster

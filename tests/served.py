@@ -27,10 +27,16 @@ class Served:
     scheme: str = "http"
     http: requests.Session = field(default_factory=requests.Session)
     ports: dict[str, int] = field(default_factory=dict)
+    host: str = "127.0.0.1"
+    command: list[object] = field(default_factory=lambda: [BINARY, "serve"])
     process: subprocess.Popen[bytes] = field(init=False)
     log: Path = field(init=False)
 
     def start(self, restore_signals: bool = True) -> None:
+        self.launch(restore_signals)
+        self.until_ready()
+
+    def launch(self, restore_signals: bool = True) -> None:
         self.project.started += 1
         self.http.trust_env = False
         self.log = self.project.dir / f".{self.project.started}.log"
@@ -38,7 +44,7 @@ class Served:
         settings = dict.fromkeys(PORTS, 0) | defaults | self.settings
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [BINARY, "serve", *(f"--set={key}={value}" for key, value in settings.items())],
+                [*self.command, *(f"--set={key}={value}" for key, value in settings.items())],
                 cwd=self.project.dir,
                 env=self.project.environment(),
                 stdout=log,
@@ -46,6 +52,7 @@ class Served:
                 restore_signals=restore_signals,
             )
 
+    def until_ready(self) -> None:
         def is_ready() -> bool:
             assert self.process.poll() is None, self.log.read_text()
             return any(line["message"] == "ready" for line in self.lines())
@@ -66,7 +73,7 @@ class Served:
         self.start()
 
     def url(self, listener: str = "api") -> str:
-        return f"{self.scheme}://127.0.0.1:{self.ports[listener]}"
+        return f"{self.scheme}://{self.host}:{self.ports[listener]}"
 
     def send(self, line: str, body: object = None, **options: object) -> requests.Response:
         method, path = line.split(" ", 1)

@@ -136,7 +136,7 @@ STATEMENTS = {
 }
 PIPELINE, JOB, STREAM = "/api/v1/pipelines/p", "/api/v1/jobs/j", "/api/v1/streams/s"
 # The system tables that are refused, and don't just show less.
-CLOSED = {"audit", "data_keys", "identity_providers", "settings"}
+CLOSED = {"audit", "data_keys", "identity_providers", "settings", "workers"}
 TABLE = "/iceberg/v1/namespaces/crm/tables/people"
 ROUTES: dict[str, tuple[set[str], object]] = {
     "POST /api/v1/sql": (ANALYST, {"sql": "SELECT * FROM s"}),

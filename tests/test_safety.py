@@ -41,7 +41,9 @@ class Authority:
                 issuer, subject, key.public_key(), x509.random_serial_number(), *span
             )
             .add_extension(x509.BasicConstraints(key is self.key, None), critical=True)
-            .add_extension(x509.SubjectAlternativeName([address]), critical=False)
+            .add_extension(
+                x509.SubjectAlternativeName([address, x509.DNSName("freshet")]), critical=False
+            )
             .sign(self.key, hashes.SHA256())
         )
         private = key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
