@@ -57,6 +57,7 @@ PAGES = {
     "/admin/grants": "Row filters",
     "/admin/providers": "No identity providers",
     "/admin/audit": MARKUP,
+    "/admin/cluster": "on its own",
     "/admin/settings": "api.auth-mode",
     "/nowhere": "There is no such page",
 }

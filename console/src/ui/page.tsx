@@ -90,9 +90,12 @@ export function Figures({ of }: { of: [label: string, value: ComponentChildren, 
 }
 
 const TONES: [Tone, RegExp][] = [
-  ["good", /^(running|healthy|live|ready|done|following|current|reading)$/],
+  ["good", /^(running|alive|healthy|live|ready|done|following|current|reading)$/],
   ["bad", /^(failed|failing|unavailable|denied|error|refused|set aside|DENY)$/],
-  ["warn", /^(starting|queued|stale|loading|needs maintenance|warn|silent|copying|disabled|behind|paused)$/],
+  [
+    "warn",
+    /^(starting|queued|stale|loading|needs maintenance|warn|silent|draining|copying|disabled|behind|paused)$/,
+  ],
 ];
 
 export function Badge({ children, tone }: { children: string; tone?: Tone }) {

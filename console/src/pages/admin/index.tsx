@@ -1,6 +1,7 @@
 import { useViewer } from "../../api/queries";
 import { Card, Empty, Page, Tabs } from "../../ui/page";
 import { Audit } from "./audit";
+import { Cluster } from "./cluster";
 import { Grants } from "./grants";
 import { Providers } from "./providers";
 import { Settings } from "./settings";
@@ -13,6 +14,7 @@ export function Administration({ tab }: { tab?: string }) {
     { id: "grants", title: "Grants", Part: Grants, isShown: true },
     { id: "providers", title: "Single sign-on", Part: Providers, isShown: viewer?.is_admin },
     { id: "audit", title: "Audit", Part: Audit, isShown: viewer?.may_monitor },
+    { id: "cluster", title: "Cluster", Part: Cluster, isShown: viewer?.may_monitor },
     { id: "settings", title: "Server", Part: Settings, isShown: viewer?.is_admin },
   ];
   const current = parts.find((it) => it.id === (tab ?? (viewer?.user_name ? "users" : "settings")));
@@ -32,7 +34,7 @@ export function Administration({ tab }: { tab?: string }) {
       />
       {!current ? (
         <Empty title="There is no such page" />
-      ) : viewer?.user_name || current.id === "settings" ? (
+      ) : viewer?.user_name || ["cluster", "settings"].includes(current.id) ? (
         <current.Part />
       ) : (
         withoutUsers
