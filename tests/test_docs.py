@@ -7,9 +7,10 @@ In a `console` block, each `$` line is run, and must print what follows it.
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,6 +19,7 @@ import pytest
 
 import users
 from broker import Broker
+from cluster import Cluster
 from gateway import listening
 from harness import BINARY, DEADLINE, ROOT, Project
 from peers.base import LIBRARIES, Peer, Start
@@ -108,7 +110,16 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
         it
         for it in PAGES
         if it.stem
-        not in ["flights", "orders", "users", "sign-on", *ON_POSTGRES, *ON_A_SERVER, *WITH_PEERS]
+        not in [
+            "cluster",
+            "flights",
+            "orders",
+            "users",
+            "sign-on",
+            *ON_POSTGRES,
+            *ON_A_SERVER,
+            *WITH_PEERS,
+        ]
     ],
     ids=lambda it: it.name,
 )
@@ -126,6 +137,23 @@ def check(page: Path, project: Project, ports: dict[int, int] | None = None) -> 
 def test_page_on_a_server(name: str, server: Served) -> None:
     server.project.env |= {"FRESHET_URL": server.url(), "BROKER": server.kafka()}
     check(ROOT / f"docs/{name}.md", server.project, {8099: free_port()})
+
+
+def test_the_page_on_a_cluster(cluster: Cluster) -> None:
+    project, db = cluster.project, cluster.db
+    project.env |= {"SHARED": str(project.dir / "shared"), "PGDATABASE": db.name, "PGUSER": db.name}
+    project.env["PGPASSWORD"] = PASSWORD
+    try:
+        check(
+            ROOT / "docs/cluster.md",
+            project,
+            {5432: db.server.port, 8001: free_port(), 8002: free_port()},
+        )
+    except BaseException:
+        for file in project.dir.glob("*.pid"):
+            with suppress(ProcessLookupError):
+                os.kill(int(file.read_text()), signal.SIGKILL)
+        raise
 
 
 def test_the_page_on_users(admin: Served) -> None:
