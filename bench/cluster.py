@@ -12,7 +12,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -160,15 +159,13 @@ def drain(bench: Bench) -> None:
         own.server.sql(STEADY)
         time.sleep(3)
         host: Any = own.server.sql("SELECT address FROM system.workers WHERE pipelines = 'p'")[0]
-        logs = ((own.folder / f"{nth}.log").read_text() for nth in range(2))
-        own.workers[[f'"{host["address"]}"' in it for it in logs].index(True)].terminate()
-        seen = {0: time.perf_counter()}
-        while time.perf_counter() < seen[0] + 10:
-            status: Any = own.server.sql("SHOW PIPELINE p")[0]
-            seen.setdefault(status["rows_read"] or 0, time.perf_counter())
-            time.sleep(0.02)
-        pause = max(b - a for a, b in pairwise([*seen.values(), time.perf_counter()]))
-        print(f"A drained worker's pipeline reads nothing for {pause:.1f} s")
+        logs = [own.folder / f"{nth}.log" for nth in range(2)]
+        nth = [f'"{host["address"]}"' in it.read_text() for it in logs].index(True)
+        began = time.perf_counter()
+        own.workers[nth].terminate()
+        while "resuming" not in logs[1 - nth].read_text():
+            time.sleep(0.01)
+        print(f"A drained worker's pipeline resumes after {time.perf_counter() - began:.2f} s")
 
 
 def main() -> None:

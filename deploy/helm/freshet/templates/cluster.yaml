@@ -1,5 +1,8 @@
 {{- with .Values.cluster }}
 {{- if .enabled }}
+{{- if not .settings }}
+{{- fail "`cluster.settings` needs database.postgres, checkpoint-url and lake.warehouse" }}
+{{- end }}
 apiVersion: freshet.dev/v1alpha1
 kind: FreshetCluster
 metadata:
