@@ -14,6 +14,7 @@ from cluster import BRISK, Cluster, address_of, said
 from harness import DEADLINE, Project, jsonl, until
 from postgres import Server
 from served import EVENTS, serving
+from test_safety import Authority
 from users import IAM, bearing, login, member
 
 COPY = "CREATE TABLE copy AS SELECT * FROM events"
@@ -180,6 +181,10 @@ def test_those_that_do_not_fit_are_refused(cluster: Cluster) -> None:
     assert "without mutual TLS" in refusal("worker", "worker.bind-address=0.0.0.0")
     assert "alike" in refusal("serve", "api.auth-mode=static-api-key", "api.api-key=k")
     assert "needs a cluster" in refusal("worker", "database.type=sqlite")
+    assert "needs a cluster" in cluster.project.freshet("cluster", "status", code=2).err
+    elsewhere = f"file://{cluster.project.dir}/elsewhere"
+    for key in ("checkpoint-url", "lake.warehouse"):
+        assert f"has `{key} = file://" in refusal("worker", f"{key}={elsewhere}")
     host, port = address_of(server).split(":")
     with socket.create_connection((host, int(port))) as stranger:
         greeting = b'{"token": "00000000-0000-0000-0000-000000000000", "purpose": "calls"}'
@@ -193,6 +198,30 @@ def test_those_that_do_not_fit_are_refused(cluster: Cluster) -> None:
     cluster.db.sql("ALTER TABLE freshet.migrations ADD is_additive BOOLEAN")
     cluster.db.sql("UPDATE freshet.migrations SET is_additive = true WHERE version = 99")
     cluster.add("worker")
+
+
+def test_a_certificate_that_the_others_would_not_accept_is_refused(cluster: Cluster) -> None:
+    cluster.secure()
+    cluster.add("serve")
+    foreign = Authority(cluster.project.dir, "foreign")
+    own = foreign.issue("stranger")
+
+    def refusal(**files: object) -> str:
+        flags = [f"--set=controller.tls.{key.replace('_', '-')}={it}" for key, it in files.items()]
+        done = cluster.project.freshet("worker", *cluster.flags(), *flags, code=2)
+        return " ".join(done.err.split())
+
+    assert "no member would accept it" in refusal(cert_file=own, key_file=own)
+    assert "the member 127" in refusal(cert_file=own, key_file=own, mtls_ca_file=foreign.file)
+    assert "stranger.pem" in refusal(key_file=own)
+    assert "`controller.tls.enabled = true`" in refusal(enabled="false")
+
+
+def test_a_relative_path_is_in_the_first_root(cluster: Cluster) -> None:
+    first, _ = cluster.add("serve", 2)
+    cluster.feed(range(5))
+    first.deploy(f"CREATE TABLE events (id BIGINT) WITH (path = 'events/*.json'); {COPY}")
+    cluster.until_ids("copy", 5)
 
 
 @pytest.mark.parametrize("format_version", [2, 3])
@@ -225,6 +254,7 @@ def test_one_command_moves_a_node_in(cluster: Cluster, format_version: int) -> N
     )
     done = project.freshet("cluster", "import", ".freshet", *cluster.flags())
     assert done.out == "Imported 3 tables, 1 streams and 1 pipelines.\n"
+    assert "has been imported" in " ".join(project.sql("SHOW TABLES", code=2).err.split())
     (project.dir / ".freshet").rename(project.dir / "gone")
     assert sum(it["rows"] for it in cluster.rows("sums")) == 25
     first, second = cluster.add("serve", 2)

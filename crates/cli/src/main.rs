@@ -156,6 +156,10 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
                 &mut terminal,
             )
         }
+        (Command::Cluster(ClusterCommand::Status), None) if !config.is_cluster() => {
+            Err(Error::invalid("this needs a cluster")
+                .with_help("name one of its servers with `--url`, or give its settings"))
+        }
         (Command::Restore { file }, None) => freshet_control::restore(&config, file),
         (Command::Run(args), None) => {
             let (freshet, script) =

@@ -15,7 +15,7 @@ use freshet_meta::{Census, Member, Meta, Pulse, Role};
 use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
-use crate::wire::Wire;
+use crate::wire::{Purpose, Wire};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// In a server's data directory: the member that last had it.
@@ -56,6 +56,14 @@ fn check_fit(own: &Member, other: &Member) -> Result<()> {
             other.name, other.version, own.version
         ))
         .with_help("upgrade one minor release at a time, or stop all members first")
+    } else if let Some((ours, theirs)) =
+        own.shares.lines().zip(other.shares.lines()).find(|it| it.0 != it.1)
+    {
+        Error::invalid(format!(
+            "the member {} has `{theirs}`, and this one has `{ours}`",
+            other.name
+        ))
+        .with_help("give all members the same; to change it, stop them all first")
     } else if own.role == Role::Server && other.role == Role::Server && own.doors != other.doors {
         Error::invalid(format!(
             "the server {} has {}, and this one has {}",
@@ -105,6 +113,14 @@ impl Membership {
                 meta.expel(other).await?;
             } else if census.now - other.beat_at <= micros(timeout) {
                 check_fit(&own, other)?;
+                // One that is merely out of reach may be dead.
+                if census.leader == Some(other.id)
+                    && let Err(error) = wire.dial(other, Purpose::Calls).await
+                    && error.cause() == Some(Cause::Conflict)
+                {
+                    return Err(Error::invalid(error)
+                        .with_help("all members' certificates must come from `mtls-ca-file`"));
+                }
             }
         }
         if own.role == Role::Server {

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use freshet_config::{Settings, TlsSettings};
-use freshet_core::{Error, Result};
+use freshet_core::{Cause, Error, Result};
 use freshet_meta::Role;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
@@ -66,7 +68,30 @@ impl Tls {
             authority,
             name: name.map_err(|it| Error::invalid(it).context("`cluster.certificate-name`"))?,
         };
-        own.acceptor().map(|_| Some(own))
+        own.acceptor()?;
+        own.check_own().map(|()| Some(own))
+    }
+
+    /// Judges its own certificate as the others will.
+    fn check_own(&self) -> Result<()> {
+        let ((roots, chain, _), provider) = (self.read()?, Arc::new(provider()));
+        let (own, rest, now) = (&chain[0], &chain[1..], UnixTime::now());
+        let as_server =
+            WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
+        let as_client = WebPkiClientVerifier::builder_with_provider(roots, provider);
+        let (as_server, as_client) = (
+            as_server.build().map_err(Error::invalid)?,
+            as_client.build().map_err(Error::invalid)?,
+        );
+        let verdict = as_server.verify_server_cert(own, rest, &self.name, &[], now);
+        verdict.and_then(|_| as_client.verify_client_cert(own, rest, now)).map(drop).map_err(|it| {
+            Error::invalid(format!("no member would accept it: {it}"))
+                .context(self.certificate.display())
+                .with_help(format!(
+                    "it must come from `mtls-ca-file`, bear the DNS name `{}`, and be fit for servers and clients",
+                    self.name.to_str()
+                ))
+        })
     }
 
     fn read(
@@ -91,8 +116,8 @@ impl Tls {
             ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let config = builder
             .and_then(|it| it.with_client_cert_verifier(verifier).with_single_cert(chain, key));
-        Ok(Arc::new(config.map_err(|it| Error::invalid(it).context(self.certificate.display()))?)
-            .into())
+        let files = format!("{} and {}", self.certificate.display(), self.key.display());
+        Ok(Arc::new(config.map_err(|it| Error::invalid(it).context(files))?).into())
     }
 
     pub async fn accept(&self, socket: TcpStream) -> Result<TlsStream<TcpStream>> {
@@ -108,6 +133,10 @@ impl Tls {
         let connector = TlsConnector::from(Arc::new(
             config.map_err(|it| Error::invalid(it).context(self.certificate.display()))?,
         ));
-        Ok(connector.connect(self.name.clone(), socket).await.map_err(Error::unavailable)?.into())
+        let secure = connector.connect(self.name.clone(), socket).await;
+        secure.map(Into::into).map_err(|error| match error.kind() {
+            std::io::ErrorKind::InvalidData => Error::unavailable(error).because(Cause::Conflict),
+            _ => Error::unavailable(error),
+        })
     }
 }

@@ -133,6 +133,10 @@ pub fn into_blocking(line: Line, patience: Duration) -> Result<Socket> {
 }
 
 impl Wire {
+    pub fn has_tls(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Nothing listens there any more if the error's cause is [`Cause::Missing`].
     pub async fn dial(&self, member: &Member, purpose: Purpose) -> Result<Line> {
         let dial = async {

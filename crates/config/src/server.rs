@@ -88,6 +88,18 @@ pub enum AuthMode {
     Iam,
 }
 
+impl AuthMode {
+    /// As the setting spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::StaticApiKey => "static-api-key",
+            Self::Mtls => "mtls",
+            Self::Iam => "iam",
+        }
+    }
+}
+
 /// TLS. What a listener's own section leaves out comes from `tls`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]

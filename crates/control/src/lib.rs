@@ -182,6 +182,7 @@ impl Freshet {
         clock: Clock,
     ) -> Result<Self> {
         let (settings, Storage { stores, catalog, meta }) = (config.settings(), storage);
+        cluster::refuse_imported(&config)?;
         let vault = vault::Vault::new(&config);
         let cipher = encryption::cipher(&config, &meta, &around.runtime, &clock);
         let (stores, meta) = (stores.with_cipher(cipher.clone()), meta.under(cipher));

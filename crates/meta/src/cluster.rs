@@ -30,6 +30,8 @@ pub struct Member {
     pub version: String,
     /// How a server lets clients in.
     pub doors: String,
+    /// The settings that all members must have alike, one on each line.
+    pub shares: String,
     pub slots: u64,
     /// Set if it was started for one run.
     pub placement: Option<Uuid>,

@@ -170,6 +170,7 @@ pub const MIGRATIONS: &[&str] = &[
         token TEXT NOT NULL,
         version TEXT NOT NULL,
         doors TEXT NOT NULL,
+        shares TEXT NOT NULL,
         slots BIGINT NOT NULL,
         placement TEXT,
         is_draining BOOLEAN NOT NULL,

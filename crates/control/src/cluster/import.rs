@@ -1,7 +1,7 @@
 //! Moves a single node's data into a cluster, while neither runs. Each step can be repeated, and only the last one changes the
 //! node: it renames three of its files, so that it can't run beside its copy.
 
-use freshet_config::DatabaseKind;
+use freshet_config::{Config, DatabaseKind};
 use freshet_core::{Cause, Error, Result};
 use freshet_meta::{Definition, Deployment, Flag, PipelineRecord, State};
 use freshet_store::Store;
@@ -13,6 +13,23 @@ use crate::{Freshet, Reply, pipeline};
 
 /// It is on while an import is under way.
 pub(super) const IMPORTING: &str = "importing";
+
+/// What is left of a node must not begin anew as an empty one.
+pub(crate) fn refuse_imported(config: &Config) -> Result<()> {
+    let folder = &config.settings().data_dir;
+    let has = |it: &&str| folder.join(it).exists();
+    match !config.is_cluster()
+        && ["freshet.db.imported", "lake/catalog.db.imported"].iter().any(has)
+    {
+        true => {
+            Err(Error::invalid(format!("{} has been imported into a cluster", folder.display()))
+                .with_help(
+                    "name one of its servers with `--url`, or another folder with `--data-dir`",
+                ))
+        }
+        false => Ok(()),
+    }
+}
 
 /// As they are stored, so what is encrypted stays so.
 async fn copy(from: Store, to: Store) -> Result<()> {
@@ -111,7 +128,7 @@ pub fn import(node: &Freshet, cluster: &Freshet, reply: &mut dyn Reply) -> Resul
     }
     if std::fs::read_dir(node.files_dir()).is_ok_and(|mut it| it.next().is_some()) {
         reply.notice(&format!(
-            "{} was not moved: every member must find those files in its own data directory",
+            "{} was not moved: share it among the members, and make it the first of `files.roots`",
             node.files_dir().display()
         ));
     }

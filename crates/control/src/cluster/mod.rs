@@ -29,6 +29,7 @@ use uuid::Uuid;
 use self::host::Host;
 pub(crate) use self::host::Shift;
 pub use self::import::import;
+pub(crate) use self::import::refuse_imported;
 pub(crate) use self::rows::{WorkerRow, workers};
 use crate::{Freshet, STACK_BYTES, batch};
 
@@ -105,9 +106,15 @@ impl Freshet {
             token: Uuid::new_v4(),
             version: VERSION.into(),
             doors: format!(
-                "`api.auth-mode` {:?} {} TLS",
-                settings.api.auth_mode,
+                "`api.auth-mode = {}` {} TLS",
+                settings.api.auth_mode.name(),
                 if has_tls { "with" } else { "without" }
+            ),
+            shares: format!(
+                "checkpoint-url = {}\nlake.warehouse = {}\ncontroller.tls.enabled = {}",
+                settings.checkpoint_url.trim_end_matches('/'),
+                settings.lake.warehouse.trim_end_matches('/'),
+                port.wire().has_tls()
             ),
             slots: if is_server { 0 } else { settings.worker.task_slots as u64 },
             placement,

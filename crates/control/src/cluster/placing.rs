@@ -197,7 +197,7 @@ impl Cluster {
         let (hosts, threads) = choose(&room, placement.parallelism, can_span).ok_or_else(|| {
             let free = room.iter().map(|it| it.1).sum::<u64>();
             Error::unavailable(format!(
-                "it waits for {} slots, in equal shares, and the members have {free} free",
+                "it waits for {} slots, in equal shares, and the members that answer have {free} free",
                 placement.parallelism
             ))
             .with_help("start another `freshet worker`, or rescale it")

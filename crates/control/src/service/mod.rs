@@ -83,6 +83,10 @@ impl Freshet {
             tracing::warn!(
                 "the data directory has a catalog or streams, so this stays a single node; `freshet cluster import` moves them"
             );
+        } else if self.config.is_set("database.postgres.host") && !self.config.is_shared() {
+            tracing::info!(
+                "this is a single node; a cluster needs `database.type = postgres`, `checkpoint-url` and `lake.warehouse`"
+            );
         }
         let lock = Lock::of_server(&settings.data_dir)?.ok_or_else(|| {
             let at =
@@ -108,8 +112,9 @@ impl Freshet {
         claim: Option<Claim>,
     ) -> Result<Self> {
         let (settings, files) = (self.config.settings(), self.files_dir());
-        freshet_store::create_dir_all(&files)?;
-        let roots = settings.files.roots.0.iter().map(Into::into).chain([files.clone()]);
+        let own = (!self.config.is_cluster()).then(|| files.clone());
+        own.iter().try_for_each(|it| freshet_store::create_dir_all(it))?;
+        let roots = settings.files.roots.0.iter().map(Into::into).chain(own);
         let warehouse =
             self.stores.open(&settings.lake.warehouse).ok().filter(|it| it.bucket().is_none());
         let tables = warehouse
@@ -230,13 +235,18 @@ impl Freshet {
 
     /// Where a server's built-in connection `local` is rooted.
     pub(crate) fn files_dir(&self) -> std::path::PathBuf {
-        self.config.settings().data_dir.join("files")
+        let settings = self.config.settings();
+        // A path must mean the same on every member.
+        let shared = settings.files.roots.0.first().filter(|_| self.config.is_cluster());
+        shared
+            .map_or_else(|| settings.data_dir.join("files"), |it| self.process.working_dir.join(it))
     }
 
     pub(crate) fn service(&self) -> Result<&Service> {
         self.service.as_ref().ok_or_else(|| {
             let help = match server_of(&self.config.settings().data_dir) {
                 Some(url) => format!("add `--url {url}`"),
+                None if self.config.is_cluster() => "name one of the cluster's with `--url`".into(),
                 None => "start one with `freshet serve`, or name one with `--url`".into(),
             };
             Error::invalid("this needs a server").with_help(help)

@@ -204,7 +204,7 @@ impl Opener {
             (self.config.settings(), self.stores.runtime(), self.config.is_cluster());
         if is_cluster && !self.is_server {
             return Err(Error::invalid("the cluster has them")
-                .with_help("name one of its servers with `--url`")
+                .with_help("give the statement to one of its servers, with `--url`")
                 .because(Cause::Conflict));
         }
         let (lock, data_dir) =
