@@ -117,6 +117,14 @@ impl Actor {
         self.0.as_ref().is_none_or(|it| it.standing.decide(privilege, object, false).allows())
     }
 
+    /// Refuses one for whom a part of a table is hidden, whether or not it may read the rest.
+    pub fn check_nothing_is_hidden(&self, table: &Object) -> Result<()> {
+        match self.0.as_ref().and_then(|it| it.standing.rights.policies(table).next()) {
+            Some(policy) => Err(denied(Verdict::Hidden(policy).to_string())),
+            None => Ok(()),
+        }
+    }
+
     /// Whether it may do anything with the object, and so know of it.
     pub fn sees(&self, object: &Object) -> bool {
         let allows =

@@ -20,6 +20,10 @@ pub enum Privilege {
     Usage,
     Operate,
     Monitor,
+    Execute,
+    Approve,
+    /// To have an action call a connection's service.
+    Call,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +36,17 @@ pub enum Kind {
     Pipeline,
     Job,
     System,
+    Function,
+    /// One in which functions are code.
+    Language,
+    #[serde(rename = "semantic view")]
+    SemanticView,
+    Retriever,
+    #[serde(rename = "object type")]
+    ObjectType,
+    #[serde(rename = "link type")]
+    LinkType,
+    Action,
 }
 
 /// In a grant, a part of its name may end in `*`, and a last `*` stands for all further parts.
@@ -52,7 +67,15 @@ impl Kind {
         use Privilege::*;
         match self {
             Self::Table => &[Select, Insert, Update, Delete, Create, Alter, Drop],
-            Self::Connection | Self::Secret => &[Usage, Create, Alter, Drop],
+            Self::Connection => &[Usage, Call, Create, Alter, Drop],
+            Self::Secret => &[Usage, Create, Alter, Drop],
+            Self::Function => &[Create, Alter, Drop],
+            Self::Language => &[Usage],
+            Self::SemanticView | Self::ObjectType | Self::LinkType => {
+                &[Select, Create, Alter, Drop]
+            }
+            Self::Retriever => &[Execute, Create, Alter, Drop],
+            Self::Action => &[Execute, Approve, Monitor, Create, Alter, Drop],
             Self::Pipeline | Self::Job => &[Monitor, Operate, Create, Alter, Drop],
             Self::System => &[Monitor, Operate],
         }

@@ -74,8 +74,8 @@ impl Rights {
             return Verdict::NotGranted;
         };
         let hiding = match privilege {
-            // Errors, logs and results may quote any table.
-            Privilege::Monitor => self.policies.first(),
+            // Errors, logs, results and others' arguments may quote any table.
+            Privilege::Monitor | Privilege::Approve => self.policies.first(),
             Privilege::Insert => None,
             _ => self.policies(object).next().filter(|_| !is_filtered),
         };

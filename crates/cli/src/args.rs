@@ -102,6 +102,8 @@ pub enum Command {
     /// Look at the settings
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Give an AI agent a server's tools, by the Model Context Protocol on standard input and output
+    Mcp,
     /// Join a cluster, and run the pipelines and the parts of queries that it gives
     Worker,
     /// Look at a cluster, or move a single node into one

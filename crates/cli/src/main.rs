@@ -4,6 +4,7 @@
 mod args;
 mod commands;
 mod logging;
+mod mcp;
 mod remote;
 mod report;
 mod serve;
@@ -186,7 +187,8 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         (Command::Watch(args), Some(remote)) => {
             watch::run(args, &remote, cli.global.format == OutputFormat::Table, &runtime)
         }
-        (Command::Watch(_), None) => Err(Error::invalid("this needs a server")
+        (Command::Mcp, Some(remote)) => mcp::run(&remote, &runtime),
+        (Command::Watch(_) | Command::Mcp, None) => Err(Error::invalid("this needs a server")
             .with_help("start one with `freshet serve`, or name one with `--url`")),
         (_, Some(remote)) => {
             ask(cli, &mut Target::Server(remote), script, &mut terminal, &config, &runtime)
@@ -266,6 +268,7 @@ fn remote(
                 | Command::Verify { .. }
                 | Command::Stream(_)
                 | Command::Watch(_)
+                | Command::Mcp
         );
     let (url, token) = match (url.clone().filter(|it| !it.is_empty()), token.clone()) {
         (Some(url), token) => (url, token),

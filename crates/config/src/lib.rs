@@ -8,8 +8,10 @@
 //! knows no connector: a connection's options pass through unchecked.
 
 mod access;
+mod applications;
 mod cluster;
 mod files;
+mod functions;
 mod keys;
 mod lake;
 mod layers;
@@ -29,7 +31,9 @@ use freshet_core::{Result, Secret, Secrets};
 use schemars::Schema;
 
 pub use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSettings};
+pub use crate::applications::RerankSettings;
 pub use crate::cluster::{KubernetesSettings, ResourceMode, Scheduler, Structured};
+pub use crate::functions::{CompilerSettings, FunctionsSettings};
 pub use crate::lake::{CacheSettings, LakeSettings, MaintenanceSettings};
 use crate::layers::Assignment;
 pub use crate::layers::Layers;

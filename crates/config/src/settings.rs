@@ -17,6 +17,10 @@ use crate::server::{
 };
 
 use crate::access::{AuditSettings, EncryptionSettings, IamSettings, LineageSettings};
+use crate::applications::{
+    self, ActionsSettings, McpSettings, OntologySettings, RerankSettings, RetrieversSettings,
+};
+use crate::functions::{self, CompilerSettings, FunctionsSettings, PythonSettings};
 use crate::streams::{KafkaSettings, StreamsSettings};
 use crate::views::ViewsSettings;
 
@@ -51,6 +55,14 @@ pub struct Settings {
     pub lineage: LineageSettings,
     pub pipeline: PipelineSettings,
     pub query: QuerySettings,
+    pub functions: FunctionsSettings,
+    pub python: PythonSettings,
+    pub compiler: CompilerSettings,
+    pub retrievers: RetrieversSettings,
+    pub rerank: RerankSettings,
+    pub ontology: OntologySettings,
+    pub actions: ActionsSettings,
+    pub mcp: McpSettings,
     pub logging: LoggingSettings,
     pub logs: LogsSettings,
     pub jobs: JobsSettings,
@@ -312,11 +324,15 @@ pub(crate) fn fixed_defaults() -> Vec<(&'static str, Value)> {
         ("logging.enable-file-name", json!(false)),
         ("logging.enable-file-line", json!(false)),
     ];
-    own.into_iter().chain(cluster::defaults()).collect()
+    own.into_iter()
+        .chain(cluster::defaults())
+        .chain(functions::defaults())
+        .chain(applications::defaults())
+        .collect()
 }
 
 /// The defaults that depend on the machine, or on the control group that confines the process.
-pub(crate) fn machine_defaults() -> [(&'static str, Value); 4] {
+pub(crate) fn machine_defaults() -> [(&'static str, Value); 5] {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let half = Size::mib(memory() >> 21).max(Size::mib(64));
     [
@@ -324,6 +340,7 @@ pub(crate) fn machine_defaults() -> [(&'static str, Value); 4] {
         ("pipeline.max-memory", json!(half)),
         ("query.max-memory", json!(half)),
         ("views.max-memory", json!(Size::mib(half.0 >> 21))),
+        ("retrievers.cache-size", json!(Size::mib(half.0 >> 22))),
     ]
 }
 

@@ -94,7 +94,8 @@ fn snapshot(freshet: &Freshet, stage: &Path) -> Result<()> {
     }
     let pipelines = freshet.all::<PipelineRecord>(&[])?;
     let link_all = async {
-        let mut done = Vec::from([STAGE, locks::FOLDER, "spill"].map(|it| data_dir.join(it)));
+        let mut done =
+            Vec::from([STAGE, locks::FOLDER, "spill", "build"].map(|it| data_dir.join(it)));
         done.push(crate::cache_dir(settings));
         // Checkpoints come first, so that every file which they name is there by the time of the rest.
         if let Ok(within) = checkpoints.strip_prefix(data_dir) {

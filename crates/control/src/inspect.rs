@@ -13,6 +13,7 @@ use freshet_sql::{Planner, Relation, Relations};
 use itertools::Itertools;
 
 use crate::access::visible;
+use crate::definitions::{self, DefinitionRow};
 use crate::rows::{Declaration, Row, rows};
 use crate::scope::{Scope, declared_object, undeclared_error};
 use crate::streams::StreamRow;
@@ -45,7 +46,12 @@ rows! {
 pub(crate) fn answer(scope: &Scope, statement: &Statement) -> Result<Option<RecordBatch>> {
     match statement {
         Statement::Show(kind) => show(scope, *kind),
-        Statement::ShowFunctions => named(scope.freshet.planner.functions()),
+        Statement::ShowFunctions => {
+            let own = definitions::list(scope, Some(ObjectKind::Function)).into_iter();
+            let own = own.map(|it| (it.name, if it.is_aggregate { "aggregate" } else { "scalar" }));
+            named(own.chain(scope.freshet.planner.functions()).sorted().collect())
+        }
+        Statement::DescribeDefined(kind, name) => definitions::describe(scope, *kind, name),
         Statement::ShowCreate { kind, name } => show_create(scope, *kind, name),
         Statement::Describe(name) => describe(&columns(scope, name)?),
         Statement::DescribeFile(path) => describe(&columns_of(scope, scope.file(path)?)?),
@@ -87,6 +93,14 @@ fn show(scope: &Scope, kind: ObjectKind) -> Result<RecordBatch> {
                 "indexes",
                 IndexRow::batch(crate::views::indexes(scope.freshet)?)?,
             );
+        }
+        ObjectKind::Function
+        | ObjectKind::SemanticView
+        | ObjectKind::Retriever
+        | ObjectKind::ObjectType
+        | ObjectKind::LinkType
+        | ObjectKind::Action => {
+            return DefinitionRow::batch(definitions::list(scope, Some(kind)));
         }
         ObjectKind::View => declared.filter(|it| it.1.ends_with("view")).collect(),
         ObjectKind::Table => {

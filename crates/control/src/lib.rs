@@ -6,11 +6,13 @@
 //! This crate knows no terminal and no protocol, and gets its connectors from whoever starts it.
 
 mod access;
+mod actions;
 mod backup;
 mod batch;
 mod catalogs;
 mod cluster;
 mod command;
+mod definitions;
 mod deploy;
 mod encryption;
 mod inspect;
@@ -22,6 +24,7 @@ mod maintenance;
 mod mirror;
 mod moment;
 mod pipeline;
+mod retrievers;
 mod rows;
 mod scope;
 mod service;
@@ -36,13 +39,16 @@ mod views;
 
 /// The rows of answers, for those who describe them.
 pub mod answers {
+    pub use crate::actions::CallRow;
     pub use crate::catalogs::{CatalogAnswer, CatalogRow};
+    pub use crate::definitions::DefinitionRow;
     pub use crate::deploy::{ChangeRow, SavepointRow, VersionRow};
     pub use crate::inspect::{ConnectionTest, Named};
     pub use crate::jobs::{JobRow, JobRunRow};
     pub use crate::logs::LogLine;
     pub use crate::maintenance::{HealthRow, MaintenanceRow};
     pub use crate::pipeline::{PipelineRow, PipelineStatus};
+    pub use crate::retrievers::RERANK;
     pub use crate::rows::{DESCRIPTION, Declaration, Row};
     pub use crate::service::QueryRow;
     pub use crate::session::PlanLine;
@@ -71,6 +77,7 @@ use freshet_store::{Access, Stores};
 use serde_json::{Value, json};
 
 pub use access::provider_options;
+pub use actions::ActionOptions;
 pub use backup::restore;
 pub use cluster::{Clients, Office, import};
 pub use deploy::Apply;
@@ -78,6 +85,7 @@ pub use locks::server_of;
 pub use logs::Recorder;
 pub use mirror::MirrorOptions;
 pub use pipeline::{Observed, Run};
+pub use retrievers::RetrieverOptions;
 pub use service::Load;
 pub use session::{Principal, Reply, Request, Script, Session, Shape};
 pub use streams::{Event, Opened, Place, Produce, Produced, Tail, Written};
@@ -171,6 +179,8 @@ pub struct Freshet {
     stand_ins: Option<Arc<testing::StandIns>>,
     governance: access::Governance,
     tracking: lineage::Tracking,
+    functions: Arc<freshet_functions::Host>,
+    calls: actions::Underway,
 }
 
 impl Freshet {
@@ -204,6 +214,8 @@ impl Freshet {
             stand_ins: None,
             governance: Default::default(),
             tracking: Default::default(),
+            functions: freshet_functions::Host::new(settings, stores.clone()),
+            calls: Default::default(),
             service: None,
             cluster: Default::default(),
             streams: Default::default(),

@@ -53,6 +53,8 @@ pub struct Script {
     pub file: Option<PathBuf>,
     /// A query gives no more.
     pub(crate) max_rows: Option<usize>,
+    /// It may only ask about data, in one statement.
+    pub(crate) is_question: bool,
     /// What it sees in place of the stored objects of these names.
     pub(crate) assumes: Vec<Definition>,
     /// The views that are being planned, if it is bound only to learn one's columns and key.
@@ -67,6 +69,29 @@ impl Script {
     #[must_use]
     pub fn limited(self, max_rows: Option<u32>) -> Self {
         Self { max_rows: max_rows.map(|it| it as usize), ..self }
+    }
+
+    /// It is refused unless it is one query, `EXPLAIN`, `SHOW` or `DESCRIBE`.
+    #[must_use]
+    pub fn as_question(self) -> Self {
+        Self { is_question: true, ..self }
+    }
+
+    pub(crate) fn check_purpose(&self, statements: &[Located]) -> Result<()> {
+        // A preview declares what it likes, and a setting may lift a limit.
+        let asks = |it: &Statement| match it {
+            Statement::Command(command) => {
+                command.script().is_none() && !matches!(command, Command::TestConnection(_))
+            }
+            other => !matches!(other, Statement::Set { .. }),
+        };
+        match statements {
+            [only] if only.statement.only_reads() && asks(&only.statement) => Ok(()),
+            _ if self.is_question => {
+                Err(denied("only one statement may run here, and it must only read"))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn read(path: PathBuf) -> Result<Self> {

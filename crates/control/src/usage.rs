@@ -46,6 +46,7 @@ pub(crate) fn kind_of(definition: &Definition) -> &'static str {
         Some(Statement::CreateView(_)) => "view",
         Some(Statement::CreateIndex(_)) => INDEX,
         Some(Statement::CreateTable(it)) if it.is_stream => "stream",
+        Some(Statement::Define(it)) => it.kind().noun(),
         _ => "table",
     }
 }
@@ -73,8 +74,9 @@ pub(crate) fn of_connection(freshet: &Freshet, name: &str) -> Result<Vec<User>> 
     Ok([pipelines, texts(freshet, |sql| mentions(sql, name))?].concat())
 }
 
-pub(crate) fn of_relation(freshet: &Freshet, name: &str) -> Result<Vec<User>> {
-    pipelines(freshet, |it| it.uses.relations.iter().any(|it| it.name == name))
+/// Of what a pipeline keeps as it was. `space` is that of its name.
+pub(crate) fn of_pinned(freshet: &Freshet, space: &str, name: &str) -> Result<Vec<User>> {
+    pipelines(freshet, |it| it.uses.relations.iter().any(|it| it.kind == space && it.name == name))
 }
 
 pub(crate) fn of_stream(freshet: &Freshet, name: &str) -> Result<Vec<User>> {

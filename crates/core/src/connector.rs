@@ -120,4 +120,31 @@ pub trait Connection: Any + Send + Sync {
     fn database(&self) -> Option<Arc<dyn Database>> {
         None
     }
+
+    /// The connection as something that answers single requests, if it is a web service.
+    fn service(&self) -> Option<Arc<dyn Service>> {
+        None
+    }
+}
+
+#[async_trait::async_trait]
+pub trait Service: Send + Sync {
+    /// Sends it once, and gives the reply whatever its status. The request may have arrived only if an error is `Unavailable`.
+    async fn call(&self, request: ServiceRequest) -> Result<ServiceReply>;
+}
+
+pub struct ServiceRequest {
+    pub method: String,
+    /// What follows the connection's URL. Each part stays text, whatever it holds.
+    pub path: Vec<String>,
+    pub idempotency_key: Option<String>,
+    pub json: Vec<u8>,
+    pub timeout: std::time::Duration,
+}
+
+pub struct ServiceReply {
+    pub status: u16,
+    pub body: Vec<u8>,
+    /// The start of the body, without any credential that it repeats.
+    pub shown: String,
 }

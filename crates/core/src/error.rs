@@ -47,6 +47,8 @@ pub enum Cause {
     TimedOut,
     /// Another run has the pipeline.
     Fenced,
+    /// A user's function can't run, whatever it is given.
+    Broken,
 }
 
 /// A stretch of a script, in lines and characters counted from 1. The end is exclusive.

@@ -149,14 +149,18 @@ fn isolate(
     rejects: &mut Rejects,
     compute: impl Fn(&RecordBatch) -> Result<Vec<ArrayRef>>,
 ) -> Result<(Rows, Vec<ArrayRef>)> {
-    if let Ok(columns) = compute(&rows.batch) {
-        return Ok((rows, columns));
+    match compute(&rows.batch) {
+        Ok(columns) => return Ok((rows, columns)),
+        // Only a user's function has errors with a cause, for which no row is to blame.
+        Err(error) if error.cause().is_some() => return Err(error),
+        Err(_) => {}
     }
     let (mut keep, mut pieces) = (vec![true; rows.len()], vec![compute(&rows.batch.slice(0, 0))?]);
     let mut pending = vec![(0, rows.len())];
     while let Some((first, count)) = pending.pop() {
         match compute(&rows.batch.slice(first, count)) {
             Ok(columns) => pieces.push(columns),
+            Err(error) if error.cause().is_some() => return Err(error),
             Err(error) if count == 1 => {
                 keep[first] = false;
                 rejects.row(&rows, first, Reason::Expression, error)?;

@@ -68,7 +68,7 @@ pub use crate::parquet_file::ParquetFile;
 pub use crate::read::Rows;
 pub use crate::scan::{IndirectFile, PlainFile, Scan};
 pub use crate::shape::{PartitionBy, Shape};
-pub use crate::sink::RowChange;
+pub use crate::sink::{Moment, RowChange};
 use crate::sink::{Role, TableSink};
 pub use crate::source::SourceOptions;
 pub use crate::statistics::Statistics;

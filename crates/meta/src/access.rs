@@ -59,7 +59,7 @@ impl Meta {
 
     /// Gives one user's pipelines and jobs to another. Those that have no owner are `default`'s.
     pub async fn reassign(&self, from: &str, to: &str, default: &str) -> Result<()> {
-        for table in ["versions", "jobs"] {
+        for table in ["versions", "jobs", "action_owners"] {
             let sql = format!("UPDATE {table} SET owner = ? WHERE coalesce(owner, ?) = ?");
             self.0.write(&sql, &[json!(to), json!(default), json!(from)]).await?;
         }

@@ -1,10 +1,11 @@
 //! What has been declared, deployed and run, in SQLite or Postgres.
 //!
 //! Each kind of [`Record`] is a table, with a column for each field. SQL is kept as it was written.
-//! This crate parses none of it, and holds nothing that exactly-once depends on: that is all in the
+//! This crate parses none of it, and holds nothing that a pipeline's exactly-once depends on: that is all in the
 //! checkpoints.
 
 mod access;
+mod actions;
 mod cluster;
 mod database;
 mod lineage;
@@ -25,6 +26,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use crate::access::{AccessRecord, AuditEntry};
+pub use crate::actions::{ActionCall, ActionOwner, CallDetail, CallState};
 pub use crate::cluster::{Census, Member, Placement, Pulse, Role, expelled};
 use crate::database::Database;
 pub use crate::database::{Claim, copy_sqlite};

@@ -8,7 +8,7 @@
 pub const SERIAL: &str = "<serial>";
 
 /// The tables that move with a single node into a cluster.
-pub const OF_A_NODE: [&str; 15] = [
+pub const OF_A_NODE: [&str; 17] = [
     "data_keys",
     "secrets",
     "definitions",
@@ -24,6 +24,8 @@ pub const OF_A_NODE: [&str; 15] = [
     "access",
     "audit",
     "lineage",
+    "action_owners",
+    "action_calls",
 ];
 
 /// Each brings the database from the version that is its index to the next.
@@ -186,4 +188,22 @@ pub const MIGRATIONS: &[&str] = &[
         threads BIGINT NOT NULL,
         hosts TEXT NOT NULL
     );",
+    "
+    CREATE TABLE action_owners (action TEXT NOT NULL, digest TEXT NOT NULL, owner TEXT, PRIMARY KEY (action, digest));
+    CREATE TABLE action_calls (
+        slot TEXT PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        action TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        user_name TEXT NOT NULL,
+        state TEXT NOT NULL,
+        detail TEXT NOT NULL,
+        error TEXT,
+        attempts BIGINT NOT NULL,
+        decided_by TEXT,
+        requested_at BIGINT NOT NULL,
+        changed_at BIGINT NOT NULL
+    );
+    CREATE INDEX action_calls_by_time ON action_calls (changed_at);
+    CREATE INDEX action_calls_by_state ON action_calls (state);",
 ];

@@ -133,7 +133,7 @@ pub struct Uses {
     /// The streams that it reads or writes.
     #[serde(default)]
     pub streams: Vec<String>,
-    /// Stored tables and views, as they were.
+    /// Stored tables, views, functions and the like, as they were.
     pub relations: Vec<Definition>,
     /// Stored connections. It takes these as they are whenever it starts.
     pub connections: Vec<String>,

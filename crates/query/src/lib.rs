@@ -35,7 +35,7 @@ use freshet_core::{Cause, Error, Result};
 use freshet_sql::Planner;
 use freshet_sql::error::{planning, running};
 use futures::StreamExt;
-pub use lake::{provider, provider_with_places};
+pub use lake::{Resident, provider, provider_with_places};
 pub use memory::Budget;
 use parking_lot::Mutex;
 pub use quarantine::{Counts, Quarantine};

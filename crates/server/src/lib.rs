@@ -1,4 +1,4 @@
-//! The doors to a running Freshet: REST, Flight SQL, the Postgres wire, Kafka, and metrics with probes.
+//! The doors to a running Freshet: REST, Flight SQL, the Postgres wire, Kafka, MCP, and metrics with probes.
 //!
 //! Each turns what it is sent into a request to `freshet-control`, under the principal that it has
 //! authenticated, and turns the answer back. It decides nothing else. The doors have threads of their
@@ -11,9 +11,11 @@ mod gate;
 mod http;
 mod kafka;
 mod listener;
+mod mcp;
 mod parameters;
 mod passage;
 mod postgres;
+mod questions;
 pub mod relay;
 mod rest;
 mod status;

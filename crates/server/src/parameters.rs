@@ -2,7 +2,11 @@
 
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::type_coercion::binary::binary_numeric_coercion;
+use freshet_core::{Cause, Error, Result};
 use freshet_sql::Parameter;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// In a list.
 pub const MAX_ITEMS: usize = 100_000;
@@ -31,4 +35,45 @@ pub fn list(items: Vec<Parameter>) -> Option<Parameter> {
     })?;
     let items = items.iter().map(|it| it.cast_to(&common).ok()).collect::<Option<Vec<_>>>()?;
     Some(Parameter::List(Parameter::new_list_nullable(&items, &common)))
+}
+
+pub fn of_json(all: &[Box<RawValue>]) -> Result<Vec<Parameter>> {
+    let count = |it: &RawValue| {
+        serde_json::from_str::<Vec<IgnoredAny>>(it.get()).map_or(1, |it| it.len().max(1))
+    };
+    if all.iter().map(|it| count(it)).sum::<usize>() > MAX_ITEMS {
+        let message =
+            format!("a request has up to {MAX_ITEMS} parameters, with the items of its lists");
+        return Err(Error::invalid(message).because(Cause::TooLarge));
+    }
+    all.iter().map(|it| parameter(it)).collect()
+}
+
+/// A number keeps all its digits, as it does in SQL.
+fn parameter(json: &RawValue) -> Result<Parameter> {
+    let unfit = || {
+        Error::invalid(
+            "a parameter is a text, a number, a boolean, null, or a list of one of those",
+        )
+    };
+    if json.get().starts_with('[') {
+        let items: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(Error::invalid)?;
+        let is_nested = items.iter().any(|it| it.get().starts_with('['));
+        let items =
+            (!is_nested).then(|| items.into_iter().map(parameter).collect::<Result<Vec<_>>>());
+        // No decimal holds a vector's largest and smallest numbers alike.
+        let floats = || serde_json::from_str::<Vec<Option<f64>>>(json.get()).ok();
+        let items = list(items.ok_or_else(unfit)??);
+        return items
+            .or_else(|| list(floats()?.into_iter().map(Into::into).collect()))
+            .ok_or_else(unfit);
+    }
+    Ok(match serde_json::from_str(json.get()).map_err(Error::invalid)? {
+        Value::Null => Parameter::Null,
+        Value::Bool(it) => it.into(),
+        Value::String(it) => it.into(),
+        Value::Number(it) if let Some(whole) = it.as_i64() => whole.into(),
+        Value::Number(it) => decimal(json.get()).unwrap_or_else(|| it.as_f64().into()),
+        _ => return Err(unfit()),
+    })
 }

@@ -34,7 +34,7 @@ pub fn of(error: &Error) -> Status {
             (StatusCode::REQUEST_TIMEOUT, Code::DeadlineExceeded, "57014")
         }
         (None, ErrorKind::Invalid) => (StatusCode::BAD_REQUEST, Code::InvalidArgument, "42000"),
-        (None, ErrorKind::Data | ErrorKind::Failed) => {
+        (None, ErrorKind::Data | ErrorKind::Failed) | (Some(Cause::Broken), _) => {
             (StatusCode::UNPROCESSABLE_ENTITY, Code::FailedPrecondition, "22000")
         }
         (None, ErrorKind::Unavailable) => {

@@ -63,6 +63,7 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
             }
             other => Error::new(kind, other),
         },
+        other if let Some(own) = misfit_of_a_function(&other.message()) => Error::new(kind, own),
         other => Error::new(kind, abridge(&other.message())),
     };
     let Some(diagnostic) = error.diagnostic() else { return converted };
@@ -83,6 +84,12 @@ fn is_of_a_subquery(message: &str) -> bool {
     let left_over = message.strip_prefix("Physical plan does not support logical expression ");
     let kinds = ["ScalarSubquery", "OuterReferenceColumn", "Exists", "InSubquery", "SetComparison"];
     left_over.is_some_and(|rest| kinds.iter().any(|it| rest.starts_with(it)))
+}
+
+/// What a user's function has said of its arguments, out of all that DataFusion puts around it.
+fn misfit_of_a_function(message: &str) -> Option<String> {
+    let said = message.split_once("user-defined coercion failed with")?.1;
+    Some(said[said.find("the function ")?..].split(". No function matches").next()?.into())
 }
 
 /// Some messages end in a dump of a whole syntax tree.
@@ -112,7 +119,7 @@ pub(crate) fn syntax(error: ParserError) -> Error {
     }
 }
 
-pub(crate) fn span(span: tokenizer::Span) -> Option<Span> {
+pub fn span(span: tokenizer::Span) -> Option<Span> {
     (span.start.line > 0).then_some(Span {
         start: (span.start.line, span.start.column),
         end: (span.end.line, span.end.column),

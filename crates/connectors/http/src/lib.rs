@@ -2,6 +2,7 @@
 //!
 //! This crate knows no SQL, and nothing of how checkpoints are stored.
 
+mod call;
 mod events;
 mod options;
 mod poll;
@@ -76,6 +77,10 @@ impl Connection for Service {
 
     fn check_outlet(&self, options: &Options) -> Option<Result<()>> {
         self.table(options).map(|it| it.0.options.is_for_writing().then_some(())).transpose()
+    }
+
+    fn service(&self) -> Option<Arc<dyn freshet_core::connector::Service>> {
+        Some(Arc::new(self.clone()))
     }
 
     fn is_endless(&self) -> bool {

@@ -146,7 +146,7 @@ impl Web {
         self.client.request(method, url)
     }
 
-    fn failure(&self, error: reqwest::Error) -> Error {
+    pub fn failure(&self, error: reqwest::Error) -> Error {
         let error =
             if error.is_timeout() { self.net.silence() } else { broken(&error.without_url()) };
         error.context(format!(

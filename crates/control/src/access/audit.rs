@@ -300,7 +300,14 @@ impl Session {
         let (freshet, (outcome, error), rights) = (self.freshet(), outcome(done), actor.used());
         let changes = |text: &str| {
             let has_written = rights.iter().any(|it| {
-                ![Privilege::Select, Privilege::Usage, Privilege::Monitor].contains(&it.privilege)
+                ![
+                    Privilege::Select,
+                    Privilege::Usage,
+                    Privilege::Monitor,
+                    Privilege::Execute,
+                    Privilege::Call,
+                ]
+                .contains(&it.privilege)
             });
             // A lone query, the usual case, needn't be parsed again.
             let is_query = !text.contains(';')

@@ -28,7 +28,8 @@ pub(crate) fn visible(actor: &Actor, table: &str, rows: RecordBatch) -> Result<R
     };
     let (column, is_visible): (_, &dyn Fn(&str) -> bool) = match table {
         _ if actor.is_admin() => return Ok(rows),
-        "server" | "types" | "users" | "grants" | "policies" | "access_keys" => return Ok(rows),
+        "server" | "types" | "definitions" | "action_calls" | "users" | "grants" | "policies"
+        | "access_keys" => return Ok(rows),
         "pipelines" => ("name", &|it| actor.may(Monitor, &Kind::Pipeline.named(it))),
         "versions" | "savepoints" | "checkpoints" | "sources" | "operators" | "graph"
         | "source_partitions" | "pipeline_trends" => {

@@ -28,6 +28,11 @@ impl Scope<'_> {
             | Statement::CreateTable(_)
             | Statement::CreateView(_)
             | Statement::CreateIndex(_) => Ok(()),
+            Statement::Define(_) | Statement::DescribeDefined(..) | Statement::Retrieve(_) => {
+                Ok(())
+            }
+            Statement::Call { .. } | Statement::Decide { .. } => Ok(()),
+            Statement::ShowCreate { kind: ObjectKind::Function, .. } => Ok(()),
             Statement::Describe(_)
             | Statement::DescribeFile(_)
             | Statement::Show(_)

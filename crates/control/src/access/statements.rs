@@ -251,7 +251,14 @@ impl Batch<'_> {
     fn owned_by(&self, user: &str) -> Result<Option<String>> {
         let job = self.freshet.all::<Job>(&[])?.into_iter().find(|it| it.owner == user);
         let pipeline = self.pipelines_of(user)?.pop().map(|it| format!("pipeline {}", it.name));
-        Ok(pipeline.or(job.map(|it| format!("job {}", it.name))))
+        let action = self
+            .freshet
+            .all::<freshet_meta::ActionOwner>(&[])?
+            .into_iter()
+            .find(|it| it.owner.as_deref() == Some(user));
+        Ok(pipeline
+            .or(job.map(|it| format!("job {}", it.name)))
+            .or(action.map(|it| format!("action {}", it.action))))
     }
 
     fn create_policy(&self, registry: &Registry, wanted: &CreatePolicy) -> Result<()> {
@@ -406,6 +413,9 @@ impl Scope<'_> {
                 ));
             }
             (Kind::Table, [namespace, table]) => vec![LAKE, namespace, table],
+            (Kind::Language, [name]) if !["python", "rust", "*"].contains(name) => {
+                return wrong("the languages that take a right are `python` and `rust`".into());
+            }
             (_, [_]) => parts,
             _ => return wrong(format!("`{pattern}` has too many parts for a {kind}")),
         };

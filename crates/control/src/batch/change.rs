@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use backon::{BackoffBuilder, ExponentialBuilder};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use freshet_core::sink::SinkWriter;
 use freshet_core::{Cause, Result};
 use freshet_lake::RowChange;
 use freshet_query::cancelled;
+use freshet_sql::error::planning;
 use freshet_sql::parse::{Action, Modify, Name, Query, Word};
 
 use super::Batch;
@@ -16,15 +18,48 @@ use super::Batch;
 const MAX_RERUNS: usize = 20;
 
 impl Batch<'_> {
-    pub(super) fn modify(&mut self, modify: &Modify) -> Result<()> {
+    pub(super) fn modify(
+        &mut self,
+        modify: &Modify,
+        check: impl Fn(&Batch) -> Result<()>,
+    ) -> Result<()> {
         let may_repeat = matches!(modify.actions.as_slice(), [Action::Delete]) && !modify.is_merge;
         self.until_landed(|batch| {
             let (freshet, table) = (batch.freshet, batch.scope.modify(&modify.table)?);
+            check(batch)?;
             let plan = freshet.planner.modify(modify, &table.schema(), &batch.scope)?;
             let flow = batch.scope.flow_of_change(&table.name().to_string(), table.schema(), &plan);
-            let change = RowChange::modifying(table);
+            let change = RowChange::modifying(table)
+                .known_as(batch.commit_id.unwrap_or_else(uuid::Uuid::new_v4));
             let writers = change.writers(&batch.request(true, false), may_repeat)?;
             batch.traced(flow, |it| it.land(&modify.table, plan, None, writers, change))
+        })
+    }
+
+    /// An insert that depends on the table's rows, and so is overtaken as a `MERGE` is.
+    pub(super) fn insert_if(
+        &mut self,
+        name: &Name,
+        columns: &[Word],
+        query: &Query,
+        check: impl Fn(&Batch) -> Result<()>,
+    ) -> Result<()> {
+        self.until_landed(|batch| {
+            let table = batch.scope.modify(name)?;
+            check(batch)?;
+            let rows = batch.scope.insert(name, columns, query, &Default::default())?.query;
+            let flow = batch.scope.flow(&table.name().to_string(), table.schema(), &rows);
+            let no_old_row = [lit(ScalarValue::Utf8View(None)), lit(0_u64), lit(true)];
+            let values =
+                no_old_row.into_iter().chain(rows.schema().columns().into_iter().map(Expr::Column));
+            let plan = LogicalPlanBuilder::new(rows)
+                .project(values)
+                .and_then(|it| it.build())
+                .map_err(planning)?;
+            let change = RowChange::modifying(table)
+                .known_as(batch.commit_id.unwrap_or_else(uuid::Uuid::new_v4));
+            let writers = change.writers(&batch.request(true, false), false)?;
+            batch.traced(flow, |it| it.land(name, plan, None, writers, change))
         })
     }
 

@@ -1,5 +1,6 @@
 //! Runs a script's statements once, one after the other. Each write is one commit.
 
+mod arguments;
 mod change;
 mod output;
 mod upkeep;
@@ -24,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+pub(crate) use self::arguments::blanks;
 use crate::lineage::{Flow, Outcome};
 use crate::pipeline::{Pipeline, default_on_error, writer_memory};
 use crate::rows::Row;
@@ -31,7 +33,7 @@ use crate::scope::Scope;
 use crate::service::Visit;
 use crate::session::PlanLine;
 use crate::target::{Planned, Write, is_in_lake};
-use crate::{Freshet, Reply, Script, Shape, access, command, inspect, usage};
+use crate::{Freshet, Reply, Script, Shape, access, actions, command, inspect, retrievers, usage};
 
 /// What a script is run with.
 pub(crate) struct Call<'a> {
@@ -55,6 +57,8 @@ pub(crate) struct Batch<'a> {
     checked: Checked,
     /// How the statement at hand begins.
     verb: String,
+    /// What its commit is known by, if someone will look for that.
+    commit_id: Option<Uuid>,
 }
 
 pub(crate) fn run<'a>(
@@ -71,6 +75,7 @@ pub(crate) fn run<'a>(
             "the SQL has {wanted} parameters, but {given} were given"
         )));
     }
+    call.script.check_purpose(statements)?;
     let (script, writes) = (call.script, statements.iter().any(|it| it.statement.writes()));
     let policy = RejectPolicy {
         pipeline: script.name().unwrap_or("sql".into()).into(),
@@ -97,6 +102,7 @@ pub(crate) fn run<'a>(
         totals: Totals::default(),
         checked,
         verb: String::new(),
+        commit_id: None,
     };
     let result = statements.iter().enumerate().try_for_each(|(nth, located)| {
         reply.begin(nth + 1 == statements.len());
@@ -149,6 +155,8 @@ pub(crate) fn describe(
             Some(Arc::new(planner.columns_with(query, &scope, &parameters)?))
         }
         Statement::Explain { .. } => Some(PlanLine::schema()),
+        Statement::Retrieve(call) => Some(retrievers::describe(&scope, call)?),
+        Statement::Call { .. } | Statement::Decide { .. } => Some(actions::CallRow::schema()),
         Statement::Upkeep(it) => Some(upkeep::columns(it)),
         Statement::Command(command) => command::columns(&scope, config, command)?,
         Statement::Access(it) => access::columns(&scope, it)?,
@@ -240,7 +248,13 @@ impl Batch<'_> {
             Statement::CreateTable(_)
             | Statement::CreateIndex(_)
             | Statement::CreateConnection(_)
+            | Statement::Define(_)
             | Statement::CreateView(_) => self.scope.declare_and_tell(located, reply),
+            Statement::Retrieve(call) => self.retrieve(call, reply),
+            Statement::Call { call, is_dry_run } => self.call_action(call, *is_dry_run, reply),
+            Statement::Decide { id, decision, comment } => {
+                self.decide(id, decision, comment, reply)
+            }
             Statement::Alter { kind, name, change } => self.scope.alter(*kind, name, change, reply),
             Statement::Insert { table, columns, query } => {
                 self.write(self.scope.insert(table, columns, query, &Planned::new())?, false)
@@ -249,7 +263,7 @@ impl Batch<'_> {
             Statement::Overwrite { table, columns, query } => {
                 self.overwrite(table, columns, query.as_deref())
             }
-            Statement::Modify(modify) => self.modify(modify),
+            Statement::Modify(modify) => self.modify(modify, |_| Ok(())),
             Statement::Query(query) => {
                 match (planner.query(query, &self.scope)?, self.call.script.max_rows) {
                     (plan, None) => self.select(plan, reply),
@@ -304,16 +318,85 @@ impl Batch<'_> {
         plan: LogicalPlan,
         take: impl FnOnce(Answer) -> Result<T>,
     ) -> Result<T> {
-        let policy = RejectPolicy { on_error: OnError::Skip, ..self.policy.clone() };
-        let quarantine = Quarantine::new(policy, None, self.freshet.around.runtime.clone());
-        let answer = freshet_query::execute(
-            &self.freshet.planner,
-            plan,
-            &self.checked,
-            &self.resources(),
-            &quarantine,
+        self.run_here(plan, OnError::Skip, self.resources(), take)
+            .map_err(|it| self.scope.discreet(it))
+    }
+
+    /// Runs on this server a query that another scope has planned. A bad record fails it.
+    pub(crate) fn scan<T>(
+        &self,
+        scope: &Scope,
+        plan: LogicalPlan,
+        take: impl FnOnce(Answer) -> Result<T>,
+    ) -> Result<T> {
+        self.freshet.planner.columns(&plan)?;
+        self.run_here(plan, OnError::Fail, Resources { fleet: None, ..self.resources() }, take)
+            .map_err(|it| scope.discreet(it))
+    }
+
+    fn run_here<T>(
+        &self,
+        plan: LogicalPlan,
+        on_error: OnError,
+        resources: Resources,
+        take: impl FnOnce(Answer) -> Result<T>,
+    ) -> Result<T> {
+        let quarantine = Quarantine::new(
+            RejectPolicy { on_error, ..self.policy.clone() },
+            None,
+            self.freshet.around.runtime.clone(),
         );
-        answer.and_then(take).map_err(|it| self.scope.discreet(it))
+        freshet_query::execute(&self.freshet.planner, plan, &self.checked, &resources, &quarantine)
+            .and_then(take)
+    }
+
+    /// Runs an action's statement in a scope of its own, as one commit with this id. Gives the rows that it has changed.
+    /// `check` is asked after the table has been read, and so again if another writer overtakes it.
+    pub(crate) fn write_for(
+        &self,
+        scope: Scope,
+        statement: &Statement,
+        (id, user): (Uuid, &str),
+        check: Option<impl Fn(&Batch) -> Result<()>>,
+    ) -> Result<u64> {
+        let (actor, mut config, Call { script, cancel, visit, .. }) =
+            (scope.actor(), self.config.clone(), &self.call);
+        let parameters = scope.parameters.clone();
+        let mut own = Batch {
+            freshet: self.freshet,
+            scope,
+            config: &mut config,
+            call: Call {
+                script,
+                parameters: &parameters,
+                cancel: cancel.clone(),
+                user,
+                actor: &actor,
+                visit,
+            },
+            policy: RejectPolicy { on_error: OnError::Fail, ..self.policy.clone() },
+            writes: true,
+            totals: Totals::default(),
+            checked: Checked::default(),
+            verb: "CALL".into(),
+            commit_id: Some(id),
+        };
+        own.scope.authorize(statement)?;
+        let (is_checked, check) =
+            (check.is_some(), |own: &Batch| check.iter().try_for_each(|it| it(own)));
+        match statement {
+            Statement::Modify(modify) => own.modify(modify, check)?,
+            Statement::Insert { table, columns, query } => {
+                match own.scope.insert(table, columns, query, &Planned::new())? {
+                    write if is_checked && write.target.table.is_some() => {
+                        own.insert_if(table, columns, query, check)?
+                    }
+                    write => check(&own).and_then(|()| own.write(write, false))?,
+                }
+            }
+            _ => return Err(Error::internal("an action's statement writes nothing")),
+        }
+        Ok(own.totals.written)
     }
 
     fn resources(&self) -> Resources {
@@ -435,7 +518,7 @@ impl Batch<'_> {
         if work.is_empty() && !replace {
             return Ok(());
         }
-        let stamp = Stamp { uuid: Uuid::new_v4(), checkpoint: 1 };
+        let stamp = Stamp { uuid: self.commit_id.unwrap_or_else(Uuid::new_v4), checkpoint: 1 };
         self.scope.freshet.wait(sink.commit(&Commit {
             pipeline: None,
             stamp,

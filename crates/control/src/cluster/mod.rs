@@ -133,8 +133,10 @@ impl Freshet {
             suspects,
         });
         let resources = batch::resources(self, &self.config, &CancellationToken::new());
-        let (freshet, queries) =
-            (self.clone(), freshet_query::Worker::new(&self.planner, &self.lake, &resources)?);
+        let (freshet, queries) = (
+            self.clone(),
+            freshet_query::Worker::new(&self.planner, &self.lake, &self.functions, &resources)?,
+        );
         self.around.runtime.spawn(port.serve(cluster.membership.own.token, move |purpose| {
             let (own, queries, runtime) =
                 (freshet.clone(), queries.clone(), resources.runtime.clone());

@@ -179,7 +179,10 @@ pub(crate) fn act(
             }
             P::Drop { force, .. } => {
                 if freshet.stored_view(name)?.is_some() {
-                    usage::refuse(&usage::of_relation(freshet, name)?, usage::MATERIALIZED)?;
+                    usage::refuse(
+                        &usage::of_pinned(freshet, crate::scope::RELATION, name)?,
+                        usage::MATERIALIZED,
+                    )?;
                 }
                 drop(held, *force)
             }

@@ -100,7 +100,9 @@ pub(super) fn check(
     }
     let (mut unseen, mut seen) = (uses.relations.clone(), BTreeSet::new());
     while let Some(read) = unseen.pop() {
-        if read.name == name {
+        if read.kind != RELATION {
+            continue;
+        } else if read.name == name {
             return Err(Error::invalid(format!(
                 "the view {name} would read itself, through other views"
             )));
@@ -127,8 +129,10 @@ pub(super) fn expect(freshet: &Freshet, feed: &Feed, reply: &mut dyn Reply) -> R
     });
     let new = feed.layout.schema.fields();
     let gone = old.iter().flat_map(|it| it.schema.fields()).filter(|it| !new.iter().contains(it));
-    let (gone, readers) =
-        (gone.map(|it| it.name()).join(", "), usage::of_relation(freshet, &feed.name)?);
+    let (gone, readers) = (
+        gone.map(|it| it.name()).join(", "),
+        usage::of_pinned(freshet, crate::scope::RELATION, &feed.name)?,
+    );
     if !gone.is_empty() && !readers.is_empty() {
         reply.notice(&format!("these columns go or change their type: {gone}; if {} reads one, it fails until it is changed too", readers.iter().join(" or ")));
     }

@@ -192,6 +192,7 @@ impl Freshet {
             if expired_at.is_none_or(|it| it.elapsed() > EXPIRY_INTERVAL) {
                 expired_at = Some(Instant::now());
                 freshet.expire_logs();
+                freshet.tend_calls();
             }
             freshet.renew_claim();
             // A command may have had them when the server started.

@@ -446,6 +446,7 @@ impl Binder<'_> {
             Statement::CreateTable(_) | Statement::CreateConnection(_) | Statement::CreateView(_) | Statement::CreateIndex(_) => {
                 self.scope.declare(located).map(|()| None)
             }
+            Statement::Define(it) if it.kind() != parse::ObjectKind::Action => self.scope.declare(located).map(|()| None),
             Statement::Insert { table, columns, query } => {
                 let write = self.scope.insert(table, columns, query, &self.planned)?;
                 self.planned.insert(write.target.name.clone(), write.target.clone());

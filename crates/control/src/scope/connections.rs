@@ -71,6 +71,21 @@ impl Scope<'_> {
         database.ok_or_else(is_none).map(|it| (name.clone(), it))
     }
 
+    /// A connection that answers single requests.
+    pub fn service(
+        &self,
+        name: &freshet_sql::parse::Word,
+    ) -> Result<Arc<dyn freshet_core::connector::Service>> {
+        let service = self
+            .known_connection(&name.text)
+            .and_then(|it| self.connection(&it.0))
+            .map_err(|it| it.at(name.span))?
+            .service();
+        service.ok_or_else(|| {
+            Error::invalid(format!("{} is no connection of type `http`", name.text)).at(name.span)
+        })
+    }
+
     /// The built-in catalog, or the one that a connection leads to.
     pub fn catalog(&self, name: &str) -> Result<Lake> {
         let connection: Arc<dyn Any + Send + Sync> = self.connection(name)?;

@@ -1,4 +1,4 @@
-//! Declares and drops connections, tables, streams and views. Each is checked before it is kept.
+//! Declares and drops connections, tables, streams, views and what is defined on them. Each is checked before it is kept.
 
 use std::sync::Arc;
 
@@ -90,7 +90,7 @@ impl Scope<'_> {
             CONNECTION => {
                 usage::tell_of_restarts(&usage::of_connection(self.freshet, &name)?, reply)
             }
-            _ => usage::tell_of_deploys(&usage::of_relation(self.freshet, &name)?, reply),
+            kind => usage::tell_of_deploys(&usage::of_pinned(self.freshet, kind, &name)?, reply),
         }
         Ok(())
     }
@@ -106,7 +106,7 @@ impl Scope<'_> {
         }
         let is_for_good = match &located.statement {
             Statement::CreateIndex(it) => self.is_kept(&it.view),
-            _ => kind == ObjectKind::Stream,
+            _ => [ObjectKind::Stream, ObjectKind::Action].contains(&kind),
         };
         let is_lasting = self.is_lasting || (is_for_good && self.stores_streams);
         let replaced = self.declared.get(&key).filter(|_| if_exists == IfExists::Replace);
@@ -142,13 +142,17 @@ impl Scope<'_> {
             }
         }
         self.sources.get_mut().retain(|it, _| it.0 != name);
+        self.functions.get_mut().clear();
         let old = Arc::make_mut(&mut self.declared).insert(key.clone(), new);
         let kept = self.check(&key).and_then(|()| match is_lasting {
-            true => self.freshet.define(definition_of(located)?),
+            true => self.freshet.define_by(definition_of(located)?, &self.actor()),
             false => Ok(()),
         });
         let kept = kept.map(|()| old.is_some());
-        if kept.is_ok() && is_lasting && self.actor().identity().is_some() {
+        if kept.is_ok()
+            && is_lasting
+            && (self.actor().identity().is_some() || kind == ObjectKind::Action)
+        {
             // From now on it takes the rights, and has the policies, of its name.
             Arc::make_mut(&mut self.declared).entry(key).and_modify(|it| it.is_stored = true);
         } else if kept.is_err() {
@@ -158,7 +162,7 @@ impl Scope<'_> {
         kept
     }
 
-    fn check(&self, key: &(&'static str, String)) -> Result<()> {
+    pub(super) fn check(&self, key: &(&'static str, String)) -> Result<()> {
         let (name, declared) = (&key.1, &self.declared[key]);
         let checked = match &declared.located.statement {
             Statement::CreateConnection(it) => {
@@ -171,6 +175,7 @@ impl Scope<'_> {
             }
             Statement::CreateTable(it) if let Some(checked) = self.check_outlet(it) => checked,
             Statement::CreateIndex(it) => self.unchecked(|| self.check_index(it)),
+            Statement::Define(it) => self.check_defined(it),
             // One that is to be written needn't exist yet.
             Statement::CreateTable(it) if self.is_written_first(it) => Ok(()),
             _ => self.find(&Name { parts: vec![name.clone()], span: None }).map(drop),
@@ -188,6 +193,7 @@ impl Scope<'_> {
     pub fn drop(&mut self, kind: ObjectKind, name: &Name, if_exists: bool) -> Result<()> {
         let freshet = self.freshet;
         let was_there = match self.get(kind, name) {
+            None if kind.is_defined() => false,
             Some(declared) if declared.kind() != kind => {
                 return Err(
                     Error::invalid(format!("{name} is a {}", declared.kind())).at(name.span)
@@ -241,9 +247,12 @@ impl Scope<'_> {
                 _ => false,
             }
         };
-        match self.all().find(|(_, it)| uses(it)) {
-            Some((table, _)) => {
-                let error = Error::invalid(format!("the table {table} uses this {kind}"));
+        let reliant = || {
+            kind.is_defined().then(|| self.reliant_on((space(kind), name.bare()?), |_, _| true))?
+        };
+        match self.all().find(|(_, it)| uses(it)).map(|it| (it.1.kind(), it.0)).or_else(reliant) {
+            Some((own, user)) => {
+                let error = Error::invalid(format!("the {own} {user} uses this {kind}"));
                 Err(error.because(Cause::Conflict).at(name.span))
             }
             None => Ok(()),
@@ -252,6 +261,18 @@ impl Scope<'_> {
 }
 
 impl Freshet {
+    /// An action will run with its author's rights.
+    pub(crate) fn define_by(
+        &self,
+        definition: Definition,
+        author: &freshet_access::Actor,
+    ) -> Result<()> {
+        match definition.kind == ObjectKind::Action.noun() {
+            true => self.define_action(&definition, author, || self.define(definition.clone())),
+            false => self.define(definition),
+        }
+    }
+
     pub(crate) fn define(&self, definition: Definition) -> Result<()> {
         let (name, sql) = (&definition.name, &definition.sql);
         match of_definition(&definition) {
@@ -287,8 +308,12 @@ impl Freshet {
                 usage::refuse(&usage::of_stream(self, name)?, "stream")?;
                 self.undefine_stream(name, forget)
             }
-            _ => usage::refuse(&usage::of_relation(self, name)?, "table or view")
+            RELATION => usage::refuse(&usage::of_pinned(self, kind, name)?, "table or view")
                 .and_then(|()| forget()),
+            _ if kind == ObjectKind::Action.noun() => {
+                forget().and_then(|()| self.disown_action(name))
+            }
+            _ => usage::refuse(&usage::of_pinned(self, kind, name)?, kind).and_then(|()| forget()),
         }
     }
 }
@@ -299,13 +324,15 @@ fn subject(located: &Located) -> Result<(&str, Option<Span>, IfExists)> {
         Statement::CreateConnection(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
         Statement::CreateView(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
         Statement::CreateIndex(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
+        Statement::Define(it) => Ok((&it.name.text, it.name.span, it.if_exists)),
         Statement::CreateTable(it) => Ok((connected_name(it)?, it.name.span, it.if_exists)),
         _ => Err(Error::internal("this statement declares nothing")),
     }
 }
 
 pub(crate) fn definition_of(located: &Located) -> Result<Definition> {
-    let kind = match located.statement {
+    let kind = match &located.statement {
+        Statement::Define(it) => space(it.kind()),
         Statement::CreateConnection(_) => CONNECTION,
         Statement::CreateIndex(_) => INDEX,
         _ => RELATION,

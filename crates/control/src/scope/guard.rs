@@ -90,7 +90,9 @@ impl Scope<'_> {
     pub fn is_local(&self, kind: ObjectKind, name: &Name) -> bool {
         !self.is_lasting
             && self.get(kind, name).is_some_and(|it| {
-                !it.is_stored && ![ObjectKind::Stream, ObjectKind::Index].contains(&it.kind())
+                !it.is_stored
+                    && ![ObjectKind::Stream, ObjectKind::Index, ObjectKind::Action]
+                        .contains(&it.kind())
             })
     }
 
@@ -102,6 +104,7 @@ impl Scope<'_> {
                 self.get(kind, name).map(|it| &it.located.statement),
                 name.parts.as_slice(),
             ) {
+                _ if kind.is_defined() => super::defined_object(kind, &name.to_string())?,
                 (ObjectKind::Connection, ..) => Kind::Connection.named(&name.to_string()),
                 (_, Some(Statement::CreateIndex(it)), _) => declared_object(&it.view.to_string()),
                 (_, _, [connection, schema, table]) if connection != LAKE => Object::table([
@@ -196,6 +199,14 @@ impl Scope<'_> {
                     .then(|| actor.check(privilege, &declared_object(&name)))
                     .transpose()?;
                 check_secrets(&actor, &it.with.options)
+            }
+            Statement::Define(it) => {
+                is_lasting
+                    .then(|| {
+                        actor.check(privilege, &super::defined_object(it.kind(), &it.name.text)?)
+                    })
+                    .transpose()?;
+                super::check_language(&actor, it)
             }
             Statement::CreateView(it) if is_lasting => {
                 actor.check(privilege, &declared_object(&it.name.text))

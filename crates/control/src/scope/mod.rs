@@ -5,6 +5,7 @@
 
 mod connections;
 mod declare;
+mod defined;
 mod guard;
 mod lake;
 mod stored;
@@ -31,6 +32,7 @@ use freshet_sql::{Parameter, Relation, Relations};
 
 pub(crate) use self::connections::{LOCAL, STDOUT};
 pub(crate) use self::declare::{connected_name, definition_of, undeclared_error};
+pub(crate) use self::defined::{check_language, defined_object, sees};
 pub(crate) use self::guard::{declared_object, table_object};
 pub(crate) use self::lake::reads_own;
 pub(crate) use self::stored::Stored;
@@ -45,7 +47,7 @@ pub(crate) const INDEX: &str = "index";
 pub(crate) struct Declared {
     pub located: Located,
     /// It comes from the database, so its spans point into no text at hand.
-    is_stored: bool,
+    pub is_stored: bool,
 }
 
 impl Declared {
@@ -56,6 +58,7 @@ impl Declared {
             Statement::CreateView(it) if it.with.is_some() => ObjectKind::Materialized,
             Statement::CreateView(_) => ObjectKind::View,
             Statement::CreateIndex(_) => ObjectKind::Index,
+            Statement::Define(it) => it.kind(),
             _ => ObjectKind::Table,
         }
     }
@@ -72,16 +75,18 @@ impl Declared {
         match &self.located.statement {
             Statement::CreateConnection(it) => it.with.blame(error).at(it.name.span),
             Statement::CreateTable(it) => it.with.blame(error).at(it.name.span),
+            Statement::Define(it) => it.with.blame(error).at(it.name.span),
             _ => error.at(self.located.span),
         }
     }
 }
 
-/// Tables, streams and views share their names; connections and indexes have their own.
-fn space(kind: ObjectKind) -> &'static str {
+/// Tables, streams and views share their names; each other kind has its own.
+pub(crate) fn space(kind: ObjectKind) -> &'static str {
     match kind {
         ObjectKind::Connection => CONNECTION,
         ObjectKind::Index => INDEX,
+        _ if kind.is_defined() => kind.noun(),
         _ => RELATION,
     }
 }
@@ -119,8 +124,9 @@ pub(crate) struct Scope<'a> {
     pub parameters: Vec<Parameter>,
     modified: Option<lake::Modified>,
     is_listing: Cell<bool>,
-    /// The stored objects that have been looked up.
-    used: RefCell<BTreeSet<(&'static str, String)>>,
+    functions: RefCell<defined::Functions>,
+    /// The stored objects that have been looked up, also by the scopes that were made from it.
+    used: Arc<parking_lot::Mutex<BTreeSet<(&'static str, String)>>>,
 }
 
 impl<'a> Scope<'a> {
@@ -150,7 +156,8 @@ impl<'a> Scope<'a> {
             parameters: Vec::new(),
             modified: None,
             is_listing: Cell::new(false),
-            used: RefCell::default(),
+            functions: RefCell::default(),
+            used: Arc::default(),
         })
     }
 
@@ -165,7 +172,7 @@ impl<'a> Scope<'a> {
 
     /// The stored objects that statements have named so far.
     pub fn uses(&self) -> Uses {
-        let (used, mut uses) = (self.used.borrow(), Uses::default());
+        let (used, mut uses) = (self.used.lock(), Uses::default());
         for (key @ (kind, name), declared) in self.declared.iter() {
             match *kind {
                 _ if !declared.is_stored || !used.contains(key) => {}
@@ -183,6 +190,7 @@ impl<'a> Scope<'a> {
     /// Lets the next statement look at its sources anew.
     pub fn forget_sources(&mut self) {
         self.has_hidden.set(false);
+        self.functions.get_mut().clear();
         self.sources.get_mut().clear();
         self.origins.get_mut().clear();
     }
@@ -193,7 +201,7 @@ impl<'a> Scope<'a> {
         let Some(declared) = self.declared.get(&key) else {
             return streams::built_in(&key.1).filter(|_| key.0 == RELATION);
         };
-        self.used.borrow_mut().insert(key);
+        self.used.lock().insert(key);
         Some(declared)
     }
 
@@ -271,11 +279,17 @@ impl Scope<'_> {
 
     /// Looks at a relation only for a catalog, and apart from the views that are being planned.
     pub fn while_listing<T>(&self, look: impl FnOnce() -> T) -> T {
-        let before = (self.is_listing.replace(true), self.views.take(), self.used.take());
+        let before = (
+            self.is_listing.replace(true),
+            self.views.take(),
+            std::mem::take(&mut *self.used.lock()),
+        );
+        let functions = self.functions.take();
         let seen = self.unchecked(look);
+        self.functions.replace(functions);
         self.is_listing.set(before.0);
         self.views.replace(before.1);
-        self.used.replace(before.2);
+        *self.used.lock() = before.2;
         seen
     }
 
@@ -293,6 +307,17 @@ impl Relations for Scope<'_> {
     fn parameters(&self) -> &[Parameter] {
         // A view has none.
         if self.views.borrow().is_empty() { &self.parameters } else { &[] }
+    }
+
+    fn function(&self, name: &str) -> Result<Option<freshet_sql::OwnFunction>> {
+        self.own_function(name)
+    }
+
+    fn derived(
+        &self,
+        factor: &datafusion::sql::sqlparser::ast::TableFactor,
+    ) -> Result<Option<datafusion::logical_expr::LogicalPlan>> {
+        self.derive(factor)
     }
 
     fn find(&self, name: &Name) -> Result<Relation> {
@@ -319,8 +344,13 @@ impl Relations for Scope<'_> {
             return match self.in_lake(name, None) {
                 Err(error) if error.cause() == Some(Cause::Missing) => {
                     // Only one who could read it learns that it is missing.
-                    self.listed(name)?
-                        .ok_or_else(|| self.check_may_miss(name).err().unwrap_or(error))
+                    self.listed(name)?.ok_or_else(|| {
+                        match (self.check_may_miss(name), self.way_to_use(name)) {
+                            (Err(denial), _) => denial,
+                            (_, Some(help)) => error.with_help(help),
+                            _ => error,
+                        }
+                    })
                 }
                 other => other,
             };

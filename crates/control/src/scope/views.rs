@@ -80,7 +80,7 @@ impl Scope<'_> {
     /// A batch reads what the view shows, and a pipeline what its query gives, which differ while a new one loads.
     fn layout_of(&self, name: &String, located: &Located) -> Result<Arc<Layout>> {
         let freshet = self.freshet;
-        let is_new = self.assumed.iter().any(|it| it.name == *name)
+        let is_new = self.assumed.iter().any(|it| it.kind == RELATION && it.name == *name)
             && freshet.stored_view(name)?.is_none_or(|it| it.fingerprint != located.fingerprint);
         if !is_new {
             let view = if freshet.is_server() {
@@ -112,10 +112,9 @@ impl Scope<'_> {
         let outer = self.views.borrow().clone();
         let script = Script {
             text: located.text.clone(),
-            file: None,
             assumes: self.assumed.clone(),
             within: outer,
-            max_rows: None,
+            ..Script::default()
         };
         let pipeline = Pipeline::bind(
             freshet,
@@ -166,7 +165,8 @@ impl Scope<'_> {
         let own = self.all().filter(|it| {
             !it.1.is_stored
                 && !self.is_lasting
-                && ![ObjectKind::Stream, ObjectKind::Index].contains(&it.1.kind())
+                && ![ObjectKind::Stream, ObjectKind::Index, ObjectKind::Action]
+                    .contains(&it.1.kind())
         });
         own.map(|it| it.1.located.clone()).sorted_by_key(|it| it.span).collect()
     }

@@ -41,6 +41,7 @@ pub(crate) struct Service {
     pub runtime: Handle,
     pub budget: Budget,
     pub results: Results,
+    pub resident: freshet_query::Resident,
     pub pool: Arc<MemoryPool>,
     is_in_maintenance: AtomicBool,
     is_draining: AtomicBool,
@@ -129,6 +130,7 @@ impl Freshet {
             runtime: self.process.runtime.clone(),
         };
         self.open_vault()?;
+        self.functions.serve();
         self.service = Some(Service {
             started_at: self.clock.now(),
             lock,
@@ -140,6 +142,7 @@ impl Freshet {
             runtime,
             budget: Budget::new(settings.query.max_memory.bytes()),
             results: Results::new(settings.cache.result_size.bytes()),
+            resident: freshet_query::Resident::new(settings.retrievers.cache_size.bytes()),
             // The rest is for sinks' buffers, and for batches on their way.
             pool: MemoryPool::new(settings.pipeline.max_memory.bytes() / 2),
             is_in_maintenance: false.into(),

@@ -128,6 +128,9 @@ fn computes(statement: &Statement) -> bool {
             matches!(action, PipelineAction::Verify(_) | PipelineAction::Replay(_))
         }
         Statement::Upkeep(_) => true,
+        Statement::Decide { decision, .. } => {
+            *decision == freshet_sql::parse::defined::Decision::Approve
+        }
         other => other.query().is_some(),
     }
 }

@@ -184,7 +184,9 @@ impl Freshet {
                 table.is_stream || table.with.options.contains_key(STREAM)
             }
             Statement::CreateView(view) => view.with.is_some(),
-            Statement::Show(ObjectKind::Materialized) => true,
+            Statement::Show(ObjectKind::Materialized)
+            | Statement::Call { .. }
+            | Statement::Decide { .. } => true,
             Statement::Access(it) => matches!(it, Access::RotateDataKey | Access::RotateMasterKey),
             Statement::Drop { kind: ObjectKind::Index, .. } => true,
             Statement::Drop { kind, .. }
@@ -197,7 +199,7 @@ impl Freshet {
             let words = words(text);
             let is_ours = |(first, second): (&String, &String)| {
                 first == "system"
-                    && ["streams", "stream_partitions", "cursors", "views"]
+                    && ["streams", "stream_partitions", "cursors", "views", "action_calls"]
                         .contains(&second.as_str())
             };
             let is_own = words.iter().any(|it| it.starts_with(ACTIVITY))

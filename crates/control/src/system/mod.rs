@@ -88,6 +88,8 @@ const TABLES: &[Table] = tables! {
     "cursors": CursorRow = |it| streams::cursors(it.freshet),
     "views": ViewRow = |it| it.freshet.view_rows(),
     "indexes": views::IndexRow = |it| views::indexes(it.freshet),
+    "definitions": DefinitionRow = |it| Ok(crate::definitions::list(it, None)),
+    "action_calls": CallRow = crate::actions::list,
     "secrets": SecretRow = |it| it.freshet.secrets(),
     "users": access::UserRow = access::users,
     "grants": access::GrantRow = access::grants,
@@ -209,11 +211,11 @@ fn entries(scope: &Scope) -> Result<Vec<Entry>> {
     }));
     for (name, declared) in scope.all() {
         let origin = match declared.kind() {
-            ObjectKind::Connection | ObjectKind::Index => continue,
             ObjectKind::Table | ObjectKind::Stream => Origin::Table,
             ObjectKind::View | ObjectKind::Materialized => {
                 Origin::View(hide_secrets(&declared.located.text))
             }
+            _ => continue,
         };
         all.push(Entry { namespace: PUBLIC.into(), name: name.into(), origin });
     }

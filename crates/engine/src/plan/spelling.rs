@@ -24,6 +24,9 @@ pub(super) fn spell(expr: Expr) -> String {
         Ok(match expr {
             Expr::Alias(alias) => Transformed::yes(*alias.expr),
             Expr::BinaryExpr(it) => verbatim(format!("({it})")),
+            call if let Some(digest) = freshet_sql::digest_of(&call) => {
+                verbatim(format!("{call} as of {digest}"))
+            }
             Expr::Literal(value, _) => verbatim(match value.data_type() {
                 DataType::Int64 | DataType::Utf8 if !value.is_null() => constant(&value),
                 other => format!("{}::{}", constant(&value), Planner::type_name(&other)),

@@ -20,7 +20,7 @@ use iceberg::spec::{FormatVersion, Snapshot};
 use self::checkpoint::{Checkpoint, reshape};
 pub(crate) use self::checkpoint::{changed, check_not_lowered, find_layout};
 use self::evolve::Projected;
-pub use self::statement::RowChange;
+pub use self::statement::{Moment, RowChange};
 use crate::commit::{apply, dropped};
 use crate::evolution::Projection;
 use crate::pin::Pin;

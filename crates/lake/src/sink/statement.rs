@@ -37,6 +37,7 @@ pub struct RowChange {
     removed: Option<Arc<Mutex<Removed>>>,
     /// It replaces the rows by what it made of them, so not even an append may come between.
     needs_all: bool,
+    id: Uuid,
 }
 
 #[derive(Default)]
@@ -49,13 +50,19 @@ struct Removed {
 impl RowChange {
     /// Its writers take the table's columns.
     pub fn replacing(table: Table, has_read_it: bool) -> Self {
-        Self { table, removed: None, needs_all: has_read_it }
+        Self { table, removed: None, needs_all: has_read_it, id: Uuid::new_v4() }
     }
 
     /// Its writers take an old row's file and position, whether there is a new row, and that one's columns.
     /// If the table keeps lineage, the old row's id follows those.
     pub fn modifying(table: Table) -> Self {
-        Self { table, removed: Some(Arc::default()), needs_all: false }
+        Self { table, removed: Some(Arc::default()), needs_all: false, id: Uuid::new_v4() }
+    }
+
+    /// Of several changes that are known by one id, only one lands. [`Table::has_landed`] tells if one has.
+    #[must_use]
+    pub fn known_as(self, id: Uuid) -> Self {
+        Self { id, ..self }
     }
 
     /// With `may_repeat`, a row may go more than once.
@@ -102,7 +109,7 @@ impl RowChange {
         let count = removed.as_ref().map_or(added.rows, |it| {
             it.inserted + it.rows.values().map(|it| it.len()).sum::<u64>()
         });
-        let stamp = Stamp { uuid: Uuid::new_v4(), checkpoint: 1 };
+        let stamp = Stamp { uuid: self.id, checkpoint: 1 };
         let landing = Landing {
             lake,
             read: &self.table.version,
@@ -122,6 +129,31 @@ impl RowChange {
         }
         self.table.version.files.discard(lists).await;
         landed.map(|()| count).map_err(|it| it.context(self.table.name()))
+    }
+}
+
+/// A moment in a table's history.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Moment {
+    table: Uuid,
+    snapshot: Option<i64>,
+}
+
+impl Table {
+    pub fn moment(&self) -> Moment {
+        Moment { table: self.metadata().uuid(), snapshot: self.metadata().current_snapshot_id() }
+    }
+
+    /// Whether a statement's commit with this id has landed since then. `None` if its history no longer tells.
+    pub fn has_landed(&self, id: Uuid, since: Moment) -> Option<bool> {
+        let (now, mut snapshots) = (self.moment(), self.metadata().snapshots());
+        let mut line = self.version.ancestry(now.snapshot);
+        match snapshots.any(|it| stamp_on(it).is_some_and(|it| it.uuid == id)) {
+            true => Some(true),
+            false if now.table != since.table => None,
+            false => (now == since || line.any(|it| it.parent_snapshot_id() == since.snapshot))
+                .then_some(false),
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 mod filter;
 mod places;
 mod reader;
+mod resident;
 
 use std::sync::Arc;
 
@@ -34,9 +35,10 @@ use futures::{TryStreamExt, stream};
 
 pub use self::places::provider_with_places;
 pub(crate) use self::reader::Readers;
+pub use self::resident::Resident;
 
 pub fn provider(table: Table) -> Arc<dyn TableProvider> {
-    Arc::new(LakeTable(table))
+    Arc::new(LakeTable(table, None))
 }
 
 fn external(error: freshet_core::Error) -> DataFusionError {
@@ -44,7 +46,7 @@ fn external(error: freshet_core::Error) -> DataFusionError {
 }
 
 #[derive(Debug)]
-pub(crate) struct LakeTable(pub Table);
+pub(crate) struct LakeTable(pub Table, Option<Resident>);
 
 impl LakeTable {
     pub fn of(scan: &TableScan) -> Option<Table> {
@@ -85,7 +87,13 @@ impl TableProvider for LakeTable {
 
         let mut plans = Vec::new();
         if !scan.plain.is_empty() {
-            plans.push(self.parquet(session, &scan.plain, &columns, limit)?);
+            let kept = match &self.1 {
+                Some(resident) => resident.scan(self, session, &scan.plain, &columns).await?,
+                None => None,
+            };
+            plans.push(
+                kept.map_or_else(|| self.parquet(session, &scan.plain, &columns, limit), Ok)?,
+            );
         }
         if !scan.indirect.is_empty() {
             let shares = session.config().target_partitions().min(scan.indirect.len());

@@ -1,6 +1,6 @@
 //! Encodes Freshet's own nodes of a plan. A function travels by its name, so one is refused that a worker would take for another.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, internal_datafusion_err, not_impl_err};
@@ -12,6 +12,7 @@ use datafusion_proto::bytes::{
 };
 use datafusion_proto::physical_plan::PhysicalExtensionCodec;
 use freshet_core::Error;
+use freshet_functions::Function;
 use freshet_lake::Lake;
 use freshet_sql::Planner;
 use parking_lot::Mutex;
@@ -20,7 +21,7 @@ use super::Fallible;
 use super::scan::LakeScan;
 use crate::joins::Once;
 
-/// Names the planner's own functions that a plan calls, with spaces between.
+/// Names the planner's own functions that a plan calls, and users' by `#` and their digests, with spaces between.
 pub(super) const FUNCTIONS: &str = "freshet-functions";
 
 #[derive(Clone)]
@@ -29,6 +30,7 @@ pub(super) struct Codec {
     /// Only a worker decodes.
     lake: Option<Lake>,
     functions: Arc<Mutex<BTreeSet<String>>>,
+    users: Arc<Mutex<BTreeMap<Arc<str>, Function>>>,
 }
 
 impl std::fmt::Debug for Codec {
@@ -51,12 +53,15 @@ fn same<T: PartialEq>(name: &str, own: &T, known: Option<&Arc<T>>) -> Fallible<(
 
 impl Codec {
     pub fn new(planner: &Planner, lake: Option<Lake>) -> Self {
-        Self { planner: planner.clone(), lake, functions: Arc::default() }
+        Self { planner: planner.clone(), lake, functions: Arc::default(), users: Arc::default() }
     }
 
     /// For the plans that it has encoded.
-    pub fn headers(&self) -> freshet_core::Result<http::HeaderMap> {
-        let names = itertools::join(self.functions.lock().iter(), " ")
+    pub async fn headers(&self) -> freshet_core::Result<http::HeaderMap> {
+        let users = self.users.lock().clone();
+        futures::future::try_join_all(users.values().map(Function::publish)).await?;
+        let digests = users.keys().map(|it| format!("#{it}"));
+        let names = itertools::join(self.functions.lock().iter().cloned().chain(digests), " ")
             .try_into()
             .map_err(Error::internal)?;
         Ok(http::HeaderMap::from_iter([(http::HeaderName::from_static(FUNCTIONS), names)]))
@@ -103,6 +108,10 @@ impl PhysicalExtensionCodec for Codec {
     }
 
     fn try_encode_udf(&self, own: &ScalarUDF, _: &mut Vec<u8>) -> Fallible<()> {
+        if let Some(function) = freshet_sql::code_of(own) {
+            self.users.lock().insert(function.digest.clone(), function.clone());
+            return Ok(());
+        }
         let inner = Planner::inner_function(own.name())
             .inspect(|_| _ = self.functions.lock().insert(own.name().into()));
         same(

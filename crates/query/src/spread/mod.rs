@@ -170,7 +170,9 @@ fn compile(
     *state.execution_props_mut() = props;
     let compiled =
         Compiled::within(&state, planner, plan, &Default::default(), resources, quarantine)?;
-    state.set_distributed_passthrough_headers(codec.headers()?).map_err(planning)?;
+    state
+        .set_distributed_passthrough_headers(resources.runtime.block_on(codec.headers())?)
+        .map_err(planning)?;
     Ok(Compiled { context: state.task_ctx(), by_sorting: None, ..compiled })
 }
 

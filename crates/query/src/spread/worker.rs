@@ -6,7 +6,8 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion_distributed::{DistributedExt, WorkerQueryContext};
 use freshet_core::{Error, Result};
 use freshet_lake::Lake;
-use freshet_sql::Planner;
+use freshet_sql::error::external;
+use freshet_sql::{Planner, of_code};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 
@@ -19,40 +20,52 @@ pub struct Worker(datafusion_distributed::Worker);
 
 impl Worker {
     /// All parts together keep within `resources`.
-    pub fn new(planner: &Planner, lake: &Lake, resources: &Resources) -> Result<Self> {
+    pub fn new(
+        planner: &Planner,
+        lake: &Lake,
+        functions: &Arc<freshet_functions::Host>,
+        resources: &Resources,
+    ) -> Result<Self> {
         let fleet =
             resources.fleet.clone().ok_or_else(|| Error::internal("a worker has no peers"))?;
         let (state, codec) =
             (session(planner, resources)?, Codec::new(planner, Some(lake.clone())));
         let runtime = state.runtime_env().clone();
+        let host = functions.clone();
         let build = move |WorkerQueryContext { mut builder, headers }| {
-            let named = headers
-                .get(FUNCTIONS)
-                .and_then(|it: &http::HeaderValue| it.to_str().ok())
-                .unwrap_or_default();
-            let functions = state
-                .scalar_functions()
-                .values()
-                .cloned()
-                .chain(named.split(' ').filter_map(Planner::inner_function));
-            let mut config = builder.config().take().unwrap_or_default();
-            config.options_mut().execution = state.config_options().execution.clone();
-            let mut own = SessionStateBuilder::new_from_existing(state.clone())
-                .with_config(config)
-                .with_scalar_functions(functions.collect())
-                .with_distributed_user_codec(codec.clone())
-                .with_distributed_channel_resolver(Party {
-                    fleet: fleet.clone(),
-                    ids: Vec::new(),
-                    channels: Arc::default(),
-                });
-            let passed = headers
-                .get(FUNCTIONS)
-                .map(|it| (http::HeaderName::from_static(FUNCTIONS), it.clone()));
-            std::future::ready(
+            let (state, codec, fleet, host) =
+                (state.clone(), codec.clone(), fleet.clone(), host.clone());
+            async move {
+                let named = headers
+                    .get(FUNCTIONS)
+                    .and_then(|it: &http::HeaderValue| it.to_str().ok())
+                    .unwrap_or_default();
+                let mut functions = Vec::from_iter(state.scalar_functions().values().cloned());
+                for name in named.split(' ') {
+                    functions.extend(match name.strip_prefix('#') {
+                        Some(digest) => {
+                            Some(of_code(host.published(digest).await.map_err(external)?))
+                        }
+                        None => Planner::inner_function(name),
+                    });
+                }
+                let mut config = builder.config().take().unwrap_or_default();
+                config.options_mut().execution = state.config_options().execution.clone();
+                let mut own = SessionStateBuilder::new_from_existing(state)
+                    .with_config(config)
+                    .with_scalar_functions(functions)
+                    .with_distributed_user_codec(codec)
+                    .with_distributed_channel_resolver(Party {
+                        fleet,
+                        ids: Vec::new(),
+                        channels: Arc::default(),
+                    });
+                let passed = headers
+                    .get(FUNCTIONS)
+                    .map(|it| (http::HeaderName::from_static(FUNCTIONS), it.clone()));
                 own.set_distributed_passthrough_headers(passed.into_iter().collect())
-                    .map(|()| own.build()),
-            )
+                    .map(|()| own.build())
+            }
         };
         Ok(Self(
             datafusion_distributed::Worker::from_session_builder(build).with_runtime_env(runtime),

@@ -1,16 +1,10 @@
 //! What the routes take.
 
-use freshet_core::{Cause, Error, Result};
-use freshet_sql::Parameter;
 use freshet_sql::command::{Body, CreateJob, Deploy, LogRange, Reset};
 use freshet_sql::parse::IfExists;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::Value;
 use serde_json::value::RawValue;
-
-use crate::parameters::{MAX_ITEMS, decimal, list};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,44 +29,6 @@ pub struct Sql {
 fn parameters(_: &mut SchemaGenerator) -> Schema {
     let scalar = ["string", "number", "boolean", "null"];
     json_schema!({"type": ["array", "null"], "items": {"anyOf": [{"type": scalar}, {"type": "array", "items": {"type": scalar}}]}})
-}
-
-impl Sql {
-    pub fn parameters(&self) -> Result<Vec<Parameter>> {
-        let count = |it: &RawValue| {
-            serde_json::from_str::<Vec<IgnoredAny>>(it.get()).map_or(1, |it| it.len().max(1))
-        };
-        if self.params.iter().flatten().map(|it| count(it)).sum::<usize>() > MAX_ITEMS {
-            let message =
-                format!("a request has up to {MAX_ITEMS} parameters, with the items of its lists");
-            return Err(Error::invalid(message).because(Cause::TooLarge));
-        }
-        self.params.iter().flatten().map(|it| parameter(it)).collect()
-    }
-}
-
-/// A number keeps all its digits, as it does in SQL.
-fn parameter(json: &RawValue) -> Result<Parameter> {
-    let unfit = || {
-        Error::invalid(
-            "a parameter is a text, a number, a boolean, null, or a list of one of those",
-        )
-    };
-    if json.get().starts_with('[') {
-        let items: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(Error::invalid)?;
-        let is_nested = items.iter().any(|it| it.get().starts_with('['));
-        let items =
-            (!is_nested).then(|| items.into_iter().map(parameter).collect::<Result<Vec<_>>>());
-        return list(items.ok_or_else(unfit)??).ok_or_else(unfit);
-    }
-    Ok(match serde_json::from_str(json.get()).map_err(Error::invalid)? {
-        Value::Null => Parameter::Null,
-        Value::Bool(it) => it.into(),
-        Value::String(it) => it.into(),
-        Value::Number(it) if let Some(whole) = it.as_i64() => whole.into(),
-        Value::Number(it) => decimal(json.get()).unwrap_or_else(|| it.as_f64().into()),
-        _ => return Err(unfit()),
-    })
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -15,7 +15,7 @@ use super::respond;
 static BUILT: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../console/dist");
 const PAGE: &str = "index.html";
 /// The first part of each page's path.
-const PAGES: [&str; 13] = [
+const PAGES: [&str; 15] = [
     "",
     "sql",
     "pipelines",
@@ -26,6 +26,8 @@ const PAGES: [&str; 13] = [
     "lake",
     "queries",
     "jobs",
+    "definitions",
+    "calls",
     "lineage",
     "admin",
     "sign-in",
@@ -51,7 +53,8 @@ pub fn answer(request: &Request<Body>) -> Option<Response<Body>> {
         ("assets", name) => (name, StatusCode::OK),
         (first, _) if PAGES.contains(&first) => (PAGE, StatusCode::OK),
         (first, _)
-            if !["api", "iceberg"].contains(&first) && accepts(header::ACCEPT, "text/html") =>
+            if !["api", "iceberg", "mcp"].contains(&first)
+                && accepts(header::ACCEPT, "text/html") =>
         {
             (PAGE, StatusCode::NOT_FOUND)
         }

@@ -1,15 +1,16 @@
 //! REST, under `/api/v1`. One table of routes gives both what is served and its OpenAPI document.
 
+mod applications;
 mod auth;
 mod bodies;
 mod console;
 mod iceberg;
 mod ingest;
-mod json;
+pub(crate) mod json;
 mod openapi;
 mod preview;
 mod problem;
-mod route;
+pub(crate) mod route;
 mod routes;
 mod sso;
 mod streams;
@@ -79,7 +80,7 @@ fn router(shared: &Shared, url: Option<String>) -> Router {
             Error::invalid(what).with_help(format!("{PREFIX}/openapi.json lists the routes"));
         async move || Problem::with_status(&error, status).respond()
     };
-    iceberg::add_routes(router, shared)
+    crate::mcp::add_routes(iceberg::add_routes(router, shared), shared)
         .fallback(lacking("there is no such route", StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(lacking(
             "the route has no such method",

@@ -95,7 +95,7 @@ pub fn object(properties: Value) -> Value {
     json!({"type": "object", "required": required, "properties": properties})
 }
 
-fn answer(gives: &Gives) -> Value {
+pub fn answer(gives: &Gives) -> Value {
     let (list, text) =
         (|items| json!({"type": "array", "items": items}), json!({"type": "string"}));
     let mut schema = match gives {

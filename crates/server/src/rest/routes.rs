@@ -16,6 +16,7 @@ pub fn all() -> Vec<Route> {
         pipelines(),
         super::streams::routes(),
         super::views::routes(),
+        super::applications::routes(),
         jobs(),
         others(),
         super::auth::routes(),
@@ -34,7 +35,7 @@ fn only(command: Command) -> Result<Vec<Ask>> {
 fn statements() -> Vec<Route> {
     vec![
         Route::new("POST /sql", "Run SQL", Gives::Table, |_, it: takes::Sql| {
-            let parameters = it.parameters()?;
+            let parameters = crate::parameters::of_json(it.params.as_deref().unwrap_or_default())?;
             Ok(vec![Ask::Sql(
                 Script::new(it.sql, it.file.map(Into::into)).limited(it.max_rows),
                 parameters,

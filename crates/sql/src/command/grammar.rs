@@ -224,7 +224,7 @@ impl Grammar<'_> {
     }
 
     /// A script between `$$`, or else the rest of the statement.
-    fn body(&mut self) -> Result<Body> {
+    pub(crate) fn body(&mut self) -> Result<Body> {
         let first = self.0.next_token();
         let Some(Span { start, mut end }) = error::span(first.span) else {
             return Err(self.expected("a statement, or a script between `$$`"));
@@ -239,7 +239,7 @@ impl Grammar<'_> {
         Ok(Body { text: self.1.slice(Span { start, end }).into(), origin: Some(start) })
     }
 
-    fn text(&mut self) -> Result<String> {
+    pub(crate) fn text(&mut self) -> Result<String> {
         self.eat("TIMESTAMP");
         let Token::SingleQuotedString(text) = self.0.peek_token().token else {
             return Err(self.expected("a text in single quotes"));
@@ -248,7 +248,7 @@ impl Grammar<'_> {
         Ok(text)
     }
 
-    fn text_after(&mut self, word: &str) -> Result<Option<String>> {
+    pub(crate) fn text_after(&mut self, word: &str) -> Result<Option<String>> {
         self.eat(word).then(|| self.text()).transpose()
     }
 
@@ -257,7 +257,7 @@ impl Grammar<'_> {
         self.eat(word).then(|| number(self)).transpose()
     }
 
-    fn one_of<T, const N: usize>(&mut self, choices: [(&str, T); N]) -> Option<T> {
+    pub(crate) fn one_of<T, const N: usize>(&mut self, choices: [(&str, T); N]) -> Option<T> {
         choices.into_iter().find(|it| self.eat(it.0)).map(|it| it.1)
     }
 }

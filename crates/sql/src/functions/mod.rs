@@ -3,6 +3,7 @@
 pub(crate) mod afresh;
 pub(crate) mod checked;
 pub(crate) mod in_order;
+pub(crate) mod own;
 pub(crate) mod pass;
 mod time;
 

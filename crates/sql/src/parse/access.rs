@@ -286,6 +286,23 @@ impl Grammar<'_> {
         Ok(Access::Rule { verb, privileges: self.privileges(words)?, to: self.subjects(to)? })
     }
 
+    /// A table may be named as one of these kinds is, so a name must follow.
+    fn later_noun(&mut self) -> Option<&'static str> {
+        let (first, second) = (self.0.peek_token(), self.0.peek_nth_token(1));
+        let has_name = match &second.token {
+            Token::Word(it) => {
+                it.quote_style.is_some()
+                    || !["TO", "FROM", "FOR"].contains(&it.value.to_uppercase().as_str())
+            }
+            other => *other == Token::Mul && second.span.start != first.span.end,
+        };
+        has_name.then(|| {
+            self.eat("LANGUAGE")
+                .then_some("language")
+                .or_else(|| Some(self.defined_kind("")?.noun()))
+        })?
+    }
+
     fn privileges(&mut self, words: Vec<Word>) -> Result<Privileges> {
         self.eat("PRIVILEGES");
         self.expect("ON")?;
@@ -293,7 +310,10 @@ impl Grammar<'_> {
         let is_noun = self.0.peek_nth_token_ref(1).token != Token::Period;
         let nouns =
             ["system", "connection", "secret", "pipeline", "job", "table", "stream", "view"];
-        let kind = match self.noun(&[], if is_noun { &nouns } else { &[] }) {
+        let kind = match self
+            .later_noun()
+            .or_else(|| self.noun(&[], if is_noun { &nouns } else { &[] }))
+        {
             Some("system") => {
                 return Ok(Privileges {
                     words,

@@ -14,7 +14,11 @@ use crate::error::{self, not_built};
 impl Grammar<'_> {
     pub fn alter(&mut self) -> Result<Statement> {
         let (kind, name) = (self.kind("ALTER", "")?, self.name()?);
-        if kind == ObjectKind::Table
+        if kind.is_defined() {
+            return Err(not_built(format!("ALTER of {}", kind.with_article()))
+                .with_help("write `CREATE OR REPLACE`")
+                .at(name.span));
+        } else if kind == ObjectKind::Table
             && let Some(change) = self.in_lake()?
         {
             return Ok(Statement::AlterInLake { name, change });

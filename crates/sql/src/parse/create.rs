@@ -47,11 +47,13 @@ impl Grammar<'_> {
                 with,
             }));
         }
+        if let Some(defined) = self.defined(replace)? {
+            return Ok(Statement::Define(defined.into()));
+        }
         let next = self.0.peek_token().token.to_string().to_uppercase();
         let unknown =
-            self.expected("TABLE, VIEW, MATERIALIZED VIEW, INDEX, STREAM, CONNECTION, PIPELINE, JOB or SECRET after CREATE");
+            self.expected("TABLE, VIEW, MATERIALIZED VIEW, INDEX, STREAM, CONNECTION, PIPELINE, JOB, SECRET, FUNCTION, SEMANTIC VIEW, RETRIEVER, OBJECT TYPE, LINK TYPE or ACTION after CREATE");
         let refusal = match next.as_str() {
-            "FUNCTION" => not_built("CREATE FUNCTION"),
             "SCHEMA" | "NAMESPACE" | "DATABASE" => not_built(format!("CREATE {next}"))
                 .with_help("leave it out: a namespace is created with its first table"),
             "EXTERNAL" => not_built("CREATE EXTERNAL TABLE")

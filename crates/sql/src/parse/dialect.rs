@@ -43,6 +43,10 @@ impl Dialect for Freshet {
         Some(parser.parse_subexpr(precedence).map(|it| compare(left.clone().into(), it.into())))
     }
 
+    fn supports_semantic_view_table_factor(&self) -> bool {
+        true
+    }
+
     fn dialect(&self) -> TypeId {
         GenericDialect.dialect()
     }

@@ -7,6 +7,7 @@ pub(crate) mod asof;
 mod bytea;
 mod check;
 mod create;
+pub mod defined;
 mod dialect;
 pub(crate) mod joins;
 mod lake;
@@ -14,6 +15,7 @@ mod like;
 pub(crate) mod modify;
 mod statement;
 mod syntax;
+pub mod template;
 mod text;
 mod travel;
 mod values;
@@ -65,6 +67,8 @@ impl Located {
         match (&self.statement, words.next().unwrap_or_default()) {
             (Statement::Query(_), _) => "select".into(),
             (Statement::CreateIndex(_), _) => "create index".into(),
+            (Statement::Define(it), _) => format!("create {}", it.kind()),
+            (Statement::Drop { kind, .. }, _) if kind.is_defined() => format!("drop {kind}"),
             (_, verb) if self.fingerprint.split(' ').nth(1) == Some("materialized") => {
                 format!("{verb} materialized view")
             }
@@ -104,15 +108,19 @@ fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
     tokens.map_err(|it| error::syntax(it.into()))
 }
 
+fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    Parser::new(&dialect::Freshet)
+        .with_recursion_limit(MAX_NESTING)
+        .with_tokens_with_locations(tokens)
+}
+
 fn statement_of(tokens: &[TokenWithSpan], lines: &Lines) -> Result<Option<Located>> {
     let words: Vec<_> =
         tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))).collect();
     let Some((first, last)) = words.first().zip(words.last()) else { return Ok(None) };
     let Some(span) = error::span(first.span.union(&last.span)) else { return Ok(None) };
     check::tokens(&words)?;
-    let parser = Parser::new(&dialect::Freshet)
-        .with_recursion_limit(MAX_NESTING)
-        .with_tokens_with_locations(travel::respell(asof::respell(tokens)?)?);
+    let parser = parser(travel::respell(asof::respell(tokens)?)?);
     let statement =
         Grammar(parser, lines).statement().map_err(|it| it.at(error::span(last.span)))?;
     let text = lines.slice(span).to_owned();

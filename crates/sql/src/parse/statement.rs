@@ -26,10 +26,11 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
-const STATEMENTS: [&str; 24] = [
+const STATEMENTS: [&str; 29] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
     "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "OPTIMIZE", "VACUUM", "COPY",
-    "REGISTER", "WAIT", "GRANT", "DENY", "REVOKE",
+    "REGISTER", "WAIT", "GRANT", "DENY", "REVOKE", "CALL", "RETRIEVE", "APPROVE", "REJECT",
+    "RESOLVE",
 ];
 
 impl Grammar<'_> {
@@ -49,7 +50,10 @@ impl Grammar<'_> {
         Ok(statement)
     }
 
-    fn other(&mut self) -> Result<Statement> {
+    pub(super) fn other(&mut self) -> Result<Statement> {
+        if let Some(statement) = self.use_of_defined()? {
+            return Ok(statement);
+        }
         let first = self.0.next_token();
         Ok(match first.token.to_string().to_uppercase().as_str() {
             "SELECT" | "WITH" | "VALUES" | "FROM" | "(" => {
@@ -88,6 +92,13 @@ impl Grammar<'_> {
             {
                 self.0.advance_token();
                 Statement::DescribeFile(path)
+            }
+            // A table may be named as one of these kinds is.
+            "DESCRIBE" | "DESC"
+                if matches!(self.0.peek_nth_token_ref(1).token, Token::Word(_))
+                    && let Some(kind) = self.defined_kind("") =>
+            {
+                Statement::DescribeDefined(kind, self.name()?)
             }
             "DESCRIBE" | "DESC" => Statement::Describe(self.name()?),
             "ALTER" => self.alter()?,
@@ -166,11 +177,14 @@ impl Grammar<'_> {
 
     pub fn kind(&mut self, verb: &str, plural: &str) -> Result<ObjectKind> {
         use ObjectKind::*;
+        if let Some(kind) = self.defined_kind(plural) {
+            return Ok(kind);
+        }
         let is_next =
             |kind: &ObjectKind| self.eat_all(&Vec::from_iter(format!("{kind}{plural}").split(' ')));
         [Connection, Table, View, Stream, Materialized, Index].into_iter().find(is_next).ok_or_else(|| {
             let index = if plural.is_empty() { "INDEX" } else { "INDEXES" };
-            self.expected(&format!("TABLE{plural}, VIEW{plural}, MATERIALIZED VIEW{plural}, {index}, STREAM{plural} or CONNECTION{plural} after {verb}"))
+            self.expected(&format!("TABLE{plural}, VIEW{plural}, MATERIALIZED VIEW{plural}, {index}, STREAM{plural}, CONNECTION{plural}, FUNCTION{plural} or another kind of object after {verb}"))
         })
     }
 

@@ -7,6 +7,7 @@ use freshet_core::Span;
 use freshet_core::options::Options;
 
 use super::access::Access;
+use super::defined::{Decision, Defined, Invocation};
 use super::{AsOf, Modify};
 use crate::command::Command;
 
@@ -16,6 +17,18 @@ pub enum Statement {
     CreateTable(Box<CreateTable>),
     CreateView(CreateView),
     CreateIndex(CreateIndex),
+    Define(Box<Defined>),
+    DescribeDefined(ObjectKind, Name),
+    Retrieve(Invocation),
+    Call {
+        call: Invocation,
+        is_dry_run: bool,
+    },
+    Decide {
+        id: String,
+        decision: Decision,
+        comment: Option<String>,
+    },
     /// Until a materialized view is loaded, and has these places in its sources.
     WaitFor {
         view: Word,
@@ -119,6 +132,9 @@ impl Statement {
             Self::Query(_) | Self::Explain { .. } | Self::Set { .. } => true,
             Self::Show(_) | Self::ShowFunctions | Self::ShowCreate { .. } => true,
             Self::Describe(_) | Self::DescribeFile(_) | Self::WaitFor { .. } => true,
+            Self::DescribeDefined(..) | Self::Retrieve(_) => true,
+            Self::Call { is_dry_run, .. } => *is_dry_run,
+            Self::Decide { decision, .. } => *decision == Decision::Show,
             _ => false,
         }
     }
@@ -133,6 +149,7 @@ impl Statement {
             Self::CreateTable(table) => table.query.as_deref(),
             Self::Overwrite { query, .. } => query.as_deref(),
             Self::Modify(it) => Some(&it.query),
+            Self::Retrieve(call) | Self::Call { call, .. } => Some(&call.query),
             _ => None,
         }
     }
@@ -164,18 +181,54 @@ pub enum ObjectKind {
     Stream,
     Materialized,
     Index,
+    Function,
+    SemanticView,
+    Retriever,
+    ObjectType,
+    LinkType,
+    Action,
 }
 
-impl fmt::Display for ObjectKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+impl ObjectKind {
+    /// Those of a [`Defined`], each after those that it may use.
+    pub const DEFINED: [Self; 6] = [
+        Self::Function,
+        Self::SemanticView,
+        Self::ObjectType,
+        Self::LinkType,
+        Self::Retriever,
+        Self::Action,
+    ];
+
+    pub fn is_defined(self) -> bool {
+        Self::DEFINED.contains(&self)
+    }
+
+    pub fn with_article(self) -> String {
+        format!("{} {self}", if self.noun().starts_with(['a', 'i', 'o']) { "an" } else { "a" })
+    }
+
+    pub fn noun(self) -> &'static str {
+        match self {
             Self::Connection => "connection",
             Self::Table => "table",
             Self::View => "view",
             Self::Stream => "stream",
             Self::Materialized => "materialized view",
             Self::Index => "index",
-        })
+            Self::Function => "function",
+            Self::SemanticView => "semantic view",
+            Self::Retriever => "retriever",
+            Self::ObjectType => "object type",
+            Self::LinkType => "link type",
+            Self::Action => "action",
+        }
+    }
+}
+
+impl fmt::Display for ObjectKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.noun())
     }
 }
 

@@ -68,7 +68,7 @@ pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
-/// Whether a script names this connection: as a catalog, or in the option `connection`.
+/// Whether a script names this connection: as a catalog, in the option `connection`, or as a service that it is `USING`.
 pub fn mentions(text: &str, connection: &str) -> bool {
     let tokens = super::tokenize(text).unwrap_or_default();
     let tokens = tokens.iter().map(|it| &it.token).filter(|it| !matches!(it, Token::Whitespace(_)));
@@ -81,6 +81,11 @@ pub fn mentions(text: &str, connection: &str) -> bool {
     let tokens = Vec::from_iter(tokens);
     tokens.windows(4).any(|it| match it {
         [name, Token::Period, _, Token::Period] => is(name, connection),
+        [_, Token::Placeholder(_) | Token::SingleQuotedString(_), word, name]
+            if is(word, "using") =>
+        {
+            is(name, connection)
+        }
         [verb, name, Token::Period, _] => is(verb, "mirror") && is(name, connection),
         [key, Token::Eq, name, _] => is(key, "connection") && is(name, connection),
         _ => false,

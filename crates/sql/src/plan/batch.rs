@@ -42,7 +42,7 @@ pub(super) fn optimize(mut plan: LogicalPlan, state: &SessionState) -> Result<Lo
     let in_order = |plan: LogicalPlan| plan.map_expressions(|it| it.transform_up(in_order::keep));
     let plan = plan.transform_up_with_subqueries(in_order).data()?;
     let plan = plan.transform_up_with_subqueries(aggregates::hide_grouping_keys).data()?;
-    remove_fences(plan)
+    remove_fences(plan)?.transform_up_with_subqueries(super::guards::keep).data()
 }
 
 /// Given an `OFFSET` without a `LIMIT`, DataFusion applies it again at each limit below it, and moves

@@ -20,6 +20,7 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::sql::planner::{ParserOptions, SqlToRel};
 use freshet_core::{Error, did_you_mean};
 
+use super::expand::{DERIVED, Expanded};
 use super::relations::Special;
 use super::{Planner, Relation, Relations, parameters, types, using};
 use crate::error::external;
@@ -33,13 +34,20 @@ pub(super) struct Context<'a> {
     /// A table's declaration may read no other table.
     relations: Option<&'a dyn Relations>,
     pub keys: Arc<using::Keys>,
+    pub expanded: Expanded,
     relation_planners: [Arc<dyn RelationPlanner>; 1],
 }
 
 impl<'a> Context<'a> {
     pub fn new(planner: &'a Planner, relations: Option<&'a dyn Relations>) -> Self {
         let keys = Arc::<using::Keys>::default();
-        Self { planner, relations, relation_planners: [Arc::new(Special(keys.clone()))], keys }
+        Self {
+            planner,
+            relations,
+            relation_planners: [Arc::new(Special(keys.clone()))],
+            keys,
+            expanded: Expanded::default(),
+        }
     }
 
     pub fn sql_to_rel(&self) -> SqlToRel<'_, Self> {
@@ -74,6 +82,15 @@ impl ContextProvider for Context<'_> {
         };
         let relation = match name.schema() {
             Some(FILES) => relations.file(name.table()),
+            Some(DERIVED)
+                if let Some(plan) = name
+                    .table()
+                    .parse()
+                    .ok()
+                    .and_then(|it: usize| self.expanded.relations.get(it)) =>
+            {
+                Ok(Relation::View(plan.clone()))
+            }
             _ => relations.find(&Name { parts: name.to_vec(), span: None }),
         };
         Ok(match relation.map_err(external)? {
@@ -122,7 +139,12 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        self.planner.state.scalar_functions().get(name).cloned()
+        self.planner
+            .state
+            .scalar_functions()
+            .get(name)
+            .or_else(|| self.expanded.functions.get(name))
+            .cloned()
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {

@@ -9,11 +9,14 @@ mod correlated;
 mod declare;
 mod dependencies;
 mod exact;
+mod expand;
+mod guards;
 mod lateral;
 mod log;
 mod modify;
 mod multiset;
 mod null_keys;
+mod own;
 mod parameters;
 mod pushdown;
 mod recursion;
@@ -40,12 +43,13 @@ use datafusion::logical_expr::{
 use datafusion::logical_expr::{cast, when};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::planner::PlannerContext;
-use datafusion::sql::sqlparser::ast::Statement as SqlStatement;
+use datafusion::sql::sqlparser::ast::{Statement as SqlStatement, TableFactor};
 use freshet_core::time::{Clock, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 
 pub(crate) use self::modify::ACTION;
 pub use self::modify::CHANGE_COLUMNS;
+pub use self::own::{FunctionOptions, OwnFunction};
 pub use self::parameters::Parameter;
 use crate::error::planning;
 use crate::functions::{self, checked};
@@ -62,6 +66,16 @@ pub trait Relations {
     /// The values of `$1`, `$2` and so on.
     fn parameters(&self) -> &[Parameter] {
         &[]
+    }
+
+    /// The user's function of this name, if there is one.
+    fn function(&self, _name: &str) -> Result<Option<OwnFunction>> {
+        Ok(None)
+    }
+
+    /// What a table function or a `SEMANTIC_VIEW(…)` gives, if it is about something that a user has defined.
+    fn derived(&self, _factor: &TableFactor) -> Result<Option<LogicalPlan>> {
+        Ok(None)
     }
 }
 
@@ -143,7 +157,10 @@ impl Planner {
             .chain(state.aggregate_functions().keys().map(|it| (it.clone(), "aggregate")))
             .chain(state.window_functions().keys().map(|it| (it.clone(), "window")))
             .chain(state.table_functions().keys().map(|it| (it.clone(), "table")))
-            .chain(["changes", "tumble", "hop", "session"].map(|it| (it.to_owned(), "table")))
+            .chain(
+                ["changes", "tumble", "hop", "session", "objects", "traverse"]
+                    .map(|it| (it.to_owned(), "table")),
+            )
             .collect();
         all.sort();
         all
@@ -166,8 +183,11 @@ impl Planner {
         relations: &dyn Relations,
         parameters: Vec<Option<FieldRef>>,
     ) -> datafusion::common::Result<LogicalPlan> {
-        let context = context::Context::new(self, Some(relations));
-        spelling::forgiving(query, &context.keys, |query| {
+        let (mut query, mut context) =
+            (query.clone(), context::Context::new(self, Some(relations)));
+        context.expanded =
+            expand::expand(self, &mut query, relations).map_err(crate::error::external)?;
+        spelling::forgiving(&query, &context.keys, |query| {
             let mut typed = PlannerContext::new().with_prepare_param_data_types(parameters.clone());
             let query = SqlStatement::Query(Box::new(query));
             context.sql_to_rel().sql_statement_to_plan_with_context(query, &mut typed)

@@ -44,6 +44,12 @@ impl<'a> Checker<'a> {
     ) -> Result<Self> {
         let mut assumes = Vec::new();
         for (file, wish) in wishes {
+            // Checking what comes before it may run it.
+            if let Wish::Declaration(it) = wish
+                && let Statement::Define(it) = &it.statement
+            {
+                crate::scope::check_language(actor, it).map_err(|it| it.context(file))?;
+            }
             assumes.push(match wish {
                 Wish::Declaration(it) => definition_of(it).map_err(|it| it.context(file))?,
                 Wish::LakeTable(it) => Definition {
@@ -88,6 +94,12 @@ impl<'a> Checker<'a> {
                 crate::access::to_put(exists),
                 &self.scope()?.object(ObjectKind::Connection, &name)?,
             ),
+            space if let Some(kind) = ObjectKind::DEFINED.iter().find(|it| it.noun() == space) => {
+                self.actor.check(
+                    crate::access::to_put(exists),
+                    &crate::scope::defined_object(*kind, &new.name)?,
+                )
+            }
             crate::scope::INDEX => {
                 let stored = Scope::load(self.freshet, self.around.clone(), false, self.actor)?;
                 let mut both = [self.scope()?].into_iter().chain(exists.then_some(stored));
@@ -254,7 +266,7 @@ impl<'a> Checker<'a> {
             state,
             difference: None,
         };
-        let (mut first, mut last) = (Vec::new(), Vec::new());
+        let (mut first, mut last, scope) = (Vec::new(), Vec::new(), self.scope()?);
         let pipelines =
             self.freshet.all::<Deployment>(&[])?.into_iter().filter(|it| {
                 !has("pipeline", &it.name) && self.freshet.views.get(&it.name).is_none()
@@ -288,10 +300,22 @@ impl<'a> Checker<'a> {
                 _ => false,
             };
             let kind = usage::kind_of(old);
-            if let Some((user, _)) = steps.iter().find(|it| is_used(it)) {
+            let stays = |space: &str, name: &str| {
+                self.assumes.iter().any(|it| it.kind == space && it.name == name)
+            };
+            let user = steps
+                .iter()
+                .find(|it| is_used(it))
+                .map(|it| format!("{} {}", it.0.kind, it.0.name));
+            let reliant = || {
+                scope
+                    .reliant_on((&old.kind, &old.name), stays)
+                    .map(|it| format!("{} {}", it.0, it.1))
+            };
+            if let Some(user) = user.or_else(reliant) {
                 return Err(Error::invalid(format!(
-                    "no file has the {kind} {}, but the {} {} uses it",
-                    old.name, user.kind, user.name
+                    "no file has the {kind} {}, but the {user} uses it",
+                    old.name
                 ))
                 .with_help("add it to a file, or don't prune"));
             }

@@ -14,7 +14,7 @@ use crate::target::is_in_lake;
 use crate::views::view_in;
 
 pub(super) enum Wish {
-    /// A connection, a table, a plain view or an index.
+    /// A connection, a table, a plain view, an index or a definition.
     Declaration(Located),
     LakeTable(Located),
     Secret(String, Secret),
@@ -56,6 +56,7 @@ pub(super) fn wishes(file: &Script) -> Result<Vec<Wish>> {
             Statement::CreateTable(_)
             | Statement::CreateIndex(_)
             | Statement::CreateView(_)
+            | Statement::Define(_)
             | Statement::CreateConnection(_) => Wish::Declaration(located.clone()),
             Statement::Command(Command::SetSecret { name, value, .. }) => {
                 Wish::Secret(name.clone(), value.clone())

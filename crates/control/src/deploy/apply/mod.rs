@@ -24,7 +24,7 @@ pub struct Apply {
     /// Each with its name.
     pub files: Vec<Script>,
     pub is_dry_run: bool,
-    /// Drop the connections, tables, views, pipelines and jobs that no file has.
+    /// Drop the connections, tables, views, definitions, pipelines and jobs that no file has.
     pub prune: bool,
     /// The pipelines that start over, and how.
     pub reset: Vec<String>,
@@ -40,7 +40,7 @@ impl fmt::Display for Apply {
 
 rows! {
     pub struct ChangeRow {
-        /// `connection`, `table`, `stream`, `view`, `materialized view`, `index`, `lake table`, `secret`, `pipeline` or `job`.
+        /// `connection`, `table`, `stream`, `view`, `materialized view`, `index`, `lake table`, `secret`, `pipeline`, `job`, `function` and so on.
         kind: String,
         name: String,
         /// `create`, `update`, `drop` or `none`.
@@ -105,7 +105,7 @@ pub(crate) fn apply(
     }
     let rows = Vec::from_iter(steps.iter().map(|it| it.0.clone()));
     for (row, step) in steps.into_iter().filter(|it| it.0.change != "none") {
-        let done = carry_out(freshet, &row.name, step, user, reply);
+        let done = carry_out(freshet, &row.name, step, (user, actor), reply);
         done.map_err(|it| it.without_span().context(format!("the {} {}", row.kind, row.name)))?;
     }
     // Those that were deployed just now have the new ones.
@@ -116,10 +116,13 @@ pub(crate) fn apply(
             CONNECTION => {
                 usage::tell_of_restarts(&stale(usage::of_connection(freshet, &row.name)?), reply)
             }
-            "table" | "view" | "stream" => {
-                usage::tell_of_deploys(&stale(usage::of_relation(freshet, &row.name)?), reply)
+            "table" | "view" | "stream" => usage::tell_of_deploys(
+                &stale(usage::of_pinned(freshet, crate::scope::RELATION, &row.name)?),
+                reply,
+            ),
+            kind => {
+                usage::tell_of_deploys(&stale(usage::of_pinned(freshet, kind, &row.name)?), reply)
             }
-            _ => {}
         }
     }
     send(rows, reply)
@@ -129,11 +132,11 @@ fn carry_out(
     freshet: &Arc<Freshet>,
     name: &str,
     step: Step,
-    user: &str,
+    (user, actor): (&str, &Actor),
     reply: &mut dyn Reply,
 ) -> Result<()> {
     match step {
-        Step::Define(definition) => freshet.define(definition),
+        Step::Define(definition) => freshet.define_by(definition, actor),
         Step::Create(table) => {
             Scope::load(freshet, freshet.around.clone(), false, &Actor::UNCHECKED)?
                 .create_in_lake(table)
