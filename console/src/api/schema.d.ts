@@ -505,6 +505,159 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/semantic-views/{name}/query": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give metrics by dimensions */
+        post: operations["post_semantic-views_name_query"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/retrievers/{name}/invoke": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Search */
+        post: operations["post_retrievers_name_invoke"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/object-types/{name}/query": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give objects */
+        post: operations["post_object-types_name_query"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/link-types/{name}/traverse": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Give the objects that some others are linked to */
+        post: operations["post_link-types_name_traverse"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/actions/{name}/invoke": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Call an action, or ask for its approval */
+        post: operations["post_actions_name_invoke"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/action-calls/{id}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give a call from the ledger */
+        get: operations["get_action-calls_id"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/action-calls/{id}/approve": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Approve another user's call, and carry it out */
+        post: operations["post_action-calls_id_approve"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/action-calls/{id}/reject": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Reject a call, or take one's own back */
+        post: operations["post_action-calls_id_reject"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/action-calls/{id}/resolve": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Say what became of a call whose outcome is unknown */
+        post: operations["post_action-calls_id_resolve"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/jobs": {
         parameters: {
             query?: never;
@@ -1325,6 +1478,40 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/api/v1/system/definitions": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give the rows of this table of `system`, or those with `COLUMN=VALUE` */
+        get: operations["get_system_definitions"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/api/v1/system/action_calls": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Give the rows of this table of `system`, or those with `COLUMN=VALUE` */
+        get: operations["get_system_action_calls"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/api/v1/system/secrets": {
         parameters: {
             query?: never;
@@ -1900,7 +2087,7 @@ export interface operations {
                 content: {
                     "application/json": {
                         changes: {
-                            /** @description `connection`, `table`, `stream`, `view`, `materialized view`, `index`, `lake table`, `secret`, `pipeline` or `job`. */
+                            /** @description `connection`, `table`, `stream`, `view`, `materialized view`, `index`, `lake table`, `secret`, `pipeline`, `job`, `function` and so on. */
                             kind: string;
                             name: string;
                             /** @description `create`, `update`, `drop` or `none`. */
@@ -3717,6 +3904,662 @@ export interface operations {
                 };
                 content: {
                     "text/event-stream": unknown;
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_semantic-views_name_query": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /** @default [] */
+                    metrics?: string[];
+                    /**
+                     * @description What to group by.
+                     * @default []
+                     */
+                    dimensions?: string[];
+                    /** @description On dimensions. All must hold. */
+                    filters?: {
+                        /** @description A dimension, or a property. */
+                        field: string;
+                        /**
+                         * @description By default, `=`.
+                         * @enum {string}
+                         */
+                        op?: "=" | "!=" | "<" | "<=" | ">" | ">=" | "in" | "not_in" | "contains" | "starts_with" | "is_null" | "is_not_null";
+                        /** @description A list for `in` and `not_in`; none for `is_null` and `is_not_null`. */
+                        value?: unknown;
+                    }[];
+                    /**
+                     * @description Names, each with `-` before it to descend. After those, rows are ordered by their dimensions.
+                     * @default []
+                     */
+                    order_by?: string[];
+                    /**
+                     * Format: uint32
+                     * @description The most rows.
+                     */
+                    limit?: number | null;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        columns: {
+                            name: string;
+                            type: string;
+                        }[];
+                        rows: Record<string, unknown>[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                        /** @description Whether there are more rows than a limit lets through. */
+                        truncated?: boolean;
+                        /** @description Of a retriever that reranks. */
+                        rerank?: {
+                            applied: boolean;
+                            reason?: string;
+                        };
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    post_retrievers_name_invoke: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /**
+                     * @description By the parameters' names.
+                     * @default {}
+                     */
+                    params?: {
+                        [key: string]: unknown;
+                    };
+                    /**
+                     * Format: uint32
+                     * @description The most rows; by default, 10.
+                     */
+                    limit?: number | null;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        columns: {
+                            name: string;
+                            type: string;
+                        }[];
+                        rows: Record<string, unknown>[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                        /** @description Whether there are more rows than a limit lets through. */
+                        truncated?: boolean;
+                        /** @description Of a retriever that reranks. */
+                        rerank?: {
+                            applied: boolean;
+                            reason?: string;
+                        };
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_object-types_name_query": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /**
+                     * @description By default, all.
+                     * @default []
+                     */
+                    properties?: string[];
+                    /** @description All must hold. */
+                    filters?: {
+                        /** @description A dimension, or a property. */
+                        field: string;
+                        /**
+                         * @description By default, `=`.
+                         * @enum {string}
+                         */
+                        op?: "=" | "!=" | "<" | "<=" | ">" | ">=" | "in" | "not_in" | "contains" | "starts_with" | "is_null" | "is_not_null";
+                        /** @description A list for `in` and `not_in`; none for `is_null` and `is_not_null`. */
+                        value?: unknown;
+                    }[];
+                    /**
+                     * @description Properties, each with `-` before it to descend. After those, objects are ordered by their keys.
+                     * @default []
+                     */
+                    order_by?: string[];
+                    /**
+                     * Format: uint32
+                     * @description The most objects; by default, 100.
+                     */
+                    limit?: number | null;
+                    /**
+                     * Format: uint32
+                     * @description How many to pass over.
+                     * @default 0
+                     */
+                    offset?: number;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        columns: {
+                            name: string;
+                            type: string;
+                        }[];
+                        rows: Record<string, unknown>[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                        /** @description Whether there are more rows than a limit lets through. */
+                        truncated?: boolean;
+                        /** @description Of a retriever that reranks. */
+                        rerank?: {
+                            applied: boolean;
+                            reason?: string;
+                        };
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_link-types_name_traverse": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": {
+                    /** @description Those of the objects to start from. */
+                    keys: unknown[];
+                    /**
+                     * @description Follow the link backwards.
+                     * @default false
+                     */
+                    reverse?: boolean;
+                    /**
+                     * @description Further link types to follow, each with `-` before it to go backwards.
+                     * @default []
+                     */
+                    then?: string[];
+                    /**
+                     * @description Of the objects that are reached; by default, all.
+                     * @default []
+                     */
+                    properties?: string[];
+                    /** @description On those. All must hold. */
+                    filters?: {
+                        /** @description A dimension, or a property. */
+                        field: string;
+                        /**
+                         * @description By default, `=`.
+                         * @enum {string}
+                         */
+                        op?: "=" | "!=" | "<" | "<=" | ">" | ">=" | "in" | "not_in" | "contains" | "starts_with" | "is_null" | "is_not_null";
+                        /** @description A list for `in` and `not_in`; none for `is_null` and `is_not_null`. */
+                        value?: unknown;
+                    }[];
+                    /**
+                     * @description Properties, each with `-` before it to descend.
+                     * @default []
+                     */
+                    order_by?: string[];
+                    /**
+                     * Format: uint32
+                     * @description The most objects; by default, 100.
+                     */
+                    limit?: number | null;
+                    /**
+                     * Format: uint32
+                     * @description How many to pass over.
+                     * @default 0
+                     */
+                    offset?: number;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        columns: {
+                            name: string;
+                            type: string;
+                        }[];
+                        rows: Record<string, unknown>[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                        /** @description Whether there are more rows than a limit lets through. */
+                        truncated?: boolean;
+                        /** @description Of a retriever that reranks. */
+                        rerank?: {
+                            applied: boolean;
+                            reason?: string;
+                        };
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    post_actions_name_invoke: {
+        parameters: {
+            query?: never;
+            header?: {
+                /** @description A call that repeats it takes effect no second time. */
+                "Idempotency-Key"?: string;
+            };
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /**
+                     * @description By the parameters' names.
+                     * @default {}
+                     */
+                    params?: {
+                        [key: string]: unknown;
+                    };
+                    /** @description A call that repeats it takes effect no second time. */
+                    idempotency_key?: string | null;
+                    /**
+                     * @description Check it, say what it would do, and do nothing.
+                     * @default false
+                     */
+                    dry_run?: boolean;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                        id: string | null;
+                        action: string;
+                        /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                        state: string;
+                        user_name: string;
+                        /** @description As JSON. */
+                        arguments: string;
+                        idempotency_key: string | null;
+                        /** @description How many it has changed. NULL if that isn't known. */
+                        rows: number | null;
+                        /** @description The start of the service's answer; for a dry run, the request. */
+                        response: string | null;
+                        error: string | null;
+                        attempts: number;
+                        /** @description Who has approved or rejected it. */
+                        decided_by: string | null;
+                        comment: string | null;
+                        /** Format: date-time */
+                        requested_at: string;
+                        /** Format: date-time */
+                        changed_at: string;
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "get_action-calls_id": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                        id: string | null;
+                        action: string;
+                        /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                        state: string;
+                        user_name: string;
+                        /** @description As JSON. */
+                        arguments: string;
+                        idempotency_key: string | null;
+                        /** @description How many it has changed. NULL if that isn't known. */
+                        rows: number | null;
+                        /** @description The start of the service's answer; for a dry run, the request. */
+                        response: string | null;
+                        error: string | null;
+                        attempts: number;
+                        /** @description Who has approved or rejected it. */
+                        decided_by: string | null;
+                        comment: string | null;
+                        /** Format: date-time */
+                        requested_at: string;
+                        /** Format: date-time */
+                        changed_at: string;
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_action-calls_id_approve": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /** @description Why, for the ledger. */
+                    comment?: string | null;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                        id: string | null;
+                        action: string;
+                        /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                        state: string;
+                        user_name: string;
+                        /** @description As JSON. */
+                        arguments: string;
+                        idempotency_key: string | null;
+                        /** @description How many it has changed. NULL if that isn't known. */
+                        rows: number | null;
+                        /** @description The start of the service's answer; for a dry run, the request. */
+                        response: string | null;
+                        error: string | null;
+                        attempts: number;
+                        /** @description Who has approved or rejected it. */
+                        decided_by: string | null;
+                        comment: string | null;
+                        /** Format: date-time */
+                        requested_at: string;
+                        /** Format: date-time */
+                        changed_at: string;
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_action-calls_id_reject": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": {
+                    /** @description Why, for the ledger. */
+                    comment?: string | null;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                        id: string | null;
+                        action: string;
+                        /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                        state: string;
+                        user_name: string;
+                        /** @description As JSON. */
+                        arguments: string;
+                        idempotency_key: string | null;
+                        /** @description How many it has changed. NULL if that isn't known. */
+                        rows: number | null;
+                        /** @description The start of the service's answer; for a dry run, the request. */
+                        response: string | null;
+                        error: string | null;
+                        attempts: number;
+                        /** @description Who has approved or rejected it. */
+                        decided_by: string | null;
+                        comment: string | null;
+                        /** Format: date-time */
+                        requested_at: string;
+                        /** Format: date-time */
+                        changed_at: string;
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    "post_action-calls_id_resolve": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": {
+                    /** @description Whether it has taken effect. */
+                    succeeded: boolean;
+                    /** @description How that is known, for the ledger. */
+                    comment?: string | null;
+                };
+            };
+        };
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                        id: string | null;
+                        action: string;
+                        /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                        state: string;
+                        user_name: string;
+                        /** @description As JSON. */
+                        arguments: string;
+                        idempotency_key: string | null;
+                        /** @description How many it has changed. NULL if that isn't known. */
+                        rows: number | null;
+                        /** @description The start of the service's answer; for a dry run, the request. */
+                        response: string | null;
+                        error: string | null;
+                        attempts: number;
+                        /** @description Who has approved or rejected it. */
+                        decided_by: string | null;
+                        comment: string | null;
+                        /** Format: date-time */
+                        requested_at: string;
+                        /** Format: date-time */
+                        changed_at: string;
+                    };
                 };
             };
             400: components["responses"]["400"];
@@ -6462,6 +7305,128 @@ export interface operations {
                             view: string;
                             columns: string;
                             is_unique: boolean;
+                        }[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    get_system_definitions: {
+        parameters: {
+            query?: {
+                kind?: string;
+                name?: string;
+                comment?: string;
+                language?: string;
+                is_aggregate?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        rows: {
+                            /** @description `function`, `semantic view`, `retriever`, `object type`, `link type` or `action`. */
+                            kind: string;
+                            name: string;
+                            comment: string | null;
+                            /** @description A function's. */
+                            language: string | null;
+                            is_aggregate: boolean;
+                        }[];
+                        /** @description What there is to know, if anything. */
+                        notices?: string[];
+                    };
+                };
+            };
+            400: components["responses"]["400"];
+            401: components["responses"]["401"];
+            403: components["responses"]["403"];
+            404: components["responses"]["404"];
+            408: components["responses"]["408"];
+            409: components["responses"]["409"];
+            413: components["responses"]["413"];
+            415: components["responses"]["415"];
+            422: components["responses"]["422"];
+            429: components["responses"]["429"];
+            503: components["responses"]["503"];
+        };
+    };
+    get_system_action_calls: {
+        parameters: {
+            query?: {
+                id?: string;
+                action?: string;
+                state?: string;
+                user_name?: string;
+                arguments?: string;
+                idempotency_key?: string;
+                rows?: string;
+                response?: string;
+                error?: string;
+                attempts?: string;
+                decided_by?: string;
+                comment?: string;
+                requested_at?: string;
+                changed_at?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Done */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": {
+                        rows: {
+                            /** @description NULL for a dry run. An outside service gets it as the `Idempotency-Key`. */
+                            id: string | null;
+                            action: string;
+                            /** @description `pending`, `running`, `succeeded`, `failed`, `rejected`, `expired`, `unknown` or `dry run`. */
+                            state: string;
+                            user_name: string;
+                            /** @description As JSON. */
+                            arguments: string;
+                            idempotency_key: string | null;
+                            /** @description How many it has changed. NULL if that isn't known. */
+                            rows: number | null;
+                            /** @description The start of the service's answer; for a dry run, the request. */
+                            response: string | null;
+                            error: string | null;
+                            attempts: number;
+                            /** @description Who has approved or rejected it. */
+                            decided_by: string | null;
+                            comment: string | null;
+                            /** Format: date-time */
+                            requested_at: string;
+                            /** Format: date-time */
+                            changed_at: string;
                         }[];
                         /** @description What there is to know, if anything. */
                         notices?: string[];

@@ -11,7 +11,9 @@ import {
   Plug,
   Rows3,
   Settings,
+  Shapes,
   SquareTerminal,
+  Stamp,
   Sun,
   Workflow,
 } from "lucide-preact";
@@ -35,6 +37,10 @@ const GROUPS = [
     ["/views", "Views", Eye],
     ["/lake", "Lake", Layers],
     ["/lineage", "Lineage", GitFork],
+  ],
+  [
+    ["/definitions", "Definitions", Shapes],
+    ["/calls", "Action calls", Stamp],
   ],
   [
     ["/queries", "Queries", History],

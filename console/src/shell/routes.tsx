@@ -2,7 +2,9 @@
 
 import { lazy, Route, Router } from "preact-iso";
 import { Administration } from "../pages/admin";
+import { Calls } from "../pages/calls";
 import { ConnectionPage, Connections, NewConnection } from "../pages/connections";
+import { Definitions } from "../pages/definitions";
 import { JobPage, Jobs } from "../pages/jobs";
 import { Lake, TablePage } from "../pages/lake";
 import { Lineage } from "../pages/lineage";
@@ -41,6 +43,8 @@ export const Routes = () => (
     <Route path="/lake" component={Lake} />
     <Route path="/lake/:name/:tab?" component={TablePage} />
     <Route path="/lineage/:name?" component={Lineage} />
+    <Route path="/definitions/:tab?/:name?" component={Definitions} />
+    <Route path="/calls" component={Calls} />
     <Route path="/queries" component={Queries} />
     <Route path="/queries/:id" component={QueryPage} />
     <Route path="/jobs" component={Jobs} />

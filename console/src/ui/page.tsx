@@ -90,11 +90,11 @@ export function Figures({ of }: { of: [label: string, value: ComponentChildren, 
 }
 
 const TONES: [Tone, RegExp][] = [
-  ["good", /^(running|alive|healthy|live|ready|done|following|current|reading)$/],
+  ["good", /^(running|alive|healthy|live|ready|done|succeeded|following|current|reading)$/],
   ["bad", /^(failed|failing|unavailable|denied|error|refused|set aside|DENY)$/],
   [
     "warn",
-    /^(starting|queued|stale|loading|needs maintenance|warn|silent|draining|copying|disabled|behind|paused)$/,
+    /^(starting|queued|pending|unknown|stale|loading|needs maintenance|warn|silent|draining|copying|disabled|behind|paused)$/,
   ],
 ];
 
