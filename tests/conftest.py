@@ -36,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--cluster-faults", type=int, default=6, help="how many a cluster goes through"
     )
+    parser.addoption("--action-kills", type=int, default=6, help="of one whose actions are called")
     parser.addoption("--namespaces", action="store_true", help="as its hosts, which takes root")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
 

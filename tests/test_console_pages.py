@@ -20,6 +20,8 @@ SET_UP = f"""CREATE STREAM s ("{MARKUP}" VARCHAR, n INT); INSERT INTO s VALUES (
     CREATE MATERIALIZED VIEW v AS SELECT * FROM s; CREATE CONNECTION c TYPE file WITH (root = '{MARKUP}');
     CREATE TABLE lake.shop."{MARKUP}" AS SELECT * FROM s; INSERT INTO lake.shop."{MARKUP}" SELECT * FROM s;
     OPTIMIZE lake.shop."{MARKUP}"; CREATE SECRET word AS 'sesame'; CREATE JOB j AS SELECT '{MARKUP}'::INT;
+    CREATE SEMANTIC VIEW m COMMENT '{MARKUP}' TABLES (s) DIMENSIONS (s."{MARKUP}") METRICS (s.total AS sum(n));
+    CREATE ACTION a (text VARCHAR) WITH (approval = true) AS INSERT INTO s VALUES ($text, 1); CALL a('{MARKUP}');
     CREATE PIPELINE p AS CREATE TABLE copy AS SELECT * FROM s"""
 # With a text that each shows.
 PAGES = {
@@ -49,6 +51,10 @@ PAGES = {
     f"/lake/{quote(TABLE)}/maintenance": "2 → 1",
     "/lineage": MARKUP,
     f"/lineage/{quote(TABLE)}": "Where its columns come from",
+    "/definitions": MARKUP,
+    "/definitions/semantic-views/m": MARKUP,
+    "/definitions/actions/a": "pending",
+    "/calls": "Take back",
     "/queries": MARKUP,
     "/queries/QUERY": "TableScan",
     "/jobs": "failed",

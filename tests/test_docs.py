@@ -45,6 +45,11 @@ ON_A_SERVER = [
     "views",
     "subscriptions",
     "archives",
+    "metrics",
+    "retrievers",
+    "ontology",
+    "actions",
+    "mcp",
 ]
 
 
