@@ -219,6 +219,7 @@ mod tests {
     #[test]
     fn damage_and_newer_formats_are_refused() {
         assert!(edited("\"sequence\":41", "\"sequence\":42").contains("checksum"));
-        assert!(edited("\"format\":1", "\"format\":3").contains("newer version"));
+        let newer = format!("\"format\":{}", FORMAT + 1);
+        assert!(edited("\"format\":1", &newer).contains("newer version"));
     }
 }

@@ -119,11 +119,13 @@ async fn a_writer_that_slept_through_a_purge_goes_on_at_the_end() {
     for nth in 1..140 {
         write(&*keeper, &nth.to_string()).await;
     }
-    folder.until(|| files(folder.dir.path(), "messages/").len() <= 30).await;
+    // Messages go 64 at a time. How many are left depends on the notes of trims that came between the writes.
+    let oldest = files(folder.dir.path(), "messages/")[..64].to_vec();
+    folder.until(|| oldest.iter().all(|it| !it.exists())).await;
     write(&*sleeper, "last").await;
     let seen = read(&*folder.attach().await).await;
     assert_eq!(seen[seen.len() - 2..], [(139, "139".into()), (140, "last".into())]);
-    assert!(seen[0].0 >= 128, "{seen:?}");
+    assert!(seen[0].0 >= 138, "{seen:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
