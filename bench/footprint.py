@@ -3,6 +3,7 @@
 Usage: python3 bench/footprint.py [FRESHET]. Without FRESHET, it builds the release binary.
 """
 
+import ctypes
 import itertools
 import statistics
 import subprocess
@@ -56,8 +57,10 @@ def memory(binary: Path) -> None:
 
 
 def processor_seconds(pid: int) -> float:
-    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+    """Also those of its threads that have ended."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 def following(binary: Path) -> None:
