@@ -25,6 +25,12 @@ SET_UP = f"""CREATE TABLE lake.crm.people {COLUMNS}; INSERT INTO lake.crm.people
     CREATE MATERIALIZED VIEW v AS SELECT * FROM s; CREATE INDEX by_card ON v (card); WAIT FOR v AFTER 's/0:1';
     CREATE SECRET word AS 'sesame-123'; CREATE CONNECTION c TYPE file WITH (root = '.');
     CREATE PIPELINE p AS CREATE TABLE lake.copies.s AS SELECT * FROM s; CREATE JOB j AS SELECT * FROM s"""
+DEFINED = """CREATE SEMANTIC VIEW m TABLES (lake.crm.people) DIMENSIONS (people.card) METRICS (people.n AS count(*));
+    CREATE RETRIEVER r (q VARCHAR) KEYWORD name MATCHES $q AS SELECT * FROM lake.crm.people;
+    CREATE OBJECT TYPE o FROM lake.crm.people KEY (id) PROPERTIES (name, card); CREATE LINK TYPE l FROM o (id) TO o (id);
+    CREATE ACTION a () AS DELETE FROM lake.crm.people WHERE id = 2;
+    GRANT SELECT ON SEMANTIC VIEW m TO analyst; GRANT EXECUTE ON RETRIEVER r TO analyst;
+    GRANT SELECT ON OBJECT TYPE o TO analyst; GRANT SELECT ON LINK TYPE l TO analyst; GRANT EXECUTE ON ACTION a TO analyst"""
 HIDING = "".join(
     f"""CREATE POLICY eu ON {it} TO analyst USING (region = 'eu'); CREATE MASK hide ON {it} (card) TO analyst USING ('***');"""
     for it in ("lake.crm.people", "s", "v")
@@ -177,6 +183,15 @@ ROUTES: dict[str, tuple[set[str], object]] = {
     "PUT /api/v1/secrets/x": (ADMIN, {"value": "other"}),
     "DELETE /api/v1/secrets/x": (ADMIN, None),
     **{f"GET /api/v1/views/v{it}": (ADMIN, None) for it in ["", "/rows", "/changes"]},
+    "POST /api/v1/semantic-views/m/query": (ANALYST, {"dimensions": ["card"], "metrics": ["n"]}),
+    "POST /api/v1/retrievers/r/invoke": (ANALYST, {"params": {"q": "ann"}}),
+    "POST /api/v1/object-types/o/query": (ANALYST, {}),
+    "POST /api/v1/link-types/l/traverse": (ANALYST, {"keys": [1, 2]}),
+    "POST /api/v1/actions/a/invoke": (ADMIN, {"dry_run": True}),
+    # A call that one may not see is missing, like this one.
+    "GET /api/v1/action-calls/x": (ANYONE, None),
+    **{f"POST /api/v1/action-calls/x/{it}": (ANYONE, {}) for it in ["approve", "reject"]},
+    "POST /api/v1/action-calls/x/resolve": (ANYONE, {"succeeded": False}),
     f"POST {STREAM}/records": (ANALYST, {"id": 3}),
     f"GET {STREAM}": (ANALYST, None),
     f"PUT {STREAM}/cursors/x": (ADMIN, {"time": "earliest"}),
@@ -236,6 +251,7 @@ def test_each_statement(cast: dict[str, Served]) -> None:
 
 def test_each_route(cast: dict[str, Served]) -> None:
     admin, wrong = cast["admin"], []
+    admin.sql(DEFINED)
     paths = admin.call("GET /openapi.json")["paths"]
     served = [f"{method.upper()} {path}" for path, own in paths.items() for method in own]
     listings = {
