@@ -53,7 +53,8 @@ pub struct Shared {
     surveyor: Mutex<Option<Arc<Surveyor>>>,
     run: Mutex<Run>,
     /// Held during a commit to the group.
-    committing: Arc<Mutex<()>>,
+    /// Set while a thread commits offsets, with those that it is to commit next.
+    committing: Arc<Mutex<Option<Option<TopicPartitionList>>>>,
 }
 
 /// A query's reading, or one run of a pipeline.
@@ -287,12 +288,21 @@ impl Source for Topics {
         let committing = self.0.committing.clone();
         Some(
             async move {
+                if committing.lock().replace(Some(list)).is_some() {
+                    return Ok(());
+                }
                 let (done, outcome) = tokio::sync::oneshot::channel::<()>();
+                let next = move || {
+                    let mut own = committing.lock();
+                    own.take().flatten().inspect(|_| *own = Some(None))
+                };
                 // It can't be cancelled, and waits long for a coordinator.
                 std::thread::Builder::new().name("kafka commit".into()).spawn(move || {
-                    let (_done, Some(_alone)) = (done, committing.try_lock()) else { return };
-                    if let Err(error) = feed.client.commit(&list, CommitMode::Sync) {
-                        tracing::warn!(%error, "could not show the offsets in Kafka's group");
+                    let _done = done;
+                    while let Some(list) = next() {
+                        if let Err(error) = feed.client.commit(&list, CommitMode::Sync) {
+                            tracing::warn!(%error, "could not show the offsets in Kafka's group");
+                        }
                     }
                 })?;
                 _ = tokio::time::timeout(COMMIT_PATIENCE, outcome).await;
