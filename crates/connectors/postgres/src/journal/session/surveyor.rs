@@ -157,8 +157,30 @@ impl<'a> Surveyor<'a> {
     }
 }
 
+impl Surveyor<'_> {
+    /// The stream sends a commit before other sessions can see it, but an `ALTER TABLE` keeps its lock until they can.
+    /// The lock may be a later transaction's, so this waits five seconds at most.
+    fn wait_for_alteration(&mut self, oid: u32) -> Result<()> {
+        let sql = format!(
+            "SELECT count(*) = 0 FROM pg_locks WHERE relation = {oid} AND mode = 'AccessExclusiveLock' AND granted \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        );
+        for _ in 0..500 {
+            if self.client.is(&sql)? {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        Ok(())
+    }
+}
+
 impl Lookout for Surveyor<'_> {
     fn find(&mut self, book: &Book, selection: usize, table: &str) -> Result<Option<Finding>> {
+        let mut feeds = book.state.feeds.iter().filter(|it| &*it.table == table);
+        if let Some(facts) = feeds.find_map(|it| it.facts.as_ref()) {
+            self.wait_for_alteration(facts.oid)?;
+        }
         let known = survey::known(self.plan, &book.state.feeds);
         let survey = Survey::take(&mut self.client, self.plan, &known, Some((selection, table)))?;
         Ok(survey.findings().remove(&(selection, table.into())))
