@@ -216,7 +216,7 @@ def test_a_restricted_users_visit(chromium: Browser, admin: Served) -> None:
         admin.sql("ALTER USER analyst DISABLE")
         expect(visit.find("heading", "Sign in")).to_be_visible()
         visit.sign_in("admin")
-        assert "salaries" not in str(visit.page.context.storage_state())
+        until(lambda: "salaries" not in str(visit.page.context.storage_state()), "no drafts")
 
 
 def test_single_sign_on(chromium: Browser, admin: Served, start: Start) -> None:
