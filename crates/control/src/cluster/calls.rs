@@ -88,8 +88,9 @@ pub async fn answer(freshet: Arc<Freshet>, mut line: Line) -> Result<()> {
             }
         };
         let report = cluster.host.task(placement).map(|task| {
-            let (ended, reflection) =
-                (task.ended(), task.monitor.reflection(wants_graph.then(|| freshet.clock.now())));
+            // This takes locks that a source may hold while it waits for the runtime.
+            let reflect = || task.monitor.reflection(wants_graph.then(|| freshet.clock.now()));
+            let (ended, reflection) = (task.ended(), tokio::task::block_in_place(reflect));
             Report { reflection, is_draining: cluster.membership.is_draining(), ended }
         });
         wire::send(&mut line, &report).await?;
