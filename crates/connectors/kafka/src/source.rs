@@ -52,7 +52,6 @@ pub struct Shared {
     decoders: Decoders,
     surveyor: Mutex<Option<Arc<Surveyor>>>,
     run: Mutex<Run>,
-    /// Held during a commit to the group.
     /// Set while a thread commits offsets, with those that it is to commit next.
     committing: Arc<Mutex<Option<Option<TopicPartitionList>>>>,
 }

@@ -155,9 +155,7 @@ impl<'a> Surveyor<'a> {
         }
         Ok(())
     }
-}
 
-impl Surveyor<'_> {
     /// The stream sends a commit before other sessions can see it, but an `ALTER TABLE` keeps its lock until they can.
     /// The lock may be a later transaction's, so this waits five seconds at most.
     fn wait_for_alteration(&mut self, oid: u32) -> Result<()> {
