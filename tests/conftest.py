@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import urllib.request
 import uuid
@@ -17,6 +16,7 @@ from playwright.sync_api import Browser
 from browser import Visit, launched, visiting
 from cluster import Cluster
 from harness import Project, until
+from machine import free_port
 from peers.base import PASSWORD, Peer
 from postgres import Database, Server
 from served import Served, serving
@@ -68,8 +68,7 @@ def start(project: Project) -> Iterator[Callable[[type[Peer]], Any]]:
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     folder = tmp_path_factory.mktemp("minio")
     settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
     server = subprocess.Popen(

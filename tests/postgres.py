@@ -21,6 +21,7 @@ from pyiceberg.exceptions import NoSuchTableError
 from sqlalchemy.exc import OperationalError
 
 from harness import DEADLINE, Project, Row
+from machine import free_port
 
 PASSWORD = "p@ss/wörd-1"
 OWNER = "nobody" if os.geteuid() == 0 else None
@@ -39,11 +40,6 @@ on_18 = pytest.mark.parametrize("version", [18])
 def programs(version: int) -> Path:
     installed = Path(os.environ.get("FRESHET_SERVERS", ""), f"postgres-{version}/bin")
     return installed if installed.exists() else Path(f"/usr/lib/postgresql/{version}/bin")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @dataclass

@@ -11,7 +11,7 @@ import requests
 from pyiceberg.catalog.rest import RestCatalog
 
 from harness import until
-from postgres import free_port
+from machine import free_port
 
 KEYS = {
     "AWS_ACCESS_KEY_ID": "any",

@@ -14,6 +14,7 @@ import pytest
 
 from cluster import Cluster, said
 from harness import jsonl, until
+from machine import children
 from served import Served
 from test_cases import DECLARED, cases, events
 from test_cluster import COPY, SUMS
@@ -122,10 +123,6 @@ def test_the_leader_starts_processes_that_end_with_their_run(cluster: Cluster) -
     server.sql("CREATE STREAM passed (id BIGINT, n BIGINT) WITH (partitions = 2)")
     server.deploy("INSERT INTO passed SELECT * FROM events", parallelism=2)
 
-    def children() -> list[int]:
-        tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
-        return [int(pid) for it in tasks for pid in (it / "children").read_text().split()]
-
     for end in (30, 60):
         for i in range(end - 30, end, 10):
             server.produce("events", jsonl({"id": id, "n": 0} for id in range(i, i + 10)))
@@ -135,7 +132,7 @@ def test_the_leader_starts_processes_that_end_with_their_run(cluster: Cluster) -
         )
         if end == 30:
             assert server.value("SELECT count(*) FROM system.workers WHERE pipelines = 'p'") == 2
-            os.kill(children()[0], signal.SIGKILL)
+            os.kill(children(server.process.pid)[0], signal.SIGKILL)
     server.sql("ALTER PIPELINE p STOP")
     until(lambda: server.value("SELECT count(*) FROM system.workers WHERE state = 'alive'") == 1)
 

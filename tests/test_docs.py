@@ -22,6 +22,7 @@ from broker import Broker
 from cluster import Cluster
 from gateway import listening
 from harness import BINARY, DEADLINE, ROOT, Project
+from machine import free_port
 from peers.base import LIBRARIES, Peer, Start
 from peers.clickhouse import Chdb, ClickHouse
 from peers.mqtt import Mosquitto
@@ -29,7 +30,7 @@ from peers.nats import Nats
 from peers.opcua import Plant
 from peers.redis import Redis
 from peers.registry import Registry
-from postgres import PASSWORD, Database, Server, free_port, on_18, programs
+from postgres import PASSWORD, Database, Server, on_18, programs
 from served import Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

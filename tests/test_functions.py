@@ -11,6 +11,7 @@ import pytest
 
 from cluster import Cluster
 from harness import Project, apply_changes, jsonl, until
+from machine import children
 from served import EVENTS, serving
 from test_cluster_workers import is_spread
 from users import administering, member
@@ -50,14 +51,6 @@ def per_row(body: str) -> str:
 
 def said(project: Project, sql: str, *args: object, code: int = 2) -> str:
     return " ".join(project.sql(sql, *args, code=code).err.split())
-
-
-def children(pid: int) -> list[int]:
-    found = []
-    for file in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            found += map(int, file.read_text().split())
-    return found
 
 
 @pytest.mark.parametrize("form", TRIPLE)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from cluster import Cluster
 from harness import Row, until
+from machine import free_port
 from peers.kubernetes import NAMESPACE, Kubelet, Kubernetes
-from postgres import free_port
 from test_safety import Authority
 
 CHART = Path(__file__).parent.parent / "deploy/helm/freshet"

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from harness import DEADLINE, ROOT, Project
-from postgres import free_port
+from machine import free_port
 from served import serving
 from views import rows, status
 

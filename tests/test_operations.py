@@ -3,7 +3,6 @@
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import pytest
 
 from conftest import Bucket
 from harness import BINARY, DEADLINE, ROOT, Project, until
+from machine import free_port
 from postgres import PASSWORD, Database, on_15
 from served import EVENTS, Served, serving
 
@@ -186,8 +186,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_name_only_those(
 def test_lag_is_told_while_a_sink_holds_a_pipeline_up(project: Project) -> None:
     project.write("in.csv", "n\n" + "123456789\n" * 1_000_000)
     project.write("p.sql", "SELECT * FROM 'in.csv'")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         BINARY,
         "run",

@@ -2,9 +2,9 @@
 
 import shutil
 import signal
-from pathlib import Path
 
 from harness import Project, jsonl
+from machine import of_threads
 
 FAST = ["--set", "default-checkpoint-interval=20ms"]
 SOURCE = "CREATE TABLE t (id BIGINT) WITH (path = 'in', format = 'json');\n"
@@ -179,10 +179,12 @@ def test_an_idle_pipeline_sleeps_and_commits_nothing(project: Project) -> None:
         project.write("in/b.json", "\n")
         project.append("in/a.json", "2}\n")
         running.until(lambda: project.count("n.t") == 2)
-        threads = Path(f"/proc/{running.process.pid}/task")
-        workers = [it for it in threads.iterdir() if (it / "comm").read_text().startswith("worker")]
-        assert workers
-        running.until(lambda: all(") S " in (it / "stat").read_text() for it in workers))
+
+        def states() -> set[str]:
+            threads = of_threads(running.process.pid, "stat")
+            return {it.rpartition(") ")[2][0] for it in threads if " (worker" in it}
+
+        running.until(lambda: states() == {"S"})
         assert running.stop().rows == [{"id": 1}, {"id": 2}]
     assert len(project.table("n.t").snapshots()) == 2
 

@@ -18,8 +18,8 @@ from nats.aio.client import Client
 
 from cluster import Cluster, said
 from harness import DEADLINE, Project, jsonl, until
+from machine import free_port
 from peers.base import DEBIAN, Peer
-from postgres import free_port
 from served import serving
 
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import requests
 from confluent_kafka import Producer
 
 from harness import DEADLINE, Project, jsonl, until
+from machine import free_port
 from served import Served, serving
 
 BATCH = 20
@@ -79,16 +79,6 @@ def by_kafka_python(server: Served, writer: int, done: threading.Event) -> int:
         sent += BATCH
     producer.close()
     return sent
-
-
-def free_port() -> int:
-    """One below those that the system gives to clients, so that none takes it while the server is down."""
-    while True:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", port := random.randrange(20_000, 32_000))),
-        ):
-            return port
 
 
 def test_each_acknowledged_record_is_there_once_and_in_order(

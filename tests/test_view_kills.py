@@ -13,7 +13,8 @@ import pytest
 
 from gateway import listening
 from harness import Project, until
-from postgres import Database, free_port, on_18
+from machine import free_port
+from postgres import Database, on_18
 from served import serving
 from views import Copy, Receiver, bag
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness import Row, until
-from postgres import free_port
+from machine import free_port
 from test_safety import Authority
 
 PASSWORD = "pass/w0rd-1"

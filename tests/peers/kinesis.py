@@ -14,8 +14,8 @@ from botocore.credentials import Credentials
 
 from gateway import Reply, Request, as_json, is_signed, listening
 from harness import DEADLINE
+from machine import free_port
 from peers.base import HUGE, PASSWORD, Feed, Outlet, Peer, fresh_name, is_listening, message
-from postgres import free_port
 
 
 class Kinesis(Peer):

@@ -12,8 +12,8 @@ from typing import Any
 import requests
 
 from harness import BINARY, Project, Row
+from machine import free_port
 from peers.base import Peer, is_listening
-from postgres import free_port
 from served import PORTS, Served
 
 NAMESPACE = "data"

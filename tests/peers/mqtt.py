@@ -9,8 +9,8 @@ from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
 from harness import DEADLINE
+from machine import free_port
 from peers.base import DEBIAN, HUGE, PASSWORD, Feed, Outlet, Peer, fresh_name, message
-from postgres import free_port
 
 
 class Mosquitto(Peer):

@@ -13,8 +13,9 @@ import requests
 
 from gateway import Reply, Request, listening
 from harness import DEADLINE, Row
+from machine import free_port
 from peers.base import PASSWORD, Outlet, Peer, fresh_name
-from postgres import OWNER, free_port
+from postgres import OWNER
 
 PREFIX = Path(os.environ.get("FRESHET_SERVERS", "")) / "opensearch"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import redis
 
+from machine import free_port
 from peers.base import DEBIAN, PASSWORD, Feed, Outlet, Peer, fresh_name, message
-from postgres import free_port
 
 
 class Redis(Peer):
