@@ -108,6 +108,9 @@ impl Planner {
         let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
         let options = config.options_mut();
         options.execution.time_zone = Some(UTC.to_owned());
+        // One file for each batch that a repartition spills. Its reader waits on the oldest file that
+        // is still open, for ever if two writers have put the batch in another.
+        options.execution.max_spill_file_size_bytes = 0;
         options.sql_parser.parse_float_as_decimal = true;
         options.sql_parser.map_string_types_to_utf8view = false;
         options.sql_parser.collect_spans = true;
