@@ -36,6 +36,7 @@ from served import Served
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_POSTGRES = ["mirrors", "postgres"]
 ON_A_SERVER = [
+    "quickstart",
     "server",
     "deploys",
     "clients",
