@@ -31,11 +31,15 @@ CREATE TABLE dashboard WITH (
   connection = 'warehouse', table = 'averages', order_by = 'sensor, window_start', when_down = 'spool'
 ) AS SELECT * FROM averages;
 
+-- How hot each sensor may get. A later line of the file replaces an earlier one, also while this runs.
+CREATE TABLE limits (sensor VARCHAR PRIMARY KEY, max_degrees DOUBLE) WITH (path = 'limits.csv', follow = true);
+
 -- A row for each thing that is wrong now.
 CREATE VIEW problems AS
 SELECT sensor, 'too hot' AS problem
 FROM (SELECT *, row_number() OVER (PARTITION BY sensor ORDER BY window_start DESC) AS age FROM averages)
-WHERE age = 1 AND degrees > 200
+JOIN limits USING (sensor)
+WHERE age = 1 AND degrees > max_degrees
 UNION ALL
 SELECT sensor, 'silent'
 FROM (SELECT sensor, max(at) AS last_seen FROM readings GROUP BY sensor)
