@@ -21,7 +21,7 @@ import users
 from broker import Broker
 from cluster import Cluster
 from gateway import listening
-from harness import BINARY, DEADLINE, ROOT, Project
+from harness import BINARY, DEADLINE, ROOT, Project, until
 from machine import free_port
 from peers.base import LIBRARIES, Peer, Start
 from peers.clickhouse import Chdb, ClickHouse
@@ -52,6 +52,7 @@ ON_A_SERVER = [
     "ontology",
     "actions",
     "mcp",
+    "clicks",
 ]
 
 
@@ -121,6 +122,7 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
             "cluster",
             "flights",
             "orders",
+            "shop",
             "users",
             "sign-on",
             *ON_POSTGRES,
@@ -216,6 +218,34 @@ def test_the_orders_example(project: Project, db: Database, start: Start) -> Non
         project.env["LD_LIBRARY_PATH"] = LIBRARIES
         project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
         check(ROOT / "docs/orders.md", project, {6379: start(Redis).port})
+
+
+@on_18
+def test_the_shop_example(db: Database, server: Served) -> None:
+    project, login = server.project, f"{db.name}:{quote(PASSWORD, safe='')}"
+    project.env |= {
+        "FRESHET_URL": server.url(),
+        "SHOP_URL": f"postgresql://{login}@127.0.0.1:{db.server.port}/{db.name}",
+        "PATH": f"{programs(18)}:{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT / "clients/python/src"),
+    }
+    check(ROOT / "docs/shop.md", project)
+
+    # The page only shows the dashboard with `--once`.
+    screen, command = project.dir / "screen", [sys.executable, "examples/shop/dashboard.py"]
+    with screen.open("w") as out:
+        dashboard = subprocess.Popen(
+            command, cwd=project.dir, env=project.environment(), stdout=out
+        )
+    try:
+        until(lambda: "Low stock" in screen.read_text(), "the dashboard")
+        db.sql("UPDATE products SET stock = 50 WHERE name = 'mug'")
+        until(lambda: screen.read_text().split()[-4:] == ["Low", "stock", "tea", "8"], "a change")
+        server.stop()
+        until(lambda: "Low stock (stale)" in screen.read_text(), "the warning")
+    finally:
+        dashboard.kill()
+        dashboard.wait()
 
 
 def test_the_flights_equal_duckdbs_answer(tmp_path: Path) -> None:
