@@ -37,6 +37,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--cluster-faults", type=int, default=6, help="how many a cluster goes through"
     )
     parser.addoption("--action-kills", type=int, default=6, help="of one whose actions are called")
+    parser.addoption("--faults", type=int, help="of the whole product; by default each kind once")
+    parser.addoption("--tmpfs", action="store_true", help="as its disk to fill, which takes root")
+    parser.addoption("--steady", type=int, default=3, help="seconds of its load without faults")
     parser.addoption("--namespaces", action="store_true", help="as its hosts, which takes root")
     parser.addoption("--seed", type=int, default=1, help="of the times at which it is killed")
 
