@@ -25,8 +25,9 @@ PEERS = {"duckdb": "DuckDB", "flink": "Flink"}
 SCALING = "scaling"
 # Flink is too slow to run every query twice, so its answer is checked on this many events at most.
 FLINK_SAMPLE = 1_000_000
-# Over these, the geometric mean of the ratios to Flink has a target of its own.
-SUITE, SUITE_TARGET = ["q1", "q3", "q4", "q5", "q17", "q18", "q19", "q20"], 8
+# Over these, the geometric mean of the ratios to each peer has a target of its own.
+SUITE = ["q1", "q2", "q3", "q4", "q5", "q17", "q18", "q19", "q20"]
+SUITE_TARGETS = {"duckdb": 1.2, "flink": 14}
 
 
 @dataclass(frozen=True, order=True)
@@ -188,7 +189,7 @@ def main() -> None:
     for peer, all_ratios in ratios.items():
         if len(all_ratios) == len(SUITE):
             mean = f"{statistics.geometric_mean(all_ratios):.2f}× {PEERS[peer]}"
-            target_note = f" (target: {SUITE_TARGET}×)" if peer == "flink" else ""
+            target_note = f" (target: {SUITE_TARGETS[peer]:g}×)"
             notes.append(f"The geometric mean over {', '.join(SUITE)} is {mean}{target_note}.")
     notes.append("Every answer equals DuckDB's, by count and checksum.")
     if with_flink:

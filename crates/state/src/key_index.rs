@@ -13,6 +13,8 @@ use freshet_core::Result;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use crate::index::Index;
+
 pub struct KeyIndex {
     types: Vec<DataType>,
     table: Box<dyn Table>,
@@ -91,7 +93,8 @@ trait Table: Send {
 #[derive(Default)]
 struct Packed<const WORDS: usize> {
     hasher: DefaultHashBuilder,
-    numbers: HashTable<([u64; WORDS], u32)>,
+    numbers: Index,
+    known: Vec<[u64; WORDS]>,
     scratch: Vec<[u64; WORDS]>,
 }
 
@@ -134,21 +137,23 @@ impl<const WORDS: usize> Table for Packed<WORDS> {
                 wide as u64 ^ (wide >> 64) as u64
             })
         };
-        numbers.extend((0..).zip(&self.scratch).map(|(row, key)| {
-            let key_hash = hash(key);
-            if let Some((_, number)) = self.numbers.find(key_hash, |(known, _)| known == key) {
-                return *number as usize;
-            }
-            let number = self.numbers.len();
-            self.numbers.insert_unique(key_hash, (*key, number as u32), |(key, _)| hash(key));
-            new_rows.push(row);
-            number
+        let Self { numbers: index, known, scratch, .. } = self;
+        numbers.extend((0..).zip(&*scratch).map(|(row, key)| {
+            let tag = (hash(key) >> 32) as u32;
+            let found = index.find(tag, |it| known[it as usize] == *key);
+            found.map(|it| it as usize).unwrap_or_else(|| {
+                index.insert(tag, known.len() as u32);
+                known.push(*key);
+                new_rows.push(row);
+                known.len() - 1
+            })
         }));
         Ok(())
     }
 
     fn clear(&mut self) {
         self.numbers.clear();
+        self.known.clear();
     }
 }
 

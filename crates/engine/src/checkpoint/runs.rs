@@ -2,6 +2,7 @@
 //! For a source or a window, each checkpoint adds a run of what changed, until the
 //! list has grown too long or too stale; then one run of everything replaces it.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -11,6 +12,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+use crate::runtime::Tick;
 
 const MAX_RUNS: usize = 32;
 
@@ -117,10 +120,17 @@ impl StateChange {
         Self { name, owned, header, batches: Vec::new(), parts: Vec::new(), replaces: true }
     }
 
-    /// Adds all that the owner has of the operator's keyed states.
-    pub fn with_tables(mut self, tables: Vec<&mut Keyed>) -> Result<Self> {
+    /// Adds all that the owner has of the operator's keyed states. After the final tick, they are left empty.
+    pub fn with_tables(mut self, tables: Vec<&mut Keyed>, tick: Tick) -> Result<Self> {
         for table in tables {
-            self.parts.extend(table.save()?.into_iter().map(|it| (table.name().to_owned(), it)));
+            let name = table.name().to_owned();
+            let parts = match tick.is_final {
+                true => {
+                    std::mem::replace(table, Keyed::new(name.clone(), PathBuf::new())).into_parts()
+                }
+                false => table.save(),
+            };
+            self.parts.extend(parts?.into_iter().map(|it| (name.clone(), it)));
         }
         Ok(self)
     }

@@ -1,7 +1,6 @@
 //! Changes as byte rows: what stateful operators collect, cancel and emit.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
@@ -9,7 +8,7 @@ use freshet_core::Result;
 use freshet_core::batch::assemble;
 use freshet_core::time::Micros;
 use freshet_eval::{BATCH_ROWS, Rows};
-use freshet_state::{ByteRows, Key, Keys, decode};
+use freshet_state::{ByteRows, Distinct, Key, Keyed, Keys, decode};
 use hashbrown::HashMap;
 
 /// A batch of output is cut at this size, however few its rows.
@@ -150,64 +149,70 @@ impl Outlet {
     }
 }
 
-/// Items that wait for the end of a tick, so that each key's state is visited once.
+/// Items that wait for the end of a tick, so that each key's state is visited once. A *group* is the
+/// number of a key.
 #[derive(Default)]
 pub(crate) struct Pending {
-    batches: Vec<(Keys, Changelog)>,
+    distinct: Distinct,
+    batches: Vec<Changelog>,
     bytes: usize,
-    /// Once sorted: each item's key's hash, its batch and its row.
-    order: Vec<(u64, u32, u32)>,
-    /// How much of `order` has been taken.
+    /// Once sorted: each item's batch and row, by group.
+    order: Vec<(u32, u32)>,
+    /// Where each group ends there.
+    ends: Vec<u32>,
+    /// How many groups have been taken.
     taken: usize,
 }
 
 impl Pending {
-    pub fn push(&mut self, keys: Keys, items: Changelog) {
-        self.bytes += keys.bytes() + items.bytes();
-        self.batches.push((keys, items));
+    pub fn push(&mut self, keys: &Keys, items: Changelog) {
+        self.distinct.extend(keys);
+        self.bytes += items.bytes();
+        self.batches.push(items);
     }
 
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.distinct.bytes()
     }
 
     /// Makes all items ready to be taken. None may be pushed until they have been.
     pub fn sort(&mut self) {
-        for (batch, (keys, _)) in (0..).zip(&self.batches) {
-            self.order.extend((0..).zip(keys.iter()).map(|(row, key)| (key.hash(), batch, row)));
+        let Distinct { keys, numbers, .. } = &self.distinct;
+        (self.ends, self.order) = (vec![0; keys.len()], vec![(0, 0); numbers.len()]);
+        numbers.iter().for_each(|it| self.ends[*it as usize] += 1);
+        self.ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        let places = (0..).zip(&self.batches);
+        let places =
+            places.flat_map(|(batch, it)| (0..it.len() as u32).map(move |row| (batch, row)));
+        for (place, group) in places.zip(numbers) {
+            let next = &mut self.ends[*group as usize];
+            self.order[*next as usize] = place;
+            *next += 1;
         }
-        self.order.sort_unstable();
     }
 
-    /// The next key's items, for [`Self::key`] and [`Self::items`].
-    pub fn next_group(&mut self) -> Option<Range<usize>> {
-        let Some(&(hash, ..)) = self.order.get(self.taken) else {
+    /// The next group, which will be looked up in `state`.
+    pub fn next_group(&mut self, state: &Keyed) -> Option<usize> {
+        if self.taken == self.ends.len() {
             if self.taken > 0 {
                 *self = Self::default();
             }
             return None;
-        };
-        let (first, batches) = (self.taken, &self.batches);
-        let key = |it: &(u64, u32, u32)| batches[it.1 as usize].0.get(it.2 as usize).bytes;
-        let len = self.order[first..].iter().take_while(|it| it.0 == hash).count();
-        let alike = &mut self.order[first..first + len];
-        if alike.iter().any(|it| key(it) != key(&alike[0])) {
-            alike.sort_by_key(key);
-            self.taken += alike.partition_point(|it| key(it) == key(&alike[0]));
-        } else {
-            self.taken += len;
         }
-        Some(first..self.taken)
+        state.warm(&self.distinct.keys, self.taken);
+        self.taken += 1;
+        Some(self.taken - 1)
     }
 
-    pub fn key(&self, group: &Range<usize>) -> Key<'_> {
-        let (_, batch, row) = self.order[group.start];
-        self.batches[batch as usize].0.get(row as usize)
+    pub fn key(&self, group: usize) -> Key<'_> {
+        self.distinct.keys.get(group)
     }
 
-    pub fn items(&self, group: Range<usize>) -> impl Iterator<Item = (&[u8], i64)> {
-        self.order[group].iter().map(|&(_, batch, row)| {
-            let items = &self.batches[batch as usize].1;
+    /// In the order in which they came.
+    pub fn items(&self, group: usize) -> impl Iterator<Item = (&[u8], i64)> {
+        let start = group.checked_sub(1).map_or(0, |it| self.ends[it]);
+        self.order[start as usize..self.ends[group] as usize].iter().map(|&(batch, row)| {
+            let items = &self.batches[batch as usize];
             (items.rows.get(row as usize), items.weights[row as usize])
         })
     }

@@ -132,9 +132,9 @@ impl Top {
         let mut groups = 0;
         while groups < BATCH_ROWS
             && !outlet.is_full()
-            && let Some(group) = pending.next_group()
+            && let Some(group) = pending.next_group(&ranked.heads)
         {
-            let key = pending.key(&group);
+            let key = pending.key(group);
             let tell = |old: &[Item], new: &[Item]| match plan.horizon {
                 Some(_) => timers.set(key, leading_time(key.bytes)),
                 None => plan.emit_difference(old, new, outlet),
@@ -157,7 +157,7 @@ impl Operator for Top {
     fn push(&mut self, rows: Rows, context: &mut Context) -> Result<()> {
         let keys = Keys::new(&pick(&rows.batch, &self.plan.keys), rows.len())?;
         let payload = rows.batch.project(&(0..self.plan.width).collect_vec())?;
-        self.pending.push(keys, sorted_items(&rows, &self.plan.order, &payload)?);
+        self.pending.push(&keys, sorted_items(&rows, &self.plan.order, &payload)?);
         if self.pending.bytes() > context.buffer_bytes {
             self.pending.sort();
         }

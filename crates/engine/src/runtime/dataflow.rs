@@ -109,7 +109,7 @@ pub(super) fn run(
             Next::Tick(tick) => tick,
             Next::Last(tick, last) => {
                 ending = Some(last);
-                tick
+                Tick { is_final: true, ..tick }
             }
             Next::Wait(limit) => {
                 timely.step_or_park(limit);

@@ -306,7 +306,9 @@ impl Nodes {
                     false => serde_json::to_value(header).map_err(Error::internal)?,
                 };
                 let change = StateChange::new(name, owned, header);
-                handover.states.push(change.with_tables(node.operator.tables())?);
+                handover
+                    .states
+                    .push(change.with_tables(node.operator.tables(), self.context.tick)?);
                 measure(node);
             }
             node.work.micros += start.elapsed().as_micros() as u64;

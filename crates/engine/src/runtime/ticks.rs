@@ -35,6 +35,8 @@ pub(crate) struct Tick {
     pub is_at_end: bool,
     /// The run ends after it.
     pub is_last: bool,
+    /// No tick follows it, not even one for what sinks refuse.
+    pub is_final: bool,
     /// In a further round: the level to go on from.
     pub resumes: Option<usize>,
 }

@@ -4,6 +4,7 @@ use arrow::array::ArrayRef;
 use freshet_core::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::index::Index;
 use crate::{ByteRows, key_groups};
 
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +22,29 @@ impl<'a> Key<'a> {
 
     pub fn group(self) -> u8 {
         (self.hash >> 56) as u8
+    }
+
+    #[inline]
+    pub(super) fn tag(self) -> u32 {
+        self.hash as u32
+    }
+
+    /// Most keys are a number or two, for which a call to `memcmp` is the larger part.
+    #[inline]
+    pub(super) fn is(self, bytes: &[u8]) -> bool {
+        let own = self.bytes;
+        match own.len() {
+            len if len != bytes.len() => false,
+            8..=16 => {
+                own.first_chunk::<8>() == bytes.first_chunk()
+                    && own.last_chunk::<8>() == bytes.last_chunk()
+            }
+            17..=32 => {
+                own.first_chunk::<16>() == bytes.first_chunk()
+                    && own.last_chunk::<16>() == bytes.last_chunk()
+            }
+            _ => own == bytes,
+        }
     }
 
     /// For a hash table of the caller's own.
@@ -64,6 +88,7 @@ impl Keys {
         (0..self.len()).map(|row| self.get(row))
     }
 
+    #[inline]
     pub fn push(&mut self, key: Key) {
         self.rows.push(&[key.bytes]);
         self.hashes.push(key.hash);
@@ -73,5 +98,39 @@ impl Keys {
     pub fn push_within(&mut self, parent: Key, rest: &[u8]) {
         self.rows.push(&[parent.bytes, rest]);
         self.hashes.push(Key::new(parent.group(), self.rows.get(self.hashes.len())).hash);
+    }
+}
+
+/// Numbers the distinct keys of some rows, in the order in which they first come. State is then
+/// visited once for each, and keys that come close together are also met so.
+#[derive(Default)]
+pub struct Distinct {
+    index: Index,
+    pub keys: Keys,
+    /// For each row.
+    pub numbers: Vec<u32>,
+}
+
+impl Distinct {
+    pub fn of(keys: &Keys) -> Self {
+        let mut all = Self { index: Index::with_capacity(keys.len()), ..Self::default() };
+        all.extend(keys);
+        all
+    }
+
+    pub fn extend(&mut self, rows: &Keys) {
+        let Self { index, keys, numbers } = self;
+        numbers.extend(rows.iter().map(|key| {
+            index.find(key.tag(), |it| key.is(keys.rows.get(it as usize))).unwrap_or_else(|| {
+                let number = keys.len() as u32;
+                index.insert(key.tag(), number);
+                keys.push(key);
+                number
+            })
+        }));
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.index.memory() + self.keys.bytes() + size_of_val(self.numbers.as_slice())
     }
 }

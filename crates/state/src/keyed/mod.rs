@@ -19,7 +19,7 @@ mod tests;
 use std::path::PathBuf;
 
 use freshet_core::{Error, Result};
-pub use keys::{Key, Keys};
+pub use keys::{Distinct, Key, Keys};
 pub use segment::Part;
 pub use table::Handle;
 
@@ -27,10 +27,13 @@ use self::merge::Compaction;
 use self::record::Millis;
 use self::segment::Segment;
 use self::table::{Slot, Table};
+use crate::ByteRows;
 use crate::bag::{self, Items};
 
 /// The most that one key may hold.
 const MAX_VALUE_BYTES: usize = 1 << 30;
+/// How many keys are brought into the cache at once.
+const WARMED: usize = 64;
 
 pub struct Keyed {
     name: String,
@@ -97,7 +100,19 @@ impl Keyed {
     }
 
     pub fn open_all(&mut self, keys: &Keys) -> Result<Vec<Handle>> {
-        keys.iter().map(|key| self.open(key)).collect()
+        let open = |(nth, key)| {
+            self.warm(keys, nth);
+            self.open(key)
+        };
+        keys.iter().enumerate().map(open).collect()
+    }
+
+    /// For one who looks `keys` up in order, and has come to the `nth`: brings the next few into the cache.
+    #[inline]
+    pub fn warm(&self, keys: &Keys, nth: usize) {
+        if nth.is_multiple_of(WARMED) {
+            self.table.warm((nth..keys.len().min(nth + WARMED)).map(|it| keys.get(it)));
+        }
     }
 
     /// Looks a key up, if it has a value.
@@ -140,7 +155,7 @@ impl Keyed {
             if slot.bytes.capacity() > 4 * (slot.bytes.len() + len) {
                 slot.bytes.shrink_to(slot.bytes.len() + len);
             }
-            slot.bytes.reserve(len);
+            slot.bytes.reserve_exact(len);
             parts.iter().for_each(|part| slot.bytes.extend_from_slice(part));
             (slot.saved, slot.is_whole, slot.has_debts) = (0, true, false);
         })
@@ -168,21 +183,55 @@ impl Keyed {
     /// Adds to a key's bag, without reading it.
     #[inline]
     pub fn add(&mut self, key: Key, item: &[u8], weight: i64) -> Result<()> {
-        let size = bag::size_of(item, weight);
-        let found = self.table.find(key);
-        let handle = found.unwrap_or_else(|| self.table.insert(key, size, self.is_complete));
-        if weight < 0 {
-            self.doubtful.push(handle);
-        }
-        self.write(handle, |slot| {
+        let handle = self.make_room(key, bag::size_of(item, weight));
+        self.push(handle, item, weight)
+    }
+
+    /// The same for each of some rows. Each bag grows at most once.
+    pub fn add_all(
+        &mut self,
+        rows: &Distinct,
+        items: &ByteRows,
+        weight: impl Fn(usize) -> i64,
+    ) -> Result<()> {
+        let each = || rows.numbers.iter().zip(items.iter()).enumerate();
+        let mut sizes = vec![0; rows.keys.len()];
+        each()
+            .for_each(|(row, (key, item))| sizes[*key as usize] += bag::size_of(item, weight(row)));
+        let room = |(nth, size)| {
+            self.warm(&rows.keys, nth);
+            self.make_room(rows.keys.get(nth), size)
+        };
+        let handles: Vec<_> = sizes.into_iter().enumerate().map(room).collect();
+        each()
+            .try_for_each(|(row, (key, item))| self.push(handles[*key as usize], item, weight(row)))
+    }
+
+    #[inline]
+    fn make_room(&mut self, key: Key, size: usize) -> Handle {
+        let Some(handle) = self.table.find(key) else {
+            return self.table.insert(key, size, self.is_complete);
+        };
+        self.table.change(handle, |slot| {
             // A bag that nobody reads is cancelled out whenever it would have to grow.
             if slot.has_debts && slot.bytes.len() + size > slot.bytes.capacity() {
                 cancel(slot);
                 slot.bytes.reserve_exact(slot.bytes.len() / 2);
             }
+            // Memory that is never used still has to be cleared, which costs more than copying.
             if slot.bytes.len() + size > slot.bytes.capacity() {
-                slot.bytes.reserve_exact(size.max(slot.bytes.len()));
+                slot.bytes.reserve_exact(size.max(slot.bytes.len() / 4));
             }
+        });
+        handle
+    }
+
+    #[inline]
+    fn push(&mut self, handle: Handle, item: &[u8], weight: i64) -> Result<()> {
+        if weight < 0 {
+            self.doubtful.push(handle);
+        }
+        self.write(handle, |slot| {
             bag::push(&mut slot.bytes, item, weight);
             slot.has_debts |= weight < 0;
         })

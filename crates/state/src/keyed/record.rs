@@ -38,6 +38,14 @@ impl<'a> Record<'a> {
         out.extend_from_slice(self.value);
     }
 
+    /// The bytes that [`Self::push`] adds.
+    #[inline]
+    pub fn size(&self) -> usize {
+        let (key, value) = (self.key.len(), self.value.len());
+        let numbers = [(key as u64) << 1, value as u64, self.time];
+        1 + numbers.into_iter().map(varint::len).sum::<usize>() + key + value
+    }
+
     pub fn hash(&self) -> u64 {
         Key::new(self.group, self.key).hash
     }

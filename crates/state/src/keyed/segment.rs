@@ -11,12 +11,13 @@ use freshet_keys::TempFile;
 
 use super::Key;
 use super::record::Record;
+use super::table::Slot;
 use crate::{KeyGroups, Run};
 
 /// A stored part starts with this, which ends in the format's version.
 const MAGIC: &[u8] = b"freshet-keyed\0\0\x01";
 const BLOCK_BYTES: usize = 2048;
-const PART_BYTES: usize = 8 << 20;
+pub(super) const PART_BYTES: usize = 8 << 20;
 /// A segment this small isn't worth a file.
 const SMALL_BYTES: usize = 32 << 10;
 const KEYS_PER_FILTER_WORD: usize = 5;
@@ -41,6 +42,8 @@ pub struct Part {
 enum Place {
     Memory(Vec<u8>),
     File(Arc<TempFile>, u64),
+    /// It is in no segment, and is only there to be stored.
+    Unwritten(Vec<Slot>),
 }
 
 /// The word of the filter that a hash belongs to, and its bits there.
@@ -51,6 +54,13 @@ fn filter_bits(hash: u64, words: usize) -> (usize, u64) {
 }
 
 impl Part {
+    /// Of slots in order, whose records take so many `bytes`.
+    pub(super) fn unwritten(slots: Vec<Slot>, bytes: usize) -> Self {
+        let (records, len, (blocks, last, filter, run)) =
+            (slots.len(), MAGIC.len() + bytes, Default::default());
+        Self { place: Place::Unwritten(slots), blocks, last, filter, len, records, run }
+    }
+
     fn read(&self, range: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         out.resize(range.len(), 0);
         match &self.place {
@@ -58,14 +68,23 @@ impl Part {
             Place::File(file, start) => file
                 .read_at(out, start + range.start as u64)
                 .map_err(|it| Error::from(it).context("reading spilled state"))?,
+            Place::Unwritten(_) => return Err(Error::internal("a part of a state has no blocks")),
         }
         Ok(())
     }
 
     /// All of it, as a checkpoint stores it.
     pub(crate) fn stored(&self) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.read(0..self.len, &mut bytes).map(|()| bytes)
+        let mut bytes = Vec::with_capacity(self.len);
+        let Place::Unwritten(slots) = &self.place else {
+            return self.read(0..self.len, &mut bytes).map(|()| bytes);
+        };
+        bytes.extend(MAGIC);
+        for chunk in slots.chunks(32) {
+            Slot::warm(chunk.iter());
+            chunk.iter().filter_map(Slot::unsaved).for_each(|it| it.push(&mut bytes));
+        }
+        Ok(bytes)
     }
 
     pub(super) fn block_count(&self) -> usize {

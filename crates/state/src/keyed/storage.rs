@@ -6,10 +6,10 @@ use freshet_core::Result;
 use freshet_core::time::Micros;
 
 use super::merge::{self, Compaction};
-use super::record::{Millis, Record};
-use super::segment::{Segment, SegmentWriter};
-use super::table::Table;
-use super::{Key, Keyed, Part};
+use super::record::Millis;
+use super::segment::{PART_BYTES, Segment, SegmentWriter};
+use super::table::{Slot, Table};
+use super::{Handle, Key, Keyed, Part};
 use crate::{Checkpoints, KeyGroups, Run};
 
 /// With this many segments, writing waits for compaction.
@@ -17,6 +17,14 @@ const MAX_SEGMENTS: usize = 40;
 
 fn millis(time: Micros) -> Millis {
     time.max(0) as Millis / 1000
+}
+
+/// Cancels what went, where that doesn't take writing again what is saved.
+#[inline]
+fn settle(slot: &mut Slot) {
+    if slot.has_debts && slot.saved == 0 {
+        super::cancel(slot);
+    }
 }
 
 impl Keyed {
@@ -44,11 +52,50 @@ impl Keyed {
 
     /// All of the state, oldest first, for a checkpoint to store what it hasn't yet.
     pub fn save(&mut self) -> Result<Vec<Arc<Part>>> {
+        self.drop_stale_segments();
+        self.flush()?;
+        Ok(self.parts().collect())
+    }
+
+    /// The same, of a state that is of no more use. What has changed then needs no local segment: its
+    /// parts take their keys along, and are written out only as they are stored.
+    pub fn into_parts(mut self) -> Result<Vec<Arc<Part>>> {
+        self.drop_stale_segments();
+        self.end_compaction()?;
+        let (mut parts, mut slots, mut bytes) =
+            (Vec::from_iter(self.parts()), Vec::<Slot>::new(), 0);
+        let order = self.take_dirty();
+        for (nth, &(hash, handle)) in order.iter().enumerate() {
+            if nth.is_multiple_of(32) {
+                let ahead = order[nth..].iter().take(32).map(|it| self.table.slot(it.1).hash);
+                std::hint::black_box(ahead.fold(0, |all, it| all ^ it));
+            }
+            if bytes >= PART_BYTES && slots.last().is_some_and(|it| it.hash != hash) {
+                parts.push(
+                    Part::unwritten(std::mem::take(&mut slots), std::mem::take(&mut bytes)).into(),
+                );
+            }
+            let mut slot = self.table.change(handle, std::mem::take);
+            settle(&mut slot);
+            if let Some(record) = slot.unsaved() {
+                bytes += record.size();
+                slots.push(slot);
+            }
+        }
+        parts.extend((bytes > 0).then(|| Part::unwritten(slots, bytes).into()));
+        Ok(parts)
+    }
+
+    fn parts(&self) -> impl Iterator<Item = Arc<Part>> {
+        self.segments.iter().flat_map(|it| it.parts.iter().cloned())
+    }
+
+    /// If most of what is stored is stale, and memory has the rest, that is all to be written anew.
+    fn drop_stale_segments(&mut self) {
         self.tidy();
         if self.is_complete
             && self.bytes_on_disk() > 4 * (self.table.heap() + 16 * self.table.len())
         {
-            // Most of what is stored is stale, and memory has the rest.
             (self.compaction, self.dirty) = (None, self.table.handles().collect());
             self.segments.clear();
             for handle in &self.dirty {
@@ -56,8 +103,6 @@ impl Keyed {
                     .change(*handle, |it| (it.is_dirty, it.is_stored, it.saved) = (true, false, 0));
             }
         }
-        self.flush()?;
-        Ok(self.segments.iter().flat_map(|it| it.parts.iter().cloned()).collect())
     }
 
     /// Takes in the `owned` keys of saved runs. They stay on disk until they are asked for.
@@ -78,8 +123,8 @@ impl Keyed {
             }
         }
         self.is_complete = self.segments.is_empty();
-        self.segment_memory = self.segments.iter().map(Segment::memory).sum();
-        Ok(())
+        // Else runs that each take a single checkpoint would never merge their segments.
+        self.compact()
     }
 
     /// Visits every key that was restored, with its value.
@@ -106,36 +151,29 @@ impl Keyed {
         self.flush()
     }
 
-    /// Writes what has changed as a new segment.
-    fn flush(&mut self) -> Result<()> {
+    /// The keys that have changed, in a segment's order.
+    fn take_dirty(&mut self) -> Vec<(u64, Handle)> {
         self.tidy();
-        let table = &mut self.table;
+        let table = &self.table;
         let dirty = self.dirty.drain(..).filter(|it| table.slot(*it).is_dirty);
         let mut order: Vec<_> = dirty.map(|it| (table.slot(it).hash, it)).collect();
         order.sort_unstable_by(|a, b| {
             a.0.cmp(&b.0).then_with(|| table.slot(a.1).key().cmp(table.slot(b.1).key()))
         });
         order.dedup();
+        order
+    }
+
+    /// Writes what has changed as a new segment.
+    fn flush(&mut self) -> Result<()> {
+        let (order, table) = (self.take_dirty(), &mut self.table);
         let mut writer = SegmentWriter::new(&self.folder);
         for chunk in order.chunks(32) {
-            // Touching a few at once lets their cache misses overlap.
-            let first_bytes = chunk.iter().filter_map(|it| table.slot(it.1).bytes.first());
-            std::hint::black_box(first_bytes.fold(0, |all, byte| all ^ byte));
+            Slot::warm(chunk.iter().map(|it| table.slot(it.1)));
             for &(hash, handle) in chunk {
                 let is_spent = table.change(handle, |slot| {
-                    if slot.has_debts && slot.saved == 0 {
-                        super::cancel(slot);
-                    }
-                    let record = Record {
-                        group: (hash >> 56) as u8,
-                        key: slot.key(),
-                        value: &slot.value()[slot.saved as usize..],
-                        is_whole: slot.is_whole && slot.saved == 0,
-                        time: slot.time,
-                    };
-                    if !record.value.is_empty() || (record.is_whole && slot.is_stored) {
-                        writer.push(hash, &record)?;
-                    }
+                    settle(slot);
+                    slot.unsaved().map_or(Ok(()), |record| writer.push(hash, &record))?;
                     slot.saved = slot.value().len() as u32;
                     (slot.is_dirty, slot.is_stored) = (false, true);
                     Ok::<_, freshet_core::Error>(!slot.is_whole || slot.value().is_empty())
@@ -149,17 +187,23 @@ impl Keyed {
         self.compact()
     }
 
-    /// Takes the result of a compaction that has ended, and starts the next. Nothing may be dirty, or
-    /// a key that is in use could seem to have expired.
-    fn compact(&mut self) -> Result<()> {
-        // Once in each TTL all is compacted, so that keys which expired on disk free their space.
-        let wants_all = self.horizon > self.compacted + self.now.saturating_sub(self.horizon);
+    /// Takes the result of a compaction that has ended, or that can't be done without any longer.
+    fn end_compaction(&mut self) -> Result<()> {
         let must_wait = self.segments.len() >= MAX_SEGMENTS;
         if let Some(compaction) = self.compaction.take_if(|it| it.is_done() || must_wait) {
             let inputs = compaction.inputs.clone();
             self.segments
                 .splice(inputs, Some(compaction.wait()?).filter(|it| !it.parts.is_empty()));
         }
+        Ok(())
+    }
+
+    /// Starts the next compaction, if the last has ended. Nothing may be dirty, or a key that is in
+    /// use could seem to have expired.
+    fn compact(&mut self) -> Result<()> {
+        // Once in each TTL all is compacted, so that keys which expired on disk free their space.
+        let wants_all = self.horizon > self.compacted + self.now.saturating_sub(self.horizon);
+        self.end_compaction()?;
         let sizes: Vec<_> = self.segments.iter().map(Segment::bytes).collect();
         let first =
             if wants_all && !sizes.is_empty() { Some(0) } else { merge::worth_merging(&sizes) };

@@ -1,9 +1,10 @@
 //! The keys that are in memory.
 
-use hashbrown::HashTable;
+use std::hint::black_box;
 
 use super::Key;
-use super::record::Millis;
+use super::record::{Millis, Record};
+use crate::index::Index;
 
 /// A key that has been looked up. It is good until its state is next [tidied](super::Keyed::tidy).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -38,6 +39,26 @@ impl Slot {
     pub fn value(&self) -> &[u8] {
         &self.bytes[self.key_len as usize..]
     }
+
+    /// Touches a few at once, which lets their cache misses overlap.
+    #[inline]
+    pub fn warm<'a>(slots: impl Iterator<Item = &'a Self>) {
+        let ends = slots.filter_map(|it| Some(it.bytes.first()? ^ it.bytes.last()?));
+        black_box(ends.fold(0, |all, byte| all ^ byte));
+    }
+
+    /// What the segments lack of it, if anything.
+    #[inline]
+    pub fn unsaved(&self) -> Option<Record<'_>> {
+        let record = Record {
+            group: (self.hash >> 56) as u8,
+            key: self.key(),
+            value: &self.value()[self.saved as usize..],
+            is_whole: self.is_whole && self.saved == 0,
+            time: self.time,
+        };
+        (!record.value.is_empty() || (record.is_whole && self.is_stored)).then_some(record)
+    }
 }
 
 /// Slots come in chunks, so that growing never copies them.
@@ -45,17 +66,12 @@ const CHUNK: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// Half of a slot's hash, and its number.
-    index: HashTable<(u32, u32)>,
+    /// By the lower half of a slot's hash.
+    index: Index,
     chunks: Vec<Vec<Slot>>,
     free: Vec<u32>,
     /// What the slots' bytes take.
     heap: usize,
-}
-
-#[inline]
-fn spread(tag: u32) -> u64 {
-    u64::from(tag).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// With what the allocator is likely to round it up to.
@@ -72,7 +88,7 @@ impl Table {
     pub fn memory(&self) -> usize {
         let slots =
             self.chunks.len().saturating_sub(1) * CHUNK + self.chunks.last().map_or(0, Vec::len);
-        self.heap + slots * size_of::<Slot>() + self.index.allocation_size()
+        self.heap + slots * size_of::<Slot>() + self.index.memory()
     }
 
     pub fn heap(&self) -> usize {
@@ -95,9 +111,15 @@ impl Table {
 
     #[inline]
     pub fn find(&self, key: Key) -> Option<Handle> {
-        let tag = key.hash as u32;
-        let is_it = |it: &(u32, u32)| it.0 == tag && self.slot(Handle(it.1)).key() == key.bytes;
-        self.index.find(spread(tag), is_it).map(|it| Handle(it.1))
+        self.index.find(key.tag(), |it| key.is(self.slot(Handle(it)).key())).map(Handle)
+    }
+
+    /// Brings a few keys into the cache, a step for all at a time, so that their misses overlap.
+    #[inline]
+    pub fn warm<'a>(&self, keys: impl Iterator<Item = Key<'a>> + Clone) {
+        black_box(keys.clone().fold(0, |all, key| all ^ self.index.touch(key.tag())));
+        let slots = keys.filter_map(|key| self.index.find(key.tag(), |_| true));
+        Slot::warm(slots.map(|it| self.slot(Handle(it))));
     }
 
     /// Adds a key that isn't here, with an empty value and `room` for one.
@@ -127,16 +149,13 @@ impl Table {
             (last * CHUNK + self.chunks[last].len() - 1) as u32
         }));
         self.change(handle, |it| *it = slot);
-        let tag = key.hash as u32;
-        self.index.insert_unique(spread(tag), (tag, handle.0), |it| spread(it.0));
+        self.index.insert(key.tag(), handle.0);
         handle
     }
 
     pub fn remove(&mut self, handle: Handle) {
         let tag = self.change(handle, std::mem::take).hash as u32;
-        if let Ok(entry) = self.index.find_entry(spread(tag), |it| it.1 == handle.0) {
-            entry.remove();
-        }
+        self.index.remove(tag, handle.0);
         self.free.push(handle.0);
     }
 

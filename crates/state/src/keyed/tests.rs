@@ -25,8 +25,12 @@ fn key(bytes: &[u8; 4]) -> Key<'_> {
 }
 
 async fn save(state: &mut Keyed, to: &Checkpoints) -> Vec<Run> {
+    store(state.save().unwrap(), to).await
+}
+
+async fn store(parts: Vec<std::sync::Arc<Part>>, to: &Checkpoints) -> Vec<Run> {
     let mut runs = Vec::new();
-    for part in state.save().unwrap() {
+    for part in parts {
         runs.push(to.write_part(1, KeyGroups::ALL, part).await.unwrap());
     }
     runs
@@ -69,8 +73,8 @@ async fn it_agrees_with_a_map_through_spills_and_restores() {
             600..610 if step > 20_000 => state.spill().unwrap(),
             610..630 => drop(state.save().unwrap()),
             630 if step > 20_000 => {
-                let runs = save(&mut state, &checkpoints).await;
-                state = empty(&folder);
+                let parts = std::mem::replace(&mut state, empty(&folder)).into_parts();
+                let runs = store(parts.unwrap(), &checkpoints).await;
                 state.restore(&checkpoints, &runs, &KeyGroups::ALL).await.unwrap();
             }
             _ => {}
@@ -105,6 +109,23 @@ async fn a_checkpoint_stores_only_what_changed() {
     write(&mut state, 100);
     let second = save(&mut state, &checkpoints).await;
     assert_eq!((&second[..1], second[1].rows, second.len()), (&first[..], 200, 2));
+}
+
+#[tokio::test]
+async fn runs_of_one_checkpoint_each_dont_pile_up_segments() {
+    let folder = tempfile::tempdir().unwrap();
+    let (checkpoints, mut runs, ids) = (checkpoints(&folder), Vec::new(), [[1; 4], [2; 4]]);
+    for run in 0..60 {
+        let mut state = empty(&folder);
+        state.restore(&checkpoints, &runs, &KeyGroups::ALL).await.unwrap();
+        ids.iter().for_each(|id| state.add(key(id), &[run], 1).unwrap());
+        runs = store(state.into_parts().unwrap(), &checkpoints).await;
+        assert!(runs.len() <= 41);
+    }
+    let mut state = empty(&folder);
+    state.restore(&checkpoints, &runs, &KeyGroups::ALL).await.unwrap();
+    let handle = state.open(key(&ids[0])).unwrap();
+    assert_eq!(state.items(handle).count(), 60);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayData, ArrayRef, AsArray, BinaryArray, BooleanArray, ListArray, MapArray,
-    NullBufferBuilder, StringArray, StructArray, make_array, new_null_array,
+    ArrayData, ArrayRef, AsArray, BinaryArray, BooleanArray, BooleanBufferBuilder, ListArray,
+    MapArray, StringArray, StructArray, make_array, new_null_array,
 };
 use arrow::buffer::{MutableBuffer, NullBuffer, OffsetBuffer};
 use arrow::compute::cast;
@@ -72,26 +72,36 @@ fn column(data_type: &DataType, rows: &mut [&[u8]]) -> Result<ArrayRef> {
 #[inline(always)]
 fn fixed(data_type: &DataType, width: usize, rows: &mut [&[u8]]) -> Result<ArrayRef> {
     let mut values = MutableBuffer::from_len_zeroed(rows.len() * width);
-    let mut nulls = NullBufferBuilder::new(rows.len());
-    for (row, value) in rows.iter_mut().zip(values.chunks_exact_mut(width)) {
-        let is_valid = take_bytes(row, 1)[0] > 0;
-        if is_valid {
-            value.copy_from_slice(take_bytes(row, width));
+    let (len, mut nulls) = (rows.len(), Vec::new());
+    for (nth, (row, value)) in rows.iter_mut().zip(values.chunks_exact_mut(width)).enumerate() {
+        match take_bytes(row, 1)[0] {
+            0 => nulls.push(nth),
+            _ => value.copy_from_slice(take_bytes(row, width)),
         }
-        nulls.append(is_valid);
     }
-    let data = ArrayData::builder(data_type.clone()).len(rows.len()).add_buffer(values.into());
-    Ok(make_array(data.nulls(nulls.finish()).build()?))
+    let data = ArrayData::builder(data_type.clone()).len(len).add_buffer(values.into());
+    Ok(make_array(data.nulls(nulls_at(&nulls, len)).build()?))
 }
 
 fn strings<'a>(rows: &mut [&'a [u8]]) -> (Vec<&'a [u8]>, Option<NullBuffer>) {
-    let mut nulls = NullBufferBuilder::new(rows.len());
-    let values = rows.iter_mut().map(|row| {
+    let (len, mut nulls) = (rows.len(), Vec::new());
+    let values = rows.iter_mut().enumerate().map(|(nth, row)| {
         let tag = varint::take(row) as usize;
-        nulls.append(tag > 0);
+        if tag == 0 {
+            nulls.push(nth);
+        }
         take_bytes(row, tag.saturating_sub(1))
     });
-    (values.collect(), nulls.finish())
+    (values.collect(), nulls_at(&nulls, len))
+}
+
+fn nulls_at(rows: &[usize], len: usize) -> Option<NullBuffer> {
+    (!rows.is_empty()).then(|| {
+        let mut valid = BooleanBufferBuilder::new(len);
+        valid.append_n(len, true);
+        rows.iter().for_each(|row| valid.set_bit(*row, false));
+        NullBuffer::new(valid.finish())
+    })
 }
 
 fn lists(

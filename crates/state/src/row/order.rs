@@ -13,6 +13,9 @@ type Writer = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
 impl ByteRows {
     pub fn sort_keys(columns: &[(ArrayRef, SortOptions)], rows: usize) -> Result<Self> {
+        if let Some(keys) = of_words(columns, rows) {
+            return Ok(keys);
+        }
         let writers = columns.iter().map(|(column, options)| writer(column, *options));
         let writers = writers.collect::<Result<Vec<_>>>()?;
         let mut keys = Self::default();
@@ -22,6 +25,23 @@ impl ByteRows {
         }
         Ok(keys)
     }
+}
+
+/// The same keys, a column at a time, if all are of 64-bit integers or times without NULLs.
+fn of_words(columns: &[(ArrayRef, SortOptions)], rows: usize) -> Option<ByteRows> {
+    let is_word = |it: &ArrayRef| {
+        matches!(it.data_type(), DataType::Int64 | DataType::Timestamp(..)) && it.null_count() == 0
+    };
+    (!columns.is_empty() && columns.iter().all(|it| is_word(&it.0))).then_some(())?;
+    let width = 9 * columns.len();
+    let mut bytes = vec![1; rows * width];
+    for (nth, (column, options)) in columns.iter().enumerate() {
+        let (data, flip) = (column.to_data(), if options.descending { i64::MAX } else { i64::MIN });
+        for (key, value) in bytes.chunks_exact_mut(width).zip(data.buffer::<i64>(0)) {
+            key[9 * nth + 1..][..8].copy_from_slice(&(value ^ flip).to_be_bytes());
+        }
+    }
+    Some(ByteRows { bytes, ends: (1..=rows).map(|row| row * width).collect() })
 }
 
 fn writer(column: &ArrayRef, options: SortOptions) -> Result<Writer> {

@@ -70,3 +70,14 @@ fn the_bytes_are_frozen() {
     let keys = ByteRows::sort_keys(&row.map(|it| (it, SortOptions::default())), 1).unwrap();
     assert_eq!(keys.get(0), [1, 128, 0, 0, 0, 1, 1, 1, b'a', 0, 0, 1, 1, 1, 128, 0, 0, 1, 1, 0, 0]);
 }
+
+#[test]
+fn a_sort_key_doesnt_depend_on_the_other_rows_of_its_batch() {
+    let values = [Some(i64::MIN), Some(-1), Some(0), Some(77), Some(i64::MAX), None];
+    let column: ArrayRef = Arc::new(Int64Array::from(values.to_vec()));
+    let by = |column: ArrayRef| {
+        let order = |descending| (column.clone(), SortOptions { descending, nulls_first: false });
+        ByteRows::sort_keys(&[order(true), order(false)], column.len()).unwrap()
+    };
+    assert!(by(column.slice(1, 4)).iter().eq(by(column).iter().skip(1).take(4)));
+}

@@ -10,7 +10,7 @@ use freshet_core::batch::assemble;
 use freshet_core::{Error, Result};
 use freshet_eval::{BATCH_ROWS, Rejects, Rows};
 use freshet_state::bag::Items;
-use freshet_state::{ByteRows, Handle, Keyed, Keys, decode};
+use freshet_state::{ByteRows, Distinct, Handle, Keyed, Keys, decode};
 
 use super::{JoinPlan, Tables};
 use crate::operators::changes::{BATCH_BYTES, leading_time, pick, types_of};
@@ -19,6 +19,7 @@ pub(super) struct Probe {
     side: usize,
     rows: Rows,
     keys: Keys,
+    distinct: Distinct,
     /// Empty if this side isn't kept.
     items: ByteRows,
     /// For each row: the weight of its matches so far.
@@ -63,6 +64,7 @@ impl Probe {
         Ok(Self {
             side,
             rows,
+            distinct: Distinct::of(&keys),
             keys,
             items,
             matches,
@@ -132,12 +134,19 @@ impl Probe {
         meets_all: bool,
     ) -> Result<Vec<(u32, Handle, std::ops::Range<usize>)>> {
         let (mut stretches, mut count, mut bytes) = (Vec::new(), 0, 0);
+        // Each key is looked up once, until a handle may have gone stale.
+        let mut found = vec![None; self.distinct.keys.len()];
         let has_room = |count, bytes| count < BATCH_ROWS && bytes < BATCH_BYTES;
         while self.cursor.row < self.rows.len() && has_room(count, bytes) {
             let (row, was_cut) = (self.cursor.row, self.cursor.within.is_some());
             let within = match self.cursor.within.take() {
                 None if meets_all || self.flips[row] => {
-                    other.find(self.keys.get(row))?.map(|it| (it, 0))
+                    let nth = self.distinct.numbers[row] as usize;
+                    if found[nth].is_none() {
+                        other.warm(&self.distinct.keys, nth);
+                        found[nth] = Some(other.find(self.keys.get(row))?);
+                    }
+                    found[nth].flatten().map(|it| (it, 0))
                 }
                 within => within,
             };
@@ -197,9 +206,14 @@ impl Probe {
     fn finish(&mut self, plan: &JoinPlan, tables: &mut Tables) -> Result<()> {
         self.is_done = true;
         let (side, own) = (self.side, &plan.sides[self.side]);
+        if plan.keeps(side) {
+            tables.rows[side].add_all(&self.distinct, &self.items, |row| self.rows.weight(row))?;
+        }
+        if own.preserve.is_none() && plan.horizon.is_none() {
+            return Ok(());
+        }
         for (row, (key, item)) in self.keys.iter().zip(self.items.iter()).enumerate() {
             let (weight, matches) = (self.rows.weight(row), self.matches[row]);
-            tables.rows[side].add(key, item, weight)?;
             if own.preserve.is_some() && plan.compares_rows() {
                 tables.matches.add_to_row(side, key, item, [weight, weight * matches])?;
             }

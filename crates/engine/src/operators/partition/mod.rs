@@ -193,15 +193,15 @@ impl Partitions {
     fn update(&mut self) -> Result<bool> {
         let (mut old, mut new) = (Gathered::default(), Gathered::default());
         while old.items.len() + new.items.len() < BATCH_ROWS
-            && let Some(group) = self.pending.next_group()
+            && let Some(group) = self.pending.next_group(&self.rows)
         {
-            let handle = self.rows.open(self.pending.key(&group))?;
+            let handle = self.rows.open(self.pending.key(group))?;
             let mut items: Vec<Item> = self.rows.items(handle).collect();
             old.push(&mut items);
-            items.extend(self.pending.items(group.clone()));
+            items.extend(self.pending.items(group));
             new.push(&mut items);
-            for (item, weight) in net(self.pending.items(group.clone())) {
-                self.rows.add(self.pending.key(&group), item, weight)?;
+            for (item, weight) in net(self.pending.items(group)) {
+                self.rows.add(self.pending.key(group), item, weight)?;
             }
         }
         let (gone, come) = (old.compute(&self.plan)?, new.compute(&self.plan)?);
@@ -290,7 +290,7 @@ impl Operator for Partitions {
         let items = sorted_items(&rows, &plan.order, &payload)?;
         let times = match plan.mode {
             Mode::Updating => {
-                self.pending.push(keys, items);
+                self.pending.push(&keys, items);
                 if self.pending.bytes() > context.buffer_bytes {
                     self.pending.sort();
                 }

@@ -270,7 +270,7 @@ impl Operator for Merge {
         let header = Header { partials: PARTIALS_FORMAT, closed, latest };
         let all = || Ok(self.saved.batches().to_vec());
         let change = self.log.save(&header, changed, self.saved.rows(), all)?;
-        handover.states.push(change.with_tables(self.tables())?);
+        handover.states.push(change.with_tables(self.tables(), context.tick)?);
         Ok(())
     }
 }
