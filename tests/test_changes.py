@@ -170,6 +170,18 @@ def test_the_changes_of_other_relations(project: Project) -> None:
     assert project.batch(script).rows == [{"name": "a", "_op": "insert"}]
 
 
+def test_an_edit_cant_leave_a_row_that_came_without_its_going(project: Project) -> None:
+    script = """CREATE TABLE t (id INT, name VARCHAR) WITH (path = 'in/');
+        CREATE VIEW v AS SELECT name FROM (SELECT name, max(id) AS id FROM t GROUP BY name) WHERE id < 5;
+        CREATE TABLE told AS SELECT name, _op AS op FROM changes(v)"""
+    project.write("in/a.json", jsonl([row(1)]))
+    project.run(script)
+    project.write("in/b.json", jsonl([row(9)]))
+    assert "changes 1 of" in project.run(script.replace("< 5", "< 1"), code=2).err
+    project.run(script.replace("_op AS", "upper(_op) AS"))
+    assert sorted(project.column("public.told", "op")) == ["DELETE", "insert"]
+
+
 def test_printed_envelopes_read_back(project: Project) -> None:
     columns = "id INT PRIMARY KEY, d DECIMAL(20, 2), b BYTEA, day DATE, at TIMESTAMP, l BYTEA[]"
     values = {"d": 1234, "b": "00ff", "day": "2024-03-10", "at": "2024-03-10 01:02:03", "l": ["01"]}

@@ -46,6 +46,9 @@ pub fn line(origin: &str, what: &str) -> String {
 /// How the name starts of a state that only delays changes, and so may begin at any time.
 pub const HELD: &str = "held changes";
 
+/// The same, of one that stands for the rows which `changes(…)` has told of.
+pub const TOLD: &str = "changes";
+
 /// The header of a state that has rows which it has yet to emit.
 pub const OWES_ROWS: &str = "owes rows";
 
@@ -247,7 +250,8 @@ fn fit_states(saved: &Manifest, outline: &Outline) -> Result<BTreeMap<String, Sa
             }
             (Some(state), StateKind::Operator) if only_adds(&state.meaning, meaning, &kept) => {}
             (None, StateKind::Operator)
-                if name.starts_with(HELD) || only_adds("", meaning, &kept) => {}
+                if [HELD, TOLD].iter().any(|it| name.starts_with(it))
+                    || only_adds("", meaning, &kept) => {}
             (Some(state), StateKind::Operator) => {
                 let unlike = |ours: &str, theirs: &str| {
                     let own = ours.lines().filter(|line| !theirs.lines().any(|it| it == *line));

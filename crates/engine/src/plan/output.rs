@@ -7,7 +7,7 @@ use freshet_core::time::Micros;
 use freshet_core::{Error, Result};
 use freshet_eval::nullable;
 use freshet_sql::changes::ChangesNode;
-use freshet_state::recovery::{HELD, result_name};
+use freshet_state::recovery::{HELD, TOLD, result_name};
 use itertools::Itertools;
 
 use super::journals::is_followed;
@@ -70,11 +70,20 @@ impl Lowering<'_> {
         if !stream.only_appends && (interval.is_some() || !is_followed(&node.input)) {
             self.settle(&mut stream, interval)?;
         }
+        // What has been told is state too: a row must go in the form in which it came.
+        let told = (!stream.only_appends).then(|| StatePlan {
+            name: self.name(TOLD),
+            meaning: stream.lineage.meaning(|it| it.list(0..stream.width())),
+            grows: false,
+            horizon: None,
+        });
         let schema = nullable(schema.fields());
         let from = (0..stream.width()).map(Some).chain([None]).collect_vec();
         stream.rearrange(schema.clone(), &from);
         let label = "Changes, as rows\noutput: append-only".to_owned();
-        self.operator(&mut stream, Some(label), move |_| Ok(ChangesAsRows::new(&schema)));
+        let node =
+            self.operator(&mut stream, Some(label), move |_| Ok(ChangesAsRows::new(&schema)));
+        self.nodes[node].state = told;
         stream.frontiers.fill(None);
         (stream.only_appends, stream.keys, stream.sources) = (true, Vec::new(), None);
         Ok(stream)
