@@ -1,5 +1,6 @@
 """Running again, editing, resetting, and the cases in which going on would be wrong."""
 
+import os
 import shutil
 import signal
 
@@ -187,6 +188,16 @@ def test_an_idle_pipeline_sleeps_and_commits_nothing(project: Project) -> None:
         running.until(lambda: states() == {"S"})
         assert running.stop().rows == [{"id": 1}, {"id": 2}]
     assert len(project.table("n.t").snapshots()) == 2
+
+
+def test_a_file_that_a_kill_left_half_written_goes_after_an_hour(project: Project) -> None:
+    old, new = (project.write(f".freshet/checkpoints/p/state/.staged#{it}", "x") for it in (1, 2))
+    os.utime(old, (0, 0))
+    project.write("in/a.json", ids(1))
+    project.run(SOURCE + COPY)
+    assert (old.exists(), new.exists()) == (False, True)
+    project.freshet("pipeline", "drop", "p")
+    assert not new.exists()
 
 
 def test_damaged_checkpoints_are_named_and_a_reset_gets_past_them(project: Project) -> None:

@@ -19,7 +19,8 @@ from whole.model import Model
 COMMAND = ["bash", "-c", """trap '' XFSZ; exec "$@" 2> >(cat >&2)""", "bash", BINARY, "serve"]
 SETTINGS = {
     "default-checkpoint-interval": "200ms",
-    "pipeline.healthy-duration": "1s",
+    # So every fault must count as an outage.
+    "pipeline.allowed-restarts": 0,
     "maintenance.interval": "500ms",
     "maintenance.vacuum-interval": "5s",
     "streams.cleaner-interval": "500ms",

@@ -189,8 +189,11 @@ impl std::error::Error for Error {}
 /// An [`Error`] that travelled through `Read` or `Write` comes back as it was.
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::{BrokenPipe, FileTooLarge, QuotaExceeded, StorageFull};
         error.downcast::<Error>().unwrap_or_else(|error| match error.kind() {
-            std::io::ErrorKind::BrokenPipe => Self::new(ErrorKind::Closed, error),
+            BrokenPipe => Self::new(ErrorKind::Closed, error),
+            // Someone will make room.
+            StorageFull | QuotaExceeded | FileTooLarge => Self::unavailable(error),
             _ => Self::failed(error),
         })
     }

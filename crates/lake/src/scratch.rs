@@ -60,6 +60,7 @@ impl Scratch {
 
 fn explain(error: std::io::Error) -> Error {
     let folder = std::env::temp_dir();
-    Error::failed(format!("could not use a temporary file in {}: {error}", folder.display()))
+    Error::from(error)
+        .context(format!("could not use a temporary file in {}", folder.display()))
         .with_help("set TMPDIR to a folder with more room")
 }

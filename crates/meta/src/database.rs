@@ -257,10 +257,11 @@ impl Database {
     }
 
     pub fn explain(&self, error: sqlx::Error) -> Error {
-        // Postgres: a lost connection, a transaction that stalled, too few resources, or a shutdown. SQLite: a lock.
+        // Postgres: a lost connection, a transaction that stalled, too few resources, or a shutdown. SQLite: a lock, or a
+        // disk that fails or is full.
         let passes = |code: &str| match self.file {
             None => ["08", "25P03", "53", "57"].iter().any(|it| code.starts_with(it)),
-            Some(_) => code.parse().is_ok_and(|it: i32| matches!(it & 0xff, 5 | 6)),
+            Some(_) => code.parse().is_ok_and(|it: i32| matches!(it & 0xff, 5 | 6 | 10 | 13)),
         };
         let may_pass = match &error {
             sqlx::Error::Io(_) | sqlx::Error::Protocol(_) | sqlx::Error::PoolTimedOut => true,

@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use freshet_core::sink::Shelf;
@@ -13,6 +14,9 @@ use freshet_store::Store;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{KeyGroups, Manifest, Part, Run};
+
+/// A file that has been unfinished for so long has no writer any more.
+const ABANDONED: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Checkpoints {
@@ -155,7 +159,8 @@ impl Checkpoints {
                     && !reachable.contains(name.as_str())
             }
         };
-        self.delete(self.store.list().await?.into_iter().filter(is_garbage).collect()).await
+        self.delete(self.store.list().await?.into_iter().filter(is_garbage).collect()).await?;
+        self.store.sweep_unfinished(ABANDONED).await
     }
 
     pub fn shelf(&self, name: &str) -> Arc<dyn Shelf> {
@@ -175,6 +180,7 @@ impl Checkpoints {
         for name in shelves.list().await? {
             shelves.delete(&name).await?;
         }
+        self.store.sweep_unfinished(Duration::ZERO).await?;
         let Some(sequence) = self.last_sequence().await? else { return Ok(()) };
         self.clean(&Manifest { sequence, ..Manifest::default() }).await?;
         self.manifests.delete(&manifest_name(sequence)).await
@@ -195,7 +201,8 @@ impl Checkpoints {
 
     /// Deletes all that is here, whole or not.
     pub async fn erase(&self) -> Result<()> {
-        self.delete(self.store.list().await?).await
+        self.delete(self.store.list().await?).await?;
+        self.store.sweep_unfinished(Duration::ZERO).await
     }
 
     async fn delete(&self, names: Vec<String>) -> Result<()> {

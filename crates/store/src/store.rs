@@ -189,6 +189,20 @@ impl Store {
         Ok(found)
     }
 
+    /// Deletes the files below the folder that a writer left unfinished, and that have lain for `age`.
+    pub async fn sweep_unfinished(&self, age: std::time::Duration) -> Result<()> {
+        if self.place != Place::Disk {
+            return Ok(());
+        }
+        let folder = self.location();
+        for file in tokio::task::spawn_blocking(move || local::unfinished(&folder)).await? {
+            if std::time::SystemTime::from(file.last_modified).elapsed().is_ok_and(|it| it >= age) {
+                self.at(file.location).delete("").await?;
+            }
+        }
+        Ok(())
+    }
+
     /// It is no error if the object is missing.
     pub async fn delete(&self, name: &str) -> Result<()> {
         let path = self.path(name);

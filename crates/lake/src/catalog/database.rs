@@ -146,6 +146,8 @@ async fn in_file<T: Default>(
 ) -> Result<T> {
     const BUSY: i32 = 5;
     const LOCKED: i32 = 6;
+    const IO_ERROR: i32 = 10;
+    const FULL: i32 = 13;
     if !creates && !path.try_exists().map_err(|it| Error::failed(it).context(path.display()))? {
         return Ok(T::default());
     }
@@ -158,7 +160,7 @@ async fn in_file<T: Default>(
     };
     let code = error.as_database_error().and_then(|it| it.code()?.parse::<i32>().ok());
     let error = match code.map(|extended| extended & 0xff) {
-        Some(BUSY | LOCKED) => Error::unavailable(error),
+        Some(BUSY | LOCKED | IO_ERROR | FULL) => Error::unavailable(error),
         _ => Error::failed(error),
     };
     Err(error.context(path.display()))
