@@ -46,6 +46,14 @@ def test_each_format_locally_and_on_s3(project: Project, bucket: Bucket, name: s
     assert sorted(project.rows("n.t"), key=lambda row: row["id"])[::2] == ROWS
 
 
+def test_a_virtual_hosted_endpoint_names_its_bucket(project: Project, bucket: Bucket) -> None:
+    bucket.put("in.json", jsonl([{"id": 1}]))
+    own = f"{bucket.endpoint}/{bucket.name}', virtual_hosted = 'true"
+    table = "CREATE TABLE t WITH (connection = 'bucket', path = 'in.json'); SELECT * FROM t"
+    connection = bucket.connection().replace(bucket.endpoint, own)
+    assert project.batch(connection + table).rows == [{"id": 1}]
+
+
 def test_following_a_bucket_into_a_bucket(project: Project, bucket: Bucket) -> None:
     bucket.hold(project)
     script = f"""SET checkpoint_interval = '50ms'; {bucket.connection()}

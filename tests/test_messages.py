@@ -1,6 +1,7 @@
 """What the connectors of messages share, beyond their contract: waiting, spooling, gaps, and their options."""
 
 import json
+import re
 import signal
 import time
 from typing import Any
@@ -220,6 +221,22 @@ def test_requests_keep_to_their_rate_and_to_retry_after(project: Project) -> Non
     assert keys[1] == keys[2] and len(set(keys)) == 3
     assert times[2] - times[1] >= 1 and times[3] - times[1] >= 1.2
     assert project.errors("refused") == ["its body is NULL"]
+
+
+def test_a_row_that_always_fails_its_server_is_refused_after_max_retries(project: Project) -> None:
+    taken: list[int] = []
+
+    def answer(request: Request) -> Reply:
+        sent = [int(it) for it in re.findall(rb"\d+", request.body)]
+        taken.extend([] if 2 in sent else sent)
+        return (500 if 2 in sent else 200, {}, b"")
+
+    with listening(answer) as url:
+        project.run(f"""CREATE CONNECTION c TYPE http WITH (url = '{url}');
+            CREATE TABLE t WITH (connection = 'c', max_retries = 1)
+            AS SELECT * FROM (VALUES (1), (2), (3), (4)) AS v (n)""")
+    assert taken == [1, 3, 4]
+    assert project.errors("refused") == ["the server answered 500 Internal Server Error"]
 
 
 def test_a_poll_follows_pages_and_heeds_its_tag(project: Project) -> None:

@@ -41,7 +41,8 @@ def test_a_script_that_writes_quarantines(project: Project, execute: Execute) ->
 
 def test_skip_counts_and_keeps_nothing(project: Project, execute: Execute) -> None:
     project.write("in.json", RECORDS)
-    assert "4 rejected" in execute(source(", on_error = 'skip'") + COPY).err
+    said = execute(source(", on_error = 'skip'") + COPY).err
+    assert "4 rejected" in said and said.count("skipped a row") == 3 and "in.json:" in said
     assert [row["name"] for row in project.sql("SHOW TABLES").rows] == ["lake.n.t"]
 
 

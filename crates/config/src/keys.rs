@@ -12,11 +12,12 @@ use crate::settings::{Settings, fixed_defaults};
 
 const CHECKPOINT_INTERVAL: &str = "default-checkpoint-interval";
 /// A script's `SET` may change all other keys of their sections.
-const SERVER_WIDE: [&str; 5] = [
+const SERVER_WIDE: [&str; 6] = [
     "pipeline.kept-versions",
     "query.history-size",
     "query.max-concurrent",
     "query.max-concurrent-per-user",
+    "query.max-memory-per-query",
     "query.queue-timeout",
 ];
 

@@ -6,13 +6,23 @@ use freshet_core::options::{Period, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// The built-in Iceberg catalog.
+/// The built-in Iceberg catalog, and what new tables in any catalog start with.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct LakeSettings {
     /// Where new tables keep their files: a folder, or a location in a bucket of S3, Google or Azure. By
     /// default `<data-dir>/lake`.
     pub warehouse: String,
+    /// The `format_version` of a new table that names none.
+    #[schemars(range(min = 2, max = 3))]
+    pub format_version: Option<u8>,
+    /// The `target_file_size` of a new table that names none.
+    pub target_file_size: Option<Size>,
+    /// The `keep_snapshots` of a new table that names none.
+    #[schemars(range(min = 1))]
+    pub keep_snapshots: Option<u32>,
+    /// The `keep_snapshots_for` of a new table that names none.
+    pub keep_snapshots_for: Option<Period>,
 }
 
 /// What a server, or a pipeline under `freshet run`, does for its lake tables.

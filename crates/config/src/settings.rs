@@ -137,6 +137,8 @@ pub struct QuerySettings {
     /// The memory that a query may take before it spills; on a server, all queries together. By
     /// default, half of the machine's.
     pub max_memory: Size,
+    /// The most of that which any one query takes. No script or session can raise it.
+    pub max_memory_per_query: Option<Size>,
     /// How long a statement may run. By default, no limit; on a server, 5 minutes, but for jobs.
     pub timeout: Option<Period>,
     /// Whether a server may answer from its cache of results, which is never stale.
@@ -155,6 +157,13 @@ pub struct QuerySettings {
     /// How many ended statements `system.queries` keeps.
     #[schemars(range(min = 0, max = 100_000))]
     pub history_size: usize,
+}
+
+impl QuerySettings {
+    /// For one query.
+    pub fn memory(&self) -> Size {
+        self.max_memory_per_query.map_or(self.max_memory, |it| it.min(self.max_memory))
+    }
 }
 
 /// Logs, which go to standard error.

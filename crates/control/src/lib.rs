@@ -66,7 +66,7 @@ use freshet_core::time::Clock;
 pub use freshet_engine::{Ending, Metrics, Monitor, Progress};
 pub use freshet_lake::TableName;
 pub use freshet_lake::served::Call as CatalogCall;
-use freshet_lake::{CacheSizes, Catalog, Lake, SqlCatalog};
+use freshet_lake::{CacheSizes, Catalog, Lake, SqlCatalog, TableOptions};
 pub use freshet_log::Intent;
 use freshet_meta::{Definition, Meta, Record};
 pub use freshet_meta::{Role, Start, State};
@@ -206,7 +206,15 @@ impl Freshet {
             .with_caches(&CacheSizes {
                 memory: settings.cache.metadata_size.0,
                 disk: Some((cache_dir(settings), settings.cache.data_size.0)).filter(|it| it.1 > 0),
-            }),
+            })
+            .with_defaults(TableOptions {
+                format_version: settings.lake.format_version,
+                target_file_size: settings.lake.target_file_size,
+                keep_snapshots: settings.lake.keep_snapshots,
+                keep_snapshots_for: settings.lake.keep_snapshots_for,
+                ..TableOptions::default()
+            })
+            .map_err(|it| it.context("the settings under `lake`"))?,
             catalogs: Default::default(),
             health: Default::default(),
             meta,

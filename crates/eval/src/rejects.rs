@@ -63,6 +63,8 @@ pub struct RejectPolicy {
 pub struct Rejects {
     policy: RejectPolicy,
     kept: Vec<Reject>,
+    /// How many more skipped rows are told of, so that a count is not all there is to go by.
+    to_log: u8,
     pub read: u64,
     pub rejected: u64,
     pub late: u64,
@@ -78,12 +80,13 @@ struct Reject {
 
 impl Rejects {
     pub fn new(policy: RejectPolicy) -> Self {
-        Self { policy, kept: Vec::new(), read: 0, rejected: 0, late: 0 }
+        Self { policy, kept: Vec::new(), to_log: 3, read: 0, rejected: 0, late: 0 }
     }
 
     /// One that drops whatever it is given, for rows that will be read again.
     pub fn scratch(&self) -> Self {
-        Self::new(RejectPolicy { on_error: OnError::Skip, seen: None, ..self.policy.clone() })
+        let policy = RejectPolicy { on_error: OnError::Skip, seen: None, ..self.policy.clone() };
+        Self { to_log: 0, ..Self::new(policy) }
     }
 
     pub fn row(
@@ -166,6 +169,9 @@ impl Rejects {
         if on_error == OnError::Quarantine {
             let (source, at) = (feed.map(|it| it.table.name.clone()), self.policy.clock.now());
             self.kept.push(Reject { source, reason, record, error, at });
+        } else if self.to_log > 0 {
+            self.to_log -= 1;
+            tracing::warn!(position = record.position, error, "skipped a row");
         }
         Ok(())
     }

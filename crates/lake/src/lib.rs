@@ -82,6 +82,7 @@ pub struct Lake {
     files: Files,
     clock: Clock,
     writing: Arc<Writing>,
+    defaults: Arc<TableOptions>,
 }
 
 impl Lake {
@@ -91,7 +92,14 @@ impl Lake {
             Backend::Pointers { catalog, warehouse },
             Files::new(stores.clone(), Cache::new(&CacheSizes::default(), stores.cipher())),
         );
-        Self { name: LAKE.into(), backend, files, clock, writing: Arc::default() }
+        let (writing, defaults) = Default::default();
+        Self { name: LAKE.into(), backend, files, clock, writing, defaults }
+    }
+
+    /// For the tables that it creates or replaces.
+    pub fn with_defaults(self, defaults: TableOptions) -> Result<Self> {
+        defaults.check()?;
+        Ok(Self { defaults: defaults.into(), ..self })
     }
 
     #[must_use]

@@ -130,6 +130,17 @@ impl TableOptions {
         all.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
 
+    /// With `defaults` for what a new table doesn't say.
+    pub(crate) fn or(&self, defaults: &Self) -> Self {
+        Self {
+            format_version: self.format_version.or(defaults.format_version),
+            target_file_size: self.target_file_size.or(defaults.target_file_size),
+            keep_snapshots: self.keep_snapshots.or(defaults.keep_snapshots),
+            keep_snapshots_for: self.keep_snapshots_for.or(defaults.keep_snapshots_for),
+            ..self.clone()
+        }
+    }
+
     /// All the properties that a new table starts with.
     pub(crate) fn initial_properties(&self) -> HashMap<String, String> {
         let complete = Self {
@@ -145,7 +156,6 @@ impl TableOptions {
         complete.properties().into_iter().chain(fixed).collect()
     }
 
-    /// Anyone may have set the properties, so a value that we can't follow counts as unset.
     /// Refuses what [`Self::from_properties`] would pass over.
     pub(crate) fn check_properties(properties: &HashMap<String, String>) -> Result<()> {
         let is_wrong =
@@ -156,6 +166,7 @@ impl TableOptions {
         })
     }
 
+    /// Anyone may have set the properties, so a value that we can't follow counts as unset.
     pub(crate) fn from_properties(properties: &HashMap<String, String>) -> Self {
         let number = |key: &str| properties.get(key)?.parse::<u64>().ok();
         let is_zstd = properties.get(CODEC).is_none_or(|codec| codec.eq_ignore_ascii_case("zstd"));

@@ -28,6 +28,10 @@ pub struct S3Options {
     /// The URL of an S3-compatible server. By default, AWS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// For a server that wants the bucket in its host name. The `endpoint` then names it, as in
+    /// `https://bucket.s3.example.com`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub virtual_hosted: bool,
     /// Allows an `http://` endpoint on another machine.
     #[serde(default)]
     pub allow_http: bool,
@@ -101,6 +105,7 @@ pub(crate) fn connect(
     };
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
+        .with_virtual_hosted_style_request(options.virtual_hosted)
         .with_credentials(credentials)
         .with_region(region)
         .with_client_options(client_options(url.is_some()))

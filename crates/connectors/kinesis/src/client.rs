@@ -35,7 +35,6 @@ impl Account {
     fn access(&self, endpoint: &Option<String>) -> S3Options {
         let own = &self.options;
         S3Options {
-            bucket: String::new(),
             region: own.region.clone(),
             endpoint: endpoint.clone(),
             allow_http: own.allow_http,
@@ -43,6 +42,7 @@ impl Account {
             secret_access_key: own.secret_access_key.clone(),
             session_token: own.session_token.clone(),
             role_arn: own.role_arn.clone(),
+            ..S3Options::default()
         }
     }
 

@@ -176,7 +176,7 @@ pub(crate) fn resources(
     Resources {
         parallelism: cores
             .map_or(settings.pipeline.parallelism, |it| it.runtime.metrics().num_workers()),
-        memory: settings.query.max_memory.bytes(),
+        memory: settings.query.memory().bytes(),
         spill: freshet.spill(),
         budget: service.map(|it| it.budget.clone()),
         fleet: freshet.cluster.get().map(crate::cluster::Cluster::fleet),
@@ -436,7 +436,7 @@ impl Batch<'_> {
     fn request(&self, is_parallel: bool, replace: bool) -> WriteRequest {
         // Rows that are printed, or go to a stream, keep their order.
         let writers = if is_parallel { self.resources().parallelism } else { 1 };
-        let memory = writer_memory(self.config.settings().query.max_memory);
+        let memory = writer_memory(self.config.settings().query.memory());
         WriteRequest {
             pipeline: None,
             changes: Changes::Appends,

@@ -147,7 +147,7 @@ impl Pipeline<'_> {
             may_owe: false,
             checkpoint_interval: Duration::from_secs(u32::MAX.into()),
             checkpoint_timeout: None,
-            state_memory: settings.query.max_memory.bytes(),
+            state_memory: settings.query.memory().bytes(),
             pool: freshet.service.as_ref().map(|it| it.pool.clone()),
             replays: Vec::new(),
             spill_folder: settings.data_dir.join("spill"),

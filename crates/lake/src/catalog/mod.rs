@@ -127,14 +127,15 @@ impl Lake {
             return Ok(false);
         }
         let (layout, creation) = (shape.layout(None)?, Uuid::new_v4().to_string());
-        properties.extend(shape.options().initial_properties());
+        let options = shape.options().or(&self.defaults);
+        properties.extend(options.initial_properties());
         properties.insert(CREATION.into(), creation.clone());
         let location = match &self.backend {
             Backend::Pointers { warehouse, .. } => self.free_folder(warehouse, &folder).await?,
             Backend::Rest(_) => folder,
         };
         let (schema, order) = (layout.schema.as_ref().clone(), shape.sort_order(&layout.schema)?);
-        let version = shape.options().format_version();
+        let version = options.format_version();
         let metadata =
             TableMetadataBuilder::new(schema, layout.spec, order, location, version, properties);
         let metadata = metadata.and_then(TableMetadataBuilder::build).map_err(explain)?.metadata;

@@ -74,7 +74,6 @@ impl CatalogOptions {
             ..
         } = self.clone();
         S3Options {
-            bucket: String::new(),
             region,
             endpoint,
             allow_http,
@@ -82,6 +81,7 @@ impl CatalogOptions {
             secret_access_key,
             session_token,
             role_arn,
+            ..S3Options::default()
         }
     }
 
@@ -205,6 +205,7 @@ impl Lake {
             files,
             clock: self.clock.clone(),
             writing: Arc::default(),
+            defaults: self.defaults.clone(),
         })
     }
 }

@@ -114,7 +114,7 @@ impl Checkpoint<'_> {
                 };
                 updates = reshape(table, &layout, shape)?;
                 updates.push(TableUpdate::RemoveProperties { removals: vec![CREATOR.into()] });
-                properties = shape.options().initial_properties();
+                properties = shape.options().or(&self.sink.lake.defaults).initial_properties();
                 properties.extend(pipeline.clone().map(|name| (CREATOR.into(), name)));
             }
             Role::Create(shape) => {

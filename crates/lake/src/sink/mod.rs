@@ -112,7 +112,7 @@ impl TableSink {
                 layout = shape.layout(Some(&table.metadata))?;
                 // What the commit would refuse is better refused before any row is written.
                 apply(&table, &reshape(&table, &layout, shape)?)?;
-                properties.extend(shape.options().initial_properties());
+                properties.extend(shape.options().or(&self.lake.defaults).initial_properties());
             }
             Role::Create(shape) => {
                 properties.extend(shape.options().properties());

@@ -51,6 +51,8 @@ pub struct Sender {
     link: Option<(Box<dyn Link>, Instant)>,
     /// How often it tries again.
     pub patience: usize,
+    /// If given, how often it does before it takes a failure for a refusal.
+    max_retries: Option<usize>,
     /// Is told whether the target is down, after each attempt.
     pub observe: Box<dyn Fn(bool) + Send>,
     /// Is checked before it tries again.
@@ -68,13 +70,19 @@ pub fn batch_length(letters: &[Letter], limits: Limits) -> usize {
 }
 
 impl Sender {
-    pub fn new(to: Arc<dyn Destination>, identity: String, changes: Changes) -> Self {
+    pub fn new(
+        to: Arc<dyn Destination>,
+        identity: String,
+        changes: Changes,
+        max_retries: Option<usize>,
+    ) -> Self {
         Self {
             to,
             identity,
             changes,
             link: None,
-            patience: 4,
+            patience: max_retries.unwrap_or(4),
+            max_retries,
             observe: Box::new(drop),
             tenure: None,
         }
@@ -119,20 +127,23 @@ impl Sender {
                     failures = if letters.len() < all.len() { 0 } else { failures };
                     why
                 }
-                Err(error) if error.kind() == ErrorKind::Data => {
-                    match &letters[..] {
-                        [only] => refuse(only, error.to_string()),
-                        _ => stack.extend([letters.split_off(letters.len() / 2), letters.clone()]),
-                    }
-                    None
-                }
                 Err(error) => {
-                    self.link = None;
+                    self.link.take_if(|_| error.kind() != ErrorKind::Data);
                     Some(error)
                 }
             };
-            (self.observe)(error.is_some());
+            (self.observe)(error.as_ref().is_some_and(|it| it.kind() != ErrorKind::Data));
             let Some(error) = error else { continue };
+            let is_spent = error.kind() == ErrorKind::Unavailable
+                && self.max_retries.is_some_and(|it| failures >= it);
+            if error.kind() == ErrorKind::Data || is_spent {
+                match &letters[..] {
+                    [only] => refuse(only, error.to_string()),
+                    _ => stack.extend([letters.split_off(letters.len() / 2), letters]),
+                }
+                failures = 0;
+                continue;
+            }
             if error.kind() != ErrorKind::Unavailable || failures >= self.patience {
                 return Err(error.context(self.to.describe()));
             }

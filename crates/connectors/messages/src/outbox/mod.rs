@@ -165,6 +165,8 @@ pub struct Sending {
     /// While the server is down, the pipeline reads nothing, with `wait`, which is the default. With `spool` it goes
     /// on, and this sink catches up later.
     pub when_down: Option<WhenDown>,
+    /// A batch that fails again after so many retries counts as refused. By default, a pipeline tries for ever.
+    pub max_retries: Option<u16>,
     /// The most that waits on disk, for the pipeline or for a sink that is down. By default, `10GiB`.
     pub max_spool_size: Option<Size>,
 }

@@ -50,6 +50,10 @@ impl Outbox {
         refuse([
             (is_unused, "option `max_spool_size` needs `when_down = 'spool'`"),
             (
+                sending.insists() && sending.max_retries.is_some(),
+                "option `max_retries` may repeat rows, so `delivery` can't be 'exactly_once'",
+            ),
+            (
                 is_beyond_it,
                 "option `delivery`: this server can't tell a repeat, so it is written at least once",
             ),
@@ -67,15 +71,16 @@ impl Outbox {
         self.shelf.lock().clone().ok_or_else(|| Error::internal("a sink has no shelf"))
     }
 
+    fn sender(&self, identity: String, changes: Changes) -> Sender {
+        Sender::new(self.to.clone(), identity, changes, self.sending.max_retries.map(usize::from))
+    }
+
     async fn open_for_pipeline(&self, request: &WriteRequest) -> Result<Vec<Box<dyn SinkWriter>>> {
         let ((target, shelf), limits) = (self.shelf()?, self.to.limits());
         let tenure = Tenure::begin(shelf.clone()).await?;
         let (ledger, Found { unsent, refused }) = Ledger::open(shelf.clone()).await?;
-        let mut sender = Sender::new(
-            self.to.clone(),
-            shelved::identity(Some(&*shelf)).await?,
-            request.changes.clone(),
-        );
+        let mut sender =
+            self.sender(shelved::identity(Some(&*shelf)).await?, request.changes.clone());
         let spools = self.sending.when_down == Some(WhenDown::Spool);
         match sender.connect().await.map(drop) {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
@@ -137,7 +142,9 @@ impl Sink for Outbox {
 
     fn describe(&self) -> String {
         let guarantee = match self.to.repeats() {
-            Repeats::AreDropped(condition) if !self.sending.allows_repeats() => {
+            Repeats::AreDropped(condition)
+                if !self.sending.allows_repeats() && self.sending.max_retries.is_none() =>
+            {
                 format!("exactly once {condition}")
             }
             _ => "at least once".into(),
@@ -195,8 +202,7 @@ impl Sink for Outbox {
         }
         let mut writers = Vec::new();
         for _ in 0..request.writers {
-            let mut sender =
-                Sender::new(self.to.clone(), shelved::identity(None).await?, Changes::Appends);
+            let mut sender = self.sender(shelved::identity(None).await?, Changes::Appends);
             sender.connect().await.map_err(|it| it.context(self.to.describe()))?;
             let packer = Packer::new(self.to.composer(&Changes::Appends)?, self.to.limits());
             writers.push(Box::new(StatementWriter {
