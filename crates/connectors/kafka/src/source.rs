@@ -52,8 +52,14 @@ pub struct Shared {
     decoders: Decoders,
     surveyor: Mutex<Option<Arc<Surveyor>>>,
     run: Mutex<Run>,
-    /// Set while a thread commits offsets, with those that it is to commit next.
-    committing: Arc<Mutex<Option<Option<TopicPartitionList>>>>,
+    committing: Arc<Mutex<Committing>>,
+}
+
+/// One thread at a time shows offsets in the group.
+#[derive(Default)]
+struct Committing {
+    has_thread: bool,
+    next: Option<TopicPartitionList>,
 }
 
 /// A query's reading, or one run of a pipeline.
@@ -287,23 +293,31 @@ impl Source for Topics {
         let committing = self.0.committing.clone();
         Some(
             async move {
-                if committing.lock().replace(Some(list)).is_some() {
-                    return Ok(());
-                }
                 let (done, outcome) = tokio::sync::oneshot::channel::<()>();
+                let shared = committing.clone();
                 let next = move || {
-                    let mut own = committing.lock();
-                    own.take().flatten().inspect(|_| *own = Some(None))
+                    let mut own = shared.lock();
+                    own.has_thread = own.next.is_some();
+                    own.next.take()
                 };
                 // It can't be cancelled, and waits long for a coordinator.
-                std::thread::Builder::new().name("kafka commit".into()).spawn(move || {
+                let commit = move || {
                     let _done = done;
                     while let Some(list) = next() {
                         if let Err(error) = feed.client.commit(&list, CommitMode::Sync) {
                             tracing::warn!(%error, "could not show the offsets in Kafka's group");
                         }
                     }
-                })?;
+                };
+                {
+                    let mut own = committing.lock();
+                    own.next = Some(list);
+                    if own.has_thread {
+                        return Ok(());
+                    }
+                    std::thread::Builder::new().name("kafka commit".into()).spawn(commit)?;
+                    own.has_thread = true;
+                }
                 _ = tokio::time::timeout(COMMIT_PATIENCE, outcome).await;
                 Ok(())
             }
