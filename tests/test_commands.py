@@ -57,6 +57,7 @@ def test_sql_errors_point_at_the_mistake(
         ("SELECT * FROM t WHERE ts > now() OR id = 1", "changes with the clock"),
         ("WITH RECURSIVE r AS (SELECT 1 n UNION ALL SELECT n FROM r) SELECT * FROM r", "recursive"),
         ("SELECT * FROM t TABLESAMPLE (1 PERCENT)", "TABLESAMPLE"),
+        ("SELECT * FROM t MATCH_RECOGNIZE (PATTERN (a) DEFINE a AS id > 0)", "MATCH_RECOGNIZE"),
         ("SELECT * FROM t FOR VERSION AS OF 1", "AS OF"),
         ("INSERT INTO t SELECT * FROM t", "must be a folder"),
         ("FROM t", "SELECT *"),
@@ -155,6 +156,8 @@ def test_settings_are_layered(project: Project) -> None:
 def test_a_query_keeps_its_memory_limit(project: Project) -> None:
     query = "SELECT cardinality(array_agg(value)) FROM range(3000000)"
     assert "query.max-memory" in project.sql(query, "--set", "query.max-memory=1MiB", code=1).err
+    each = "--set=query.max-memory-per-query=1MiB"
+    assert "query.max-memory" in project.sql(f"SET max_memory = '1GiB'; {query}", each, code=1).err
 
 
 def test_structured_logs(project: Project) -> None:
@@ -217,3 +220,27 @@ def test_a_terminal_gets_a_progress_bar(project: Project) -> None:
         terminal.type("", then="39 B/39 B")
     finally:
         terminal.process.kill()
+
+
+def test_a_shell_completes_commands_and_each_has_a_man_page(project: Project) -> None:
+    project.write("completions", project.freshet("completions", "bash").out)
+    typed = "COMP_WORDS=(freshet pipeline resc); COMP_CWORD=2; _freshet freshet resc pipeline"
+    command = ["bash", "-c", f". ./completions; {typed}; echo ${{COMPREPLY[*]}}"]
+    assert subprocess.check_output(command, cwd=project.dir, text=True) == "rescale\n"
+    project.freshet("manual", "man")
+    assert r"\-\-until\-caught\-up" in (project.dir / "man/freshet-run.1").read_text()
+
+
+def test_settings_give_a_new_table_what_it_doesnt_say(project: Project) -> None:
+    defaults = ["--set=lake.keep-snapshots-for=7d", "--set=lake.format-version=3"]
+    project.sql("CREATE TABLE old AS SELECT 1 AS n")
+    project.sql(
+        """INSERT INTO old VALUES (2); CREATE TABLE new AS SELECT 1 AS n;
+        CREATE TABLE own WITH (format_version = 2, keep_snapshots_for = '2h') AS SELECT 1 AS n""",
+        *defaults,
+    )
+    for name, version, hours in [("old", 2, 1), ("new", 3, 168), ("own", 2, 2)]:
+        table = project.table(f"public.{name}")
+        kept = int(table.properties["history.expire.max-snapshot-age-ms"])
+        assert (table.format_version, kept) == (version, hours * 3_600_000)
+    assert "16GiB" in project.sql("SELECT 1", "--set=lake.target-file-size=1TiB", code=2).err

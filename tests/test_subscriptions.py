@@ -219,6 +219,7 @@ def test_watch_prints_changes_and_on_a_terminal_draws_a_table(spend: Served) -> 
         )
         frame = drawn.decode().rsplit("\x1b[H")[-1]
         assert frame.index("105") < frame.index("ann") < frame.index("\\u{1b}[31m")
+        assert [it.count("|") for it in frame.splitlines()[2:7]] == [1, 0, 1, 1, 1]
         drawing.send_signal(signal.SIGINT)
         assert drawing.wait(DEADLINE) == 0
     assert "did you mean" in spend.cli("watch", "spent", code=2).err

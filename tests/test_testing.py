@@ -23,6 +23,7 @@ def test_it_touches_no_source_target_or_data_directory(project: Project) -> None
     project.write("in.csv", "id,name,ratio\n7,real,0\n")
     (project.dir / "tmp").mkdir()
     project.env |= {"TMPDIR": str(project.dir / "tmp"), "FRESHET__CHECKPOINT_URL": "elsewhere"}
+    project.env["FRESHET_URL"] = "no server"
     script = f"""{SCRIPT} SET parallelism = 1;
         CREATE CONNECTION far TYPE file WITH (root = '${{UNSET}}');
         CREATE TABLE u (id BIGINT) WITH (connection = 'far', path = 'missing');

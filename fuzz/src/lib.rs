@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! mkdir -p fuzz/corpus/json
-//! cargo fuzz run --sanitizer none json fuzz/corpus/json fuzz/seeds/json -- -max_total_time=120
+//! cargo fuzz run --features fuzz --sanitizer none json fuzz/corpus/json fuzz/seeds/json -- -max_total_time=120
 //! ```
 
 use std::io::Cursor;

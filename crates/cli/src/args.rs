@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use freshet_config::Layers;
 use freshet_console::OutputFormat;
 
-/// Streaming SQL from files, streams and Postgres into Iceberg tables, exactly once.
+/// Streaming SQL from files, brokers and Postgres into Iceberg tables and live views, exactly once.
 #[derive(Parser)]
 #[command(name = "freshet", version, max_term_width = 100)]
 pub struct Cli {
@@ -115,6 +115,10 @@ pub enum Command {
         #[arg(long)]
         namespace: Option<String>,
     },
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    Manual { dir: PathBuf },
 }
 
 #[derive(Subcommand)]

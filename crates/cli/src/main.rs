@@ -4,6 +4,7 @@
 mod args;
 mod commands;
 mod logging;
+mod manual;
 mod mcp;
 mod remote;
 mod report;
@@ -91,6 +92,11 @@ impl Target {
 
 /// Leaves in `script` the one that an error would point into.
 fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>) -> Result<()> {
+    match &cli.command {
+        Command::Completions { shell } => return manual::completions(*shell),
+        Command::Manual { dir } => return manual::pages(dir),
+        _ => {}
+    }
     let (working_dir, is_server) =
         (std::env::current_dir()?, matches!(cli.command, Command::Serve | Command::Worker));
     let mut config = Config::load(&cli.layers(working_dir.clone()))?;
@@ -271,6 +277,8 @@ fn remote(
                 | Command::Mcp
         );
     let (url, token) = match (url.clone().filter(|it| !it.is_empty()), token.clone()) {
+        // It touches no real data, here or there.
+        _ if matches!(cli.command, Command::Test(_)) => return Ok(None),
         (Some(url), token) => (url, token),
         (None, token)
             if let Some(url) = server_of(&settings.data_dir).filter(|_| is_its_business) =>

@@ -154,7 +154,7 @@ fn table(
         orders.into_iter().find(|it| it.is_ne()).unwrap_or(Ordering::Equal)
     };
     let (mut table, top) = (Table::new(), rows.iter().k_smallest_by(height, compare).collect_vec());
-    table.load_preset("     -++ |         ").set_content_arrangement(ContentArrangement::Dynamic);
+    table.load_preset("     -+ |          ").set_content_arrangement(ContentArrangement::Dynamic);
     table
         .set_width(width)
         .set_header(names().map(|it| Value::of(&serde_json::json!(it).to_string()).text));

@@ -30,6 +30,7 @@ use freshet_engine::{JournalPlan, Plan, PlanOptions};
 use freshet_lake::{Lake, Shape, TableName};
 use freshet_live::Feeder;
 use freshet_meta::{Start, Uses};
+use freshet_sql::command::Command;
 use freshet_sql::parse::{self, CreateView, IfExists, Located, Statement, With};
 use freshet_state::Manifest;
 use freshet_state::recovery::Role;
@@ -467,6 +468,10 @@ impl Binder<'_> {
             Statement::Set { key, value } => {
                 self.config = self.config.with(key, value, "SET")?;
                 Ok(None)
+            }
+            Statement::Command(Command::Deploy(_)) => {
+                Err(Error::invalid("CREATE PIPELINE has no place in a pipeline's own script")
+                    .with_help("check such a file with `freshet apply --dry-run`; to explain or test the pipeline, give its statements alone"))
             }
             _ => Err(Error::invalid("this statement has no place in a pipeline, which may be run many times")
                 .with_help("run it once, with `freshet sql -e`")),

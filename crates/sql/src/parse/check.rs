@@ -93,6 +93,9 @@ impl Visitor for Check {
         let refused = match factor {
             TableFactor::Table { sample: Some(_), .. }
             | TableFactor::Derived { sample: Some(_), .. } => "TABLESAMPLE",
+            TableFactor::MatchRecognize { .. } => "MATCH_RECOGNIZE",
+            TableFactor::Pivot { .. } => "PIVOT",
+            TableFactor::Unpivot { .. } => "UNPIVOT",
             TableFactor::Table { with_ordinality: true, .. } => "WITH ORDINALITY",
             TableFactor::Table { with_hints, partitions, .. }
                 if !(with_hints.is_empty() && partitions.is_empty()) =>

@@ -122,7 +122,7 @@ pub(crate) fn check(postgres: &Postgres, subscription: &Subscription) -> Result<
     if server.keeps_all_wal && !plan.options.is_temporary() {
         outlook.warnings.push(
             "while the pipeline is stopped, its slot retains WAL without limit, and can fill the \
-             server's disk: ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();"
+             server's disk: ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf()"
                 .into(),
         );
     }
