@@ -1,6 +1,7 @@
 """Runs the examples in the README and the docs, and checks the flights against DuckDB.
 
 On each page, a block whose first line is a comment with a file name is saved under that name.
+Other SQL is run, and other TOML is read as settings.
 In a `console` block, each `$` line is run, and must print what follows it.
 """
 
@@ -31,12 +32,11 @@ from peers.opcua import Plant
 from peers.redis import Redis
 from peers.registry import Registry
 from postgres import PASSWORD, Database, Server, on_18, programs
-from served import Served
+from served import PORTS, Served
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_POSTGRES = ["mirrors", "postgres"]
 ON_A_SERVER = [
-    "quickstart",
     "server",
     "deploys",
     "clients",
@@ -88,6 +88,10 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
     ):
         if name := re.match(r"(?:--|#) (\S+\.\w+)\n", block):
             (cwd / name[1]).write_text(block)
+        elif language == "toml":
+            show = [BINARY, "config", "show", "--config", project.write("block.toml", block)]
+            secrets = dict.fromkeys(re.findall(r"\$\{(\w+)}", block), "a-secret-of-some-length")
+            subprocess.run(show, env=env | secrets, stdout=subprocess.DEVNULL, check=True)
         elif language == "sql":
             script = project.write("block.sql", block)
             subprocess.run([BINARY, "sql", script], cwd=cwd, env=env, check=True)
@@ -122,6 +126,7 @@ def follow(page: Path, project: Project, ports: dict[int, int] | None = None) ->
             "cluster",
             "flights",
             "orders",
+            "quickstart",
             "shop",
             "users",
             "sign-on",
@@ -152,12 +157,21 @@ def test_the_page_on_a_cluster(cluster: Cluster) -> None:
     project, db = cluster.project, cluster.db
     project.env |= {"SHARED": str(project.dir / "shared"), "PGDATABASE": db.name, "PGUSER": db.name}
     project.env["PGPASSWORD"] = PASSWORD
+    ports = {5432: db.server.port, 8001: free_port(), 8002: free_port()}
+    check_with_own_servers("cluster", project, ports)
+
+
+def test_the_quickstart(project: Project) -> None:
+    ports = {key: free_port() for key in PORTS}
+    settings = ports | {"default-checkpoint-interval": "200ms"}
+    for key, value in settings.items():
+        project.env[f"FRESHET__{key.upper().replace('.', '__').replace('-', '_')}"] = str(value)
+    check_with_own_servers("quickstart", project, {8000: ports["api.http-port"]})
+
+
+def check_with_own_servers(name: str, project: Project, ports: dict[int, int]) -> None:
     try:
-        check(
-            ROOT / "docs/cluster.md",
-            project,
-            {5432: db.server.port, 8001: free_port(), 8002: free_port()},
-        )
+        check(ROOT / f"docs/{name}.md", project, ports)
     except BaseException:
         for file in project.dir.glob("*.pid"):
             with suppress(ProcessLookupError):

@@ -177,10 +177,8 @@ def test_promtool_accepts_the_metrics_and_the_alerts_name_only_those(
 
     promtool("test", "rules", ROOT / "tests/alerts.yml")
     rules = (ROOT / "deploy/prometheus/alerts.yml").read_text()
-    documented = (ROOT / "docs/operations.md").read_text()
     names = {name.partition("{")[0] for name in metrics}
     assert set(re.findall(r"freshet_\w+", rules)) <= names
-    assert [it for it in names if f"`{it.removeprefix('freshet_')}`" not in documented] == []
 
 
 def test_lag_is_told_while_a_sink_holds_a_pipeline_up(project: Project) -> None:

@@ -131,7 +131,9 @@ def test_a_sink_that_hangs_times_out_by_name(server: Served, db: Database, locke
         server.feed(range(5, 10))
         until(lambda: server.status()["error"])
         error = server.status()["error"]
-        assert "public.t" in error and ("timed out" in error or "in time" in error)
+        # The checkpoint, the client and Postgres each have a limit, and any may come first.
+        assert "public.t" in error
+        assert any(it in error for it in ["timed out", "in time", "statement timeout"])
         server.until("other", rows_written=10, restarts=0)
     server.until(rows_written=10)
     until(lambda: db.value("SELECT count(*) FROM t") == 10)

@@ -1,4 +1,4 @@
-//! `docs/reference.md` is made from the option structs. `FRESHET_BLESS=1` writes it anew.
+//! The reference is made from the option structs, and from the planner's functions. `FRESHET_BLESS=1` writes it anew.
 
 use std::fmt::Write;
 
@@ -99,9 +99,37 @@ fn the_reference_is_current() {
         write!(page, "\n## {title}\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
         rows("", schema.as_value(), &mut page);
     }
-    let path = std::path::Path::new("../../docs/reference.md");
+    check("reference", &page);
+}
+
+#[test]
+fn the_reference_of_functions_is_current() {
+    let planner = freshet_sql::Planner::with_clock(freshet_core::time::Clock::system()).unwrap();
+    let state = planner.state();
+    let topic = |name: &str| {
+        let of_json = name.starts_with("json_").then_some("JSON Functions");
+        let documented = || state.scalar_functions().get(name)?.documentation();
+        of_json.or(documented().map(|it| it.doc_section.label)).unwrap_or("Other Functions")
+    };
+    let topics = planner.functions().into_iter().map(|(name, kind)| {
+        let topic = if kind == "scalar" { topic(&name) } else { kind };
+        (topic.trim_end_matches(" Functions").to_lowercase(), format!("`{name}`"))
+    });
+    let mut page = "# Reference: functions\n\n\
+        Every built-in function of [SQL](sql.md). This page is generated from their declarations. Most are DataFusion's, \
+        and [its guide](https://datafusion.apache.org/user-guide/sql/) has their arguments.\n\n\
+        | Kind | Functions |\n|---|---|\n"
+        .to_owned();
+    for (topic, names) in topics.into_group_map().into_iter().sorted() {
+        writeln!(page, "| {topic} | {} |", names.join(", ")).unwrap();
+    }
+    check("reference-functions", &page);
+}
+
+fn check(name: &str, page: &str) {
+    let path = format!("../../docs/{name}.md");
     if std::env::var_os("FRESHET_BLESS").is_some() {
-        std::fs::write(path, &page).unwrap();
+        std::fs::write(&path, page).unwrap();
     }
     assert!(std::fs::read_to_string(path).unwrap() == page, "run this test with FRESHET_BLESS=1");
 }

@@ -1,6 +1,7 @@
 //! `/metrics`, `/health/live` and `/health/ready`, on a thread of their own. None of them waits for a
 //! store, a database or a query.
 
+mod catalogue;
 mod metrics;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
