@@ -75,7 +75,8 @@ def summary(query: Query, engine: str, folder: Path) -> str:
         rows = written_by_flink(query, files)
     else:
         return "0 0"
-    typed = ", ".join(f'"{name}"::{kind}' for name, kind in query.columns.items())
+    checked = (it for it in query.columns.items() if it[0] not in query.unchecked)
+    typed = ", ".join(f'"{name}"::{kind}' for name, kind in checked)
     sums = f"coalesce(sum(weight), 0), coalesce(sum(weight * hash({typed})::HUGEINT), 0)"
     return " ".join(map(str, connection.execute(f"SELECT {sums} FROM ({rows})").fetchall()[0]))
 

@@ -7,11 +7,13 @@ A query is a file `queries/<order>-<name>.toml`, with:
 - `sql`, under an engine's name, or under `all` for those that have none of their own;
 - `targets`, how many times as fast as `duckdb`, `flink` or `one_worker` Freshet should be. Only
   what is named there is compared, and 0 asks for the ratio alone;
+- `unchecked`, columns in which rows that tie may rightly differ between engines;
 - `updates = true`, if rows of the result change;
 - `stored = true`, if the result is written as Parquet rather than discarded.
 """
 
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,7 @@ class Query:
     targets: dict[str, float]
     stored: bool = False
     updates: bool = False
+    unchecked: Sequence[str] = ()
 
     def text(self, engine: str) -> str:
         return self.sql.get(engine) or self.sql["all"]
