@@ -201,10 +201,17 @@ pub struct ReadRequest {
     /// The wanted columns of [`Source::schema`], ascending. There may be none.
     pub columns: Arc<[usize]>,
     pub from: Option<Position>,
+    pub appetite: Appetite,
+}
+
+/// How much a block should have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
     /// Only the first few records are wanted, and their position won't be kept.
-    pub peek: bool,
+    Peek,
+    Usual,
     /// Each block costs a call to another process, so large ones are better than those that fit the cache.
-    pub in_bulk: bool,
+    Bulk,
 }
 
 pub trait PartitionReader: Send {

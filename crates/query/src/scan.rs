@@ -13,7 +13,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use freshet_core::batch::relabel;
-use freshet_core::source::{Block, ReadRequest};
+use freshet_core::source::{Appetite, Block, ReadRequest};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows, Step};
 use freshet_sql::error::external;
@@ -80,8 +80,7 @@ impl Scan {
         let request = ReadRequest {
             columns: self.feed.inputs.clone(),
             from: None,
-            peek: false,
-            in_bulk: false,
+            appetite: Appetite::Usual,
         };
         let listed = source.list().map_err(|error| error.at(self.feed.table.span))?;
         let mut readers = listed.iter().map(|partition| source.open(partition, &request));

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::SchemaRef;
 use freshet_core::connector::TableRequest;
 use freshet_core::source::{
-    Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record, Source, Watcher,
+    Appetite, Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record,
+    Source, Watcher,
 };
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
@@ -218,8 +219,8 @@ impl Shared {
             decoder: self.decoders.of(&request.columns)?,
             wants_headers: self.decoders.wants_headers(&request.columns),
             shared: self.clone(),
-            is_peek: request.peek,
-            owes_position: is_pipeline && is_new && !request.peek,
+            is_peek: request.appetite == Appetite::Peek,
+            owes_position: is_pipeline && is_new && request.appetite != Appetite::Peek,
             blocks: 0,
             gaps: Vec::new(),
             heard_at: Instant::now(),

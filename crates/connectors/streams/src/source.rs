@@ -11,7 +11,8 @@ use freshet_core::condition::Condition;
 use freshet_core::connector::TableRequest;
 use freshet_core::journal::Reach;
 use freshet_core::source::{
-    Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record, Source, Watcher,
+    Appetite, Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record,
+    Source, Watcher,
 };
 use freshet_core::{Error, Result};
 use freshet_log::{Cursor, Extent, Offset, Read, Stream};
@@ -133,7 +134,7 @@ impl StreamSource {
             read: Read {
                 from: next,
                 times: self.bounds.times(),
-                ..Read::new(number, if request.peek { 1 } else { PAGE_BYTES })
+                ..Read::new(number, if request.appetite == Appetite::Peek { 1 } else { PAGE_BYTES })
             },
             end: end.min(wanted.end),
             owes_position: request.from.is_none() && held.is_some(),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use freshet_core::source::{Partition, Position, ReadRequest, Source};
+use freshet_core::source::{Appetite, Partition, Position, ReadRequest, Source};
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_state::{Checkpoints, Manifest, SavedState, StateKind};
 
@@ -100,7 +100,7 @@ impl Plan {
 /// Whether a partition is still the one that was read up to `position`. A reader checks that first.
 fn continues(source: &dyn Source, partition: &Partition, position: Position) -> Result<bool> {
     let request =
-        ReadRequest { columns: [].into(), from: Some(position), peek: true, in_bulk: false };
+        ReadRequest { columns: [].into(), from: Some(position), appetite: Appetite::Peek };
     match source.open(partition, &request).next() {
         Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
         read => Ok(read.is_ok()),

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use event_time::Mark;
 use freshet_core::journal::Reach;
-use freshet_core::source::{Block, Order, Partition, Position, ReadRequest, Source};
+use freshet_core::source::{Appetite, Block, Order, Partition, Position, ReadRequest, Source};
 use freshet_core::time::{Clock, Micros};
 use freshet_core::{Error, Result};
 use freshet_eval::{Feed, Rejects, Rows};
@@ -42,7 +42,7 @@ pub(crate) struct SharedSource {
     time: Option<usize>,
     /// A window depends on its event time.
     is_timed: bool,
-    in_bulk: bool,
+    appetite: Appetite,
     /// Rows before this time are left out.
     from: Option<Micros>,
     clock: Clock,
@@ -92,6 +92,7 @@ impl SharedSource {
         let is_aligned = has_keys && source.is_bounded() && job.parallelism > 1;
         let mut partitions = Partitions::new(Policy {
             watermark: feed.table.watermark.filter(|_| is_timed || is_aligned),
+            is_timed,
             is_bounded: source.is_bounded(),
             may_end,
             read_ahead: source.read_ahead(),
@@ -147,7 +148,7 @@ impl SharedSource {
                 feed,
                 time: plan.time,
                 is_timed,
-                in_bulk: job.plan.calls_code,
+                appetite: if job.plan.calls_code { Appetite::Bulk } else { Appetite::Usual },
                 from: job.manifest.from,
                 replays,
                 backlog: (plan.kind == StateKind::Source).then(|| backlog.into()),
@@ -191,7 +192,6 @@ impl SharedSource {
         );
         all.retain(|own| others.iter().all(|it| it.key != own.key));
         all.extend(others);
-        all.iter_mut().for_each(|it| it.holds_watermark &= self.is_timed);
         all
     }
 
@@ -264,8 +264,7 @@ impl SharedSource {
             let request = ReadRequest {
                 columns: self.feed.inputs.clone(),
                 from,
-                peek,
-                in_bulk: self.in_bulk,
+                appetite: if peek { Appetite::Peek } else { self.appetite },
             };
             match self.replays.get(&partition.key) {
                 Some(replay) => replay.open(self.feed.table.source.clone(), request),

@@ -31,6 +31,8 @@ const MAX_SHOWN: usize = 100;
 pub(super) struct Policy {
     /// Only if partitions are read in its order.
     pub watermark: Option<Watermark>,
+    /// Something waits for the watermark.
+    pub is_timed: bool,
     pub is_bounded: bool,
     pub may_end: bool,
     pub read_ahead: usize,
@@ -299,7 +301,9 @@ impl Partitions {
                 key: entry.partition.key.to_string(),
                 status: status.into(),
                 latest: Some(entry.max_time).filter(|it| *it > Micros::MIN && mark.is_some()),
-                holds_watermark: !is_idle && mark == Some(Mark::Active(watermark)),
+                holds_watermark: self.policy.is_timed
+                    && !is_idle
+                    && mark == Some(Mark::Active(watermark)),
                 idle_at,
                 lag_bytes: entry.partition.bytes.saturating_sub(entry.bytes_done),
             }

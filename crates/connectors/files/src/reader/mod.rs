@@ -7,7 +7,9 @@ mod text;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use freshet_core::source::{Block, Decoded, Partition, PartitionReader, Position, ReadRequest};
+use freshet_core::source::{
+    Appetite, Block, Decoded, Partition, PartitionReader, Position, ReadRequest,
+};
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
 use freshet_formats::Places;
@@ -44,8 +46,7 @@ struct OpenFile {
     key: Arc<str>,
     content: Arc<dyn Content>,
     facts: Facts,
-    peek: bool,
-    in_bulk: bool,
+    appetite: Appetite,
 }
 
 impl OpenFile {
@@ -75,7 +76,7 @@ impl OpenFile {
 }
 
 enum State {
-    Waiting { decoding: Arc<Decoding>, from: Option<Bookmark>, peek: bool, in_bulk: bool },
+    Waiting { decoding: Arc<Decoding>, from: Option<Bookmark>, appetite: Appetite },
     Reading(OpenFile, Box<dyn Cursor>),
     Failed(Error),
     Done,
@@ -130,7 +131,7 @@ impl FileReader {
         }
         let decoding = self.table.decoding(&request.columns)?;
         self.content = Some(storage.open(&self.listed, self.table.format));
-        Ok(State::Waiting { decoding, from, peek: request.peek, in_bulk: request.in_bulk })
+        Ok(State::Waiting { decoding, from, appetite: request.appetite })
     }
 
     fn advance(&mut self) -> Result<Option<Block>> {
@@ -139,13 +140,13 @@ impl FileReader {
                 (State::Failed(error), _) => return Err(error),
                 (State::Done, _) | (_, None) => return Ok(None),
                 (State::Reading(file, cursor), _) => (file, cursor),
-                (State::Waiting { decoding, from, peek, in_bulk }, Some(content)) => {
+                (State::Waiting { decoding, from, appetite }, Some(content)) => {
                     let (table, key) = (self.table.clone(), self.listed.key.clone());
                     let (facts, content) = (content.facts()?, content.clone());
                     if from.is_some_and(|it| it.is_at_end_of(facts.version, table.follow)) {
                         return Ok(None);
                     }
-                    let file = OpenFile { table, decoding, key, content, facts, peek, in_bulk };
+                    let file = OpenFile { table, decoding, key, content, facts, appetite };
                     let cursor = match &file.decoding.text {
                         Some(decoder) => text::open(&file, decoder.clone(), from)?,
                         None => parquet::open(&file, from)?,

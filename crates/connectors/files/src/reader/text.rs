@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use freshet_core::source::Appetite;
 use freshet_core::{Error, Result};
 use freshet_formats::{Format, TextDecoder, TextPosition, TextReader};
 
@@ -66,10 +67,10 @@ fn check_last_line(file: &OpenFile, seen: Seen, at: TextPosition) -> Result<()> 
 
 impl TextCursor {
     fn cut(&mut self, file: &OpenFile) -> Result<Step> {
-        let chunk = self.reader.next(match file {
-            OpenFile { peek: true, .. } => PEEK_BYTES,
-            OpenFile { in_bulk: true, .. } => BULK_BYTES,
-            _ => BLOCK_BYTES,
+        let chunk = self.reader.next(match file.appetite {
+            Appetite::Peek => PEEK_BYTES,
+            Appetite::Usual => BLOCK_BYTES,
+            Appetite::Bulk => BULK_BYTES,
         })?;
         let reach = match (&chunk, file.table.follow) {
             (Some(_), _) => Reach::Partway,

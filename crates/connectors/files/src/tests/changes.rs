@@ -96,7 +96,7 @@ fn a_change_in_the_middle_of_a_read_is_noticed() {
     let read_across = |change: &dyn Fn(&Folder)| {
         let folder = Folder::with(&[("a.json", &lines(0..LARGE))]);
         let source = folder.table(json!({"path": "a.json"}));
-        let request = ReadRequest { columns: [].into(), from: None, peek: false, in_bulk: false };
+        let request = ReadRequest { columns: [].into(), from: None, appetite: Appetite::Usual };
         let mut reader = source.open(&source.list()?[0], &request);
         let mut rows = (reader.next()?.unwrap().decode)()?.rows.num_rows();
         change(&folder);

@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema};
 use freshet_core::connector::{Connector, Surroundings, TableRequest};
-use freshet_core::source::{Partition, Position, ReadRequest, Source};
+use freshet_core::source::{Appetite, Partition, Position, ReadRequest, Source};
 use freshet_core::{Error, ErrorKind, Result, Secrets};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -111,8 +111,7 @@ impl Progress {
         let request = ReadRequest {
             columns: [0].into(),
             from: self.position.clone(),
-            peek: false,
-            in_bulk: false,
+            appetite: Appetite::Usual,
         };
         let mut reader = source.open(file, &request);
         for _ in 0..blocks {

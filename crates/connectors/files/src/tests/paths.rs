@@ -82,7 +82,7 @@ fn columns_are_inferred_from_the_first_files_and_followed_by_metadata() {
     let file = &source.list().unwrap()[1];
     let read = |columns: &[usize]| {
         let request =
-            ReadRequest { columns: columns.into(), from: None, peek: false, in_bulk: false };
+            ReadRequest { columns: columns.into(), from: None, appetite: Appetite::Usual };
         (source.open(file, &request).next().unwrap().unwrap().decode)().unwrap().rows
     };
     let rows = read(&[2, 3, 4, 5]);

@@ -9,7 +9,8 @@ use freshet_core::options::part;
 use freshet_core::retry::retry;
 use freshet_core::sink::Shelf;
 use freshet_core::source::{
-    Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record, Source, Watcher,
+    Appetite, Decoded, LogColumns, Partition, PartitionReader, Position, ReadRequest, Record,
+    Source, Watcher,
 };
 use freshet_core::time::Clock;
 use freshet_core::{Error, Result};
@@ -154,7 +155,7 @@ impl Inbox {
             run,
             queue,
             decoder: self.decoders.of(&request.columns)?,
-            is_peek: request.peek,
+            is_peek: request.appetite == Appetite::Peek,
             _ending: ending,
             gaps: Vec::new(),
         })

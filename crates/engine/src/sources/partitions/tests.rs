@@ -26,6 +26,7 @@ fn followed(idle_advance: bool, keys: &[&str]) -> Partitions {
         Watermark { column: 0, delay: 0, idle_timeout: IDLE_TIMEOUT, idle_advance, max_future: 0 };
     let policy = Policy {
         watermark: Some(watermark),
+        is_timed: true,
         is_bounded: false,
         may_end: true,
         read_ahead: 0,
