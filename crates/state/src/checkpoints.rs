@@ -3,7 +3,7 @@
 //! Manifests are named by sequence alone and written by conditional create, so of two writers only
 //! one can take the next number. A successor fences its predecessor by taking it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -201,17 +201,14 @@ impl Checkpoints {
 
     /// Deletes every checkpoint, and the shelves. The latest manifest goes last, so an older one never stands in.
     pub async fn delete_all(&self) -> Result<()> {
-        let shelves = self.shelves();
-        for name in shelves.list().await? {
-            shelves.delete(&name).await?;
-        }
+        Self::new(self.shelves()).erase().await?;
         self.store.sweep_unfinished(Duration::ZERO).await?;
-        // Some may have been stored for a checkpoint that never came.
         let runs = self.store.list().await?.into_iter().filter(|it| Run::sequence_of(it).is_some());
         self.delete(runs.collect()).await?;
-        let Some(sequence) = self.last_sequence().await? else { return Ok(()) };
-        self.clean(&Manifest { sequence, ..Manifest::default() }).await?;
-        self.manifests.delete(&manifest_name(sequence)).await
+        for sequence in BTreeSet::from_iter(self.sequences().await?) {
+            self.manifests.delete(&manifest_name(sequence)).await?;
+        }
+        Ok(())
     }
 
     /// Copies the state files that `manifest` names to `other`, which is in the same store.

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use freshet_core::{Error, Result};
 
 use super::record::{Millis, Record};
-use super::segment::{Folders, Segment, SegmentWriter};
+use super::segment::{Folders, PART_BYTES, Segment, SegmentWriter};
 use crate::bag;
 
 const BLOCKS_AT_ONCE: usize = 64;
@@ -18,14 +18,19 @@ const WIDE_FAN_IN: usize = 40;
 const CHEAP_BYTES: usize = 64 << 20;
 /// A merge may rewrite this many bytes for each that has been wasted.
 pub(super) const PAYBACK: usize = 2;
+/// A merge takes at most one part in so many of the free disk. A checkpoint will copy it, and others write too.
+pub(super) const DISK_SHARE: usize = 3;
 
 /// Where the segments that are worth merging start, given the sizes of all, oldest first. They run
 /// to the newest. A byte is rewritten once each time the state grows several times over.
-pub(super) fn worth_merging(sizes: &[usize], waste: usize) -> Option<usize> {
+/// They have at most `room` bytes, unless there are too many.
+pub(super) fn worth_merging(sizes: &[usize], waste: usize, room: usize) -> Option<usize> {
     let is_worth = |first: &usize| {
         let (oldest, later) = (sizes[*first], sizes[first + 1..].iter().sum());
         let pays = oldest + later <= CHEAP_BYTES + PAYBACK * waste;
-        2 * oldest <= later && (pays || sizes.len() - first >= WIDE_FAN_IN)
+        2 * oldest <= later
+            && oldest + later <= room
+            && (pays || sizes.len() - first >= WIDE_FAN_IN)
     };
     (0..=sizes.len().checked_sub(FAN_IN)?)
         .find(is_worth)
@@ -122,7 +127,7 @@ pub(super) fn visit(
 pub(super) struct Compaction {
     /// The segments that its result replaces.
     pub inputs: std::ops::Range<usize>,
-    thread: Option<JoinHandle<Result<Segment>>>,
+    thread: Option<JoinHandle<Result<Option<Segment>>>>,
     is_unwanted: Arc<AtomicBool>,
 }
 
@@ -132,13 +137,18 @@ impl Compaction {
         let stop = is_unwanted.clone();
         let merge = move || {
             let mut writer = SegmentWriter::new(&to, None);
-            visit(&segments, (first == 0).then_some(horizon), |hash, record| {
-                match stop.load(Relaxed) {
-                    true => Err(Error::internal("a compaction was stopped")),
-                    false => writer.push(hash, record),
+            let (mut written, mut measured, mut fits) = (0, 0, true);
+            let merged = visit(&segments, (first == 0).then_some(horizon), |hash, record| {
+                written += record.size();
+                if written > measured + PART_BYTES {
+                    (measured, fits) = (written, written * (DISK_SHARE - 1) <= to.free_bytes());
                 }
-            })?;
-            writer.finish()
+                match fits && !stop.load(Relaxed) {
+                    true => writer.push(hash, record),
+                    false => Err(Error::internal("a compaction was stopped")),
+                }
+            });
+            fits.then(|| merged.and_then(|()| writer.finish())).transpose()
         };
         let thread = std::thread::Builder::new().name("compaction".into()).spawn(merge)?;
         Ok(Self { inputs: first..all.len(), thread: Some(thread), is_unwanted })
@@ -148,7 +158,8 @@ impl Compaction {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
-    pub fn wait(mut self) -> Result<Segment> {
+    /// `None` if it gave up, so as not to fill the disk.
+    pub fn wait(mut self) -> Result<Option<Segment>> {
         let thread = self.thread.take().ok_or_else(|| Error::internal("a compaction is gone"))?;
         thread.join().unwrap_or_else(|panic| Err(Error::panicked(&*panic)))
     }

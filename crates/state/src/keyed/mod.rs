@@ -57,6 +57,8 @@ pub struct Keyed {
     /// What merging segments would have saved so far, in bytes: obsolete ones, and blocks read for further pieces of a bag.
     waste: usize,
     compaction: Option<Compaction>,
+    /// A compaction has found the disk too small. From then on only those begin that are sure to fit.
+    is_cramped: bool,
     /// No key has left the table, so one that isn't there doesn't exist.
     is_complete: bool,
     /// May name a slot twice, or one that is clean again.
@@ -75,7 +77,7 @@ impl Keyed {
     pub fn new(name: String, spill: PathBuf, shortcut: Option<Shortcut>) -> Self {
         Self {
             name,
-            folders: Folders { spill, home: shortcut.as_ref().map(|it| it.home.clone()) },
+            folders: Folders::new(spill, shortcut.as_ref().map(|it| it.home.clone())),
             sender: shortcut.map(Sender::new),
             table: Table::default(),
             segments: Vec::new(),
@@ -85,6 +87,7 @@ impl Keyed {
             replaced: 0,
             waste: 0,
             compaction: None,
+            is_cramped: false,
             is_complete: true,
             dirty: Vec::new(),
             doubtful: Vec::new(),

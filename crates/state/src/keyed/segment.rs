@@ -30,6 +30,22 @@ pub(super) struct Folders {
     pub spill: PathBuf,
     /// That of its checkpoints, if it has a shortcut.
     pub home: Option<Arc<Path>>,
+    /// How many bytes the disk of a folder has free.
+    pub free: fn(&Path) -> usize,
+}
+
+impl Folders {
+    pub fn new(spill: PathBuf, home: Option<Arc<Path>>) -> Self {
+        let free = |folder: &Path| {
+            let disk = folder.ancestors().find_map(|it| rustix::fs::statvfs(it).ok());
+            disk.map_or(usize::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize) as usize)
+        };
+        Self { spill, home, free }
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        (self.free)(&self.spill)
+    }
 }
 
 impl Segment {

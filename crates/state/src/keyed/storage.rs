@@ -5,7 +5,7 @@ use std::sync::Arc;
 use freshet_core::Result;
 use freshet_core::time::Micros;
 
-use super::merge::{self, Compaction, PAYBACK};
+use super::merge::{self, Compaction, DISK_SHARE, PAYBACK};
 use super::record::Millis;
 use super::segment::{PART_BYTES, Segment, SegmentWriter};
 use super::table::{Slot, Table};
@@ -231,8 +231,19 @@ impl Keyed {
         let must_wait = self.segments.len() >= MAX_SEGMENTS;
         if let Some(compaction) = self.compaction.take_if(|it| it.is_done() || must_wait) {
             let inputs = compaction.inputs.clone();
-            self.segments
-                .splice(inputs, Some(compaction.wait()?).filter(|it| !it.parts.is_empty()));
+            match compaction.wait()? {
+                Some(merged) => {
+                    self.segments.splice(inputs, Some(merged).filter(|it| !it.parts.is_empty()));
+                }
+                None => {
+                    let folder = self.folders.spill.display();
+                    tracing::warn!(
+                        "{} can't be compacted: too little is free on the disk of {folder}",
+                        self.name
+                    );
+                    self.is_cramped = true;
+                }
+            }
         }
         Ok(())
     }
@@ -244,9 +255,11 @@ impl Keyed {
         let wants_all = self.horizon > self.compacted + self.now.saturating_sub(self.horizon);
         self.end_compaction()?;
         let sizes: Vec<_> = self.segments.iter().map(Segment::bytes).collect();
+        let room =
+            if self.is_cramped { self.folders.free_bytes() / DISK_SHARE } else { usize::MAX };
         let first = match wants_all && !sizes.is_empty() {
             true => Some(0),
-            false => merge::worth_merging(&sizes, self.waste),
+            false => merge::worth_merging(&sizes, self.waste, room),
         };
         if let Some(first) = first.filter(|_| self.compaction.is_none()) {
             self.compaction =

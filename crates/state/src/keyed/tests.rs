@@ -208,11 +208,38 @@ fn a_state_that_is_dropped_deletes_what_no_checkpoint_was_given() {
 #[test]
 fn large_segments_are_merged_once_that_pays_or_they_are_many() {
     let (small, large) = ([1 << 20; 8], [100 << 20; 40]);
-    assert_eq!(worth_merging(&small[..7], 0), None);
-    assert_eq!(worth_merging(&[&large[..20], &small].concat(), 0), Some(20));
-    assert_eq!(worth_merging(&large[..39], 0), None);
-    assert_eq!(worth_merging(&large[..8], 400 << 20), Some(0));
-    assert_eq!(worth_merging(&large, 0), Some(0));
+    assert_eq!(worth_merging(&small[..7], 0, usize::MAX), None);
+    assert_eq!(worth_merging(&[&large[..20], &small].concat(), 0, usize::MAX), Some(20));
+    assert_eq!(worth_merging(&large[..39], 0, usize::MAX), None);
+    assert_eq!(worth_merging(&large[..8], 400 << 20, usize::MAX), Some(0));
+    assert_eq!(worth_merging(&large, 0, usize::MAX), Some(0));
+    assert_eq!(worth_merging(&large, 4000 << 20, 1000 << 20), Some(30));
+}
+
+#[test]
+fn a_compaction_gives_up_before_it_fills_the_disk_and_comes_again_once_there_is_room() {
+    let disk = Disk::new(false);
+    let (mut state, item) = (disk.empty(), vec![7; 1 << 20]);
+    let grow = |state: &mut Keyed, ids: std::ops::Range<u32>| {
+        for id in ids {
+            state.add(key(&id.to_le_bytes()), &item, 1).unwrap();
+            state.add(key(&(id + 100).to_le_bytes()), &item, 1).unwrap();
+            state.spill().unwrap();
+            while state.compaction.as_ref().is_some_and(|it| !it.is_done()) {
+                std::thread::yield_now();
+            }
+        }
+        (state.segments.len(), state.compaction.is_some())
+    };
+    state.folders.free = |_| 12 << 20;
+    assert_eq!(grow(&mut state, 0..8), (8, true));
+    assert_eq!(grow(&mut state, 8..10), (10, false));
+    state.folders.free = |_| 100 << 20;
+    assert_eq!(grow(&mut state, 10..12), (2, false));
+    for id in (0..12u32).chain(100..112).map(u32::to_le_bytes) {
+        let handle = state.open(key(&id)).unwrap();
+        assert!(state.items(handle).eq([(item.as_slice(), 1)]));
+    }
 }
 
 #[test]
