@@ -60,6 +60,7 @@ from postgres import OWNER, PASSWORD, Database, Server, on_18, programs
 from served import PORTS, Served, serving
 from spark import Spark
 from test_safety import Authority
+from views import status
 
 # `follow` doesn't run these.
 OTHER_PAGES = [
@@ -86,7 +87,6 @@ ON_A_SERVER = [
     "durable-streams",
     "kafka",
     "kafka-connector",
-    "views",
     "archives",
     "metrics",
     "ontology",
@@ -501,28 +501,36 @@ def test_postgres(project: Project, shop: Server) -> None:
     assert rows == [{"id": 1001, "net": 100}]
 
 
+def reach(db: Database, project: Project) -> None:
+    """For a page that has a database at `$SHOP_URL`, and `psql`."""
+    login = f"{db.name}:{quote(PASSWORD, safe='')}"
+    project.env["SHOP_URL"] = f"postgresql://{login}@127.0.0.1:{db.server.port}/{db.name}"
+    project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
+
+
+@on_18
+def test_views(db: Database, server: Served) -> None:
+    reach(db, server.project)
+    check_on(server, "views")
+    status(server, "orders", verified="equal", rows=1)
+
+
 @on_18
 def test_orders(project: Project, db: Database, start: Start) -> None:
     with listening(Registry()) as registry, ExitStack() as stack:
         stack.callback((broker := Broker()).stop)
         broker.create("orders", 2)
         project.env |= {"BROKER": broker.address(), "REGISTRY_URL": registry}
-        login = f"{db.name}:{quote(PASSWORD, safe='')}"
-        project.env["SHOP_URL"] = f"postgresql://{login}@127.0.0.1:{db.server.port}/{db.name}"
         project.env["LD_LIBRARY_PATH"] = LIBRARIES
-        project.env["PATH"] = f"{programs(18)}:{os.environ['PATH']}"
+        reach(db, project)
         check("orders", project, {6379: start(Redis).port})
 
 
 @on_18
 def test_shop(db: Database, server: Served) -> None:
-    project, login = server.project, f"{db.name}:{quote(PASSWORD, safe='')}"
-    project.env |= {
-        "FRESHET_URL": server.url(),
-        "SHOP_URL": f"postgresql://{login}@127.0.0.1:{db.server.port}/{db.name}",
-        "PATH": f"{programs(18)}:{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT / "clients/python/src"),
-    }
+    project = server.project
+    reach(db, project)
+    project.env |= {"FRESHET_URL": server.url(), "PYTHONPATH": str(ROOT / "clients/python/src")}
     walk, cleaning = page("shop").split("## Cleaning up")
     follow(walk, with_examples(project))
 

@@ -71,7 +71,12 @@ pub trait Database: Send + Sync {
     }
 
     /// Starts to compare the tables of a journal that saved this with their mirrors.
-    fn audit(&self, _: &Subscription, _saved: &Value) -> Result<Box<dyn Audit>> {
+    fn audit<'a>(
+        &self,
+        _: &Subscription,
+        _saved: &Value,
+        _: GoesOn<'a>,
+    ) -> Result<Box<dyn Audit + 'a>> {
         Err(no_mirrors())
     }
 }
@@ -227,6 +232,9 @@ pub struct Health {
     pub retained_bytes: Option<u64>,
     pub warnings: Vec<String>,
 }
+
+/// An audit asks this often, also while it waits for its server, and ends with its error.
+pub type GoesOn<'a> = &'a dyn Fn() -> Result<()>;
 
 /// The database at one position, and the changes that lead there from wherever the mirrors are.
 ///

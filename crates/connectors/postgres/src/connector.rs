@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use freshet_core::connector::{Connection, Connector, Surroundings, TableRequest};
 use freshet_core::database::{
-    Audit, Database, Follow, Health, Outlook, Selection, Standing, Subscriber, Subscription,
-    TableId,
+    Audit, Database, Follow, GoesOn, Health, Outlook, Selection, Standing, Subscriber,
+    Subscription, TableId,
 };
 use freshet_core::journal::Journal;
 use freshet_core::options::{self, Options, schema_of};
@@ -151,8 +151,13 @@ impl Database for Postgres {
         journal::release(self, subscriber, saved)
     }
 
-    fn audit(&self, subscription: &Subscription, saved: &Value) -> Result<Box<dyn Audit>> {
-        journal::audit(self, subscription, saved)
+    fn audit<'a>(
+        &self,
+        subscription: &Subscription,
+        saved: &Value,
+        goes_on: GoesOn<'a>,
+    ) -> Result<Box<dyn Audit + 'a>> {
+        journal::audit(self, subscription, saved, goes_on)
     }
 }
 

@@ -75,11 +75,6 @@ fn bucket(key: Fingerprint) -> usize {
     key as usize % BUCKETS
 }
 
-/// An audit gives such a change while it waits, of no table, only to learn whether it should go on.
-pub(crate) fn is_idle(change: &Change) -> bool {
-    matches!(change, Change::Edits(it) if it.ops.is_empty())
-}
-
 impl InFlight {
     /// `rows` gives the compared columns of edits, and `key` is among those.
     pub fn take(

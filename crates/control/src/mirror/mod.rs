@@ -20,7 +20,7 @@ use freshet_sql::parse::{self, Mirror, Statement};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub(crate) use self::digest::{Comparison, InFlight, MAX_IN_FLIGHT, is_idle};
+pub(crate) use self::digest::{Comparison, InFlight, MAX_IN_FLIGHT};
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::tables::{MirroredTable, rows as table_rows, steer, tables};
 pub(crate) use self::verify::{DIFFERS, EQUAL, Verified, run as verify};

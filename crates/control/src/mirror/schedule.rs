@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError};
 use std::time::Duration;
 
-use freshet_core::database::Stage;
+use freshet_core::database::{GoesOn, Stage};
 use freshet_core::time::{Micros, micros};
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_engine::Monitor;
@@ -79,7 +79,7 @@ impl Schedule<'_> {
         *stage == Stage::Following && (is_new || is_open || is_time)
     }
 
-    fn compare_due(&self, goes_on: &dyn Fn() -> Result<()>) -> Result<Outcome> {
+    fn compare_due(&self, goes_on: GoesOn) -> Result<Outcome> {
         let (freshet, pipeline) = (self.freshet, self.pipeline);
         let manifest = freshet.wait(self.checkpoints.latest())?.unwrap_or_default();
         let mut due = rows(freshet, pipeline, self.mirrors, &manifest)?;

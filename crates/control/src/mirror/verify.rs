@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use freshet_core::batch::assemble;
-use freshet_core::database::{Audit, Stage, Subscription};
+use freshet_core::database::{Audit, GoesOn, Stage, Subscription};
 use freshet_core::journal::Layout;
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_lake::Mirrored;
@@ -15,7 +15,7 @@ use futures::StreamExt;
 use itertools::Itertools;
 
 use super::declared;
-use super::digest::{Comparison, InFlight, MAX_IN_FLIGHT, Verdict, is_idle};
+use super::digest::{Comparison, InFlight, MAX_IN_FLIGHT, Verdict};
 use super::tables::{Row, pick, rows};
 use crate::pipeline::last_run;
 use crate::{Freshet, Reply};
@@ -108,7 +108,7 @@ pub(super) fn compare<'a>(
     pipeline: &str,
     manifest: &Manifest,
     rows: Vec<Row<'a>>,
-    goes_on: &dyn Fn() -> Result<()>,
+    goes_on: GoesOn,
 ) -> Result<Vec<Report<'a>>> {
     let mut reports = Vec::new();
     let by_connection =
@@ -118,10 +118,11 @@ pub(super) fn compare<'a>(
         let selections = mirrors.iter().map(|it| it.mirroring.selection.clone()).collect();
         let subscription =
             Subscription { subscriber: manifest.subscriber(pipeline, &connection), selections };
-        let mut audit = mirrors[0]
-            .mirroring
-            .database
-            .audit(&subscription, &manifest.journals[&connection].place)?;
+        let mut audit = mirrors[0].mirroring.database.audit(
+            &subscription,
+            &manifest.journals[&connection].place,
+            goes_on,
+        )?;
         let mut compared = Vec::new();
         for row in rows {
             match freshet
@@ -147,9 +148,6 @@ pub(super) fn compare<'a>(
             .map(|(row, it, _)| (selection(row), row.name.clone(), it.position))
             .collect_vec();
         audit.catch_up(&tables, &mut |table, layout, change| {
-            if is_idle(&change) {
-                return goes_on();
-            }
             let (_, mirrored, in_flight) = &mut compared[table];
             let shared = Shared::new(layout, mirrored)?;
             shared
@@ -162,7 +160,7 @@ pub(super) fn compare<'a>(
                 ))
                 .with_help("let the pipeline catch up first"));
             }
-            goes_on()
+            Ok(())
         })?;
         for (table, (row, mirrored, in_flight)) in compared.into_iter().enumerate() {
             let keeps_history = row.mirror.lake.history().is_kept();
@@ -236,7 +234,7 @@ fn judge(
     table: usize,
     mirrored: &Mirrored,
     (in_flight, keeps_history): (&InFlight, bool),
-    goes_on: &dyn Fn() -> Result<()>,
+    goes_on: GoesOn,
 ) -> Result<Verdict> {
     let shared = Shared::new(&audit.layout(table).map_err(Error::failed)?, mirrored)?;
     let key = shared
@@ -244,10 +242,7 @@ fn judge(
         .as_ref()
         .ok_or_else(|| Error::failed("it was replaced since its last commit"))?;
     let mut source = |visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
-        audit.scan(table, &mut |rows| match rows.num_rows() {
-            0 => goes_on(),
-            _ => goes_on().and_then(|()| visit(shared.of_source(&rows)?)),
-        })
+        audit.scan(table, &mut |rows| visit(shared.of_source(&rows)?))
     };
     let mut mirror = |visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
         let mut rows = freshet.wait(mirrored.table.read_all(&shared.in_mirror))?;

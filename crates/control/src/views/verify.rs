@@ -20,7 +20,7 @@ use itertools::Itertools;
 use tokio_util::sync::CancellationToken;
 
 use crate::Freshet;
-use crate::mirror::{Comparison, InFlight, MAX_IN_FLIGHT, is_idle};
+use crate::mirror::{Comparison, InFlight, MAX_IN_FLIGHT};
 
 /// While the view isn't current.
 const GLANCE: Duration = Duration::from_secs(1);
@@ -33,6 +33,29 @@ pub(crate) struct Verifier {
     columns: Vec<String>,
     /// Columns of the view. Without any, the table has no key.
     key: Vec<usize>,
+}
+
+/// The pauses between comparisons.
+struct Pace {
+    every: Duration,
+    retry: Duration,
+}
+
+impl Pace {
+    fn new(every: Duration) -> Self {
+        Self { every, retry: SECOND_THOUGHT }
+    }
+
+    fn after_verdict(&mut self) -> Duration {
+        self.retry = SECOND_THOUGHT;
+        self.every
+    }
+
+    fn after_failure(&mut self) -> Duration {
+        let pause = self.retry.min(self.every);
+        self.retry = pause.saturating_mul(2);
+        pause
+    }
 }
 
 /// What a comparison needs of the run that it is beside.
@@ -101,7 +124,7 @@ impl Verifier {
     /// Compares as soon as the view is current, and then at each interval, until it is stopped.
     pub(super) fn keep(&self, beside: &Beside) {
         let Beside { freshet, view, stop, .. } = *beside;
-        let (mut pause, mut retry) = (GLANCE.min(self.every), SECOND_THOUGHT);
+        let (mut pause, mut pace) = (GLANCE.min(self.every), Pace::new(self.every));
         while freshet
             .wait(stop.run_until_cancelled(async move { tokio::time::sleep(pause).await }))
             .is_some()
@@ -109,17 +132,14 @@ impl Verifier {
             pause = match self.compare(beside) {
                 Ok(None) => GLANCE.min(self.every),
                 Ok(Some(verdict)) => {
-                    retry = SECOND_THOUGHT;
                     view.note_verdict(Some(verdict));
-                    self.every
+                    pace.after_verdict()
                 }
                 Err(_) if stop.is_cancelled() => return,
                 Err(error) => {
                     tracing::warn!(%error, "could not verify the view {}", view.name);
                     view.note_unverified(error.to_string());
-                    let pause = retry.min(self.every);
-                    retry = pause.saturating_mul(2);
-                    pause
+                    pace.after_failure()
                 }
             };
         }
@@ -146,7 +166,7 @@ impl Verifier {
             subscriber: manifest.subscriber(&view.name, connection),
             selections: journal.selections.clone(),
         };
-        let mut audit = journal.database.audit(&subscription, &saved.place)?;
+        let mut audit = journal.database.audit(&subscription, &saved.place, &goes_on)?;
         let Some(snapshot) = current() else { return Ok(None) };
         let reach = snapshot.reaches.as_ref().and_then(|it| it.get(connection.as_str()).copied());
         let Some(Reach::Log(position)) = reach else { return Ok(None) };
@@ -157,21 +177,15 @@ impl Verifier {
         let of_source = |rows: &RecordBatch| as_held(&snapshot, &rows.project(&places)?);
         let (mut in_flight, table) = (InFlight::default(), selection.table.clone());
         audit.catch_up(&[(0, table.unwrap_or_default(), position)], &mut |_, _, change| {
-            if is_idle(&change) {
-                return goes_on();
-            }
             in_flight.take(change, of_source, &self.key)?;
             if in_flight.rows.len() > MAX_IN_FLIGHT {
                 return Err(Error::failed(format!("it is more than {MAX_IN_FLIGHT} rows behind")));
             }
-            goes_on()
+            Ok(())
         })?;
         audit.layout(0).map_err(Error::failed)?;
         let mut source = |visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
-            audit.scan(0, &mut |rows| match rows.num_rows() {
-                0 => goes_on(),
-                _ => goes_on().and_then(|()| visit(of_source(&rows)?)),
-            })
+            audit.scan(0, &mut |rows| visit(of_source(&rows)?))
         };
         let mut mirror = |visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
             Scan::new(snapshot.clone(), Filter::default())
@@ -201,4 +215,18 @@ fn as_held(snapshot: &Snapshot, rows: &RecordBatch) -> Result<RecordBatch> {
     let columns = columns.map(|(column, field)| cast(column, field.data_type())).try_collect()?;
     let held = layout.encode(&assemble(&layout.schema, columns, rows.num_rows())?)?;
     layout.decode(held.iter())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_after_failures_doubles_up_to_the_interval_until_a_verdict() {
+        let mut pace = Pace::new(Duration::from_secs(100));
+        assert_eq!([(); 5].map(|()| pace.after_failure().as_secs()), [15, 30, 60, 100, 100]);
+        assert_eq!(pace.after_verdict().as_secs(), 100);
+        assert_eq!(pace.after_failure().as_secs(), 15);
+        assert_eq!(Pace::new(Duration::from_secs(2)).after_failure().as_secs(), 2);
+    }
 }

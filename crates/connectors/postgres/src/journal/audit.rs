@@ -1,7 +1,5 @@
 //! The database at one position, and the changes that the mirrors have yet to take on the way
 //! there. Those are read from a copy of the pipeline's slot, so the pipeline is not disturbed.
-//!
-//! While it waits for the server, it gives its visitor edits or a batch without rows, so that an error can end the wait.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,9 +7,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::Schema;
-use freshet_core::database::{Audit, Subscription};
-use freshet_core::journal::{Change, Edits, Layout};
+use freshet_core::database::{Audit, GoesOn, Subscription};
+use freshet_core::journal::{Change, Layout};
 use freshet_core::{Error, ErrorKind, Result};
 use itertools::Itertools;
 use serde_json::Value;
@@ -35,12 +32,13 @@ const FAREWELL: Duration = Duration::from_secs(3);
 
 type Visit<'a> = &'a mut dyn FnMut(usize, &Layout, Change) -> Result<()>;
 
-struct Auditor {
+struct Auditor<'a> {
     plan: Plan,
     state: State,
     anchor: Anchor,
     /// The application name of the connections that may wait for a lock. No other audit has it.
     name: String,
+    goes_on: GoesOn<'a>,
     stop: Stop,
     /// For each selection, its name if a query reads it.
     queried: Vec<Option<String>>,
@@ -50,11 +48,12 @@ struct Auditor {
     tables: Vec<Result<Arc<Facts>, String>>,
 }
 
-pub(crate) fn audit(
+pub(crate) fn audit<'a>(
     postgres: &Postgres,
     subscription: &Subscription,
     saved: &Value,
-) -> Result<Box<dyn Audit>> {
+    goes_on: GoesOn<'a>,
+) -> Result<Box<dyn Audit + 'a>> {
     let (plan, state) = (Plan::new(postgres, subscription)?, State::load(saved)?);
     let anchor =
         state.anchor.clone().ok_or_else(|| Error::failed("the pipeline has no slot yet"))?;
@@ -75,14 +74,25 @@ pub(crate) fn audit(
     let queried = queried.collect();
     let (name, stop) = (format!("freshet verify {}", slot::spare_name("of")), Stop::default());
     let (snapshot, tables) = (None, Vec::new());
-    Ok(Box::new(Auditor { plan, state, anchor, name, stop, queried, held, snapshot, tables }))
+    Ok(Box::new(Auditor {
+        plan,
+        state,
+        anchor,
+        name,
+        goes_on,
+        stop,
+        queried,
+        held,
+        snapshot,
+        tables,
+    }))
 }
 
 /// Does `work` on another thread, and sets `stop` as soon as `goes_on` fails.
 fn watch<T: Send>(
     stop: &Stop,
     work: impl FnOnce() -> Result<T> + Send,
-    mut goes_on: impl FnMut() -> Result<()>,
+    goes_on: GoesOn,
 ) -> Result<T> {
     std::thread::scope(|scope| {
         let (tell, told) = mpsc::channel();
@@ -104,14 +114,7 @@ fn rename(client: &mut Client, name: &str) -> Result<()> {
     client.execute(&format!("SET application_name = {}", literal(name)))
 }
 
-fn give_nothing(visit: Visit) -> Result<()> {
-    let columns = Arc::new(Schema::empty());
-    let rows = RecordBatch::new_empty(columns.clone());
-    let edits = Edits { rows, ops: Vec::new(), kept: Vec::new(), position: 0 };
-    visit(0, &Layout { columns, ids: Vec::new(), key: Vec::new() }, Change::Edits(edits))
-}
-
-impl Drop for Auditor {
+impl Drop for Auditor<'_> {
     /// A backend that waits for a lock doesn't notice that its client has gone, and keeps its slot.
     fn drop(&mut self) {
         if self.stop.check().is_ok() {
@@ -128,13 +131,13 @@ impl Drop for Auditor {
             true => Err(Error::unavailable("the server didn't answer in time")),
             false => Ok(()),
         };
-        if let Err(error) = watch(&stop, work, goes_on) {
+        if let Err(error) = watch(&stop, work, &goes_on) {
             tracing::warn!(%error, "could not end the connections of a comparison");
         }
     }
 }
 
-impl Auditor {
+impl Auditor<'_> {
     /// Refuses a query's rows that the slot's changes don't lead on from, as after a rewrite that has yet to be noticed.
     fn check_leads_on(
         &self,
@@ -165,10 +168,10 @@ impl Auditor {
         };
         let mut commit = None;
         loop {
+            (self.goes_on)()?;
             let (oids, change) = match stream.next()? {
                 None => {
                     stream.report(Lsn::default()).and_then(|()| stream.fill(GLANCE))?;
-                    give_nothing(&mut *visit)?;
                     continue;
                 }
                 Some(Message::Keepalive(at)) if commit.is_none() && at >= until => break,
@@ -209,7 +212,7 @@ impl Auditor {
     }
 }
 
-impl Audit for Auditor {
+impl Audit for Auditor<'_> {
     fn catch_up(&mut self, tables: &[(usize, String, u64)], visit: Visit) -> Result<()> {
         let (sender, slot, confirmed) =
             self.held.take().ok_or_else(|| Error::internal("an audit is over"))?;
@@ -221,7 +224,7 @@ impl Audit for Auditor {
             let findings = Survey::take(&mut snapshot.clients[0], plan, &known, None)?.findings();
             Ok((snapshot, findings))
         };
-        let (snapshot, findings) = watch(stop, take, || give_nothing(&mut *visit))?;
+        let (snapshot, findings) = watch(stop, take, self.goes_on)?;
         let facts =
             |(selection, name, position): &(usize, String, u64)| -> Result<Arc<Facts>, String> {
                 let finding = findings.get(&(*selection, name.as_str().into()));
@@ -260,11 +263,12 @@ impl Audit for Auditor {
         let (Ok(facts), Some(snapshot)) = (&self.tables[table], &mut self.snapshot) else {
             return Err(Error::internal("a table that can't be compared was scanned"));
         };
-        let (client, who) = (&mut snapshot.clients[0], &self.name);
+        let (client, who, goes_on) = (&mut snapshot.clients[0], &self.name, self.goes_on);
         let lock = || rename(client, who).and_then(|()| snapshot::lock(client, facts));
-        let goes_on = || visit(RecordBatch::new_empty(facts.layout().columns));
         let is_whole = match watch(&self.stop, lock, goes_on) {
-            Ok(true) => snapshot::copy(client, facts, "true", |rows, _| visit(rows).map(|()| true)),
+            Ok(true) => snapshot::copy(client, facts, "true", |rows, _| {
+                goes_on().and_then(|()| visit(rows)).map(|()| true)
+            }),
             other => other,
         };
         // To unlock, the rest of the table would have to be read.
