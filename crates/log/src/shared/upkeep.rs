@@ -15,23 +15,43 @@ use crate::{Append, BatchBuilder, Stream};
 /// Whoever opens the stream reads no more messages after its snapshot, unless that is larger than they are.
 const SNAPSHOT_MESSAGES: u64 = 1_000;
 
+/// A round of compaction that fails in one partition still copies the others, and nothing can be purged. So the next one waits.
+#[derive(Clone, Copy)]
+struct Respite {
+    length: Duration,
+    end: Micros,
+}
+
+impl Respite {
+    const NONE: Self = Self { length: Duration::ZERO, end: Micros::MIN };
+
+    /// The next one, from `now`. The first is twice the `pause` between rounds.
+    fn doubled(self, now: Micros, pause: Duration, longest: Duration) -> Self {
+        let length = self.length.max(pause).saturating_mul(2).min(longest);
+        Self { length, end: now.saturating_add(micros(length)) }
+    }
+
+    fn is_over(self, now: Micros) -> bool {
+        now >= self.end
+    }
+}
+
 impl SharedStream {
     pub(super) async fn keep_tidy(own: Weak<Self>) {
-        // A round that fails in one partition still copies the others, and nothing can be purged. So the next one waits.
-        let (mut delay, mut not_before) = (Duration::ZERO, Micros::MIN);
+        let mut respite = Respite::NONE;
         while let Some(it) = own.upgrade().filter(|it| it.partitions().is_ok()) {
             if let Err(error) = it.tidy().await {
                 tracing::warn!(stream = it.name, %error, "could not apply its retention");
             }
             let pause = it.around.settings.cleaner_interval.0;
-            if it.replica.clock.now() >= not_before {
-                if let Err(error) = it.compact().await {
-                    tracing::warn!(stream = it.name, %error, "could not compact it");
-                    delay = delay.max(pause).saturating_mul(2).min(it.policy().segment_age);
-                    not_before = it.replica.clock.now().saturating_add(micros(delay));
-                } else {
-                    delay = Duration::ZERO;
-                }
+            if respite.is_over(it.replica.clock.now()) {
+                respite = match it.compact().await {
+                    Ok(()) => Respite::NONE,
+                    Err(error) => {
+                        tracing::warn!(stream = it.name, %error, "could not compact it");
+                        respite.doubled(it.replica.clock.now(), pause, it.policy().segment_age)
+                    }
+                };
             }
             drop(it);
             tokio::time::sleep(pause).await;
@@ -121,5 +141,24 @@ impl SharedStream {
         })
         .await?;
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_that_fail_come_ever_more_seldom_up_to_a_limit() {
+        let (pause, longest) = (Duration::from_secs(1), Duration::from_secs(10));
+        let (mut respite, mut rounds) = (Respite::NONE, Vec::new());
+        for second in 0..40 {
+            let now = second * micros(pause);
+            if respite.is_over(now) {
+                rounds.push(second);
+                respite = respite.doubled(now, pause, longest);
+            }
+        }
+        assert_eq!(rounds, [0, 2, 6, 14, 24, 34]);
     }
 }
