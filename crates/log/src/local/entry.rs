@@ -114,9 +114,11 @@ impl State {
         match change {
             Change::Declare { partitions, .. } => {
                 stream.has_grown |= stream.partitions.iter().any(|it| it.end > it.start);
-                stream.partitions.resize(partitions as usize, Partition::default())
+                stream.partitions.resize(partitions as usize, Partition::default());
+                self.census.note(&stream.name, id, stream.partitions.len());
             }
             Change::Remove => {
+                self.census.forget(&stream.name);
                 let segments = stream.partitions.drain(..).flat_map(|it| it.segments);
                 self.garbage.extend(segments.filter(|it| it.tier.is_some()).map(garbage));
                 self.garbage.push(Garbage { stream: id, name: None, tier: None });

@@ -96,6 +96,7 @@ impl Files {
         let state = serde_json::from_str::<State>(json).ok().filter(|_| head == head_of(json));
         let mut state = state.ok_or_else(|| damaged("it is damaged"))?;
         self.make_folders()?;
+        state.take_census();
         state.keys.read(self)?;
         Ok(state)
     }

@@ -10,6 +10,7 @@
 //!
 //! Locks are taken in the order: a stream's gate, `flushing`, `wal`, `state`.
 
+mod census;
 mod cleaner;
 mod compaction;
 mod entry;
@@ -180,11 +181,9 @@ impl Shared {
             policy.partitions.or(found.map(|it| it.2)).unwrap_or(self.settings.partitions);
         policy.check_growth(name, before)?;
         if partitions > before {
-            // Freshet's own don't count.
-            let counted = state.streams.values().filter(|it| !it.name.starts_with("__"));
-            let all: usize = counted.clone().map(|it| it.partitions.len()).sum();
-            let streams = counted.count() + usize::from(found.is_none());
-            if streams > MAX_STREAMS || all + (partitions - before) as usize > MAX_ALL_PARTITIONS {
+            let streams = state.census.streams + usize::from(found.is_none());
+            let all = state.census.partitions + (partitions - before) as usize;
+            if streams > MAX_STREAMS || all > MAX_ALL_PARTITIONS {
                 return Err(Error::invalid(format!(
                     "there may be {MAX_STREAMS} streams, with {MAX_ALL_PARTITIONS} partitions together"
                 )));

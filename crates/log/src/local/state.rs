@@ -8,6 +8,7 @@ use freshet_core::{Cause, Error, Result};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::census::Census;
 use super::frame;
 use super::keys::Keys;
 use super::segment::Segment;
@@ -24,6 +25,9 @@ pub struct State {
     /// The last time given to a batch.
     pub arrived: Micros,
     pub streams: BTreeMap<Uuid, StreamState>,
+    /// Of `streams`.
+    #[serde(skip)]
+    pub census: Census,
     pub keys: Keys,
     /// What nothing refers to any more, until it has been deleted.
     pub garbage: Vec<Garbage>,
@@ -82,7 +86,15 @@ pub struct Garbage {
 
 impl State {
     pub fn named(&self, name: &str) -> Option<(Uuid, &StreamState)> {
-        self.streams.iter().find(|it| it.1.name == name).map(|it| (*it.0, it.1))
+        let id = self.census.id(name)?;
+        Some((id, self.streams.get(&id)?))
+    }
+
+    /// Once it has been read, since the census isn't stored.
+    pub fn take_census(&mut self) {
+        for (id, stream) in &self.streams {
+            self.census.note(&stream.name, *id, stream.partitions.len());
+        }
     }
 
     pub fn stream(&self, id: Uuid) -> Result<&StreamState> {
@@ -105,6 +117,7 @@ impl State {
     pub fn snapshot(&self) -> Self {
         Self {
             streams: self.streams.clone(),
+            census: Census::default(),
             keys: self.keys.snapshot(),
             garbage: self.garbage.clone(),
             ..*self

@@ -1,6 +1,6 @@
 use freshet_core::Cause;
 use freshet_core::sink::{Commit, Stamp};
-use freshet_log::{Append, Appended, Log, Read};
+use freshet_log::{Append, Appended, Log, Policy, Read};
 use futures::StreamExt;
 use serde_json::json;
 
@@ -119,4 +119,27 @@ fn a_removed_stream_leaves_no_file() {
     bench.pass(0);
     assert_eq!(files(bench.dir.path(), ".log"), [""; 0].map(std::path::PathBuf::from));
     assert_eq!(bench.stream.extent(0).unwrap_err().cause(), Some(Cause::Missing));
+}
+
+#[test]
+fn partitions_are_counted_through_growth_removal_and_crashes() {
+    let declare = |bench: &Bench, name: &str, partitions: u32| {
+        let policy =
+            Policy { partitions: Some(partitions), ..Policy::clone(&bench.stream.policy()) };
+        bench.runtime.block_on(bench.log.declare(name, policy)).map(|it| it.id())
+    };
+    let bench = Bench::new(json!({"partitions": 10_000}));
+    declare(&bench, "__own", 5).unwrap();
+    let flushed = declare(&bench, "flushed", 5).unwrap();
+    bench.pass(0);
+    for name in ["flushed", "a", "b", "c", "d", "e", "f", "g", "h"] {
+        declare(&bench, name, 10_000).unwrap();
+    }
+    for bench in [&bench.crashed(|_| {}).unwrap(), &bench] {
+        let refusal = declare(bench, "more", 1).unwrap_err().to_string();
+        assert!(refusal.contains("100000 partitions together"), "{refusal}");
+        assert_eq!(declare(bench, "flushed", 10_000).unwrap(), flushed);
+        bench.runtime.block_on(bench.log.remove("flushed")).unwrap();
+        assert_ne!(declare(bench, "flushed", 10_000).unwrap(), flushed);
+    }
 }
