@@ -5,24 +5,16 @@
 //!
 //! It also copies a projection's expressions into a filter that passes it, which may double that at each step.
 
-use datafusion::common::Result;
-use datafusion::common::tree_node::Transformed;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use super::dependencies::Rule;
 use crate::functions::is_random;
 use crate::functions::own::nodes;
 
 const MAX_COPIED_NODES: usize = 20_000;
 
-/// The rule that moves filters down, but for one that must stay above such a node.
-#[derive(Debug)]
-pub(super) struct KeptAbove(pub Rule);
-
-/// The rule first joins a filter with those right below it.
-fn is_held(mut plan: &LogicalPlan) -> bool {
+/// Whether it is a filter that must stay where it is. The rule that moves filters first joins one with those right below it.
+pub(super) fn is_held(mut plan: &LogicalPlan) -> bool {
     use LogicalPlan::{Aggregate, Distinct, Extension, Filter, Projection, Unnest, Window};
     let mut conditions = Vec::new();
     while let Filter(filter) = plan {
@@ -43,26 +35,5 @@ fn is_held(mut plan: &LogicalPlan) -> bool {
             copied.sum::<usize>() > MAX_COPIED_NODES
         }
         _ => false,
-    }
-}
-
-impl OptimizerRule for KeptAbove {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn apply_order(&self) -> Option<ApplyOrder> {
-        self.0.apply_order()
-    }
-
-    fn rewrite(
-        &self,
-        plan: LogicalPlan,
-        config: &dyn OptimizerConfig,
-    ) -> Result<Transformed<LogicalPlan>> {
-        match is_held(&plan) {
-            true => Ok(Transformed::no(plan)),
-            false => self.0.rewrite(plan, config),
-        }
     }
 }

@@ -8,7 +8,8 @@ use datafusion::common::{FunctionalDependencies, Result};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Optimizer, OptimizerConfig, OptimizerRule};
 
-use super::columnless;
+use super::columnless::is_held;
+use super::gated::gated;
 
 pub(super) type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
@@ -20,7 +21,7 @@ pub(super) fn rules(wanted: impl Fn(&str) -> bool) -> Vec<Rule> {
             rules.push(Arc::new(Forget));
         }
         let is_pushing = rule.name() == "push_down_filter";
-        rules.push(if is_pushing { Arc::new(columnless::KeptAbove(rule)) } else { rule });
+        rules.push(if is_pushing { gated(rule, |it| Ok(!is_held(it))) } else { rule });
     }
     rules
 }

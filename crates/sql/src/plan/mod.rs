@@ -10,8 +10,8 @@ mod declare;
 mod dependencies;
 mod exact;
 mod expand;
+mod gated;
 mod guards;
-mod interrupt;
 mod lateral;
 mod log;
 mod modify;
@@ -46,15 +46,17 @@ use datafusion::sql::sqlparser::ast::{Statement as SqlStatement, TableFactor};
 use freshet_core::time::{Clock, UTC, timestamptz};
 use freshet_core::{Error, Result, did_you_mean};
 
-pub use self::interrupt::Interrupt;
-use self::interrupt::Interruptible;
+use self::gated::gated;
 pub(crate) use self::modify::ACTION;
 pub use self::modify::CHANGE_COLUMNS;
 pub use self::own::{FunctionOptions, OwnFunction};
 pub use self::parameters::Parameter;
-use crate::error::planning;
+use crate::error::{external, planning};
 use crate::functions::{self, checked};
 use crate::parse::{Name, Query, Word};
+
+/// Gives the error with which planning is to end, once it is.
+pub type Interrupt = Arc<dyn Fn() -> Option<Error> + Send + Sync>;
 
 /// Where a query's names are looked up.
 pub trait Relations {
@@ -153,8 +155,9 @@ impl Planner {
         let config = self.state.config().clone().with_target_partitions(parallelism);
         let mut builder = SessionStateBuilder::new_from_existing(self.state.as_ref().clone());
         if let Some(interrupt) = interrupt {
-            let wrap = |it: &dependencies::Rule| -> dependencies::Rule {
-                Arc::new(Interruptible(it.clone(), interrupt.clone()))
+            let wrap = |rule: &dependencies::Rule| {
+                let interrupt = interrupt.clone();
+                gated(rule.clone(), move |_| interrupt().map_or(Ok(true), |it| Err(external(it))))
             };
             let rules = self.state.optimizers().iter().map(wrap).collect();
             builder = builder.with_optimizer_rules(rules);
