@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer;
 use freshet_core::{Error, ErrorKind, Span, did_you_mean};
 
-use crate::hints::hinted;
+use crate::hints::hint_for;
 
 /// An error met while planning: the SQL is wrong.
 pub fn planning(error: DataFusionError) -> Error {
@@ -68,7 +68,10 @@ fn convert(error: &DataFusionError, kind: ErrorKind) -> Error {
         other if let Some(own) = misfit_of_a_function(&other.message()) => Error::new(kind, own),
         other => with_suggestion_as_help(kind, &other.message()),
     };
-    let converted = hinted(converted);
+    let converted = match hint_for(&error.find_root().message()) {
+        Some(hint) => converted.with_help(hint),
+        None => converted,
+    };
     let Some(diagnostic) = error.diagnostic() else { return converted };
     let span = diagnostic.span.map(|span| Span {
         start: (span.start.line, span.start.column),

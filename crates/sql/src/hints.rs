@@ -1,33 +1,19 @@
-//! What to write here for what is usual in Flink's SQL.
+//! What to write here for what is usual in Flink's SQL, where it is DataFusion that refuses it.
 
-use freshet_core::Error;
+pub(crate) const STRUCT: &str = "write it like `STRUCT<a INT, b VARCHAR>`";
 
-const STRUCT: &str = "write it like `STRUCT<a INT, b VARCHAR>`";
-
-/// How a message begins, in lower case, and its help.
-const HINTS: [(&str, &str); 9] = [
+/// How a message of DataFusion's begins, in lower case, and its help.
+const HINTS: [(&str, &str); 6] = [
     ("invalid function 'proctime'", "write `now()`"),
     ("invalid function 'json_value'", "write `json_get_str(text, 'a', 'b')`, or `text ->> 'a'`"),
     ("invalid function 'listagg'", "write `string_agg(text, ',')`"),
     ("invalid function 'timestampdiff'", "`to_unixtime(b) - to_unixtime(a)` gives the seconds"),
-    ("not supported: floor with datetime", "write it like `date_trunc('hour', ts)`"),
-    ("not supported: unsupported sql type row(", STRUCT),
-    ("there is no type `row`", STRUCT),
-    (
-        "no statement starts with `execute`",
-        "a statement set needs no words around it: all of a script's writes are one pipeline",
-    ),
-    (
-        "unknown option `connector`",
-        "a table names a `connection`, made by `CREATE CONNECTION`, or a `path`",
-    ),
+    ("floor with datetime", "write it like `date_trunc('hour', ts)`"),
+    ("unsupported sql type row(", STRUCT),
 ];
 
-/// `error`, with our hint in the place of its help if there is one for it.
-pub(crate) fn hinted(error: Error) -> Error {
-    let message = error.to_string().to_lowercase();
-    match HINTS.into_iter().find(|it| message.starts_with(it.0)) {
-        Some((_, help)) => error.with_help(help),
-        None => error,
-    }
+/// Our help for what DataFusion has said, if there is one.
+pub(crate) fn hint_for(message: &str) -> Option<&'static str> {
+    let message = message.to_lowercase();
+    HINTS.into_iter().find(|it| message.starts_with(it.0)).map(|it| it.1)
 }

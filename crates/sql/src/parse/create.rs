@@ -10,7 +10,7 @@ use super::{
     PartitionDef, SqlExpr, Statement, WatermarkDef, With,
 };
 use crate::error::{self, not_built};
-use crate::hints::hinted;
+use crate::hints;
 
 impl Grammar<'_> {
     pub fn create(&mut self) -> Result<Statement> {
@@ -179,7 +179,7 @@ impl Grammar<'_> {
         let next = self.0.peek_token().token.to_string().to_uppercase();
         if next == "ROW" && self.0.peek_nth_token(1).token == Token::Lt {
             let span = error::span(self.0.peek_token_ref().span);
-            return Err(hinted(Error::invalid("there is no type `ROW`")).at(span));
+            return Err(Error::invalid("there is no type `ROW`").with_help(hints::STRUCT).at(span));
         }
         let is_typed = !matches!(next.as_str(), "AS" | "GENERATED" | "METADATA");
         let data_type = is_typed.then(|| self.0.parse_data_type()).transpose().syntax()?;

@@ -26,6 +26,8 @@ impl<T> Syntax<T> for Result<T, ParserError> {
     }
 }
 
+const NO_STATEMENT_SETS: &str =
+    "a statement set needs no words around it: all of a script's writes are one pipeline";
 const STATEMENTS: [&str; 29] = [
     "SELECT", "WITH", "VALUES", "CREATE", "INSERT", "MIRROR", "SET", "DROP", "SHOW", "DESCRIBE",
     "EXPLAIN", "ALTER", "UPDATE", "DELETE", "MERGE", "TRUNCATE", "OPTIMIZE", "VACUUM", "COPY",
@@ -133,9 +135,11 @@ impl Grammar<'_> {
             }
             word => {
                 let message = format!("no statement starts with `{}`", first.token);
-                return Err(crate::hints::hinted(Error::invalid(message))
-                    .or_help(did_you_mean(word, STATEMENTS))
-                    .at(error::span(first.span)));
+                let help = match word {
+                    "EXECUTE" => Some(NO_STATEMENT_SETS.to_owned()),
+                    _ => did_you_mean(word, STATEMENTS),
+                };
+                return Err(Error::invalid(message).or_help(help).at(error::span(first.span)));
             }
         })
     }

@@ -23,7 +23,6 @@ use super::types::{Types, in_micros};
 use super::{Planner, relations, spelling};
 use crate::current::Current;
 use crate::error::{planning, span};
-use crate::hints::hinted;
 use crate::parse::{ColumnDef, ColumnValue, CreateTable, SqlExpr, SqlType, WatermarkDef, Word};
 use crate::{ReadOptions, SourceTable, Watermark};
 
@@ -34,7 +33,8 @@ impl Planner {
         let option = |name: &str| table.with.keys.iter().find(|it| it.text == name);
         let has_place = table.is_stream || option("connection").or(option("path")).is_some();
         if let Some(key) = option("connector").filter(|_| !has_place) {
-            return Err(hinted(Error::invalid("unknown option `connector`")).at(key.span));
+            let help = "a table names a `connection`, made by `CREATE CONNECTION`, or a `path`";
+            return Err(Error::invalid("unknown option `connector`").with_help(help).at(key.span));
         }
         let computed = table.columns.iter().find(|it| it.value != ColumnValue::Stored);
         let watermark = table.watermark.as_ref().map(|it| &it.column);
