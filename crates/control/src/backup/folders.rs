@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use freshet_core::Error;
+use itertools::Itertools;
+use walkdir::WalkDir;
 
 pub(super) fn unless_gone(error: io::Error) -> io::Result<()> {
     if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
@@ -45,31 +47,27 @@ fn link_file(from: &Path, to: &Path) -> io::Result<()> {
 /// have come to a folder that was linked already, and the copy has neither.
 pub(super) fn link_whole(from: &Path, to: &Path) -> io::Result<bool> {
     fs::remove_dir_all(to).or_else(unless_gone)?;
-    let mut before = Vec::new();
-    if let Err(error) = walk(from, &mut before, &mut Vec::new()) {
-        return unless_gone(error).map(|()| false);
-    }
+    let mut before = match files_in(from) {
+        Ok(files) => files,
+        Err(error) => return unless_gone(error).map(|()| false),
+    };
     before.retain(|it| !is_unfinished(it));
     let is_linked = |file: &PathBuf| file.strip_prefix(from).is_ok_and(|it| to.join(it).exists());
     Ok(link(from, to, &[], false)? && before.iter().all(is_linked))
 }
 
-/// All that isn't a folder, and each folder after what it holds.
-pub(super) fn walk(
-    folder: &Path,
-    files: &mut Vec<PathBuf>,
-    folders: &mut Vec<PathBuf>,
-) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            walk(&entry.path(), files, folders)?
-        } else {
-            files.push(entry.path())
-        }
-    }
-    folders.push(folder.into());
-    Ok(())
+/// All that isn't a folder, at any depth.
+pub(super) fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let all = WalkDir::new(folder).min_depth(1).into_iter();
+    let files = all.filter_ok(|it| !it.file_type().is_dir());
+    files.map(|it| Ok(it?.into_path())).collect()
+}
+
+/// Each folder after what it holds.
+pub(super) fn sync_all(folder: &Path) -> io::Result<()> {
+    let all = WalkDir::new(folder).contents_first(true).into_iter();
+    all.filter_ok(|it| !it.path_is_symlink())
+        .try_for_each(|it| fs::File::open(it?.path())?.sync_all())
 }
 
 #[cfg(test)]

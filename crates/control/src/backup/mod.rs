@@ -16,7 +16,7 @@ use freshet_meta::{PipelineRecord, copy_sqlite};
 use freshet_state::Checkpoints;
 use serde::{Deserialize, Serialize};
 
-use self::folders::{link, link_whole, unless_gone, walk};
+use self::folders::{files_in, link, link_whole, sync_all, unless_gone};
 use crate::locks::{self, CHANGES, Lock};
 use crate::{Freshet, Reply};
 
@@ -165,8 +165,7 @@ async fn save_latest(
 }
 
 fn pack(stage: &Path, data_dir: &Path, file: &Path) -> Result<()> {
-    let (mut files, folder) = (Vec::new(), file.parent().unwrap_or(file));
-    walk(stage, &mut files, &mut Vec::new())?;
+    let (files, folder) = (files_in(stage)?, file.parent().unwrap_or(file));
     // Only its owner can read it, since it may hold the master key.
     let staged = tempfile::NamedTempFile::new_in(folder)?;
     let mut archive = tar::Builder::new(BufWriter::new(staged.as_file()));
@@ -236,14 +235,9 @@ fn unpack(archive: File, stage: &Path, data_dir: &Path) -> Result<()> {
     for entry in entries {
         entry.and_then(|mut it| it.unpack_in(stage)).map_err(|it| damaged(&it))?;
     }
-    let (mut files, mut folders) = (Vec::new(), Vec::new());
-    walk(stage, &mut files, &mut folders)?;
-    if files.len() != label.files {
-        return Err(damaged(&format!("it has {} of {} files", files.len(), label.files)));
+    let files = files_in(stage)?.len();
+    if files != label.files {
+        return Err(damaged(&format!("it has {files} of {} files", label.files)));
     }
-    Ok(files
-        .iter()
-        .filter(|it| !it.is_symlink())
-        .chain(&folders)
-        .try_for_each(|it| File::open(it)?.sync_all())?)
+    Ok(sync_all(stage)?)
 }
