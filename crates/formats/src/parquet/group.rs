@@ -16,13 +16,17 @@ use parquet::arrow::arrow_reader::{
 use parquet::file::reader::{ChunkReader, Length};
 
 use super::footer::{Footer, read_exactly};
-use super::{Ranges, damaged};
+use super::{Ranges, damaged, outline};
 
 /// About how large a chunk may be once decoded, going by the footer.
 const MAX_CHUNK_BYTES: u64 = 8 << 20;
 /// About how much of the file is held at once, over all columns.
 const MAX_HELD_BYTES: u64 = 32 << 20;
 const MIN_WINDOW: u64 = 64 << 10;
+/// A page may be this large whatever the footer says of its column, since some writers get that wrong.
+const PLAUSIBLE_PAGE_BYTES: u64 = 32 << 20;
+/// A page's header has its sizes within so many bytes.
+const CLAIMS_BYTES: u64 = 64;
 
 pub struct Group {
     metadata: ArrowReaderMetadata,
@@ -60,7 +64,7 @@ impl Group {
         let index = footer.ends.partition_point(|&end| end <= start);
         let group = footer.metadata.metadata().row_group(index);
         let (end, rows) = (footer.ends[index], group.num_rows() as u64);
-        let (mut windows, mut size) = (Vec::new(), 1_u64);
+        let (mut windows, mut size, mut max_page) = (Vec::new(), 1_u64, PLAUSIBLE_PAGE_BYTES);
         for column in
             roots.iter().flat_map(|&root| footer.leaves(root)).map(|leaf| group.column(leaf))
         {
@@ -73,6 +77,7 @@ impl Group {
                 span.ok_or_else(|| damaged("a column lies outside the file"))?,
                 Mutex::default(),
             ));
+            max_page = max_page.max(u64::try_from(column.uncompressed_size()).unwrap_or(0));
             let text = column.unencoded_byte_array_data_bytes().unwrap_or(0);
             let bytes =
                 column.uncompressed_size().max(text).max(column.num_values().saturating_mul(8));
@@ -93,6 +98,7 @@ impl Group {
                 file,
                 window,
                 windows,
+                max_page,
                 primed: OnceLock::new(),
                 failure: Mutex::default(),
             })),
@@ -176,6 +182,8 @@ struct Windows {
     window: u64,
     /// Each column's part, in order.
     windows: Vec<(Range<u64>, Mutex<Held>)>,
+    /// In bytes, once it is decompressed.
+    max_page: u64,
     primed: OnceLock<Result<()>>,
     /// The store's own error, of which the library would keep only the words.
     failure: Mutex<Option<Error>>,
@@ -218,6 +226,17 @@ impl Windows {
         Ok(held.1.slice((start - held.0) as usize..))
     }
 
+    /// The bytes from a page's start, unless its header claims too much. A dictionary's value takes at least a byte.
+    fn page_at(&self, start: u64) -> io::Result<Bytes> {
+        let column = self.windows.partition_point(|(span, _)| span.end <= start);
+        let left = self.windows.get(column).map_or(0, |(span, _)| span.end.saturating_sub(start));
+        let bytes = self.at(start, left.clamp(1, CLAIMS_BYTES))?;
+        match outline::largest_claim(&bytes) <= self.max_page {
+            true => Ok(bytes),
+            false => Err(io::Error::other("a page claims to be larger than its column")),
+        }
+    }
+
     fn blame(&self, error: impl std::fmt::Display) -> Error {
         self.failure.lock().clone().unwrap_or_else(|| damaged(error))
     }
@@ -236,7 +255,7 @@ impl ChunkReader for Pages {
     type T = PageHeader;
 
     fn get_read(&self, start: u64) -> parquet::errors::Result<PageHeader> {
-        Ok(PageHeader { pages: self.clone(), at: start, ready: Bytes::new() })
+        Ok(PageHeader { pages: self.clone(), start, at: start, ready: Bytes::new() })
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
@@ -251,13 +270,17 @@ impl ChunkReader for Pages {
 /// Reads on from a place in the file, as the library does for the header of a page.
 struct PageHeader {
     pages: Pages,
+    start: u64,
     at: u64,
     ready: Bytes,
 }
 
 impl Read for PageHeader {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.ready.is_empty() {
+        // Not in `get_read`, which the library also calls past a header that it has already, and then doesn't read.
+        if self.at == self.start {
+            self.ready = self.pages.0.page_at(self.start)?;
+        } else if self.ready.is_empty() {
             self.ready = self.pages.0.at(self.at, 1)?;
         }
         let count = self.ready.as_ref().read(out)?;

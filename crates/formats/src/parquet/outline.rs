@@ -1,4 +1,4 @@
-//! A walk over a footer's Thrift (compact protocol) before the library parses it.
+//! A walk over the Thrift (compact protocol) of a footer or a page's header, before the library parses it.
 //!
 //! The library allocates for whatever size a list claims, and recurses as deep as the schema goes.
 //! Running out of memory or stack can't be caught, so both are ruled out here. It reads a field that it
@@ -21,6 +21,10 @@ const STRUCT: u8 = 12;
 /// The ids of two fields of a `SchemaElement`.
 const NAME: i64 = 4;
 const NUM_CHILDREN: i64 = 5;
+/// The ids of two fields of a `PageHeader`, and of one of a `DictionaryPageHeader`.
+const UNCOMPRESSED_SIZE: i64 = 2;
+const DICTIONARY: i64 = 7;
+const NUM_VALUES: i64 = 1;
 
 #[derive(Clone, Copy)]
 enum Shape {
@@ -101,6 +105,24 @@ const EMPTY: Shape = Struct(&[]);
 /// Whether every list holds what it claims to, and nothing is too large or nests too deeply.
 pub fn is_sound(footer: &[u8]) -> bool {
     Thrift(footer).skip(FILE, STRUCT, 0).is_some()
+}
+
+/// The greater of the two numbers in the start of a page's header for which the library allocates unchecked: the page's
+/// bytes, and a dictionary's values. Whatever else is wrong with the header is left to the library.
+pub(super) fn largest_claim(header: &[u8]) -> u64 {
+    let mut largest = 0_u32;
+    let mut note = |claim: i64| largest = largest.max(claim as u32);
+    _ = Thrift(header).fields(|thrift, id, kind| match id {
+        UNCOMPRESSED_SIZE => thrift.signed().map(&mut note),
+        DICTIONARY => thrift.fields(|thrift, id, kind| match id {
+            NUM_VALUES => thrift.signed().map(&mut note),
+            _ => thrift.skip(Any, kind, 0),
+        }),
+        // Its type, its compressed size and its checksum.
+        1 | 3 | 4 => thrift.signed().map(drop),
+        _ => thrift.skip(Any, kind, 0),
+    });
+    largest.into()
 }
 
 fn field(fields: &[Shape], id: i64) -> Shape {

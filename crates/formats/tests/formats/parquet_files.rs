@@ -199,6 +199,19 @@ fn a_footer_cannot_exhaust_the_stack_or_the_memory() {
 }
 
 #[test]
+fn a_page_header_cannot_exhaust_the_memory() {
+    // A dictionary of 2^31 - 1 bytes, and one of as many values.
+    let bytes = b"\x15\x04\x15\xfe\xff\xff\xff\x0f\x15\x10\x4c\x15\x02\x15\x00\x00\x00";
+    let values = b"\x15\x04\x15\x10\x15\x10\x4c\x15\xfe\xff\xff\xff\x0f\x15\x00\x00\x00";
+    for header in [bytes, values] {
+        let mut damaged = numbers(20, 20).bytes.to_vec();
+        damaged[4..4 + header.len()].copy_from_slice(header);
+        let error = read(&file(damaged), "n Int64", &[0]).unwrap_err();
+        assert_has(&error.to_string(), &["f: ", "larger than its column"]);
+    }
+}
+
+#[test]
 fn an_outage_is_not_taken_for_damage() {
     let file = Arc::new(File { bytes: numbers(20_000, 20_000).bytes.clone(), outage: 100 });
     assert_eq!(read(&file, "n Int64", &[0]).unwrap_err().kind(), ErrorKind::Unavailable);
