@@ -9,13 +9,12 @@ use freshet_core::{Error, ErrorKind, Result, Span};
 use freshet_server::relay::{self, Problem};
 use freshet_sql::command::{Body, Command};
 use freshet_sql::parse::{self, Statement};
-use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, header};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url, header};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
-use url::Url;
 
 use crate::args::Global;
 use crate::frames::Frames;

@@ -61,7 +61,7 @@ pub fn guard_credentials(exposed: bool, host: &str, fix: &str) -> Result<()> {
 }
 
 /// The user and the password in a URL.
-pub fn credentials_in(url: &url::Url) -> (Option<String>, Option<String>) {
+pub fn credentials_in(url: &reqwest::Url) -> (Option<String>, Option<String>) {
     let plain =
         |it: &str| percent_encoding::percent_decode_str(it).decode_utf8_lossy().into_owned();
     (Some(url.username()).filter(|it| !it.is_empty()).map(plain), url.password().map(plain))

@@ -11,8 +11,8 @@ use freshet_core::{Error, Result, Secret};
 use freshet_messages::net::{Net, broken, credentials_in, guard_credentials};
 use freshet_messages::{Header, Metadata, fact, refuse};
 use futures::StreamExt;
+use reqwest::Url;
 use tokio::sync::watch;
-use url::Url;
 
 use crate::options::ConnectionOptions;
 
