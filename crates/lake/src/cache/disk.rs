@@ -1,7 +1,8 @@
 //! Blocks of remote files, on the local disk.
 //!
 //! Each block is a file with a checksum. Nothing is synced, since one that is torn, or that another
-//! process has evicted, is simply fetched again.
+//! process has evicted, is simply fetched again. Its name says which bytes it has, so a release that cuts
+//! other blocks misreads none. One that changes their form must change their names too.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -85,16 +86,18 @@ impl DiskCache {
             ranges.iter().flat_map(blocks).sorted().dedup().collect_vec(),
             xxh3_128(name.as_bytes()),
         );
-        let path = |number: &u64| self.folder.join(format!("{file:032x}-{size}-{number}{SUFFIX}"));
+        let span = |number: u64| number * BLOCK_BYTES..size.min((number + 1) * BLOCK_BYTES);
+        let path = |number: &u64| {
+            let Range { start, end } = span(*number);
+            self.folder.join(format!("{file:032x}-{size}-{start}-{end}{SUFFIX}"))
+        };
         let (own, paths) = (self.clone(), numbers.iter().map(path).collect_vec());
         let mut found =
             tokio::task::spawn_blocking(move || paths.iter().map(|it| own.load(it)).collect_vec())
                 .await?;
         let lacking = found.iter().positions(Option::is_none).collect_vec();
         if !lacking.is_empty() {
-            let range =
-                |at: &usize| numbers[*at] * BLOCK_BYTES..size.min((numbers[*at] + 1) * BLOCK_BYTES);
-            let fetched = fetch(lacking.iter().map(range).collect()).await?;
+            let fetched = fetch(lacking.iter().map(|it| span(numbers[*it])).collect()).await?;
             let (own, new) = (
                 self.clone(),
                 lacking.iter().map(|it| path(&numbers[*it])).zip(fetched.clone()).collect_vec(),
@@ -122,5 +125,25 @@ impl DiskCache {
             Ok(bytes.into())
         };
         ranges.iter().map(cut).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_block_is_found_only_under_the_name_of_its_bytes() {
+        let (folder, file) = (tempfile::tempdir().unwrap(), xxh3_128(b"f"));
+        let cache = || Arc::new(DiskCache::new(folder.path().into(), 1 << 20, Cipher::default()));
+        for (name, wanted) in [("0", "fetched"), ("0-4", "fetched"), ("0-7", "storage")] {
+            let [own, stored] =
+                ["0-7", name].map(|it| folder.path().join(format!("{file:032x}-7-{it}{SUFFIX}")));
+            _ = std::fs::remove_file(own);
+            cache().store(stored, Bytes::from("storage")).unwrap();
+            let fetch = |_| async { Ok(vec![Bytes::from("fetched")]) };
+            let read = cache().read(("f", 7), &[0..3, 3..7], fetch).await.unwrap();
+            assert_eq!(read.concat(), wanted.as_bytes());
+        }
     }
 }
