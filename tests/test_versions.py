@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
 
 from broker import Broker
 from harness import Project, until
@@ -59,6 +60,25 @@ def test_each_shelf_a_session_and_a_marker_in_kafka(project: Project, start: Sta
         assert NEWER in run(1)
     finally:
         kafka.stop()
+
+
+@pytest.mark.parametrize("damage", [b"{", b"\xff"])
+def test_a_reset_forgets_a_damaged_session(project: Project, start: Start, damage: bytes) -> None:
+    mqtt = start(Mosquitto)
+    script = f"""{mqtt.declaration()}
+        CREATE TABLE t (n BIGINT) WITH (connection = 'peer', topic = 'in');
+        CREATE TABLE copy AS SELECT * FROM t"""
+    project.run(script, "--until-caught-up")
+    [cursor] = shelved(project, "cursor")
+    cursor.write_bytes(damage)
+    for _ in range(2):
+        said = project.run(script, "--until-caught-up", code=1).err
+        assert "its stored position is damaged" in said
+    mqtt.publish([("in", message(1))])
+    project.run(script, "--until-caught-up", "--reset")
+    mqtt.publish([("in", message(2))])
+    project.run(script, "--until-caught-up")
+    assert sorted(project.column("public.copy", "n")) == [1, 2]
 
 
 @on_15

@@ -46,7 +46,7 @@ pub fn parse<T: serde::de::DeserializeOwned>(json: &[u8]) -> Result<T> {
 /// For a feed that can't make out its cursor. To go on from anywhere else would lose messages, or repeat them.
 pub fn damaged_cursor() -> Error {
     Error::failed("its stored position is damaged")
-        .with_help("restore the pipeline's checkpoints from a backup, or drop it and make it anew")
+        .with_help("restore the pipeline's checkpoints from a backup, or reset it")
 }
 
 /// A name by which a source or a sink is known to its server, for as long as the pipeline exists.
@@ -88,8 +88,13 @@ impl Tenure {
         Ok(Self { shelf, epoch })
     }
 
+    /// The epoch of the run that has begun last.
+    pub async fn latest(&self) -> Result<Option<i64>> {
+        Ok(self.shelf.list(Self::RUNS).await?.last().and_then(|it| it.parse().ok()))
+    }
+
     pub async fn check(&self) -> Result<()> {
-        match self.shelf.list(Self::RUNS).await?.last().and_then(|it| it.parse::<i64>().ok()) {
+        match self.latest().await? {
             Some(latest) if latest > self.epoch => Err(Error::failed(
                 "another run of the pipeline has taken over, so this one is fenced",
             )

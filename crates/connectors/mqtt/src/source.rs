@@ -91,8 +91,7 @@ impl Topics {
     }
 
     async fn listen(&self, session: &mut Session, intake: &mut Intake) -> Result<()> {
-        let mut memory =
-            intake.cursor().as_deref().map(Memory::read).transpose()?.unwrap_or_default();
+        let mut memory = intake.session(Memory::read)?.unwrap_or_default();
         let (filters, qos, has_session) =
             (self.options.topics(), self.options.qos(), session.terms.has_session);
         let terms = format!("{} {qos}", intake.life().unwrap_or_default());

@@ -84,6 +84,18 @@ impl Intake {
         self.cursor.clone()
     }
 
+    /// The cursor of a session, as `read` makes it out. That outlasts a reset, unless it is damaged.
+    pub fn session<T>(&self, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        match self.cursor.as_deref().map(read).transpose() {
+            // The pipeline has yet to hear its server since the reset.
+            Err(error) if self.heard_at.is_none() => {
+                tracing::warn!(%error, "forgetting the session of {}", self.run.feed.describe());
+                Ok(None)
+            }
+            other => other,
+        }
+    }
+
     /// After the messages that have been pushed.
     pub fn move_to(&mut self, cursor: &str) {
         if self.cursor.as_deref() != Some(cursor) {
@@ -102,6 +114,15 @@ impl Intake {
             (it.has_connected, it.place.heard_at) = (true, it.place.heard_at.or(self.heard_at))
         });
         Ok(())
+    }
+
+    /// Leaves the server alone for as long as it has asked. It has been reached, so a pipeline that is starting goes
+    /// on, and can be stopped meanwhile.
+    pub async fn pause(&self, error: &Error, delay: Duration) {
+        self.queue.change(|it| (it.has_connected, it.is_caught_up) = (true, false));
+        let what = self.run.feed.describe();
+        tracing::warn!(%error, ?delay, "could not read {what}; the server asks for a pause");
+        tokio::time::sleep(delay).await;
     }
 
     /// The server has kept nothing since it was last heard.

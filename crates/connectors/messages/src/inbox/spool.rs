@@ -106,8 +106,9 @@ impl Spool {
 
     /// What a feed that acknowledges remembers of its session. That outlasts a reset, as the session does.
     pub async fn cursor(&self) -> Result<Option<Arc<str>>> {
-        let text = self.shelf.get(CURSOR).await?.map(String::from_utf8).transpose();
-        Ok(text.map_err(|_| shelved::damaged_cursor())?.map(Into::into))
+        // What is no text is given as an empty one, which its feed finds damaged.
+        let stored = self.shelf.get(CURSOR).await?;
+        Ok(stored.map(|it| String::from_utf8(it).unwrap_or_default().into()))
     }
 
     pub async fn put(&self, content: &Content, cursor: Option<&str>) -> Result<Spooled> {
