@@ -51,12 +51,14 @@ def debian(prefix: Path, version: str, work: Path, out: Path) -> Path:
         page.unlink()
     changes = gzip.compress(changelog(version).encode(), mtime=0)
     (root / "usr/share/doc/freshet/changelog.gz").write_bytes(changes)
+    write(root / "usr/share/doc/freshet/copyright", (HERE / "copyright").read_text())
     write(root / "usr/lib/systemd/system/freshet.service", (HERE / "freshet.service").read_text())
     write(root / "etc/freshet/conf.d/freshet.toml", (HERE / "freshet.toml").read_text())
     control = (HERE / "debian/control").read_text()
     control = control.format(
         version=version,
         architecture=call("dpkg", "--print-architecture").strip(),
+        email=call("git", "log", "-1", "--format=%ae").strip(),
         kilobytes=call("du", "-sk", root).split()[0],
         glibc=GLIBC,
     )
