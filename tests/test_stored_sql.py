@@ -98,16 +98,23 @@ def test_stored_declarations_may_be_past_the_limits_on_size(project: Project) ->
         assert "200000 expressions" in server.refusal(f"CREATE FUNCTION g{head} $$ f1(x) $$")
 
 
-def test_a_timeout_ends_the_planning_of_views_without_end(project: Project) -> None:
+def test_a_timeout_ends_the_planning_of_a_view_that_has_grown(project: Project) -> None:
     twice = "CREATE VIEW v{1} AS SELECT a FROM v{0} UNION ALL SELECT a FROM v{0}"
-    stored = [(f"v{i + 1}", twice.format(i, i + 1)) for i in range(40)]
+    stored = [(f"v{i + 1}", twice.format(i, i + 1)) for i in range(18)]
     with serving(project) as server:
         server.sql("CREATE VIEW v0 AS SELECT 1 AS a")
         with edited(server) as db:
             insert = "INSERT INTO definitions (kind, name, sql) VALUES ('relation', ?, ?)"
             db.executemany(insert, stored)
-        asked = {"sql": "SET timeout = '100ms'; SELECT a FROM v40"}
+        asked = {"sql": "SET timeout = '100ms'; SELECT a FROM v18"}
         assert "timed out" in server.send("POST /sql", asked).json()["detail"]
+
+
+def test_a_name_in_another_letter_case_is_no_further_use_of_a_view(project: Project) -> None:
+    views = (f"CREATE VIEW v{i + 1} AS SELECT userId, itemId FROM v{i}" for i in range(20))
+    first = 'CREATE VIEW v0 AS SELECT 1 AS "userId", 2 AS "itemId"'
+    last = "SELECT a.userId, b.itemId FROM v20 a, v20 b"
+    assert project.sql("; ".join([first, *views, last])).rows == [{"userId": 1, "itemId": 2}]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 //! Views as relations: a plain one's query, or a materialized one's rows.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use freshet_core::options::Options;
 use freshet_core::{Error, Result};
 use freshet_live::{Layout, VIEWS, ViewOptions};
-use freshet_sql::parse::{Age, CreateIndex, CreateView, Located, Name, ObjectKind};
+use freshet_sql::parse::{
+    Age, CreateIndex, CreateView, Located, Name, ObjectKind, Statement, tables_named,
+};
 use freshet_sql::{Relation, Relations};
 use itertools::Itertools;
 
@@ -21,7 +24,38 @@ const MAX_VIEW_USES: usize = 2_000;
 pub(super) const MAX_STORED_VIEW_USES: usize = 1_000_000;
 const MAX_INDEX_COLUMNS: usize = 32;
 
+fn too_many_uses(most: usize) -> Error {
+    Error::invalid(format!("a view is made of more than {most} uses of views"))
+}
+
 impl Scope<'_> {
+    /// How many uses of views planning it would count, at least. Each view's text is looked at once.
+    fn least_uses(
+        &self,
+        view: &CreateView,
+        depth: usize,
+        known: &mut HashMap<String, usize>,
+    ) -> usize {
+        if let Some(uses) = known.get(&view.name.text) {
+            return *uses;
+        } else if depth == MAX_VIEW_DEPTH {
+            return 0;
+        }
+        // It may read itself, which planning refuses.
+        known.insert(view.name.text.clone(), 0);
+        let mut uses = 1_usize;
+        for name in tables_named(&view.query) {
+            if let Some(declared) = self.declared.get(&(RELATION, name))
+                && let Statement::CreateView(inner) = &declared.located.statement
+                && inner.with.is_none()
+            {
+                uses = uses.saturating_add(self.least_uses(inner, depth + 1, known));
+            }
+        }
+        known.insert(view.name.text.clone(), uses);
+        uses
+    }
+
     /// Does `plan` as a part of planning a view.
     fn within<T>(&self, view: &CreateView, plan: impl FnOnce() -> Result<T>) -> Result<T> {
         let name = &view.name.text;
@@ -42,9 +76,7 @@ impl Scope<'_> {
         }
         let (uses, most) = self.view_uses.get();
         if uses == most {
-            return Err(Error::invalid(format!(
-                "a view is made of more than {most} uses of views"
-            )));
+            return Err(too_many_uses(most));
         }
         self.view_uses.set((uses + 1, most));
         self.views.borrow_mut().push(name.clone());
@@ -54,6 +86,13 @@ impl Scope<'_> {
     }
 
     pub fn view_query(&self, view: &CreateView) -> Result<LogicalPlan> {
+        // To get that far by planning would take a minute.
+        if view.age == Age::Stored
+            && self.views.borrow().is_empty()
+            && self.least_uses(view, 0, &mut HashMap::new()) > MAX_STORED_VIEW_USES
+        {
+            return Err(too_many_uses(MAX_STORED_VIEW_USES));
+        }
         let planner = &self.freshet.planner;
         let plan =
             self.within(view, || planner.rename(planner.query(&view.query, self)?, &view.columns))?;

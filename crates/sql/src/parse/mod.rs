@@ -13,6 +13,7 @@ pub(crate) mod joins;
 mod lake;
 mod like;
 pub(crate) mod modify;
+mod named;
 mod patterns;
 mod size;
 mod statement;
@@ -30,6 +31,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use freshet_core::{Cause, Error, Result, Span};
 pub use modify::{Action, FILE, MODIFIED, Modify, POSITION, ROW_ID};
+pub use named::tables_named;
 pub(crate) use statement::Grammar;
 pub use syntax::*;
 pub use text::{

@@ -1,6 +1,8 @@
 //! What `SqlToRel` asks of its surroundings: tables, functions and planners.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
@@ -36,6 +38,16 @@ pub(super) struct Context<'a> {
     pub keys: Arc<using::Keys>,
     pub expanded: Expanded,
     relation_planners: [Arc<dyn RelationPlanner>; 1],
+    views: RefCell<HashMap<TableReference, Planned>>,
+}
+
+/// A view's plan for each place that names it. A query is planned anew for each name that is respelled, and if its views
+/// were too, the work would multiply with each view on a view.
+#[derive(Default)]
+struct Planned {
+    plans: Vec<Arc<LogicalPlan>>,
+    /// How many of them this attempt has taken.
+    taken: usize,
 }
 
 impl<'a> Context<'a> {
@@ -47,7 +59,34 @@ impl<'a> Context<'a> {
             relation_planners: [Arc::new(Special(keys.clone()))],
             keys,
             expanded: Expanded::default(),
+            views: RefCell::default(),
         }
+    }
+
+    /// Before each attempt at a query.
+    pub fn begin_attempt(&self) {
+        self.views.borrow_mut().values_mut().for_each(|it| it.taken = 0);
+    }
+
+    fn find(
+        &self,
+        name: &TableReference,
+        relations: &dyn Relations,
+    ) -> freshet_core::Result<Relation> {
+        if let Some(own) = self.views.borrow_mut().get_mut(name)
+            && let Some(plan) = own.plans.get(own.taken).cloned()
+        {
+            own.taken += 1;
+            return Ok(Relation::View(plan));
+        }
+        let found = relations.find(&Name { parts: name.to_vec(), span: None })?;
+        if let Relation::View(plan) = &found {
+            let mut views = self.views.borrow_mut();
+            let own = views.entry(name.clone()).or_default();
+            own.plans.push(plan.clone());
+            own.taken += 1;
+        }
+        Ok(found)
     }
 
     pub fn sql_to_rel(&self) -> SqlToRel<'_, Self> {
@@ -91,7 +130,7 @@ impl ContextProvider for Context<'_> {
             {
                 Ok(Relation::View(plan.clone()))
             }
-            _ => relations.find(&Name { parts: name.to_vec(), span: None }),
+            _ => self.find(&name, relations),
         };
         Ok(match relation.map_err(external)? {
             Relation::Table(table) => table,

@@ -208,6 +208,7 @@ impl Planner {
         context.expanded =
             expand::expand(self, &mut query, relations).map_err(crate::error::external)?;
         spelling::forgiving(&query, &context.keys, |query| {
+            context.begin_attempt();
             let mut typed = PlannerContext::new().with_prepare_param_data_types(parameters.clone());
             let query = SqlStatement::Query(Box::new(query));
             context.sql_to_rel().sql_statement_to_plan_with_context(query, &mut typed)
