@@ -53,6 +53,12 @@ impl Meta {
         Ok(self.read("SELECT * FROM audit ORDER BY sequence LIMIT 1", &[]).await?.pop())
     }
 
+    /// The latest thousand of those before a sequence, the latest first.
+    pub async fn audit_entries_before(&self, sequence: i64) -> Result<Vec<AuditEntry>> {
+        let sql = "SELECT * FROM audit WHERE sequence < ? ORDER BY sequence DESC LIMIT 1000";
+        self.read(sql, &[json!(sequence)]).await
+    }
+
     pub async fn forget_audit_before(&self, sequence: u64) -> Result<()> {
         self.0.write("DELETE FROM audit WHERE sequence < ?", &[json!(sequence)]).await
     }

@@ -1,6 +1,7 @@
 //! What goes into the audit trail, and where it is kept: first in the database, and then in a lake table.
 
 use std::collections::HashSet;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::encryption::{master_key, master_key_to_seal};
-use crate::rows::{At, rows};
+use crate::rows::{At, Row, rows};
 use crate::{Freshet, Principal, Reply, Request, Script, Session};
 
 /// The kind and the name of the record that has its key.
@@ -28,8 +29,9 @@ const MAX_REPEATS: usize = 100_000;
 
 pub(crate) struct Trail {
     audit: Audit,
-    /// What has been noted this minute, of all that may happen thousands of times a second.
-    repeats: Mutex<HashSet<String>>,
+    /// What has been noted this minute, of all that may happen thousands of times a second. A client chooses how long a
+    /// name is, so these are hashes.
+    repeats: Mutex<HashSet<u64>>,
 }
 
 /// What a request asks for.
@@ -107,8 +109,9 @@ impl Trail {
     }
 }
 
-/// Those that the database has.
-pub(crate) fn hot_entries(freshet: &Freshet) -> Result<Vec<AuditRow>> {
+/// Those that the database has, in pages, since an entry takes several times its size on the way. The latest are read
+/// first, so those that move to the lake meanwhile leave no gap.
+pub(crate) fn hot_entries(freshet: &Freshet) -> Result<Vec<RecordBatch>> {
     freshet.store_audit()?;
     let row = |it: AuditEntry| {
         let AuditEntry {
@@ -138,7 +141,15 @@ pub(crate) fn hot_entries(freshet: &Freshet) -> Result<Vec<AuditRow>> {
             hash,
         }
     };
-    Ok(freshet.all(&[])?.into_iter().map(row).collect())
+    let (mut pages, mut end) = (Vec::new(), i64::MAX);
+    loop {
+        let page = freshet.wait(freshet.meta.audit_entries_before(end))?;
+        let Some(oldest) = page.last() else { break };
+        end = oldest.sequence as i64;
+        pages.push(AuditRow::batch(page.into_iter().rev().map(row))?);
+    }
+    pages.reverse();
+    Ok(pages)
 }
 
 fn entries(rows: &RecordBatch) -> impl Iterator<Item = AuditEntry> {
@@ -200,10 +211,8 @@ impl Freshet {
         let Some(trail) = self.trail().filter(|it| it.audit.check_has_room().is_ok()) else {
             return;
         };
-        let (key, mut repeats) = (
-            [event.user, event.door, event.detail, event.outcome].join("\0"),
-            trail.repeats.lock(),
-        );
+        let mut repeats = trail.repeats.lock();
+        let key = repeats.hasher().hash_one([event.user, event.door, event.detail, event.outcome]);
         if repeats.len() >= MAX_REPEATS || repeats.insert(key) {
             trail.audit.note(event);
         }
@@ -233,7 +242,7 @@ impl Freshet {
             (&self.config.settings().audit, self.clock.now(), trail.audit.last());
         let is_old = now - first.at >= micros(settings.tier_after.0.min(settings.retention.0));
         if last == first.sequence
-            || !(is_old || last - first.sequence > MAX_HOT_ENTRIES)
+            || !(is_old || last - first.sequence + 1 >= MAX_HOT_ENTRIES)
             || self.allow_writes(true).is_err()
         {
             return Ok(());

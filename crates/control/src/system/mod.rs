@@ -98,7 +98,8 @@ const TABLES: &[Table] = tables! {
     "identity_providers": access::ProviderRow = |it| access::providers(it.freshet),
     "data_keys": crate::encryption::DataKeyRow = |it| it.freshet.data_keys(),
     "lineage": crate::lineage::LineageRow = |it| it.freshet.lineage(),
-    "audit": access::AuditRow = |it| access::hot_entries(it.freshet),
+    // Its rows are too many for one batch, so `find` adds them.
+    "audit": access::AuditRow = |_| Ok(Vec::new()),
 };
 
 const NAMESPACES: [(&str, &[Table]); 3] =
@@ -126,12 +127,16 @@ pub(crate) fn find(scope: &Scope, namespace: &str, name: &str) -> Result<Option<
         false if namespace == SYSTEM => relabel(rows(scope, name)?, &schema)?,
         false => relabel((table.rows)(scope)?, &schema)?,
     };
-    let table = MemTable::try_new(schema, vec![vec![rows]]).map_err(planning)?;
+    let (mut pages, is_audit) = (vec![rows], (namespace, name) == (SYSTEM, "audit"));
+    if is_audit && !scope.is_listing() {
+        for page in access::hot_entries(scope.freshet)? {
+            pages.push(relabel(page, &schema)?);
+        }
+    }
+    let table = MemTable::try_new(schema, vec![pages]).map_err(planning)?;
     let (own, tiered) = (Relation::Table(provider_as_source(Arc::new(table))), TableName::audit());
     // The lake's part is bound second, so an entry that moves meanwhile is in both, and in neither twice.
-    if (namespace, name) == (SYSTEM, "audit")
-        && scope.freshet.wait(scope.freshet.lake.table(&tiered))?.is_some()
-    {
+    if is_audit && scope.freshet.wait(scope.freshet.lake.table(&tiered))?.is_some() {
         let sql = format!(
             "SELECT * FROM {tiered} WHERE sequence < (SELECT min(sequence) FROM hot) UNION ALL SELECT * FROM hot"
         );
