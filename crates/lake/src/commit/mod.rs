@@ -101,15 +101,28 @@ struct Draft {
     garbage: cleanup::Garbage,
 }
 
+/// One for each race that a commit may lose. Together they are two or three minutes.
+pub(crate) fn delays() -> impl Iterator<Item = Duration> + Send {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(5))
+        .with_max_delay(Duration::from_millis(500))
+        .with_max_times(MAX_RACES)
+        .with_jitter()
+        .build()
+}
+
 impl Lake {
     /// Gives a version that has the change.
     pub(crate) async fn commit(&self, name: &TableName, change: &dyn Change) -> Result<Version> {
-        let mut delays = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(5))
-            .with_max_delay(Duration::from_millis(500))
-            .with_max_times(MAX_RACES)
-            .with_jitter()
-            .build();
+        self.commit_with(name, change, &mut delays()).await
+    }
+
+    pub(crate) async fn commit_with(
+        &self,
+        name: &TableName,
+        change: &dyn Change,
+        delays: &mut (dyn Iterator<Item = Duration> + Send),
+    ) -> Result<Version> {
         loop {
             if let Some(landed) = retry("commit", || self.attempt(name, change)).await? {
                 self.writing.note(name);

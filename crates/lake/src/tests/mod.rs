@@ -2,6 +2,7 @@
 
 mod commits;
 mod history;
+mod races;
 mod reading;
 mod rivals;
 mod shapes;

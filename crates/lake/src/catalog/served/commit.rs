@@ -134,7 +134,7 @@ impl Served<'_> {
         check_own(name)?;
         check_times(updates)?;
         let _turn = self.lake.writing.turn(name).await;
-        for _ in 0..MAX_RACES {
+        for _ in 0..=MAX_RACES {
             let table = self.table(name).await?;
             let old = &*table.metadata;
             requirements
