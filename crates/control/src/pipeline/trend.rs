@@ -7,6 +7,8 @@ use freshet_core::time::Micros;
 use super::Observed;
 use crate::rows::{At, rows};
 
+const SPAN: Micros = 1_800_000_000;
+/// As many as that has, in case the clock goes back.
 const KEPT: usize = 360;
 
 rows! {
@@ -27,6 +29,7 @@ pub(super) struct Trend(VecDeque<TrendRow>);
 
 impl Trend {
     pub fn add(&mut self, seen: &Observed, now: Micros) {
+        self.0.retain(|it| now - it.at.0 < SPAN);
         let Some(metrics) = &seen.metrics else { return };
         let (lag_seconds, lag_bytes) = seen.lag();
         let (rows_read, rows_written) = (metrics.totals.read, metrics.totals.written);
@@ -43,5 +46,41 @@ impl Trend {
 
     pub fn rows(&self, pipeline: &str) -> Vec<TrendRow> {
         self.0.iter().map(|it| TrendRow { pipeline: pipeline.into(), ..it.clone() }).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use freshet_engine::Metrics;
+
+    use super::*;
+
+    const SECOND: Micros = 1_000_000;
+
+    fn look(trend: &mut Trend, metrics: Option<Metrics>, second: i64) -> Vec<i64> {
+        let seen = Observed {
+            name: "p".into(),
+            state: Default::default(),
+            error: None,
+            restarts: 0,
+            metrics,
+            checkpoints: Vec::new(),
+            checkpoint_sums: (0, 0),
+            health: Vec::new(),
+        };
+        trend.add(&seen, second * SECOND);
+        trend.rows("p").iter().map(|it| it.at.0 / SECOND).collect()
+    }
+
+    #[test]
+    fn half_an_hour_is_kept_whether_it_runs_or_not() {
+        let (mut trend, runs) = (Trend::default(), || Some(Metrics::default()));
+        for nth in 0..3600_i64 {
+            let wanted = Vec::from_iter(((nth - 359).max(0)..=nth).map(|it| it * 5));
+            assert_eq!(look(&mut trend, runs(), nth * 5), wanted);
+        }
+        assert_eq!(look(&mut trend, runs(), 0).len(), 360);
+        assert_eq!(look(&mut trend, None, 17_995 + 1_799), [17_995]);
+        assert_eq!(look(&mut trend, runs(), 17_995 + 1_800), [17_995 + 1_800]);
     }
 }
