@@ -25,8 +25,9 @@ pub(crate) type Scan<'a> = dyn FnMut(&mut dyn FnMut(RecordBatch) -> Result<()>) 
 /// What the mirror has yet to take.
 #[derive(Default)]
 pub(crate) struct InFlight {
-    /// With a key, whether each that was changed is there in the end. Without, each row's net copies.
-    pub rows: HashMap<Fingerprint, i64>,
+    /// With a key, whether each that was changed is there in the end. Without, each row's net copies. As bytes, a
+    /// fingerprint needs no padding, which would be a quarter of the memory.
+    pub rows: HashMap<[u8; 16], i64>,
     /// All that the mirror has will go.
     is_cleared: bool,
 }
@@ -90,8 +91,8 @@ impl InFlight {
         let rows = rows(&edits.rows)?;
         let prints = fingerprints(&if key.is_empty() { rows } else { rows.project(key)? })?;
         for (print, op) in prints.into_iter().zip(edits.ops) {
-            let (own, comes) =
-                (self.rows.entry(print).or_default(), matches!(op, Op::Insert | Op::Replace));
+            let own = self.rows.entry(print.to_ne_bytes()).or_default();
+            let comes = matches!(op, Op::Insert | Op::Replace);
             *own = if key.is_empty() { *own + if comes { 1 } else { -1 } } else { comes.into() };
         }
         Ok(())
@@ -168,7 +169,10 @@ impl Comparison<'_> {
         let (InFlight { rows: in_flight, is_cleared }, key) = (self.in_flight, self.key);
         let mut counts = [0, in_flight.values().sum()];
         if key.is_empty() {
-            in_flight.iter().for_each(|(row, copies)| visit(1, *row, *row, *copies, &|| None));
+            for (row, copies) in in_flight {
+                let row = Fingerprint::from_ne_bytes(*row);
+                visit(1, row, row, *copies, &|| None);
+            }
         }
         for (side, scan) in [&mut self.source, &mut self.mirror]
             .into_iter()
@@ -188,7 +192,7 @@ impl Comparison<'_> {
                     key.to_vec()
                 };
                 for (row, (own, hash)) in keys.into_iter().zip(hashes).enumerate() {
-                    let is_compared = key.is_empty() || !in_flight.contains_key(&own);
+                    let is_compared = key.is_empty() || !in_flight.contains_key(&own.to_ne_bytes());
                     counts[side] += i64::from(is_compared || side == 0);
                     if is_compared {
                         visit(side, own, hash, 1, &|| {
