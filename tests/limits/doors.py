@@ -3,6 +3,8 @@
 import json
 import socket
 import struct
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -128,17 +130,22 @@ def connections(rig: Rig, n: int) -> bool:
 
 
 def flight_connections(rig: Rig, n: int) -> bool:
-    """All but the last only open HTTP/2, with empty settings."""
-    server = rig.own()
-    with refusing(), ExitStack() as stack:
-        for _ in range(n - 1):
-            client = socket.create_connection(("127.0.0.1", server.ports["flight"]), DEADLINE)
-            stack.enter_context(client).sendall(
-                b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4" + bytes(5)
-            )
-            assert client.recv(KIB)
-        cursor = stack.enter_context(stack.enter_context(server.flight()).cursor())
-        return cursor.execute("SELECT 1").fetchall() == [(1,)]
+    """Their process ends without closing them: for ADBC, to close one takes longer the more are open."""
+    clients = f"""import os, adbc_driver_flightsql.dbapi as adbc
+uri = "grpc://127.0.0.1:{rig.own().ports["flight"]}"
+held = []
+try:
+    for _ in range({n}):
+        held.append(cursor := adbc.connect(uri, autocommit=True).cursor())
+        assert cursor.execute("SELECT 1").fetchall() == [(1,)]
+    print("answered", flush=True)
+except Exception as error:
+    print(repr(error), flush=True)
+os._exit(0)"""
+    said = subprocess.check_output([sys.executable, "-c", clients], text=True, timeout=DEADLINE)
+    if said != "answered\n":
+        raise Refused(said)
+    return True
 
 
 def columns(rig: Rig, n: int) -> bool:
