@@ -229,6 +229,9 @@ pub trait SinkWriter: Send {
         None
     }
 
+    /// Gives a statement's writer what resolves if that is cancelled. One that may wait long must then fail with it.
+    fn give_up_at(&mut self, _cancelled: BoxFuture<'static, Error>) {}
+
     /// Hands over all rows written since the last call, if any. The future resolves once they are
     /// durable, and the writer goes on meanwhile.
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {

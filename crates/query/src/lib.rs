@@ -258,9 +258,14 @@ impl Answer {
         schema: &SchemaRef,
         writers: Vec<Box<dyn SinkWriter>>,
     ) -> Result<(Vec<Prepared>, u64)> {
-        let runtime = self.resources.runtime.clone();
+        let (runtime, cancel) = (self.resources.runtime.clone(), self.resources.cancel.clone());
         let answer = Mutex::new(Some(self));
         let feed = |mut writer: Box<dyn SinkWriter>| {
+            let cancel = cancel.clone();
+            writer.give_up_at(Box::pin(async move {
+                cancel.cancelled().await;
+                cancelled()
+            }));
             let mut written = 0;
             let next = || answer.lock().as_mut()?.next();
             while let Some(batch) = next() {

@@ -83,7 +83,7 @@ impl Feed for Events {
         if response.status() == StatusCode::NO_CONTENT {
             return Err(Error::failed("the server says that it has no more events"));
         } else if !response.status().is_success() {
-            return Err(failure(&web, &web.finish(response).await?).await);
+            return Err(failure(&web, &web.finish(response).await?, intake).await);
         } else if !kind.is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream")) {
             return Err(Error::failed("the reply is no stream of events")
                 .with_help("leave out `mode = 'sse'`"));

@@ -21,13 +21,13 @@ pub struct Poll {
 }
 
 /// Unless it still has the `known` tag.
-async fn page(web: &Web, url: &Url, known: Option<&str>) -> Result<Reply> {
+async fn page(web: &Web, url: &Url, known: Option<&str>, intake: &Intake) -> Result<Reply> {
     let request = known.iter().fold(web.request(Method::GET, url.clone()), |it, tag| {
         it.header(header::IF_NONE_MATCH, *tag)
     });
     match web.ask(request).await? {
         reply if reply.status.is_success() || reply.status == StatusCode::NOT_MODIFIED => Ok(reply),
-        reply => Err(failure(web, &reply).await),
+        reply => Err(failure(web, &reply, intake).await),
     }
 }
 
@@ -85,7 +85,7 @@ impl Feed for Poll {
             while let Some(own) = url.take() {
                 let known = intake.cursor().filter(|it| pages == 0 && !it.is_empty());
                 // To begin again would repeat the pages before it.
-                let ask = || page(&web, &own, known.as_deref());
+                let ask = || page(&web, &own, known.as_deref(), intake);
                 let reply = if pages == 0 {
                     ask().await
                 } else {

@@ -6,8 +6,8 @@ use freshet_core::connector::Surroundings;
 use freshet_core::options::{Options, part};
 use freshet_core::{Error, ErrorKind, Result, Secret};
 use freshet_messages::net::Net;
-use freshet_messages::refuse;
 use freshet_messages::web::{Login, Reply, Url, Web};
+use freshet_messages::{Intake, refuse};
 
 use crate::options::{ConnectionOptions, Headers, NOT_BELOW, TableOptions};
 
@@ -98,10 +98,10 @@ pub fn below(base: &Url, written: &str) -> Result<Url> {
 }
 
 /// The error of a reply that is no success, once any time that it asks for has passed.
-pub async fn failure(web: &Web, reply: &Reply) -> Error {
+pub async fn failure(web: &Web, reply: &Reply, intake: &Intake) -> Error {
     let error = web.error(reply);
     if let Some(pause) = reply.retry_after().filter(|_| error.kind() == ErrorKind::Unavailable) {
-        tokio::time::sleep(pause).await;
+        intake.pause(&error, pause).await;
     }
     error
 }

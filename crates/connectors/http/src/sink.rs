@@ -121,6 +121,10 @@ impl Destination for Requests {
         own.sync.then(|| own.flush_interval.map_or(FLUSH_INTERVAL, |it| it.0))
     }
 
+    fn pause(&self) -> Duration {
+        self.not_before.lock().saturating_duration_since(Instant::now())
+    }
+
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>> {
         if self.endpoint.options.sync {
             let mistake = (

@@ -1,6 +1,7 @@
 //! A client of one HTTP service. It follows no redirect, since that would take credentials elsewhere, and keeps
 //! them out of its errors.
 
+use std::num::IntErrorKind;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -241,6 +242,11 @@ impl Reply {
             let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(text).ok()?);
             Some(date.duration_since(SystemTime::now()).unwrap_or_default())
         };
-        Some(text.parse().map(Duration::from_secs).ok().or_else(until)?.min(MAX_RETRY_AFTER))
+        let asked = match text.parse::<u64>() {
+            Ok(seconds) => Duration::from_secs(seconds),
+            Err(error) if *error.kind() == IntErrorKind::PosOverflow => Duration::MAX,
+            Err(_) => until()?,
+        };
+        Some(asked.min(MAX_RETRY_AFTER))
     }
 }

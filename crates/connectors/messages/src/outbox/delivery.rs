@@ -148,6 +148,7 @@ impl Sender {
                 return Err(error.context(self.to.describe()));
             }
             let delay = backoff(usize::MAX).build().nth(failures.min(6)).unwrap_or_default();
+            let delay = delay.max(self.to.pause());
             tracing::warn!(%error, ?delay, "could not write {}; trying again", self.to.describe());
             tokio::time::sleep(delay).await;
             if let Some(tenure) = &self.tenure {

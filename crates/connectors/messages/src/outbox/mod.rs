@@ -39,6 +39,11 @@ pub trait Destination: Send + Sync + 'static {
         None
     }
 
+    /// How much longer the target is to be left alone.
+    fn pause(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Refuses changes that the target can't follow.
     fn composer(&self, changes: &Changes) -> Result<Box<dyn Composer>>;
 

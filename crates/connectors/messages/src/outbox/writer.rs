@@ -171,6 +171,7 @@ pub struct StatementWriter {
     pub runtime: Handle,
     pub limits: Limits,
     pub parcels: u64,
+    pub cancelled: BoxFuture<'static, Error>,
 }
 
 impl StatementWriter {
@@ -180,7 +181,15 @@ impl StatementWriter {
         let records = Records::packed(self.packer.take().unwrap_or_default());
         let mut letters = &records.iter().collect::<Result<Vec<_>, _>>()?[..];
         while let Some(batch) = letters.split_off(..batch_length(letters, self.limits)) {
-            if let Some(refusal) = self.runtime.block_on(self.sender.send(&name, batch))?.first() {
+            let (sent, cancelled) = (self.sender.send(&name, batch), &mut self.cancelled);
+            let refusals = self.runtime.block_on(async {
+                tokio::select! {
+                    biased;
+                    error = cancelled => Err(error),
+                    refusals = sent => refusals,
+                }
+            })?;
+            if let Some(refusal) = refusals.first() {
                 return Err(Error::data(format!(
                     "the row {:.200} is refused: {}",
                     refusal.payload(),
@@ -199,6 +208,10 @@ impl SinkWriter for StatementWriter {
         } else {
             Ok(())
         }
+    }
+
+    fn give_up_at(&mut self, cancelled: BoxFuture<'static, Error>) {
+        self.cancelled = cancelled;
     }
 
     fn prepare(&mut self) -> Result<Option<BoxFuture<'static, Result<Prepared>>>> {
