@@ -54,6 +54,8 @@ struct State {
     bytes: Amounts,
     /// Commits that the task has yet to hear of.
     commits: Vec<(Stamp, Work)>,
+    /// That of this run's last commit.
+    stamp: Option<Stamp>,
     refused: Vec<(String, Vec<Refusal>)>,
     is_idle: bool,
     is_down: bool,
@@ -134,8 +136,14 @@ impl Courier {
             }
         }
         state.commits.push((stamp, work));
-        state.is_idle = false;
+        (state.stamp, state.is_idle) = (Some(stamp), false);
         self.has_work.notify_one();
+    }
+
+    /// Whether this run's last commit had that stamp, and no other run has begun since.
+    pub async fn is_at(&self, stamp: Option<Stamp>) -> Result<bool> {
+        let is_own = stamp.is_some() && self.state.lock().stamp == stamp;
+        Ok(is_own && self.tenure.latest().await? == Some(self.tenure.epoch))
     }
 
     /// So much is staged that the target should begin on it, rather than wait for the interval.

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use freshet_core::sink::{Commit, Shelf, Stamp};
 
 use freshet_core::{Error, Result};
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::delivery::Refusal;
@@ -24,6 +25,8 @@ pub const COMMITS: &str = "commits";
 
 const SENT: &str = "sent";
 const REFUSED: &str = "refused";
+/// One by one, a bucket would take an hour to give a full spool's commits.
+const READS_AT_ONCE: usize = 64;
 /// Stands for a parcel's end, in a mark.
 pub const END: usize = 9_999_999_999;
 
@@ -57,6 +60,10 @@ impl Work {
         }
         all.parcels.sort();
         Ok(all)
+    }
+
+    async fn read(shelf: &dyn Shelf, commit: &str) -> Result<Self> {
+        shelved::parse(&unseal(shelf, &format!("{COMMITS}/{commit}")).await?)
     }
 
     /// Unless it `is_due`, that has been done but for the last step.
@@ -98,10 +105,13 @@ impl Ledger {
             commits: VecDeque::new(),
         };
         let mut committed = Vec::new();
-        for name in shelf.list(COMMITS).await? {
-            let work: Work = shelved::parse(&unseal(&*shelf, &format!("{COMMITS}/{name}")).await?)?;
-            ledger.note(name, &work);
-            committed.extend(work.parcels);
+        for names in shelf.list(COMMITS).await?.chunks(READS_AT_ONCE) {
+            let reads = Vec::from_iter(names.iter().map(|it| Work::read(&*shelf, it)));
+            let works = try_join_all(reads).await?;
+            for (name, work) in names.iter().zip(works) {
+                ledger.note(name.clone(), &work);
+                committed.extend(work.parcels);
+            }
         }
         let unsent =
             Vec::from_iter(committed.iter().filter(|it| mark(&it.0, END) > ledger.mark).cloned());

@@ -212,6 +212,7 @@ impl Sink for Outbox {
                 runtime: Handle::current(),
                 limits: self.to.limits(),
                 parcels: 0,
+                cancelled: std::future::pending().boxed(),
             }) as _);
         }
         Ok(writers)
@@ -219,13 +220,15 @@ impl Sink for Outbox {
 
     async fn commit(&self, commit: &Commit) -> Result<()> {
         let ((_, shelf), work) = (self.shelf()?, Work::of(commit)?);
-        let is_due = commit.is_due(Stamp::last_on(&*shelf, COMMITS).await?)?;
+        let courier = self.courier.lock().upgrade();
+        // While the target is down, the list of commits grows with each.
+        let found = match &courier {
+            Some(it) if it.is_at(commit.previous).await? => commit.previous,
+            _ => Stamp::last_on(&*shelf, COMMITS).await?,
+        };
+        let is_due = commit.is_due(found)?;
         work.commit(&*shelf, commit.stamp, is_due).await?;
-        self.courier
-            .lock()
-            .upgrade()
-            .filter(|_| is_due)
-            .inspect(|it| it.committed(commit.stamp, work));
+        courier.filter(|_| is_due).inspect(|it| it.committed(commit.stamp, work));
         Ok(())
     }
 
