@@ -12,6 +12,7 @@ use freshet_core::retry::retry;
 use freshet_core::sink::SinkWriter;
 use freshet_core::{Error, Result};
 use freshet_store::{Store, is_missing};
+use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
@@ -24,6 +25,10 @@ use crate::names::file_name;
 const AT_ONCE: usize = 4;
 /// A piece is in memory while it is joined, so larger files take turns.
 const LARGE_BYTES: u64 = 32 << 20;
+/// One by one, a bucket would take longer over a file of 20,000 pieces than a commit may.
+const PIECES_AT_ONCE: usize = 32;
+/// A larger piece is read only when its turn has come.
+const SMALL_BYTES: u64 = 1 << 20;
 
 /// `pipeline` is empty for a statement.
 pub async fn all(
@@ -96,10 +101,20 @@ async fn one(group: Group, pieces: Store, to: Store, runtime: Handle) -> Result<
         objects.copy(&from, to.root()).await.map_err(|it| to.explain("", it))
     })
     .await?;
-    for name in group.pieces.iter().chain(&joined) {
-        pieces.delete(name).await?;
+    // While the first is there, all must be.
+    pieces.delete(first).await?;
+    let rest = Vec::from_iter(group.pieces.iter().skip(1).chain(&joined));
+    for names in rest.chunks(PIECES_AT_ONCE) {
+        let deletes = Vec::from_iter(names.iter().map(|it| pieces.delete(it)));
+        try_join_all(deletes).await?;
     }
     Ok(())
+}
+
+/// `None` if it is large, or this one attempt fails.
+async fn read_ahead(pieces: &Store, name: &str) -> Option<Bytes> {
+    let found = pieces.objects().get(&pieces.path(name)).await.ok();
+    found.filter(|it| it.meta.size <= SMALL_BYTES)?.bytes().await.ok()
 }
 
 /// Begins a piece. It has no extension, so that no glob for data finds it.
@@ -123,11 +138,13 @@ fn join(
     runtime: &Handle,
 ) -> Result<()> {
     let mut export = None::<Export>;
-    for (nth, name) in names.iter().enumerate() {
+    let ahead = names
+        .chunks(PIECES_AT_ONCE)
+        .flat_map(|some| runtime.block_on(join_all(some.iter().map(|it| read_ahead(pieces, it)))));
+    for (nth, (name, read)) in names.iter().zip(ahead).enumerate() {
         let place = || pieces.child(name).location();
-        let bytes = runtime
-            .block_on(pieces.get(name))?
-            .ok_or_else(|| Error::data("it is missing").context(place()))?;
+        let read = if read.is_some() { read } else { runtime.block_on(pieces.get(name))? };
+        let bytes = read.ok_or_else(|| Error::data("it is missing").context(place()))?;
         let mut open = |columns| match export.take() {
             Some(export) => Ok(export),
             None => begin(kind, pieces.child(joined), columns, false, runtime),
