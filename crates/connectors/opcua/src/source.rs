@@ -13,14 +13,13 @@ use opcua::types::{
     ReadValueId, StatusChangeNotification, StatusCode, TimestampsToReturn, Variant,
 };
 
+use crate::nodes::NODES_AT_ONCE;
 use crate::options::{Deadband, TableOptions, all};
 use crate::session::{Server, Session, explain};
 use crate::values;
 
 const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
 const QUEUE_SIZE: u32 = 100;
-/// In one request. Small servers take no more.
-const NODES_AT_ONCE: usize = 100;
 /// In one notification, and how many of those wait to be taken.
 const MAX_CHANGES: (u32, usize) = (2000, 256);
 
@@ -184,8 +183,10 @@ impl Feed for Subscription {
             self.server.connect().await?,
             self.options.publish_interval.map_or(PUBLISH_INTERVAL, |it| it.0),
         );
-        let (variables, (sender, mut notifications)) =
-            (self.variables(&session).await?, futures::channel::mpsc::channel(MAX_CHANGES.1));
+        let variables = self.variables(&session).await?;
+        // None is taken until all are watched, and each request for that may bring one of present values.
+        let (sender, mut notifications) =
+            futures::channel::mpsc::channel(MAX_CHANGES.1 + variables.len() / NODES_AT_ONCE);
         let keep_alive = (self.server.net.timeout / 2).div_duration_f64(interval).ceil() as u32;
         let subscription = session
             .ask(session.client.create_subscription(
@@ -207,9 +208,9 @@ impl Feed for Subscription {
             .get(subscription)
             .map(|it| it.publishing_interval() * it.max_keep_alive_count());
         let patience = revised.unwrap_or_default() + self.server.net.timeout;
-        let (mut expected, began, mut heard_at) = (1, Instant::now(), Instant::now());
+        let (mut expected, mut gained_at, mut heard_at) = (1, Instant::now(), Instant::now());
         loop {
-            let mut overflows = BTreeMap::<usize, u64>::new();
+            let (mut overflows, missing) = (BTreeMap::<usize, u64>::new(), awaited.len());
             let take = |intake: &mut Intake, notification: NotificationMessage| {
                 // A keep-alive has the number of the next notification.
                 let (number, data) = (
@@ -266,7 +267,11 @@ impl Feed for Subscription {
                 intake.flush().await?;
             }
             session.check()?;
-            if awaited.is_empty() || began.elapsed() > self.server.net.timeout + interval {
+            // Many variables' present values may take longer than any timeout to come.
+            if awaited.len() < missing {
+                gained_at = Instant::now();
+            }
+            if awaited.is_empty() || gained_at.elapsed() > self.server.net.timeout + interval {
                 intake.caught_up().await?;
             }
         }
