@@ -37,10 +37,26 @@ pub(super) fn link(from: &Path, to: &Path, except: &[PathBuf], is_top: bool) -> 
 }
 
 fn link_file(from: &Path, to: &Path) -> io::Result<()> {
-    fs::hard_link(from, to).or_else(|error| match error.kind() {
-        ErrorKind::CrossesDevices => fs::copy(from, to).map(drop),
-        _ => Err(error),
-    })
+    fs::hard_link(from, to).or_else(|error| copy_instead(from, to, error))
+}
+
+/// Linux lets nobody link another user's file that they can't write, and some file systems have no links.
+fn copy_instead(from: &Path, to: &Path, refusal: io::Error) -> io::Result<()> {
+    match refusal.kind() {
+        ErrorKind::CrossesDevices => return fs::copy(from, to).map(drop),
+        ErrorKind::PermissionDenied | ErrorKind::TooManyLinks | ErrorKind::Unsupported => {}
+        _ => return Err(refusal),
+    }
+    let found = from.symlink_metadata()?;
+    if found.is_symlink() {
+        std::os::unix::fs::symlink(fs::read_link(from)?, to)
+    } else if found.is_file() {
+        fs::copy(from, to)?;
+        fs::File::open(to)?.set_modified(found.modified()?)
+    } else {
+        // To open a pipe would be to wait for its writer.
+        Err(refusal)
+    }
 }
 
 /// Replaces `to`, and gives whether no file went meanwhile. If one did, the file that stands for it may
@@ -79,6 +95,26 @@ mod tests {
     fn numbers(folder: &Path) -> Vec<usize> {
         let names = fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name());
         names.map(|it| it.to_str().unwrap().parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn what_may_not_be_linked_is_copied_as_it_is() {
+        let top = tempfile::tempdir().unwrap();
+        let path = |name: &str| top.path().join(name);
+        let copy = |from: &str, to: &str, refusal: ErrorKind| {
+            copy_instead(&path(from), &path(to), refusal.into())
+        };
+        let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000_000_000);
+        fs::write(path("file"), "rows").unwrap();
+        fs::File::open(path("file")).unwrap().set_modified(long_ago).unwrap();
+        copy("file", "copy", ErrorKind::PermissionDenied).unwrap();
+        assert_eq!(fs::read_to_string(path("copy")).unwrap(), "rows");
+        assert_eq!(path("copy").metadata().unwrap().modified().unwrap(), long_ago);
+
+        std::os::unix::fs::symlink("nowhere", path("link")).unwrap();
+        copy("link", "other", ErrorKind::PermissionDenied).unwrap();
+        assert_eq!(fs::read_link(path("other")).unwrap(), Path::new("nowhere"));
+        assert!(copy("file", "third", ErrorKind::StorageFull).is_err());
     }
 
     #[test]
