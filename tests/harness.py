@@ -104,7 +104,8 @@ class Project:
         self.write(name, content, "a")
 
     def environment(self) -> dict[str, str]:
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FRESHET", "AWS"))}
+        hidden = ("FRESHET", "AWS", "NOTIFY_SOCKET")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(hidden)}
         return inherited | {"AWS_EC2_METADATA_DISABLED": "true"} | self.env
 
     def freshet(self, *args: object, code: int | None = 0, stdin: str = "") -> Done:

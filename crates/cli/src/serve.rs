@@ -13,6 +13,7 @@ use freshet_config::Config;
 use freshet_control::{Freshet, Office, Role, STACK_BYTES};
 use freshet_core::{Error, ErrorKind, Result};
 use freshet_server::{Admin, Doors};
+use sd_notify::NotifyState;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::CancellationToken;
 
@@ -126,6 +127,12 @@ fn drain(freshet: &Freshet) -> Result<()> {
     Ok(())
 }
 
+/// Tells systemd, if that has set `NOTIFY_SOCKET`. Workers never do, since a server's own inherit the variable.
+fn notify(state: NotifyState<'_>) {
+    sd_notify::notify(&[state])
+        .unwrap_or_else(|error| tracing::warn!(%error, "could not write to NOTIFY_SOCKET"));
+}
+
 /// `flags` are those that gave it its settings.
 pub fn server(
     open: &dyn Fn() -> Result<Freshet>,
@@ -159,10 +166,12 @@ pub fn server(
             opened = Some(doors.open(freshet.clone()));
             admin.show(freshet.clone());
             tracing::info!(url, "ready");
+            notify(NotifyState::Ready);
         });
         // Its threads still use the doors' runtime.
         let opened = std::mem::ManuallyDrop::new(opened);
         attended?;
+        notify(NotifyState::Stopping);
         admin.stopping();
         drain(&freshet)?;
         std::mem::ManuallyDrop::into_inner(opened).into_iter().for_each(|it| it.close());
