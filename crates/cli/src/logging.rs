@@ -13,6 +13,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
 
+use crate::logfmt::Tidy;
+
 pub struct Logs {
     /// A program reads them, so summaries and errors must be log lines too.
     pub is_structured: bool,
@@ -61,7 +63,8 @@ pub fn start(settings: &LoggingSettings, is_server: bool) -> Logs {
         LogFormat::Json => text.json().flatten_event(true).with_writer(writer).boxed(),
         LogFormat::Logfmt => {
             let logfmt = tracing_logfmt::builder().with_target(false).with_location(file || line);
-            logfmt.layer().log_internal_errors(false).with_writer(writer).boxed()
+            let logfmt = logfmt.layer().map_event_format(Tidy);
+            logfmt.log_internal_errors(false).with_writer(writer).boxed()
         }
     };
     let level = match settings.level {

@@ -4,6 +4,7 @@
 mod args;
 mod commands;
 mod frames;
+mod logfmt;
 mod logging;
 mod manual;
 mod mcp;
@@ -21,17 +22,21 @@ mod verdicts;
 mod watch;
 mod wiring;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use freshet_config::{Config, Entry};
 use freshet_console::OutputFormat;
-use freshet_control::{Freshet, Reply, STACK_BYTES, Script, Storage, server_of};
+use freshet_control::{
+    Freshet, Reply, STACK_BYTES, Script, Storage, explain_denial, owner_of, ownership_warning,
+    server_of,
+};
 use freshet_core::connector::Surroundings;
 use freshet_core::time::Clock;
 use freshet_core::{Error, ErrorKind, Result, Secrets};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 use crate::args::{Cli, ClusterCommand, Command, ConfigCommand};
 use crate::target::Target;
@@ -41,6 +46,8 @@ use crate::terminal::Terminal;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const LOG_LEVEL: &str = "logging.level";
+const APPLY_INSTEAD: &str =
+    "leave out `--url`, and unset FRESHET_URL; a script runs on a server with `freshet apply`";
 
 fn main() -> ExitCode {
     let cli = args::parse();
@@ -107,17 +114,23 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
     };
     let open = || open_with(&config);
     *script = requests::statements(cli)?;
-    let is_served = server_of(&config.settings().data_dir).is_some();
+    let data_dir = &config.settings().data_dir;
+    let is_served = server_of(data_dir).is_some();
     let needs_server = script
         .as_ref()
         .filter(|_| is_served)
         .map_or(Ok(false), |it| open()?.needs_server(&it.text))?;
-    match (&cli.command, target::server(cli, needs_server, &config, &runtime)?) {
+    let remote = target::server(cli, needs_server, &config, &runtime)?;
+    if is_server || (remote.is_none() && opens_data_dir(&cli.command)) {
+        warn_root(data_dir, owner_of(data_dir));
+    }
+    match (&cli.command, remote) {
         (Command::Config(ConfigCommand::Show), _) => show_config(&config, &mut terminal),
         (Command::Config(ConfigCommand::Schema), _) => {
             terminal.text(&format!("{:#}\n", Config::schema().as_value()))
         }
-        (Command::Serve, _) => serve::server(&open, cli.setting_flags(), &runtime),
+        (Command::Serve, _) => serve::server(&open, cli.setting_flags(), &runtime)
+            .map_err(|it| explain_denial(it, data_dir)),
         (Command::Worker, _) => serve::worker(&|| open_with(&config.as_cluster()?), &runtime),
         (Command::Operator { namespace }, _) => {
             serve::operator(namespace.clone(), &config, &runtime)
@@ -137,7 +150,9 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             Err(Error::invalid("this needs a cluster")
                 .with_help("name one of its servers with `--url`, or give its settings"))
         }
-        (Command::Restore { file }, None) => freshet_control::restore(&config, file),
+        (Command::Restore { file }, None) => {
+            freshet_control::restore(&config, file).map(|owner| warn_root(data_dir, owner))
+        }
         (Command::Run(args), None) => {
             let (freshet, script) =
                 (Arc::new(open()?), script.insert(Script::read(args.file.clone())?));
@@ -146,9 +161,9 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
         (Command::ResetAdminPassword, None) => {
             terminal.text(&(open()?.reset_admin_password()? + "\n"))
         }
+        (Command::Run(_), Some(_)) => Err(remote::local_only().with_help(APPLY_INSTEAD)),
         (
             Command::Restore { .. }
-            | Command::Run(_)
             | Command::ResetAdminPassword
             | Command::Cluster(ClusterCommand::Import { .. }),
             Some(_),
@@ -184,6 +199,25 @@ fn run(cli: &Cli, script: &mut Option<Script>, logs: &mut Option<logging::Logs>)
             freshet.flush_lineage();
             asked
         }
+    }
+}
+
+/// If no server is asked instead. `restore` makes one, and learns only then whose it is.
+fn opens_data_dir(command: &Command) -> bool {
+    !matches!(
+        command,
+        Command::Config(_)
+            | Command::Operator { .. }
+            | Command::Test(_)
+            | Command::Watch(_)
+            | Command::Mcp
+            | Command::Restore { .. }
+    )
+}
+
+fn warn_root(data_dir: &Path, owner: Option<u32>) {
+    if let Some(warning) = ownership_warning(data_dir, geteuid().as_raw(), owner) {
+        tracing::warn!("{warning}");
     }
 }
 

@@ -236,7 +236,7 @@ fn cancelled() -> Error {
 
 pub fn local_only() -> Error {
     Error::invalid("this command works on a data directory, and not through a server").with_help(
-        "leave out `--url`, and unset FRESHET_URL; a script runs on a server with `freshet apply`",
+        "leave out `--url`, unset FRESHET_URL, and run it on the server's machine, with its `--data-dir` and settings",
     )
 }
 

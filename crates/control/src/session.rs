@@ -203,6 +203,7 @@ impl Session {
         });
         let audited = deed.map_or(Ok(()), |it| self.audit(&actor, &it, &done));
         done.and(audited)
+            .map_err(|it| crate::explain_denial(it, &self.freshet.config.settings().data_dir))
     }
 
     fn execute_with(

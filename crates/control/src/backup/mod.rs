@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::folders::{files_in, link, link_whole, sync_all, unless_gone};
 use crate::locks::{self, CHANGES, Lock};
+use crate::ownership::{ROOT, owner_of};
 use crate::{Freshet, Reply};
 
 const FORMAT: u32 = 1;
@@ -39,6 +40,9 @@ struct Label {
     /// How many files follow, so that a file which was cut short between two of them is noticed.
     #[serde(default)]
     files: usize,
+    /// The id of the user who had the data directory.
+    #[serde(default)]
+    owner: Option<u32>,
 }
 
 pub(crate) fn write(freshet: &Freshet, file: &Path, reply: &mut dyn Reply) -> Result<()> {
@@ -174,6 +178,7 @@ fn pack(stage: &Path, data_dir: &Path, file: &Path) -> Result<()> {
         format: FORMAT,
         data_dir: data_dir.into(),
         files: files.len(),
+        owner: owner_of(data_dir),
     });
     let (label, mut header) = (label.map_err(Error::internal)?, tar::Header::new_gnu());
     header.set_mode(0o600);
@@ -196,9 +201,11 @@ fn pack(stage: &Path, data_dir: &Path, file: &Path) -> Result<()> {
     Ok(File::open(folder)?.sync_all()?)
 }
 
-/// Makes the data directory of `config`, which must be missing or empty, from a backup.
-pub fn restore(config: &Config, file: &Path) -> Result<()> {
+/// Makes the data directory of `config`, which must be missing or empty, from a backup. Gives the id of
+/// the user whom it is for: its owner or, if it was missing or root's, that of the one that was backed up.
+pub fn restore(config: &Config, file: &Path) -> Result<Option<u32>> {
     let data_dir = &config.settings().data_dir;
+    let owner = owner_of(data_dir).filter(|it| *it != ROOT);
     if fs::read_dir(data_dir).is_ok_and(|mut it| it.next().is_some()) {
         return Err(Error::invalid(format!("{} is not empty", data_dir.display()))
             .with_help("move it away first"));
@@ -207,15 +214,16 @@ pub fn restore(config: &Config, file: &Path) -> Result<()> {
     freshet_store::create_dir_all(data_dir)?;
     // The data directory may be a volume's top, which can't be replaced.
     let stage = tempfile::Builder::new().prefix(".restore").tempdir_in(data_dir)?;
-    unpack(archive, stage.path(), data_dir).map_err(|it| it.context(file.display()))?;
+    let label = unpack(archive, stage.path(), data_dir).map_err(|it| it.context(file.display()))?;
     for entry in fs::read_dir(stage.path())? {
         let name = entry?.file_name();
         fs::rename(stage.path().join(&name), data_dir.join(name))?;
     }
-    Ok(File::open(data_dir)?.sync_all()?)
+    File::open(data_dir)?.sync_all()?;
+    Ok(owner.or(label.owner))
 }
 
-fn unpack(archive: File, stage: &Path, data_dir: &Path) -> Result<()> {
+fn unpack(archive: File, stage: &Path, data_dir: &Path) -> Result<Label> {
     let mut archive = tar::Archive::new(std::io::BufReader::new(archive));
     let mut entries = archive.entries()?;
     let label = entries.next().and_then(|it| serde_json::from_reader::<_, Label>(it.ok()?).ok());
@@ -239,5 +247,6 @@ fn unpack(archive: File, stage: &Path, data_dir: &Path) -> Result<()> {
     if files != label.files {
         return Err(damaged(&format!("it has {files} of {} files", label.files)));
     }
-    Ok(sync_all(stage)?)
+    sync_all(stage)?;
+    Ok(label)
 }

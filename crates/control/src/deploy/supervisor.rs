@@ -124,7 +124,7 @@ fn keep_running(freshet: &Freshet, name: &str, live: &Live) -> (State, Option<Er
                     format!("{error}; `ALTER PIPELINE {name} RESET` computes the view anew"),
                 )
             }
-            Err(error) => error,
+            Err(error) => crate::explain_denial(error, &freshet.config.settings().data_dir),
         };
         if live.monitor.is_stopping() {
             tracing::warn!(%error, "stopped without a last checkpoint");
