@@ -1,6 +1,7 @@
 """What is particular to OPC UA."""
 
 from harness import Project
+from machine import free_port
 from peers.base import Start
 from peers.opcua import Plant
 
@@ -34,3 +35,28 @@ def test_deadbands_writes_and_signing(project: Project, start: Start) -> None:
         "security_mode", "security_policy = 'aes256_sha256_rsa_pss', security_mode"
     )
     assert "it offers" in project.batch(other + "TEST CONNECTION peer", code=1).err
+
+
+def test_a_refused_connection_says_where(project: Project) -> None:
+    place = f"127.0.0.1:{free_port()}"
+    script = f"CREATE CONNECTION c TYPE opcua WITH (endpoint = 'opc.tcp://{place}');"
+    assert (
+        f"could not connect to {place}" in project.batch(script + "TEST CONNECTION c", code=1).err
+    )
+
+
+def test_a_refused_reset_says_what_to_do_instead(project: Project, start: Start) -> None:
+    script = f"""SET checkpoint_interval = '100ms'; {start(Plant).declaration()}
+        CREATE TABLE t WITH (connection = 'peer', nodes = 'ns=2;s=Heat', spool = true);
+        CREATE TABLE heat AS SELECT number FROM t"""
+    with project.start(script) as running:
+        running.until(lambda: project.count("public.heat"))
+        running.stop()
+    refusal = project.run(script, "--reset", code=2).err
+    assert "`--keep-rows`" in refusal and "drop the table lake.public.heat" in refusal
+    with project.start(script, "--reset", "--keep-rows") as running:
+        running.until(lambda: project.count("public.heat") == 2)
+        running.stop()
+    project.sql("DROP TABLE lake.public.heat")
+    with project.start(script, "--reset") as running:
+        running.until(lambda: project.count("public.heat") == 1)

@@ -60,7 +60,7 @@ def test_reset_refuses_to_lose_or_double_rows(project: Project) -> None:
     assert "append" in project.run(insert, "--reset", file="other.sql", code=2).err
     (project.dir / "in/a.json").unlink()
     for script in [SOURCE + COPY, (SOURCE + COPY).replace(" t", " renamed")]:
-        assert "in/a.json is gone" in project.run(script, "--reset", code=2).err
+        assert "has not kept `in/a.json`" in project.run(script, "--reset", code=2).err
     project.run(SOURCE + COPY, "--reset", "--keep-rows")
     assert project.column("n.t", "id") == [-2, -1, 1, 2, 2]
 

@@ -39,10 +39,12 @@ impl Place {
             self.check_count(files.len())
         })?;
         if files.is_empty() && !may_come && (!exists || self.selection.is_glob) {
-            let error = Error::invalid(format!("no file matches `{}`", self.path));
+            let is_relative = !self.path.trim_start_matches("file://").starts_with('/');
+            let local = self.storage.as_local().filter(|_| is_relative);
+            let within = local.map(|it| format!(" in {}", it.root.display())).unwrap_or_default();
+            let error = Error::invalid(format!("no file matches `{}`{within}", self.path));
             let start = "a relative path starts in the working directory or, on a server, in `files` of its data directory";
-            let is_relative = !self.path.starts_with('/') && self.storage.as_local().is_some();
-            return Err(error.or_help(self.near_miss(exists).or(is_relative.then(|| start.into()))));
+            return Err(error.or_help(self.near_miss(exists).or(local.map(|_| start.into()))));
         }
         files.sort_unstable_by(|a, b| natural_order(&a.key, &b.key));
         Ok(files)

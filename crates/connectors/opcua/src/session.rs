@@ -140,7 +140,7 @@ impl Server {
                 .map_err(|it| explain(it.status()))
         });
         let mut endpoint = security.choose(
-            offered.await.map_err(|it| it.context(place))?,
+            offered.await.map_err(|it| it.context(format!("could not connect to {place}")))?,
             own,
             folder.path(),
             around,

@@ -49,7 +49,8 @@ impl Restarts {
 
     /// Logs the restart and waits for it. False if the pipeline is told to stop meanwhile.
     pub fn wait(pipeline: &str, error: &Error, delay: Duration, monitor: &Monitor) -> bool {
-        tracing::warn!(pipeline, %error, ?delay, "restarting from the last checkpoint");
+        let help = error.help();
+        tracing::warn!(pipeline, %error, help, ?delay, "restarting from the last checkpoint");
         let resume = Instant::now() + delay;
         while Instant::now() < resume && !monitor.is_stopping() {
             std::thread::sleep(Duration::from_millis(25));

@@ -260,9 +260,11 @@ impl Pipeline<'_> {
         };
         match self.plan.lost_partition((saved, &claim.checkpoints), None, &self.freshet.around.runtime) {
             Ok(Some(lost)) => Err(Error::invalid(format!(
-                "starting over would replace the rows of {table}, but their source can no longer give them all: {lost} is gone"
+                "starting over would replace the rows of {table}, but their source can no longer give them all: it has not kept `{lost}`"
             ))
-            .with_help("drop it first; or add `--keep-rows`, and a `--from` after its last row's time, to leave its rows and add to them")),
+            .with_help(format!(
+                "to keep those rows and add to them, reset with `--keep-rows`, and a `--from` after the last one's time; to give them up, drop the table {table}, and reset again"
+            ))),
             // Damaged state is a reason to start over, and must not stand in the way of it.
             Err(error) if error.kind() != ErrorKind::Data => Err(error),
             _ => Ok(manifest),

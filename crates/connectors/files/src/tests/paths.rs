@@ -44,10 +44,8 @@ fn a_key_does_not_depend_on_the_spelling() {
 fn mistakes_say_what_was_meant() {
     let folder = Folder::with(&[("events/a.csv", "n\n1\n")]);
     for (options, expected) in [
-        (
-            json!({"path": "evnets/*.csv"}),
-            "no file matches `evnets/*.csv` / did you mean `events`?",
-        ),
+        (json!({"path": "evnets/*.csv"}), "no file matches `evnets/*.csv` in /"),
+        (json!({"path": "evnets/*.csv"}), " / did you mean `events`?"),
         (json!({"path": "events/*.json"}), "the folder holds a.csv"),
         (json!({"path": "events", "format": "json"}), "holds no json file"),
         (json!({"path": "a", "format": "protobuf"}), "needs the option `schema_file`"),
