@@ -7,11 +7,14 @@ use freshet_core::source::{Block, Gap, PartitionReader};
 use freshet_core::{Error, Result};
 use freshet_log::Records;
 use freshet_streams::{Decoder, Stretch};
+use futures::future::try_join_all;
 
-use super::queue::{Part, Queue};
+use super::queue::{Content, Part, Queue};
 use super::task::{Ending, Run};
 
 const BLOCK_BYTES: u64 = 512 << 10;
+/// Of the parts that are only on the shelf. One by one, a bucket would take hours to give a full spool.
+const READS_AT_ONCE: usize = 32;
 const WAIT: Duration = Duration::from_millis(20);
 
 pub struct Reader {
@@ -51,15 +54,31 @@ impl Reader {
         Ok(Some(state.parts.iter().take_while(fits).cloned().collect()))
     }
 
+    fn contents(&self, parts: &[Part]) -> Result<Vec<Content>> {
+        if let Some(held) = parts.iter().map(|it| it.content.clone()).collect::<Option<Vec<_>>>() {
+            return Ok(held);
+        }
+        let mut all = Vec::new();
+        for some in parts.chunks(READS_AT_ONCE) {
+            let reads = try_join_all(some.iter().map(|it| self.content(it)));
+            all.extend(self.run.runtime.block_on(reads)?);
+        }
+        Ok(all)
+    }
+
+    async fn content(&self, part: &Part) -> Result<Content> {
+        match (&part.content, part.spooled.as_ref().zip(self.run.kept.get())) {
+            (Some(content), _) => Ok(content.clone()),
+            (_, Some((part, spool))) => spool.get(part).await,
+            _ => Err(Error::internal("messages are neither in memory nor spooled")),
+        }
+    }
+
     fn next(&mut self) -> Result<Option<Block>> {
         let Some(parts) = self.front()? else { return Ok(None) };
+        let contents = self.contents(&parts)?;
         let (mut place, mut batches) = (self.queue.state.lock().place.clone(), Vec::new());
-        for Part { content, spooled, .. } in &parts {
-            let content = match (content, spooled.as_ref().zip(self.run.kept.get())) {
-                (Some(content), _) => content.clone(),
-                (_, Some((part, spool))) => self.run.runtime.block_on(spool.get(part))?,
-                _ => return Err(Error::internal("messages are neither in memory nor spooled")),
-            };
+        for (Part { spooled, .. }, content) in parts.iter().zip(contents) {
             batches
                 .push((Records::packed(content.records).moved_by(place.offset), content.heard_at));
             self.gaps.extend(content.gaps.into_iter().filter(|_| !self.is_peek));
