@@ -14,12 +14,15 @@ import pytest
 
 from harness import ROOT
 from limits import (
+    backlogs,
     connectors,
     counts,
     declarations,
     doors,
     files,
+    histories,
     identities,
+    plants,
     records,
     servers,
     sql,
@@ -31,6 +34,8 @@ from limits.stated import STATED
 AREAS = {"sql": sql, "files": files, "streams": streams, "doors": doors, "declared": declarations}
 AREAS |= {"counts": counts, "servers": servers, "identities": identities, "connectors": connectors}
 AREAS |= {"records": records}
+AREAS |= {"backlogs": backlogs, "plants": plants}
+AREAS |= {"histories": histories}
 LIMITS = {f"{area}-{it.name}": it for area, module in AREAS.items() for it in module.LIMITS}
 
 
@@ -67,7 +72,7 @@ def rig(limit: Limit, shared: list[Rig], tmp_path: Path) -> Iterator[Rig]:
 
 def test_it_works_inside_and_is_refused_past(rig: Rig, limit: Limit) -> None:
     assert rig.attempt(limit, limit.inside or limit.most)
-    for n in limit.past or (limit.most + 1, limit.most * 10):
+    for n in (limit.most + 1, limit.most * 10) if limit.past is None else limit.past:
         with pytest.raises(Refused, match=re.escape(limit.says)):
             rig.attempt(limit, n)
     for server in rig.servers:

@@ -40,7 +40,7 @@ class Limit:
     attempt: Callable[["Rig", int], object]
     # In place of `most`, where that isn't exact, or can't be reached under the caps.
     inside: int | None = None
-    # In place of one more, and of ten times as much.
+    # In place of one more, and of ten times as much. Empty if the attempt inside itself goes on past the limit.
     past: tuple[int, ...] | None = None
     memory: int = GIB
     seconds: int = PROCESSOR_SECONDS
