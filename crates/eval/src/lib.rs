@@ -4,11 +4,11 @@
 //! filter and unnest them. A row on which one fails is set aside alone, and [`Rejects`] deals with
 //! it as its source says. This crate holds no state between batches, and knows no thread or tick.
 
-mod date_cast;
 mod feed;
 mod rejects;
 mod rows;
 mod step;
+mod time_cast;
 mod unnest;
 
 pub use feed::Feed;

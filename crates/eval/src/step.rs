@@ -16,7 +16,7 @@ use freshet_core::batch::assemble;
 use freshet_core::{Error, Result};
 use freshet_sql::error::{planning, running};
 
-use crate::date_cast::with_quick_dates;
+use crate::time_cast::with_quick_times;
 use crate::unnest::Unnest;
 use crate::{BATCH_ROWS, Reason, Rejects, Rows};
 
@@ -40,7 +40,7 @@ pub fn compile(
     input: &DFSchema,
     props: &ExecutionProps,
 ) -> Result<Arc<dyn PhysicalExpr>> {
-    create_physical_expr(expr, input, props).and_then(with_quick_dates).map_err(planning)
+    create_physical_expr(expr, input, props).and_then(with_quick_times).map_err(planning)
 }
 
 impl Step {
