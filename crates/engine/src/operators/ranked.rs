@@ -19,15 +19,18 @@ use super::changes::Changelog;
 
 pub(crate) type Item<'a> = (&'a [u8], i64);
 
+pub(crate) fn sort_keys(rows: &Rows, order: &[(usize, SortOptions)]) -> Result<ByteRows> {
+    let by: Vec<_> = order.iter().map(|(it, how)| (rows.batch.column(*it).clone(), *how)).collect();
+    ByteRows::sort_keys(&by, rows.len())
+}
+
 /// Items that sort as `order` says: a sort key, then the row, then the sort key's length.
 pub(crate) fn sorted_items(
     rows: &Rows,
     order: &[(usize, SortOptions)],
     payload: &RecordBatch,
 ) -> Result<Changelog> {
-    let by: Vec<_> = order.iter().map(|(it, how)| (rows.batch.column(*it).clone(), *how)).collect();
-    let keys = ByteRows::sort_keys(&by, rows.len())?;
-    let weights = rows.all_weights().into();
+    let (keys, weights) = (sort_keys(rows, order)?, rows.all_weights().into());
     Ok(Changelog { rows: ByteRows::encode_after(&keys, payload.columns())?, weights })
 }
 

@@ -27,6 +27,7 @@ pub(crate) enum Numbering {
 }
 
 pub(crate) struct TopPlan {
+    pub input: SchemaRef,
     pub keys: Vec<usize>,
     pub order: Vec<(usize, SortOptions)>,
     /// How many leading columns of the input are kept.
@@ -45,6 +46,13 @@ pub(crate) struct TopPlan {
 type Numbered<'a> = (u64, &'a [u8], i64);
 
 impl TopPlan {
+    /// Whether a row with `last` others before it is never wanted.
+    pub fn is_shortlisted(&self) -> bool {
+        self.input_only_appends
+            && self.numbering != Numbering::DenseRank
+            && (1..BATCH_ROWS as u64).contains(&self.last)
+    }
+
     /// How many of these items are wanted, if no further one could be.
     fn wanted(&self, items: &[Item]) -> Option<usize> {
         let mut passed = 0u64;

@@ -184,7 +184,6 @@ impl Lowering<'_> {
         let (width, inherited) = (stream.width(), stream.keys.clone());
         let (mut keys, order) = self.partition_and_order(&mut stream, input, by)?;
         let (horizon, frontiers) = self.close_by_edge(&mut stream, &mut keys).unzip();
-        self.exchange(&mut stream, &keys);
         let what = match numbering {
             Numbering::Hidden { skip } if last == u64::MAX => {
                 format!("all but the first {skip} rows")
@@ -228,6 +227,7 @@ impl Lowering<'_> {
         };
         let (input_only_appends, horizon) = (stream.only_appends, horizon.map(|it| it.id));
         let plan = Arc::new(TopPlan {
+            input: stream.schema.clone(),
             keys,
             order,
             width,
@@ -237,6 +237,11 @@ impl Lowering<'_> {
             input_only_appends,
             horizon,
         });
+        if plan.is_shortlisted() {
+            let plan = plan.clone();
+            self.operator(&mut stream, None, move |_| operators::Shortlist::new(plan.clone()));
+        }
+        self.exchange(&mut stream, &plan.keys);
         self.stateful(&mut stream, stateful, move |site| Top::new(plan.clone(), site))?;
         // If only the first is wanted, the number says nothing.
         let telling = if last <= 1 { width } else { stream.width() };
