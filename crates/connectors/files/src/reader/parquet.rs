@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use freshet_core::source::Appetite;
 use freshet_core::{Error, Result};
 use freshet_formats::Ranges;
 use freshet_formats::parquet::ParquetReader;
@@ -82,7 +83,11 @@ impl Cursor for ParquetCursor {
             Self::BeingWritten => return Ok(None),
             Self::Empty => (None, 0, 0, 0),
             Self::Rows(reader) => {
-                let chunk = reader.next(if file.peek { PEEK_ROWS } else { BLOCK_ROWS })?;
+                let chunk = reader.next(if file.appetite == Appetite::Peek {
+                    PEEK_ROWS
+                } else {
+                    BLOCK_ROWS
+                })?;
                 (chunk, reader.fingerprint(), reader.position(), reader.rows())
             }
         };

@@ -38,7 +38,7 @@ pub(super) fn open(
         || seen.count > SMALL && table.verified.lock().get(key) == Some(&facts.identity);
     let check = if unchanged || has_grown() { Check::Tail } else { Check::Whole };
     let witness = Witness::open(content.clone(), *facts, seen, check)?;
-    if facts.size > SMALL && (from.is_some() || !file.peek) {
+    if facts.size > SMALL && (from.is_some() || file.appetite != Appetite::Peek) {
         table.verified.lock().insert(key.clone(), facts.identity);
     }
     if let Some(at) = at.filter(|_| from.is_some_and(|it| it.reach == Reach::Finished)) {
