@@ -146,3 +146,19 @@ def test_what_needs_the_data_directory_says_so(server: Served) -> None:
     backup = server.cli("backup", "all.tar", code=2).err
     assert "`--data-dir`" in backup and "apply" not in backup
     assert "`freshet apply`" in server.cli("run", "p.sql", code=2).err
+
+
+def test_a_backup_copies_checkpoints_from_another_volume(project: Project) -> None:
+    script = """CREATE TABLE t (n INT) WITH (path = '*.json');
+        CREATE TABLE copy AS SELECT * FROM t"""
+    project.write("a.json", '{"n": 1}\n')
+    (data := project.dir / ".freshet").mkdir()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as volume:
+        (data / "checkpoints").symlink_to(volume)
+        project.run(script)
+        project.freshet("backup", "all.tar")
+    shutil.rmtree(data)
+    project.freshet("restore", "all.tar")
+    project.write("b.json", '{"n": 2}\n')
+    project.run(script)
+    assert project.column("public.copy", "n") == [1, 2]

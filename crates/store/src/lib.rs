@@ -32,6 +32,7 @@ pub use crate::error::{classify, is_missing};
 pub use crate::gcs::GcsOptions;
 pub use crate::loan::{Lender, Lent, Loan};
 use crate::local::Local;
+pub use crate::local::STAGED;
 use crate::location::{Location, Place};
 pub use crate::s3::{S3Options, Signer};
 pub use crate::store::Store;

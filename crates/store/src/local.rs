@@ -25,7 +25,7 @@ use object_store::{
 use crate::disk::{Disk, Folders};
 
 /// How the name of an unfinished file begins. `object_store` neither lists nor opens such a one.
-const STAGED: &str = ".staged#";
+pub const STAGED: &str = ".staged#";
 const WRITTEN: PutResult = PutResult { e_tag: None, version: None };
 
 #[derive(Clone, Debug)]
@@ -221,7 +221,13 @@ impl ObjectStore for Local {
         let (from, staged) = (self.reader.path_to_filesystem(from)?, self.stage(to)?);
         blocking(staged.target.clone(), move || {
             staged.make_folder()?;
-            staged.local.disk.link(&from, &staged.path)?;
+            staged.local.disk.link(&from, &staged.path).or_else(|error| match error.kind() {
+                // It is on another volume, or another user's.
+                ErrorKind::CrossesDevices | ErrorKind::PermissionDenied => {
+                    std::fs::copy(&from, &staged.path).map(drop)
+                }
+                _ => Err(error),
+            })?;
             staged.publish(how.mode == CopyMode::Overwrite)
         })
         .await

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use freshet_core::Error;
+use freshet_store::STAGED;
 use itertools::Itertools;
 use walkdir::WalkDir;
 
@@ -13,7 +14,7 @@ pub(super) fn unless_gone(error: io::Error) -> io::Result<()> {
 }
 
 fn is_unfinished(path: &Path) -> bool {
-    path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b".staged#"))
+    path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(STAGED.as_bytes()))
 }
 
 /// Gives whether all that it found was still there to be linked. At the top, a link to a folder stands
