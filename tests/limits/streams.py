@@ -227,11 +227,12 @@ def producers(rig: Rig, n: int) -> bool:
 
 
 def fetched(rig: Rig, megabytes: int) -> bool:
-    name = stream(rig)
+    """Of a stream each, since what one partition gives also ends with its segment, wherever a flush ended that."""
+    request = struct.pack(">iiiibi", -1, 0, 0, GIB, 0, megabytes)
     for _ in range(megabytes):
-        write(rig, record(MIB - KIB), to=name)
-    topic = text(name.encode()) + struct.pack(">iiqi", 1, 0, 0, GIB)
-    size = len(ask(rig, 1, 4, struct.pack(">iiiibi", -1, 0, 0, GIB, 0, 1) + topic))
+        write(rig, record(MIB - KIB), to=(name := stream(rig)))
+        request += text(name.encode()) + struct.pack(">iiqi", 1, 0, 0, GIB)
+    size = len(ask(rig, 1, 4, request))
     if (got := round(size / MIB)) < megabytes:
         raise Refused(f"an answer of {got} MiB")
     return True

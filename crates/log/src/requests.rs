@@ -74,6 +74,7 @@ impl Read {
     }
 }
 
+/// It ends with its segment, so it may be short though the partition has more.
 #[derive(Clone, Debug)]
 pub struct Page {
     /// The first may begin before `from`. There may be none, if only `next` has moved.
