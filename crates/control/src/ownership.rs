@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use freshet_core::Error;
+use nix::unistd::User;
 
 pub(crate) const ROOT: u32 = 0;
 
@@ -17,13 +18,13 @@ pub fn owner_of(data_dir: &Path) -> Option<u32> {
 /// For `user`, who works on a data directory of `owner`.
 pub fn ownership_warning(data_dir: &Path, user: u32, owner: Option<u32>) -> Option<String> {
     let owner = owner.filter(|it| user == ROOT && *it != ROOT)?;
-    Some(warning(data_dir, owner, &fs::read_to_string("/etc/passwd").unwrap_or_default()))
+    let name = User::from_uid(owner.into()).ok().flatten().map(|it| it.name);
+    Some(warning(data_dir, owner, name.as_deref()))
 }
 
-fn warning(data_dir: &Path, owner: u32, passwd: &str) -> String {
+fn warning(data_dir: &Path, owner: u32, name: Option<&str>) -> String {
     let (data_dir, id) = (data_dir.display(), owner.to_string());
-    let entry = passwd.lines().find(|it| it.split(':').nth(2) == Some(id.as_str()));
-    let (name, switch) = match entry.and_then(|it| it.split(':').next()) {
+    let (name, switch) = match name {
         Some(name) => (name, format!("sudo -u {name}")),
         None => (id.as_str(), format!("setpriv --reuid={id} --regid={id} --clear-groups")),
     };
@@ -59,11 +60,10 @@ mod tests {
 
     #[test]
     fn the_warning_names_the_commands() {
-        let passwd = "root:x:0:0::/root:/bin/sh\nfreshet:x:998:997::/d:/bin/false\n";
-        let named = warning(Path::new("/d"), 998, passwd);
+        let named = warning(Path::new("/d"), 998, Some("freshet"));
         assert!(named.contains("`sudo -u freshet freshet …`"), "{named}");
         assert!(named.contains("`chown -R freshet /d`"), "{named}");
-        let nameless = warning(Path::new("/d"), 997, passwd);
+        let nameless = warning(Path::new("/d"), 997, None);
         assert!(nameless.contains("--reuid=997") && nameless.contains("`chown -R 997 /d`"));
     }
 
