@@ -80,12 +80,22 @@ struct Details {
     help: Option<String>,
     #[serde(skip)]
     span: Option<Span>,
+    /// An option that isn't known, and those that are.
+    #[serde(skip)]
+    unknown: Option<(String, Vec<String>)>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = scrub(message.to_string());
-        Self(Box::new(Details { kind, cause: None, message, help: None, span: None }))
+        Self(Box::new(Details {
+            kind,
+            cause: None,
+            message,
+            help: None,
+            span: None,
+            unknown: None,
+        }))
     }
 
     pub fn invalid(message: impl fmt::Display) -> Self {
@@ -106,6 +116,24 @@ impl Error {
 
     pub fn internal(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Internal, message)
+    }
+
+    pub(crate) fn unknown_option<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut error = Self::invalid(format!("unknown option `{key}`"));
+        error.0.unknown = Some((key.into(), Vec::new()));
+        error.among_options(known)
+    }
+
+    /// Adds `others` to what an unknown option may be meant for. Whoever refused it knew only their own.
+    #[must_use]
+    pub fn among_options<'a>(mut self, others: impl IntoIterator<Item = &'a str>) -> Self {
+        let Some((key, known)) = &mut self.0.unknown else { return self };
+        known.extend(others.into_iter().map(String::from));
+        let help = did_you_mean(key, &*known).unwrap_or_else(|| match known.as_slice() {
+            [] => "no options apply here".into(),
+            known => format!("the options are {}", known.join(", ")),
+        });
+        self.with_help(help)
     }
 
     /// What a caught panic said.

@@ -10,7 +10,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-use crate::{Error, Result, did_you_mean};
+use crate::{Error, Result};
 
 /// The contents of a `WITH (…)` clause, or of one table of settings.
 pub type Options = serde_json::Map<String, Value>;
@@ -45,15 +45,8 @@ pub fn joined(parts: impl IntoIterator<Item = Schema>) -> Schema {
 /// Refuses a key that `schema` doesn't have.
 pub fn check_keys(options: &Options, schema: &Schema) -> Result<()> {
     let known = keys(schema);
-    if let Some(key) = options.keys().find(|key| !known.contains(&key.as_str())) {
-        let all = match known.as_slice() {
-            [] => "no options apply here".to_owned(),
-            known => format!("the options are {}", known.join(", ")),
-        };
-        return Err(Error::invalid(format!("unknown option `{key}`"))
-            .with_help(did_you_mean(key, &known).unwrap_or(all)));
-    }
-    Ok(())
+    let unknown = options.keys().find(|key| !known.contains(&key.as_str()));
+    unknown.map_or(Ok(()), |key| Err(Error::unknown_option(key, known)))
 }
 
 /// Removes the keys of `T` from `options`, and reads them as a `T`.
@@ -247,6 +240,19 @@ mod tests {
             limit: Some(Size(1024)),
         };
         assert_eq!(read(options).unwrap(), expected);
+    }
+
+    #[test]
+    fn an_unknown_option_may_be_meant_for_another_part() {
+        let help = |options| {
+            let error = read(options).unwrap_err().context("t").among_options(["follows", "zone"]);
+            error.help().map(String::from)
+        };
+        assert_eq!(help(json!({"zon": 1})).unwrap(), "did you mean `zone`?");
+        assert_eq!(help(json!({"folow": 1})).unwrap(), "did you mean `follow`?");
+        let all = help(json!({"xyz": 1})).unwrap();
+        assert!(all.contains("port") && all.ends_with("follows, zone"), "{all}");
+        assert_eq!(help(json!({})), None);
     }
 
     #[test]

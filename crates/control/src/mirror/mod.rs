@@ -11,8 +11,8 @@ use freshet_access::{Actor, Object, Privilege};
 use freshet_config::OnError;
 use freshet_core::connector::Surroundings;
 use freshet_core::database::Selection;
-use freshet_core::options::{self, Options, Period, schema_of};
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::options::{self, Period, schema_of};
+use freshet_core::{Error, Result};
 use freshet_engine::Mirroring;
 use freshet_lake::{HistoryOptions, LakeMirror, TableOptions};
 use freshet_meta::PipelineRecord;
@@ -123,7 +123,12 @@ impl Scope<'_> {
                 claims,
             )?;
             let selection = Selection { name, schema, table, options: rest, fixed: None };
-            database.accepts(&selection).map_err(|it| suggest_ours(it, &selection.options))?;
+            let ours = options::joined([
+                schema_of::<MirrorOptions>(),
+                schema_of::<TableOptions>(),
+                schema_of::<HistoryOptions>(),
+            ]);
+            database.accepts(&selection).map_err(|it| it.among_options(options::keys(&ours)))?;
             let (mirror, on_error) = (Arc::new(lake.clone()), options.on_error);
             Ok(Bound {
                 mirroring: Mirroring { connection, database, selection, mirror, on_error },
@@ -133,25 +138,6 @@ impl Scope<'_> {
         };
         bind().map_err(|error| with.blame(error))
     }
-}
-
-/// A database can only suggest its own options, and the mistyped one may be one of the others.
-fn suggest_ours(error: Error, given: &Options) -> Error {
-    let Some(key) = given.keys().find(|key| error.to_string() == format!("unknown option `{key}`"))
-    else {
-        return error;
-    };
-    let ours =
-        [schema_of::<MirrorOptions>(), schema_of::<TableOptions>(), schema_of::<HistoryOptions>()];
-    let ours = Vec::from_iter(ours.iter().flat_map(options::keys));
-    let help = match error.help() {
-        Some(own) if own.starts_with("did you mean") => {
-            let theirs = own.split('`').nth(1).unwrap_or_default();
-            did_you_mean(key, ours.iter().copied().chain([theirs]))
-        }
-        own => did_you_mean(key, &ours).or(own.map(|it| format!("{it}, {}", ours.join(", ")))),
-    };
-    help.map_or(error.clone(), |help| error.with_help(help))
 }
 
 /// The connections and the mirrors of a pipeline's script, without its queries, whose tables may be

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use freshet_config::Config;
 use freshet_core::options::{self, Options, Period, schema_of};
-use freshet_core::{Error, Result, did_you_mean};
+use freshet_core::{Error, Result};
 use freshet_log::{Policy, PolicyOptions};
 use freshet_meta::Definition;
 use freshet_sql::parse::{self, ColumnValue, CreateTable, Statement};
@@ -29,12 +29,7 @@ impl Declaration {
             schema_of::<StreamOptions>(),
             schema_of::<ReadOptions>(),
         ];
-        let known = Vec::from_iter(schemas.iter().flat_map(options::keys));
-        if let Some(key) = options.keys().find(|it| !known.contains(&it.as_str())) {
-            let all = format!("the options are {}", known.join(", "));
-            return Err(Error::invalid(format!("unknown option `{key}`"))
-                .with_help(did_you_mean(key, known).unwrap_or(all)));
-        }
+        options::check_keys(&options, &options::joined(schemas))?;
         let mut policy: PolicyOptions = options::take(&mut options)?;
         // A table's rows don't expire unasked.
         policy.retention_age =

@@ -83,7 +83,10 @@ impl Planner {
             key: table.key.iter().map(|it| it.text.clone()).collect(),
             options,
         };
-        let source = connection.source(&request).map_err(|error| suggest_ours(error, &request))?;
+        let source = connection.source(&request).map_err(|error| {
+            let ours = options::schema_of::<ReadOptions>();
+            error.among_options(options::keys(&ours).into_iter().chain(["connection"]))
+        })?;
 
         let given = source.schema();
         let inputs = given.fields().iter().enumerate();
@@ -327,22 +330,5 @@ fn refuse_time_options(read: &ReadOptions) -> Result<()> {
     match given.into_iter().find(|(_, is_given)| *is_given) {
         Some((key, _)) => Err(Error::invalid(format!("option `{key}` needs a WATERMARK"))),
         None => Ok(()),
-    }
-}
-
-/// A connection can only suggest its own options, and the mistyped one may be one of ours.
-fn suggest_ours(error: Error, request: &TableRequest) -> Error {
-    let message = error.to_string();
-    let unknown =
-        request.options.keys().find(|key| message.contains(&format!("unknown option `{key}`")));
-    let schema = options::schema_of::<ReadOptions>();
-    let ours = unknown.and_then(|key| {
-        did_you_mean(key, options::keys(&schema).into_iter().chain(["connection"]))
-    });
-    match ours {
-        Some(help) if !error.help().is_some_and(|it| it.starts_with("did you mean")) => {
-            error.with_help(help)
-        }
-        _ => error,
     }
 }
