@@ -1,8 +1,10 @@
 """Servers that ask for long pauses, take little at once or give it slowly, under the caps of the limits' tests."""
 
+import socket
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from email.utils import formatdate
 from pathlib import Path
 
@@ -75,6 +77,26 @@ def test_a_statement_heeds_retry_after_until_its_time_is_up(rig: Rig, statement:
     server.sql(statement)
     assert not replies
     assert "timed out after 1s" in server.refusal(f"SET timeout = '1s'; {statement}", 408)
+
+
+def test_a_query_awaits_an_event_that_is_on_its_way(rig: Rig) -> None:
+    listener = rig.hold(socket.create_server(("127.0.0.1", 0)))
+
+    def trickle() -> None:
+        with listener.accept()[0] as client, suppress(ConnectionError):
+            client.recv(65536)
+            client.sendall(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+            for part in b'data: {"a": 1, "b": "', *[b"x"] * 60, b'"}\n\n':
+                client.sendall(part)
+                time.sleep(0.05)
+            while True:
+                client.sendall(b": alive\n")
+                time.sleep(0.05)
+
+    threading.Thread(target=trickle, daemon=True).start()
+    rows = rig.script(f"""CREATE CONNECTION c TYPE http WITH (url = 'http://127.0.0.1:{listener.getsockname()[1]}');
+        CREATE TABLE t (a INT) WITH (connection = 'c', path = 'a', mode = 'sse'); SELECT a FROM t""")
+    assert rows == [{"a": 1}]
 
 
 def test_an_opc_ua_server_that_takes_few_nodes_at_once_is_browsed_whole(rig: Rig) -> None:

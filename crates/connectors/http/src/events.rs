@@ -9,7 +9,7 @@ use eventsource_stream::{Event, EventStreamError, Eventsource};
 use freshet_core::{Error, Result};
 use freshet_messages::web::{Method, StatusCode, header};
 use freshet_messages::{Feed, Intake, Keeping, Message, Metadata, fact};
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::service::{Endpoint, failure};
 
@@ -49,6 +49,12 @@ pub fn events_of<B: AsRef<[u8]>>(
             _ => Error::unavailable("the events are garbled"),
         })
     })
+}
+
+/// Whether more of an event is to follow. What only keeps the connection alive is a comment, or ends with an empty line.
+fn breaks_off(chunk: &[u8]) -> bool {
+    let is_whole = ["\n\n", "\n\r\n", "\r\r"].iter().any(|it| chunk.ends_with(it.as_bytes()));
+    !(is_whole || chunk.starts_with(b":") || chunk.trim_ascii().is_empty())
 }
 
 #[async_trait]
@@ -93,6 +99,8 @@ impl Feed for Events {
             let chunk = web.chunk(&mut response).await?;
             Ok::<_, Error>(chunk.map(|it| (it, (response, web))))
         });
+        let is_arriving = AtomicBool::new(false);
+        let chunks = chunks.inspect_ok(|it| _ = is_arriving.fetch_or(breaks_off(it), Relaxed));
         let mut events = events_of(chunks)
             .map(Some)
             .chain(stream::iter([None]))
@@ -117,10 +125,9 @@ impl Feed for Events {
         };
         loop {
             intake.wait_for_room().await?;
-            if intake.gather(&mut events, take).await? == 0
-                || intake.follows()
-                || has_ended.load(Relaxed)
-            {
+            let count = intake.gather(&mut events, take).await?;
+            let is_quiet = !is_arriving.swap(false, Relaxed) && count == 0;
+            if is_quiet || intake.follows() || has_ended.load(Relaxed) {
                 intake.caught_up().await?;
             }
             if has_ended.load(Relaxed) {
@@ -136,6 +143,16 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn what_keeps_a_connection_alive_is_no_part_of_an_event() {
+        for chunk in [": ping\n", "\n", "\r\n", "event: ping\n\n", "retry: 1\r\n\r\n", "id\r\r"] {
+            assert!(!breaks_off(chunk.as_bytes()), "{chunk:?}");
+        }
+        for chunk in ["data: a", "data: a\n", "data: a\r\n", "a\n\ndata: b"] {
+            assert!(breaks_off(chunk.as_bytes()), "{chunk:?}");
+        }
+    }
 
     #[test]
     fn a_second_byte_order_mark_spoils_only_its_line() {
