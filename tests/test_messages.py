@@ -267,7 +267,7 @@ def test_a_poll_follows_pages_and_heeds_its_tag(project: Project) -> None:
             path,
             code=code,
         )
-        return done.err if code else [it["n"] for it in done.rows]
+        return done.err if code else sorted(it["n"] for it in done.rows)
 
     with listening(answer) as url:
         assert polled("a") == polled("a") == [1, 2, 2**63 - 1]

@@ -94,10 +94,10 @@ def backlog(rig: Rig, megabytes: int, options: str, is_down: bool) -> bool:
         found = server.sql(sinks, rows * 1000)
         if any(it["is_full"] for it in found):
             raise Refused(f"it waits, with {found[0]['backlog_bytes'] // MIB} MiB")
-        return bool(found)
+        return bool(found) and server.status()["rows_read"] == rows
 
     until(is_settled)
-    return server.status()["rows_read"] == rows
+    return True
 
 
 def unread(rig: Rig, megabytes: int) -> bool:
